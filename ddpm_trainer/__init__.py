@@ -1,0 +1,24 @@
+"""Train image diffusion models; stop at any moment and get the same run.
+
+The names in `__all__` are the public API, and docs/library.md describes them. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ddpm_trainer.errors import TrainerError
+    from ddpm_trainer.loading import load
+    from ddpm_trainer.training.hooks import Hook
+    from ddpm_trainer.training.trainer import Trainer
+
+__all__ = ["Hook", "Trainer", "TrainerError", "load"]
+
+_HOMES = {"Hook": "training.hooks", "Trainer": "training.trainer", "TrainerError": "errors", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing on first use lets `--help` and a misspelt flag answer without waiting for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Private. One module per command: parse, call, print."""

@@ -1,0 +1,60 @@
+"""Settings as TOML: a user's config, a recipe, or a run's config.toml."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+
+import tomli_w
+
+from ddpm_trainer.errors import TrainerError, did_you_mean
+from ddpm_trainer.files import atomic_write
+from ddpm_trainer.settings import Values
+from ddpm_trainer.text import decode_text
+
+FORMAT_VERSION = 1
+"""Of checkpoints, configs and run folders alike; see docs/format.md."""
+
+_RECIPES = Path(__file__).parent / "recipes"
+
+
+def refuse_newer(version: object, path: Path) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise TrainerError(
+            f"{path} has format version {version}, and this ddpm-trainer reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+
+
+def read_toml(path: Path) -> Values:
+    """Keys may be spelt like flags, with hyphens. `format_version` is checked and left in."""
+    try:
+        table = tomllib.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise TrainerError(f"{path} is not valid TOML: {error}.") from error
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise TrainerError(f"{path} sets one key twice, with hyphens and with underscores.")
+    refuse_newer(values.get("format_version", FORMAT_VERSION), path)
+    return values
+
+
+def read_config(path: Path) -> Values:
+    return {key: value for key, value in read_toml(path).items() if key != "format_version"}
+
+
+def write_config(path: Path, values: Values, notes: Iterable[str] = ()) -> None:
+    text = "".join(f"# {note}\n" for note in notes) + tomli_w.dumps({"format_version": FORMAT_VERSION, **values})
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _RECIPES.glob("*.toml"))
+
+
+def read_recipe(name: str) -> Values:
+    names = recipe_names()
+    if name not in names:
+        raise TrainerError(f"Unknown recipe {name!r}; there are {', '.join(names)}.{did_you_mean(name, names)}")
+    return read_config(_RECIPES / f"{name}.toml")

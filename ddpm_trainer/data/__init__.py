@@ -1,0 +1,1 @@
+"""Private. From sources of pictures to an endless stream of batches."""

@@ -1,0 +1,1 @@
+"""Private. Processes, objectives, samplers and guidance: mathematics only, no files."""

@@ -1,0 +1,32 @@
+"""Failures that the user can mend, which the command line prints without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
+
+
+class TrainerError(Exception):
+    """A problem with the settings, the data or the machine. The message names the cause and the way forward."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the nearest choice, or nothing if none is near."""
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise TrainerError(
+            f"{error.name} is not installed. In the ddpm-trainer checkout, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,58 @@
+"""Writes that survive a kill, a power cut or a full disk."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ddpm_trainer.errors import TrainerError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def explaining_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch.save answers an OSError with a RuntimeError of its own, about positions in a zip file.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise TrainerError(
+            f"Cannot write {path}: {cause.strerror or cause}. Earlier files are whole; "
+            "mend that and run the same command again."
+        ) from error
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once it is complete and on the disk, or not at all."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        with explaining_write_errors(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+            sync_folder(path.parent)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make renames in `folder` durable. Windows and some network file systems cannot, and need not be asked."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    with explaining_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,19 @@
+from torch import nn
+
+from ddpm_trainer.networks.ddpm_unet import DdpmUNet
+from ddpm_trainer.networks.layers import Block
+from ddpm_trainer.networks.settings import NetworkSettings
+from ddpm_trainer.networks.transformer import Transformer
+from ddpm_trainer.networks.unet import UNet
+
+_NETWORKS = {"unet": UNet, "ddpm-unet": DdpmUNet, "transformer": Transformer}
+
+
+def build_network(settings: NetworkSettings, shape: tuple[int, int, int], classes: int) -> nn.Module:
+    """From completed settings, for images of (channels, height, width). Each network pads odd sizes itself."""
+    sizes = settings.model_dump(exclude_none=True, exclude={"network", "activation_checkpointing"})
+    network = _NETWORKS[settings.network](shape, classes, **sizes)
+    for module in network.modules():
+        if isinstance(module, Block):
+            module.recompute = settings.activation_checkpointing
+    return network

@@ -1,0 +1,88 @@
+"""Random numbers as pure functions of a key, so that there is no generator state to save or to shard.
+
+A key is an int64. Each example of a step has one, and each use of it names a `Purpose`.
+The hash is SplitMix64 (Steele, Lea and Flood, 2014), which gives the same bits on every device and release of torch.
+"""
+
+import hashlib
+import math
+import random
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# SplitMix64's constants, as signed integers because torch has no unsigned 64-bit arithmetic.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+class Purpose(IntEnum):
+    """Stored runs depend on these values: add to them, and never renumber."""
+
+    ORDER = 1
+    EXAMPLE = 2
+    HELD_OUT = 3
+    SAMPLE = 4
+    AUGMENT = 5
+    LEVEL = 6
+    NOISE = 7
+    DROP_CONDITION = 8
+    SAMPLER_NOISE = 9
+    INPAINT_NOISE = 10
+    INITIALISE = 11
+    FORWARD = 12
+    LOADER = 13
+    LATENT = 14
+
+
+def root_key(seed: int, purpose: Purpose, counter: int = 0) -> int:
+    digest = hashlib.blake2b(f"{seed}/{purpose.value}/{counter}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def child_keys(parent: int | Tensor, indices: int | Tensor) -> Tensor:
+    """Output number `indices` (from 0) of the generator seeded with `parent`. The two broadcast."""
+    if isinstance(indices, int):
+        indices = torch.full_like(torch.as_tensor(parent), indices)
+    bits = parent + (indices + 1) * _GOLDEN
+    bits = (bits ^ _shift_right(bits, 30)) * _MULTIPLIERS[0]
+    bits = (bits ^ _shift_right(bits, 27)) * _MULTIPLIERS[1]
+    return bits ^ _shift_right(bits, 31)
+
+
+def _shift_right(bits: Tensor, count: int) -> Tensor:
+    return (bits >> count) & ((1 << (64 - count)) - 1)  # the mask undoes the sign extension
+
+
+def uniform(keys: Tensor, purpose: Purpose, shape: Sequence[int] = ()) -> Tensor:
+    """[len(keys), *shape] float32, strictly inside (0, 1). Row i depends on keys[i] alone."""
+    counters = torch.arange(math.prod(shape), device=keys.device)
+    bits = child_keys(child_keys(keys, int(purpose))[:, None], counters)
+    return ((_shift_right(bits, 41).float() + 0.5) / 2**23).reshape(len(keys), *shape)
+
+
+def normal(keys: Tensor, purpose: Purpose, shape: Sequence[int] = ()) -> Tensor:
+    """As `uniform`, but standard normal. With 23 bits the tails end at 5.3."""
+    return normal_quantile(uniform(keys, purpose, shape))
+
+
+def normal_quantile(probability: Tensor) -> Tensor:
+    return math.sqrt(2) * torch.erfinv(2 * probability - 1)
+
+
+def permutation(key: int, count: int) -> Tensor:
+    return child_keys(key, torch.arange(count)).argsort()  # the hash is a bijection, so there are no ties
+
+
+def seed_globals(seed: int, purpose: Purpose, counter: int = 0, device: torch.device | None = None) -> None:
+    """Reseed the generators that dropout and other people's code draw from."""
+    # torch's CPU generator reads 32 bits of its seed. Counting never repeats within them, where hashing would.
+    value = (root_key(seed, purpose) + counter) % 2**32
+    random.seed(value)
+    np.random.seed(value)
+    torch.default_generator.manual_seed(value)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(value)

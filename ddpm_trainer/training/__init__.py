@@ -1,0 +1,1 @@
+"""Private. The loop and what it keeps on disk. Nothing here knows of diffusion."""
