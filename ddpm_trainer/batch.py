@@ -1,7 +1,8 @@
 """What the data stream hands to the built-in models."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 
@@ -20,3 +21,13 @@ class Batch(NamedTuple):
     """[n] places in the step's global batch, from 0."""
     global_size: int
     step: int
+
+
+@runtime_checkable
+class Stream(Protocol):
+    """Endless data that can produce any part of any step on demand, and so has no state."""
+
+    def __len__(self) -> int:
+        """The examples in one pass."""
+
+    def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch: ...

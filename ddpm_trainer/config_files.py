@@ -8,7 +8,7 @@ import tomli_w
 
 from ddpm_trainer.errors import TrainerError, did_you_mean
 from ddpm_trainer.files import atomic_write
-from ddpm_trainer.settings import Values
+from ddpm_trainer.settings import Values, key_for
 from ddpm_trainer.text import decode_text
 
 FORMAT_VERSION = 1
@@ -17,9 +17,13 @@ FORMAT_VERSION = 1
 _RECIPES = Path(__file__).parent / "recipes"
 
 
+class NewerFormat(TrainerError):
+    pass
+
+
 def refuse_newer(version: object, path: Path) -> None:
     if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise TrainerError(
+        raise NewerFormat(
             f"{path} has format version {version}, and this ddpm-trainer reads up to {FORMAT_VERSION}. Upgrade it."
         )
 
@@ -32,7 +36,7 @@ def read_toml(path: Path) -> Values:
         raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
         raise TrainerError(f"{path} is not valid TOML: {error}.") from error
-    values = {key.replace("-", "_"): value for key, value in table.items()}
+    values = {key_for(key): value for key, value in table.items()}
     if len(values) < len(table):
         raise TrainerError(f"{path} sets one key twice, with hyphens and with underscores.")
     refuse_newer(values.get("format_version", FORMAT_VERSION), path)
@@ -44,7 +48,8 @@ def read_config(path: Path) -> Values:
 
 
 def write_config(path: Path, values: Values, notes: Iterable[str] = ()) -> None:
-    text = "".join(f"# {note}\n" for note in notes) + tomli_w.dumps({"format_version": FORMAT_VERSION, **values})
+    table = {"format_version": FORMAT_VERSION} | {key.rstrip("_"): value for key, value in values.items()}
+    text = "".join(f"# {' '.join(note.split())}\n" for note in notes) + tomli_w.dumps(table)
     with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 

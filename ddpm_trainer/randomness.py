@@ -31,7 +31,7 @@ class Purpose(IntEnum):
     NOISE = 7
     DROP_CONDITION = 8
     SAMPLER_NOISE = 9
-    INPAINT_NOISE = 10
+    PRIOR = 10
     INITIALISE = 11
     FORWARD = 12
     LOADER = 13

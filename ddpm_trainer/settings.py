@@ -4,12 +4,14 @@ Each component declares a `Section`. Their keys share one flat namespace, which 
 Marks in a field's annotation say how it behaves between layers and between launches.
 """
 
+import keyword
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from ddpm_trainer.errors import TrainerError, did_you_mean
@@ -23,7 +25,7 @@ class Mark(Enum):
     TRANSIENT = auto()
     """Concerns one launch, and is never stored."""
     DERIVED = auto()
-    """Worked out by the program and stored, but not a flag."""
+    """Stored, but not a flag: the program works it out, or only a config file can say it."""
 
 
 FIXED, TRANSIENT, DERIVED = Mark.FIXED, Mark.TRANSIENT, Mark.DERIVED
@@ -41,6 +43,22 @@ class Follows:
     """The value suits one choice of `leader`, and is dropped when a higher layer chooses anew."""
 
     leader: str
+
+
+def split_commas(value: Any) -> Any:
+    """A flag writes a list as A,B,C."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _path_text(value: Any) -> Any:
+    if value == "":
+        raise ValueError("it is empty")
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+PathText = Annotated[str, BeforeValidator(_path_text)]
 
 
 class Section(BaseModel):
@@ -68,15 +86,21 @@ class Section(BaseModel):
 SectionT = TypeVar("SectionT", bound=Section)
 
 
+def key_for(name: str) -> str:
+    """Of a flag or a TOML key. A Python keyword, such as `from`, takes a trailing underscore."""
+    key = name.lstrip("-").replace("-", "_")
+    return f"{key}_" if keyword.iskeyword(key) else key
+
+
 def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+    return "--" + key.rstrip("_").replace("_", "-")
 
 
 def check(values: Mapping[str, Any], sections: Iterable[type[Section]], source: str | None = None) -> Values:
     """Validate and normalise one layer. `source` is the file that it came from, for messages."""
     spell, where = (str, f" in {source}") if source else (flag, "")
     sections = list(sections)
-    fields = _fields_of(sections)
+    fields = fields_of(sections)
     values = {key: value for key, value in values.items() if value is not None}
     for key in values.keys() - fields.keys():
         raise TrainerError(f"Unknown setting {spell(key)}{where}.{did_you_mean(spell(key), map(spell, fields))}")
@@ -104,7 +128,7 @@ class Layers:
     """A stored run's values under those given for this launch, which come lowest first. All have been checked."""
 
     def __init__(self, sections: Iterable[type[Section]], stored: Values, *given: Values) -> None:
-        self._fields = _fields_of(sections)
+        self._fields = fields_of(sections)
         self._layers: Sequence[Values] = (stored, *given)
         self.stored = stored
         # The given layers are merged first, so that a command means the same with and without a stored run.
@@ -115,7 +139,7 @@ class Layers:
 
     def resolve(self, section: type[SectionT], **defaults: Any) -> SectionT:
         """The section's settings, with `defaults` under every layer."""
-        return section.model_validate(defaults | select(self.values, section))
+        return section.model_validate(select(defaults | self.values, section))
 
     def height(self, *keys: str) -> int:
         """The highest layer that sets any of `keys`: 0 for the stored run, and -1 for none."""
@@ -130,7 +154,7 @@ class Layers:
         return {key: value for key, value in lower.items() if not displaced(key)} | upper
 
 
-def _fields_of(sections: Iterable[type[Section]]) -> dict[str, FieldInfo]:
+def fields_of(sections: Iterable[type[Section]]) -> dict[str, FieldInfo]:
     return {name: field for section in sections for name, field in section.model_fields.items()}
 
 

@@ -91,7 +91,7 @@ def build_sampler(name: str, eta: float = 0.0) -> Sampler:
 
 
 def _time(level: float) -> float:
-    return 1 / (1 + math.exp(level))
+    return 1 / (1 + math.exp(level)) if level < 700 else 0.0
 
 
 def _estimate(denoise: Denoiser, noisy: Tensor, level: float) -> Tensor:

@@ -3,7 +3,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.settings import FIXED, Follows, Section, flag
+from ddpm_trainer.settings import FIXED, Follows, Section, flag, split_commas
 
 _OBJECTIVE = Follows("objective")
 
@@ -67,7 +67,7 @@ def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
 
 Interval = Annotated[
     tuple[float, float],
-    BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
+    BeforeValidator(split_commas),
     AfterValidator(_check_interval),
 ]
 SamplerName = Literal["adams-bashforth", "ancestral", "ddim", "euler", "heun", "dpmpp-2m", "dpmpp-2m-sde"]
@@ -79,12 +79,23 @@ class SamplingSettings(Section):
     sampler: Annotated[SamplerName | None, _OBJECTIVE] = None
     """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm."""
     sample_steps: Annotated[PositiveInt | None, Follows("sampler")] = None
-    """Default: 20; with ddpm, 50 for ddim and every timestep for ancestral."""
+    """Default: 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
     eta: Annotated[float, Field(ge=0, le=1), Follows("sampler")] = 0.0
     """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
     clip_sample: Annotated[bool | None, _OBJECTIVE] = None
-    """Keep each step's estimate of the clean image in range. Default: on for ddpm on pixels."""
+    """Keep each step's estimate of the clean image in range. Default: on for ddpm."""
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
     guidance_interval: Interval = (0.0, 1.0)
     """LOW,HIGH: guide only where noise / (signal + noise) lies in this range."""
+
+    def completed(self, objective: str, timesteps: int | None, steerable: bool) -> "SamplingSettings":
+        """Fill in the objective's own defaults, and refuse what would be ignored."""
+        sampler = self.sampler or {"flow": "adams-bashforth", "ddpm": "ddim", "edm": "dpmpp-2m"}[objective]
+        if self.eta and sampler != "ddim":
+            raise TrainerError(f"--eta belongs to --sampler ddim, not {sampler}.")
+        if self.guidance != 1 and not steerable:
+            raise TrainerError("--guidance needs a model of classes or text, trained with some --condition-dropout.")
+        steps = {"ancestral": timesteps or 100, "ddim": 50, "euler": 50}.get(sampler, 20)
+        defaults = {"sampler": sampler, "sample_steps": steps, "clip_sample": objective == "ddpm"}
+        return SamplingSettings.model_validate(defaults | self.stored())

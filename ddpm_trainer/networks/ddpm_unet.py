@@ -33,7 +33,9 @@ class Attention(nn.Module):
 class ResidualBlock(Block):
     """Two convolutions with the embedding added between them, and then attention if asked for."""
 
-    def __init__(self, inputs: int, width: int, embedding_width: int, groups: int, dropout: float, attend: bool) -> None:
+    def __init__(
+        self, inputs: int, width: int, embedding_width: int, groups: int, dropout: float, attend: bool
+    ) -> None:
         super().__init__()
         self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, NORM_EPSILON), nn.Conv2d(inputs, width, 3, padding=1)
         self.shift = nn.Linear(embedding_width, width)
@@ -79,7 +81,9 @@ class DdpmUNet(nn.Module):
         self.decoder, self.up = nn.ModuleList(), nn.ModuleList()
         for stage, width in reversed(list(enumerate(widths))):
             inputs = [widths[min(stage + 1, len(widths) - 1)], *[width] * res_blocks]
-            self.decoder.append(nn.ModuleList(block(each + skips.pop(), width, stage in attention_stages) for each in inputs))
+            self.decoder.append(
+                nn.ModuleList(block(each + skips.pop(), width, stage in attention_stages) for each in inputs)
+            )
             if stage > 0:
                 self.up.append(nn.Conv2d(width, width, 3, padding=1))
         self.norm = nn.GroupNorm(self.groups, widths[0], NORM_EPSILON)

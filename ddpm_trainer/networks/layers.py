@@ -26,7 +26,11 @@ def norm_groups(*widths: int) -> int:
 
 def pad_to_multiple(images: Tensor, multiple: int) -> Tensor:
     height, width = images.shape[-2:]
-    return F.pad(images, (0, -width % multiple, 0, -height % multiple)) if height % multiple or width % multiple else images
+    return (
+        F.pad(images, (0, -width % multiple, 0, -height % multiple))
+        if height % multiple or width % multiple
+        else images
+    )
 
 
 class Embedding(nn.Module):

@@ -3,19 +3,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.settings import FIXED, Follows, Section, flag
+from ddpm_trainer.settings import FIXED, Follows, Section, flag, split_commas
 
 _NETWORK = Follows("network")
 
-
-def _split(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, int) else value
-
-
-Widths = Annotated[tuple[Annotated[int, Field(gt=0, multiple_of=8)], ...], Field(min_length=1), BeforeValidator(_split)]
-Stages = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_split)]
+Widths = Annotated[
+    tuple[Annotated[int, Field(gt=0, multiple_of=8)], ...], Field(min_length=1), BeforeValidator(split_commas)
+]
+Stages = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(split_commas)]
 
 
 class NetworkSettings(Section):

@@ -1,0 +1,120 @@
+"""From layers of settings to a Trainer with its data and its model."""
+
+import re
+from pathlib import Path
+
+from ddpm_trainer.batch import Stream
+from ddpm_trainer.building import build_model, needs_base
+from ddpm_trainer.data.dataset import Dataset, open_dataset
+from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.loading import is_hub_name, open_base
+from ddpm_trainer.model import DiffusionModel
+from ddpm_trainer.pretrained.inheritance import inherit
+from ddpm_trainer.pretrained.prompts import prepare_text_data
+from ddpm_trainer.run_folder import RunFolder, open_checkpoint
+from ddpm_trainer.sections import SECTIONS
+from ddpm_trainer.settings import Layers, Values
+from ddpm_trainer.training.cluster import Cluster
+from ddpm_trainer.training.resume import Start, find_start, refuse_fixed_changes
+from ddpm_trainer.training.settings import LaunchSettings
+from ddpm_trainer.training.setup import Parts, Request
+from ddpm_trainer.training.trainer import Trainer
+
+_BUNDLED_STEPS = 1500  # about two minutes on two cores
+
+
+def assemble(given: list[Values]) -> Trainer:
+    """`given` are checked layers, lowest first."""
+    asked = Layers(SECTIONS, {}, *given)
+    launch = asked.resolve(LaunchSettings)
+    cluster, folder = Cluster(launch.timeout), RunFolder(_run_folder(asked.values))
+    start = cluster.on_main(lambda: find_start(folder, asked.values, SECTIONS))
+    if start.checkpoint and "objective" not in start.checkpoint["settings"]:
+        raise TrainerError(
+            f"{start.path} is of a module of your own. Continue it with Trainer, or choose another --out."
+        )
+
+    base, origin = _base(asked.values.get("from_"), start)
+    given, inherited = inherit(given, base.settings if base else start.stored, base is not None)
+    layers = Layers(SECTIONS, start.stored or inherited, *given)
+    refuse_fixed_changes(start, layers.given, SECTIONS, complete=False)
+    values = layers.values | origin
+
+    reading = layers.resolve(ReadingSettings)
+    if reading.data and Path(reading.data).resolve() == folder.path.resolve():
+        raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
+    prompted, keep = bool(base and base.takes_prompts), not launch.dry_run
+    with_captions = prompted and "instance_prompt" not in values
+    dataset = open_dataset(reading, layers.resolve(UsageSettings), with_captions, keep, cluster.warn)
+    if len(set(cluster.gather(dataset.settings["fingerprint"]))) > 1:
+        raise TrainerError("The machines of this launch see different images under --data.")
+    values |= dataset.settings
+    refuse_fixed_changes(start, dataset.settings, SECTIONS, complete=False)
+    stream: Stream = dataset.stream
+    if prompted:
+        stream, text_settings = prepare_text_data(dataset, values, keep, cluster.warn)
+        values |= text_settings
+
+    model = build_model(values, base, cluster.device.type == "cpu")
+    cluster.say(dataset.summary)
+    cluster.say(_describe(model))
+    defaults, rate_scale = _defaults(model, dataset)
+    request = Request(given, SECTIONS, dataset.settings | model.settings, defaults, rate_scale)
+    groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
+    parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
+    validation = dataset.validation(values.get("seed", 0), 2 if prompted else 16)
+    return Trainer._assembled(parts, request, folder, start, cluster, validation)
+
+
+def _run_folder(values: Values) -> Path:
+    if "out" in values:
+        return Path(values["out"])
+    data = values.get("data")
+    if data is None and not values.get("resume", "0").isdecimal():
+        data = open_checkpoint(Path(values["resume"]))[1].get("settings", {}).get("data")
+    if data is None:
+        return Path("results/bundled")
+    path = Path(data.removeprefix("hf:")).absolute()
+    while not path.exists() and re.search(r"[*?\[{]", path.name):
+        path = path.parent
+    path = path.resolve() if path.name == ".." else path
+    return Path("results") / ((path.name.partition(".")[0] if path.is_file() else path.name) or "data")
+
+
+def _base(source: str | None, start: Start) -> tuple[DiffusionModel | None, Values]:
+    """The model to build on, if one is needed, and the settings that identify it."""
+    if source is not None and not is_hub_name(source):
+        source = str(Path(source).absolute())
+    if start.checkpoint and source in (None, start.stored.get("from_")):
+        # A requeued job: its own checkpoint has the weights, or names the very file that it began from.
+        return (open_base(start.stored["base"], start.stored) if needs_base(start.stored) else None), {}
+    source = source or start.stored.get("from_")
+    if source is None:
+        return None, {}
+    base = open_base(source)
+    origin = {"from_": source, "base": base.settings["base"], "base_fingerprint": base.settings["base_fingerprint"]}
+    refuse_fixed_changes(start, origin, SECTIONS, complete=False)
+    return base, origin
+
+
+def _defaults(model: DiffusionModel, dataset: Dataset) -> tuple[Values, float]:
+    """For the loop's settings, and the factor on the optimizer's usual rate."""
+    settings = model.settings
+    defaults: Values = {"num_samples": 8 * min(len(model.classes), 10)} if len(model.classes) > 3 else {}
+    if "network" not in settings:
+        return {"num_samples": 4, "batch_size": 4}, 1.0 if "lora_rank" in settings else 1 / 30
+    scale = 5 * 32 / max(32, settings["widths"][0])  # wider layers sum more inputs, and need smaller steps
+    if "base" in settings:
+        return defaults, 1.0 if "lora_rank" in settings else scale / 5
+    length = {} if "data" in dataset.settings else {"steps": _BUNDLED_STEPS}
+    return defaults | length | {"optimizer": "muon"}, scale
+
+
+def _describe(model: DiffusionModel) -> str:
+    settings = model.settings
+    network = f"{settings['network']} {','.join(map(str, settings['widths']))}, " if "network" in settings else ""
+    base = f"from {settings['base']}, " if "base" in settings else ""
+    lora = f"LoRA of rank {settings['lora_rank']}, " if "lora_rank" in settings else ""
+    sampler = f"{settings['sampler']} in {settings['sample_steps']} steps"
+    return f"Model: {network}{base}{lora}objective {settings['objective']}, sampled by {sampler}"

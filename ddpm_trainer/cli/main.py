@@ -1,0 +1,44 @@
+"""The entry point: pick the command, and turn a user's mistake into a line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+
+from ddpm_trainer.errors import TrainerError, did_you_mean
+
+_COMMANDS = {
+    "train": "train a model, or go on with a run",
+    "sample": "draw images from a run, a checkpoint or a diffusers pipeline",
+    "check-data": "tell what would be read, what would be skipped, and why",
+    "export": "write a run's weights for other tools",
+}
+_USAGE = "usage: ddpm-trainer COMMAND [FLAGS]\n\n" + "".join(f"  {name:12}{text}\n" for name, text in _COMMANDS.items())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(_version() if command == "--version" else f"{_USAGE}\nEach command has its own --help.")
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise TrainerError(
+                f"Unknown command {command}; there are {', '.join(_COMMANDS)}.{did_you_mean(command, _COMMANDS)}"
+            )
+        import_module(f"ddpm_trainer.cli.{command.replace('-', '_')}").run(rest)
+    except TrainerError as error:
+        rank = os.environ.get("RANK", "0")
+        print(f"error{f' in process {rank}' if rank != '0' else ''}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _version() -> str:
+    try:
+        return version("ddpm-trainer")
+    except PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,147 @@
+"""Decode once: finding the store for some data and preprocessing, and building it if there is none."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+
+from ddpm_trainer.data.decoding import our_pillow_rules, reads_heic
+from ddpm_trainer.data.downloads import fetch, is_name
+from ddpm_trainer.data.entries import Columns, Findings, Part, Unusable
+from ddpm_trainer.data.fitting import Target, measure_entry
+from ddpm_trainer.data.settings import ReadingSettings
+from ddpm_trainer.data.sources import read_parts
+from ddpm_trainer.data.store import Store, write_store
+from ddpm_trainer.data.walking import File, list_files
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.files import PARTIAL_SUFFIX, atomic_write, sync_folder
+
+BUNDLED = Path(__file__).parent / "bundled"
+
+_DECODER_VERSION = 1  # raise it whenever the same file would give other pixels
+_DEFAULT_SIDE = 64
+
+
+def default_cache_dir() -> Path:
+    if chosen := os.environ.get("DDPM_TRAINER_CACHE"):
+        return Path(chosen)
+    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "ddpm-trainer"
+
+
+def open_store(location: str | None, settings: ReadingSettings, keep: bool = True) -> Store:
+    """Without `keep`, nothing is left in the cache folder."""
+    source = _Source(location or str(BUNDLED), settings, keep)
+    size, channels = settings.image_size, settings.channels
+    if size is None or channels is None:
+        height, width, own_channels = source.natural_shape()
+        size, channels = size or (height, width), channels or own_channels  # type: ignore[assignment]
+    assert size and channels
+    return source.store(Target(*size, channels, settings.fit, settings.background))
+
+
+def _hash(*things: object) -> str:
+    return hashlib.sha256(ascii(things).encode()).hexdigest()[:16]
+
+
+class _Source:
+    """An entry in the cache is called <what it is of>-<the state of the files>, so a new one can evict the stale."""
+
+    def __init__(self, location: str, settings: ReadingSettings, keep: bool) -> None:
+        self._location, self._keep = location, keep
+        self._root = Path(settings.cache_dir or default_cache_dir()).resolve()
+        self._columns, self._findings = Columns(settings.label_column, settings.caption_column), Findings()
+        self._identity = location if is_name(location) else str(Path(location).resolve())
+        if not is_name(location) and self._root.is_relative_to(self._identity):
+            raise TrainerError(f"The cache {self._root} would be inside the data. Choose another --cache-dir.")
+        state = hashlib.sha256(ascii((_DECODER_VERSION, reads_heic())).encode())
+        for file in self._files():
+            state.update(ascii((file.name, file.stamp, file.fault)).encode())
+        self._state = state.hexdigest()[:16]
+
+    def _files(self) -> Iterable[File]:
+        return fetch(self._location, self._root) if is_name(self._location) else list_files(self._location)
+
+    @cached_property
+    def _parts(self) -> list[Part]:
+        return read_parts(self._files(), self._columns, self._findings)
+
+    def natural_shape(self) -> tuple[int, int, int]:
+        path = self._root / f"{_hash(self._identity)}-{self._state}"
+        with self._turn_to_build(path):
+            with suppress(OSError, ValueError):
+                height, width, channels = json.loads(path.read_bytes())
+                return height, width, channels
+            shape = self._measure()
+            if self._keep:
+                with atomic_write(path) as file:
+                    file.write(json.dumps(shape).encode())
+                _evict_others(path)
+            return shape
+
+    def _measure(self) -> tuple[int, int, int]:
+        sizes: set[tuple[int, int]] = set()
+        all_grey, large = True, (_DEFAULT_SIDE, _DEFAULT_SIDE)
+        with our_pillow_rules():
+            for entry in (entry for part in self._parts for entry in part.entries()):
+                with suppress(Unusable):
+                    size, grey = measure_entry(entry, _DEFAULT_SIDE if len(sizes) < 2 else 0)
+                    sizes |= {size} if max(size) <= _DEFAULT_SIDE else {size, large}
+                    all_grey &= grey
+                if len(sizes) > 1 and not all_grey:
+                    break
+        height, width = sizes.pop() if len(sizes) == 1 else large
+        return height, width, 1 if all_grey else 3
+
+    def store(self, target: Target) -> Store:
+        path = self._root / f"{_hash(self._identity, target, self._columns)}-{self._state}"
+        with self._turn_to_build(path):
+            with suppress(OSError, ValueError):  # a store that has lost a file or part of one is built again
+                return Store(path)
+            if not self._keep:
+                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                    write_store(Path(folder), self._parts, target, self._findings)
+                    return Store(Path(folder))
+            partial = path.with_suffix(PARTIAL_SUFFIX)
+            shutil.rmtree(path, ignore_errors=True)
+            _evict_others(path)
+            try:
+                partial.mkdir()
+                write_store(partial, self._parts, target, self._findings)
+                partial.rename(path)
+                sync_folder(self._root)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return Store(path)
+
+    @contextmanager
+    def _turn_to_build(self, path: Path) -> Iterator[None]:
+        """Of the processes that start together, the first builds and the rest find it done."""
+        try:
+            if not self._keep:
+                yield
+                return
+            self._root.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._root / f".{path.name.partition('-')[0]}.lock"):
+                yield
+        except OSError as error:
+            raise TrainerError(
+                f"Cannot write the cache in {self._root}: {error.strerror or error}. Choose another --cache-dir."
+            ) from error
+
+
+def _evict_others(path: Path) -> None:
+    """A run that is using one of them keeps its mapping."""
+    for other in path.parent.glob(f"{path.name.partition('-')[0]}-*"):
+        if other.is_dir():
+            shutil.rmtree(other, ignore_errors=True)
+        elif other != path:
+            other.unlink(missing_ok=True)

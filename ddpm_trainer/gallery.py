@@ -1,0 +1,102 @@
+"""The work of `ddpm-trainer sample`: a folder of pictures, shared out over the processes of a launch."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ddpm_trainer.console import ProgressBar
+from ddpm_trainer.data.decoding import our_pillow_rules
+from ddpm_trainer.data.entries import Entry, Unusable
+from ddpm_trainer.data.fitting import Target, fit_entry
+from ddpm_trainer.drawing import Drawing, draw_group, plan_drawing
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.files import atomic_write, make_folder
+from ddpm_trainer.loading import load
+from ddpm_trainer.model import DiffusionModel
+from ddpm_trainer.pictures import save_png, to_grid, to_picture
+from ddpm_trainer.settings import Values
+from ddpm_trainer.training.cluster import Cluster
+
+if TYPE_CHECKING:
+    from ddpm_trainer.cli.sample import SampleFlags
+
+_FRAME_MILLISECONDS, _LAST_FRAME_MILLISECONDS, _MOST_FRAMES = 80, 1500, 50
+
+
+def write_samples(flags: "SampleFlags", sampling: Values) -> None:
+    cluster, out = Cluster(timeout=1800), Path(str(flags.out))
+    cluster.use_threads(flags.threads)
+    model = load(flags.run, ema=flags.weights == "ema", device=cluster.device)
+    drawing = _plan(model, flags, sampling)
+    make_folder(out)
+    kept: dict[int, list[Tensor]] = {}
+    groups = drawing.groups()[cluster.rank :: cluster.size]
+    with ProgressBar("drawing", len(groups), "batch") as bar:
+        for indices in groups:
+            frames = draw_group(model, drawing, indices, every_step=flags.gif)
+            for index, image in zip(indices, frames[-1], strict=False):
+                save_png(to_picture(image), out / f"sample-{index:06}.png")
+            if flags.grid or flags.gif:
+                kept[indices.start] = frames[:: -max(1, len(frames) // _MOST_FRAMES)][::-1]
+            bar.advance(int(cluster.is_main))
+    everyones = {first: frames for part in cluster.gather(kept) for first, frames in part.items()}
+    if cluster.is_main and everyones:
+        _write_grids([everyones[first] for first in sorted(everyones)], drawing, flags, out)
+    cluster.say(f"Wrote {drawing.count} image(s) to {out}")
+    if (out / f"sample-{drawing.count:06}.png").exists():
+        cluster.warn(f"{out} also holds higher-numbered images from before.")
+
+
+def _plan(model: DiffusionModel, flags: "SampleFlags", sampling: Values) -> Drawing:
+    if model.takes_prompts and not flags.prompt:
+        raise TrainerError("This model draws from text. Give --prompt.")
+    if flags.negative_prompt and not model.takes_prompts:
+        raise TrainerError("This model does not read prompts.")
+    if flags.mask:  # fresh noise at each step lets the painted part come to agree with the rest
+        sampling = {"sampler": "ancestral", "sample_steps": 100} | sampling if "sampler" not in sampling else sampling
+    drawing = plan_drawing(model, flags.count, flags.seed, sampling, flags.class_ or (), flags.prompt or ())
+    channels, height, width = model.shape
+    return replace(
+        drawing,
+        group=flags.batch_size or drawing.group,
+        negative_prompt=flags.negative_prompt,
+        original=2 * _read(flags.image, Target(height, width, channels)) - 1 if flags.image else None,
+        mask=_read(flags.mask, Target(height, width, 1)) if flags.mask else None,
+        strength=flags.strength or (0.6 if flags.image and not flags.mask else 1.0),
+        other_seed=flags.interpolate_to,
+    )
+
+
+def _read(path: str, target: Target) -> Tensor:
+    """[1, channels, height, width] in 0..1, read as training images are."""
+    try:
+        with our_pillow_rules():
+            pixels = fit_entry(Entry(path, Path(path)), target).pixels
+    except Unusable as error:
+        raise TrainerError(f"{path} {error}.") from error
+    return rearrange(torch.tensor(pixels), "h w c -> 1 c h w") / 255
+
+
+def _write_grids(groups: list[list[Tensor]], drawing: Drawing, flags: "SampleFlags", out: Path) -> None:
+    """Classes and prompts take turns from image to image, so a row is every so-many-th image."""
+    rows = min(max(len(drawing.labels), len(drawing.prompts)), drawing.count) if drawing.other_seed is None else 1
+    columns = -(-drawing.count // rows)
+    pictures = []
+    for step in zip(*groups, strict=True):
+        images = torch.cat(step)
+        images = torch.cat([images, images.new_zeros(rows * columns - len(images), *images.shape[1:])])
+        images = rearrange(images, "(across down) c h w -> (down across) c h w", down=rows)
+        pictures.append(to_grid(images, columns if rows > 1 or drawing.other_seed is not None else None))
+    if flags.grid:
+        save_png(pictures[-1], out / "grid.png")
+    if flags.gif:
+        durations = [*[_FRAME_MILLISECONDS] * (len(pictures) - 1), _LAST_FRAME_MILLISECONDS]
+        with atomic_write(out / "denoising.gif") as file:
+            timing = durations if len(pictures) > 1 else durations[0]
+            pictures[0].save(
+                file, "GIF", save_all=True, append_images=pictures[1:], duration=timing, loop=0, disposal=2
+            )

@@ -1,0 +1,106 @@
+"""The built-in model: a network and an objective, behind the same door as a user's own module."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddpm_trainer.batch import Batch
+from ddpm_trainer.diffusion.objectives import Network, Objective
+from ddpm_trainer.drawing import Drawing, draw, plan_drawing
+from ddpm_trainer.randomness import Purpose, normal, uniform
+from ddpm_trainer.settings import Values
+
+_EDGE = 2**-23  # a quantile of exactly 0 or 1 is an infinite level
+
+
+class DiffusionModel(nn.Module):
+    """Only `sample` is public. `settings` are resolved, and describe the model well enough to build it again."""
+
+    takes_prompts = False
+
+    def __init__(self, network: nn.Module, objective: Objective, settings: Values) -> None:
+        super().__init__()
+        self.network, self.objective, self.settings = network, objective, settings
+        self.saves_frozen_weights = True
+
+    def sample(
+        self,
+        batch_size: int = 1,
+        *,
+        seed: int = 0,
+        label: str | int | None = None,
+        prompt: str | None = None,
+        sampler: str | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+    ) -> Tensor:
+        """[batch_size, channels, height, width] in 0..1, on the CPU. Image i depends on the seed and i alone."""
+        options = {"sampler": sampler, "sample_steps": steps, "guidance": guidance}
+        labels, prompts = [] if label is None else [str(label)], [] if prompt is None else [prompt]
+        return draw(self, plan_drawing(self, batch_size, seed, options, labels, prompts))
+
+    def _sample_grid(self, count: int, seed: int) -> tuple[Tensor, int | None]:
+        drawing: Drawing = plan_drawing(self, count, seed, prompts=self.settings.get("preview_prompts", ()))
+        drawing = drawing.in_rows()
+        return draw(self, drawing), drawing.columns
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self.losses(batch).mean()}
+
+    def losses(self, batch: Batch) -> Tensor:
+        """[n]. Every random draw comes from the example's key, so none depends on how the step was split."""
+        clean = self.encode(batch.images, batch.keys)
+        # Each position has its own slice of the levels, which lowers the variance (Kingma et al., arXiv 2107.00630).
+        quantile = (batch.positions + uniform(batch.keys, Purpose.LEVEL)) / batch.global_size
+        level = self.objective.training_levels(quantile.clamp(_EDGE, 1 - _EDGE))
+        epsilon = normal(batch.keys, Purpose.NOISE, clean.shape[1:])
+        hidden = uniform(batch.keys, Purpose.DROP_CONDITION) < self.settings["condition_dropout"]
+        network = self.conditioned(batch.labels, batch.captions, hidden)
+        return self.objective.weight(level) * self.objective.errors(network, clean, epsilon, level)
+
+    def conditioned(self, labels: Tensor, captions: Sequence[str], hidden: Tensor) -> Network:
+        """The network with its condition bound in. A label of -1, like a hidden one, means any class."""
+        shown = torch.where(hidden | (labels < 0), len(self.classes), labels) if self.classes else None
+        return lambda images, time: self.network(images, time, shown)
+
+    def encode(self, images: Tensor, keys: Tensor) -> Tensor:
+        """From pixels in -1..1 to the space in which noise is added."""
+        return images
+
+    def decode(self, clean: Tensor) -> Tensor:
+        return clean
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.settings["channels"], *self.settings["image_size"]
+
+    @property
+    def noise_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.settings.get("classes", ())
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
+        """What can train, by the name of its parameter group."""
+        yield "model", self.network
+
+    def compile(self, *arguments: Any, **options: Any) -> None:
+        """Only the network: it has all of the work, and none of the integer hashing or the strings."""
+        self.network.compile(*arguments, **options)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
+        state = super().state_dict(*arguments, **options)
+        if self.saves_frozen_weights:
+            return state
+        return {name: state[name] for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        return super().load_state_dict(state_dict, strict and self.saves_frozen_weights, assign)

@@ -1,0 +1,46 @@
+"""How long a step takes, measured on a copy so that the run itself is untouched."""
+
+import copy
+import statistics
+import time
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ddpm_trainer.errors import TrainerError, first_line
+from ddpm_trainer.training.cluster import Cluster
+from ddpm_trainer.training.ema import Average
+from ddpm_trainer.training.feeds import MicroBatches
+from ddpm_trainer.training.optimizers import Groups
+from ddpm_trainer.training.updater import Loss, Updater
+
+_SECONDS = 2.0
+_FEWEST_STEPS = 2
+
+
+def seconds_per_step(
+    model: nn.Module, optimizer: Optimizer, groups: Groups, batches: MicroBatches, cluster: Cluster, precision: str
+) -> float:
+    """The slowest process's median. It leaves out the exchange of gradients, and compiling."""
+    frozen = {id(each): each for each in model.parameters() if not each.requires_grad}  # shared with the copy
+    try:
+        model, optimizer, groups = copy.deepcopy((model, optimizer, groups), frozen)
+    except (TypeError, RuntimeError) as error:
+        raise TrainerError(
+            f"Timing needs a copy of the model, which failed: {first_line(error)}. Give steps."
+        ) from error
+    for group in optimizer.param_groups:
+        group["lr"] = 1e-6
+    unscaled = torch.amp.GradScaler(cluster.device.type, enabled=False)
+    updater = Updater(Loss(model.train(), cluster, precision, compiled=False), optimizer, groups, unscaled)
+    ema = Average(model, ceiling=0.99, power=1)
+    times: list[float] = []
+    while len(times) < _FEWEST_STEPS or sum(times[1:]) < _SECONDS:
+        began = time.perf_counter()
+        updater.accumulate(0, len(times), batches, cluster)
+        float(updater.clip(groups, 1.0))  # waits for the device, as a real step does
+        updater.apply()
+        ema.update()
+        times.append(time.perf_counter() - began)
+    return max(cluster.gather(statistics.median(times[1:])))
