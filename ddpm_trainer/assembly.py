@@ -21,7 +21,7 @@ from ddpm_trainer.training.settings import LaunchSettings
 from ddpm_trainer.training.setup import Parts, Request
 from ddpm_trainer.training.trainer import Trainer
 
-_BUNDLED_STEPS = 1500  # about two minutes on two cores
+_BUNDLED_STEPS = 1200  # about two minutes on two cores
 
 
 def assemble(given: list[Values]) -> Trainer:

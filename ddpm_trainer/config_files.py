@@ -31,7 +31,7 @@ def refuse_newer(version: object, path: Path) -> None:
 def read_toml(path: Path) -> Values:
     """Keys may be spelt like flags, with hyphens. `format_version` is checked and left in."""
     try:
-        table = tomllib.loads(decode_text(path.read_bytes()))
+        table = _parse(decode_text(path.read_bytes()))
     except OSError as error:
         raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
@@ -41,6 +41,13 @@ def read_toml(path: Path) -> Values:
         raise TrainerError(f"{path} sets one key twice, with hyphens and with underscores.")
     refuse_newer(values.get("format_version", FORMAT_VERSION), path)
     return values
+
+
+def _parse(text: str) -> Values:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        return tomllib.loads(text.replace("\u00a0", " "))  # text copied from a web page has no-break spaces
 
 
 def read_config(path: Path) -> Values:

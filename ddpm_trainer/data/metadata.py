@@ -18,6 +18,7 @@ _FILE_COLUMNS = ("filename", "file", "image", "imagepath", "imagefile", "imagena
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "cls", "finelabel")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
 _LINES_BEFORE_A_HEADER = 50
+_INVISIBLE = re.compile(r"[\0\ufeff\u200b]|\x1b\[[0-9;]*m")  # padding, marks and terminal colours
 
 
 class Annotation(NamedTuple):
@@ -51,7 +52,7 @@ def _text(value: Any) -> str:
 
 
 def tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "").split())
+    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())
 
 
 def match_key(name: str) -> str:
@@ -63,6 +64,7 @@ def read_metadata(name: str, content: bytes, columns: Columns, findings: Finding
     """By the `match_key` of each file, relative to the same root as `name`."""
     text = decode_text(content).rstrip("\x1a\0")
     annotations: dict[str, Annotation] = {}
+    faults = len(findings.skipped)
     try:
         for line, record in _json_records(text) if ".json" in name.lower() else _csv_records(text):
             file = "" if isinstance(record, str) else _text(record.get(pick_column(record, None, _FILE_COLUMNS) or ""))
@@ -77,7 +79,7 @@ def read_metadata(name: str, content: bytes, columns: Columns, findings: Finding
                 findings.skipped.append((f"{name}, line {line}", f"describes {file} again, differently"))
     except Unusable as error:
         findings.skipped.append((name, str(error)))
-    if annotations and not any(label or caption for label, caption in annotations.values()):
+    if len(findings.skipped) == faults and not any(label or caption for label, caption in annotations.values()):
         findings.skipped.append(
             (name, "gives no labels or captions; name them with --label-column or --caption-column")
         )

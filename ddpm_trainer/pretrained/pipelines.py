@@ -134,7 +134,7 @@ def load_pipeline(source: str) -> PipelineModel:
         if kind == _TEXT_TO_IMAGE:
             import_extra("transformers", "pretrained").utils.logging.disable_progress_bar()
         options = {"safety_checker": None, "requires_safety_checker": False} if kind == _TEXT_TO_IMAGE else {}
-        pipeline = getattr(diffusers, kind).from_pretrained(source, torch_dtype=torch.float32, **options)
+        pipeline = getattr(diffusers, kind).from_pretrained(source, dtype=torch.float32, **options)
     except (OSError, ValueError, AttributeError) as error:
         place = "" if Path(source).exists() else f"there is no {Path(source).absolute()}, and from the Hub: "
         raise TrainerError(f"Cannot load {source}: {place}{first_line(error)}") from error

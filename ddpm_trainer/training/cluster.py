@@ -31,14 +31,21 @@ def _side_channel(world: object) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=20))
 
 
-class Cluster:
-    def __init__(self, timeout: float, accelerator: Accelerator | None = None) -> None:
-        self.accelerator = accelerator or Accelerator(
+def _connect(timeout: float) -> Accelerator:
+    try:
+        return Accelerator(
             # The plugin is the one way to overrule the environment's accumulation; the loop does its own.
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
             # accelerate takes exactly 600 s to mean "not set".
             kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(seconds=timeout, microseconds=1))],
         )
+    except (ValueError, dist.DistError) as error:
+        raise TrainerError(f"The launch could not be set up: {first_line(error)}") from error
+
+
+class Cluster:
+    def __init__(self, timeout: float, accelerator: Accelerator | None = None) -> None:
+        self.accelerator = accelerator or _connect(timeout)
         self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
         self.is_main = self.rank == 0
         device = self.accelerator.device

@@ -2,9 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ddpm_trainer.randomness import Purpose, root_key, seed_globals
 from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.training.feeds import Feed, MicroBatches, weigh
 from ddpm_trainer.training.plan import steps_in_epoch
-from ddpm_trainer.training.stops import shield_worker
+from ddpm_trainer.training.stops import shielded
 
 
 def feed_for(loader: Iterable[Any], cluster: Cluster, accumulate: int, seed: int) -> Feed:
@@ -81,7 +81,7 @@ class SeekingFeed(Feed):
                 num_workers=loader.num_workers,
                 pin_memory=loader.pin_memory and self._cluster.device.type == "cuda",
                 timeout=loader.timeout,
-                worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+                worker_init_fn=shielded(loader.worker_init_fn),
                 multiprocessing_context=loader.multiprocessing_context,
                 prefetch_factor=loader.prefetch_factor,
             )
@@ -111,7 +111,7 @@ class IteratingFeed(Feed):
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader, DataLoaderAdapter):
             loader = loader if self._stateful else copy.copy(loader)
-            loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
+            loader.worker_init_fn = shielded(loader.worker_init_fn)
         self._loader, self._cluster, self._accumulate, self._seed = loader, cluster, accumulate, seed
         shared = isinstance(loader, DataLoader | Sequence) and not _shards_itself(loader)
         self._sharers: int = cluster.size if shared else 1
@@ -192,12 +192,6 @@ def _length(loader: Any) -> int | None:
     with suppress(TypeError):  # a DataLoader over an iterable dataset has __len__, which may raise
         return len(loader) if isinstance(loader, Sized) else None
     return None
-
-
-def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
-    shield_worker()
-    if own_start:
-        own_start(worker)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,10 +1,12 @@
 """Requests to stop. A handler only takes note; the loop acts between steps, when all processes have agreed."""
 
+import multiprocessing
 import os
 import signal
-import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -35,7 +37,7 @@ class StopSignals:
             raise KeyboardInterrupt
 
     def __enter__(self) -> "StopSignals":
-        self._number = 0
+        _listening().value = True
         for number in _SIGNALS:
             under_nohup = number == getattr(signal, "SIGHUP", None) and signal.getsignal(number) == signal.SIG_IGN
             with suppress(ValueError):  # only the main thread may set handlers
@@ -44,23 +46,27 @@ class StopSignals:
         return self
 
     def __exit__(self, *_: Any) -> None:
+        _listening().value = False
         while self._previous:
             signal.signal(*self._previous.popitem())
 
 
-def shield_worker() -> None:
-    """Keep a DataLoader worker alive through a signal to the whole group, so that the step can finish.
+def shielded(own_start: Callable[[int], None] | None) -> Callable[[int], None]:
+    """A worker_init_fn that keeps a DataLoader's worker alive through a signal to the whole group.
 
-    Ignoring SIGTERM would hang the exit, because that is also how the parent ends its workers.
+    Ignoring SIGTERM for good would hang the exit, because that is also how the parent ends its workers.
     """
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    parent = os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    return partial(_start_worker, _listening(), own_start)
 
-    def exit_when_the_parent_asks() -> None:
-        while signal.sigwaitinfo(_SIGNALS).si_pid != parent:
-            pass
-        os._exit(0)
 
-    threading.Thread(target=exit_when_the_parent_asks, daemon=True).start()
+def _start_worker(listening: Any, own_start: Callable[[int], None] | None, worker: int) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: listening.value or os._exit(0))
+    if own_start:
+        own_start(worker)
+
+
+@cache
+def _listening() -> Any:
+    """Shared with the workers: whether the loop is there to act on a signal."""
+    return multiprocessing.RawValue("b", 0)

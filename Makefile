@@ -1,0 +1,27 @@
+# `make train` and `make test` each set up what they need in .venv. Pass flags like this: make train FLAGS="--data photos"
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint
+
+train: .venv/.core
+	$(BIN)/accelerate launch train.py $(FLAGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 $(FLAGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ .venv/.core

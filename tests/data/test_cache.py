@@ -1,0 +1,82 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ddpm_trainer import TrainerError
+from ddpm_trainer.data import cache
+from ddpm_trainer.data.settings import ReadingSettings
+from tests.helpers import names, noise_picture, succeed, write_pictures
+
+
+def store(**settings):
+    return cache.open_store("data", ReadingSettings(**{"cache_dir": "cache"} | settings))
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    write_pictures("data", 4)
+    calls, write_store = [], cache.write_store
+    monkeypatch.setattr(cache, "write_store", lambda *given: calls.append(1) or write_store(*given))
+    return calls
+
+
+def test_it_is_built_once_even_by_several_at_a_time_and_outside_the_data(builds):
+    with ThreadPoolExecutor(3) as pool:
+        assert [len(each) for each in pool.map(lambda _: store(), range(3))] == [4] * 3
+    assert len(builds) == 1 and names("data") == ["even", "odd"]
+    assert store(image_size=4).pixels.shape == (4, 4, 4, 3) and len(builds) == 2
+
+
+def test_a_change_is_noticed_even_at_the_same_size_and_time_and_the_stale_store_goes(builds):
+    before, stamp = store().pixels[0].copy(), Path("data/even/0.png").stat()
+    noise_picture(9).save("data/even/0.png")
+    os.utime("data/even/0.png", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert not np.array_equal(store().pixels[0], before)
+    assert len(names("cache", "*/pixels")) == 1
+
+
+def test_an_interrupted_or_cut_store_is_never_used(builds, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("ddpm_trainer.data.store._in_order", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            store()
+    whole = store().pixels.copy()
+    next(Path("cache").glob("*/pixels")).write_bytes(b"cut")
+    assert np.array_equal(store().pixels, whole) and len(builds) == 3
+
+
+def test_too_little_space_and_a_place_inside_the_data_are_refused(builds, monkeypatch):
+    with pytest.raises(TrainerError, match="inside the data"):
+        store(cache_dir="data/cache")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    with pytest.raises(TrainerError, match=r"free.*--cache-dir"):
+        store()
+
+
+@pytest.mark.parametrize(
+    ("files", "shape"),
+    [
+        ([("L", 12, 20), ("L", 12, 20)], (20, 12, 1)),
+        ([("L", 12, 12), ("RGBA", 12, 12)], (12, 12, 3)),
+        ([("I;16", 12, 12), ("1", 13, 12)], (64, 64, 1)),
+        ([("RGB", 100, 100)], (64, 64, 3)),
+    ],
+)
+def test_the_default_shape(files, shape):
+    Path("data").mkdir()
+    for index, (mode, *size) in enumerate(files):
+        Image.new(mode, size).save(f"data/{index}.png")
+    assert store().pixels.shape[1:] == shape
+
+
+def test_a_run_folder_inside_the_data_is_not_data():
+    write_pictures("data", 4)
+    for steps in (1, 2):
+        succeed(f"train --recipe tiny --data data --out data/results --steps {steps} --num-samples 1")
+    assert len(store()) == 4

@@ -1,0 +1,67 @@
+import itertools
+
+import pytest
+import torch
+from diffusers import DDPMScheduler
+
+from ddpm_trainer import TrainerError
+from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow, build_objective
+from ddpm_trainer.diffusion.process import add_noise, coefficients
+from ddpm_trainer.diffusion.schedules import alpha_bars
+from ddpm_trainer.diffusion.settings import ObjectiveSettings
+
+CLEAN, EPSILON = torch.randn(2, 6, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+
+
+def seen_and_wanted(objective, level):
+    a, b = objective.target_mix(level)
+    return *objective.network_inputs(add_noise(CLEAN, EPSILON, level), level), a * CLEAN + b * EPSILON
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "zero_snr"),
+    [("linear", "linear", False), ("linear", "linear", True), ("cosine", "squaredcos_cap_v2", False)],
+)
+def test_ddpm_agrees_with_diffusers(ours, theirs, zero_snr):
+    scheduler = DDPMScheduler(beta_schedule=theirs, rescale_betas_zero_snr=zero_snr)
+    objective, timesteps = Ddpm(alpha_bars(ours, 1000, zero_snr), "v"), torch.tensor([0, 1, 250, 700, 998, 999])
+    noisy, times, target = seen_and_wanted(objective, objective.levels[timesteps])
+    assert times.tolist() == timesteps.tolist()
+    torch.testing.assert_close(noisy, scheduler.add_noise(CLEAN, EPSILON, timesteps), atol=1e-4, rtol=0)
+    torch.testing.assert_close(target, scheduler.get_velocity(CLEAN, EPSILON, timesteps), atol=1e-4, rtol=0)
+
+
+def test_edm_is_table_1_of_its_paper():
+    sigma = torch.tensor([0.002, 0.05, 0.5, 1, 9, 80]).reshape(-1, 1, 1, 1)
+    x, total = CLEAN + sigma * EPSILON, (sigma**2 + 0.25).sqrt()
+    noisy, _, target = seen_and_wanted(Edm(0.5), -sigma.log().flatten())
+    torch.testing.assert_close(noisy, x / total)
+    torch.testing.assert_close(target, (CLEAN - 0.25 / total**2 * x) / (sigma * 0.5 / total), atol=1e-3, rtol=0)
+
+
+def test_the_flow_shift_is_that_of_its_paper():
+    time = coefficients(torch.tensor(Flow(3).sampling_levels(4)))[1].flatten()
+    assert time.tolist() == pytest.approx([3 * t / (1 + 2 * t) for t in (1, 0.75, 0.5, 0.25, 0)])
+
+
+@pytest.mark.parametrize("prediction", ["noise", "clean", "v"])
+def test_min_snr_weights(prediction):
+    alpha_bar = alpha_bars("linear", 1000)
+    objective, snr = Ddpm(alpha_bar, prediction, 5), (alpha_bar / (1 - alpha_bar)).float()
+    expected = snr.clamp(max=5) / {"noise": snr, "clean": 1, "v": snr + 1}[prediction]
+    torch.testing.assert_close(objective.weight(objective.levels), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("timesteps", [2, 3, 20, 1000, 100_000])
+def test_every_combination_is_finite_or_refused(timesteps):
+    keys = ("prediction", "noise_schedule", "zero_terminal_snr", "min_snr")
+    for choice in itertools.product(("noise", "clean", "v"), ("linear", "cosine", "sigmoid"), (False, True), (0, 5)):
+        settings = ObjectiveSettings(objective="ddpm", timesteps=timesteps, **dict(zip(keys, choice, strict=True)))
+        if settings.zero_terminal_snr and (settings.prediction == "noise" or settings.min_snr):
+            with pytest.raises(TrainerError, match="zero-terminal-snr"):
+                settings.completed(32)
+            continue
+        objective = build_objective(settings.completed(32))
+        level = objective.training_levels(torch.linspace(0, 1, 6))
+        assert (objective.weight(level) * objective.errors(lambda x, _: x, CLEAN, EPSILON, level)).isfinite().all()
+        assert objective.denoiser(lambda x, _: x)(EPSILON, level).isfinite().all(), choice

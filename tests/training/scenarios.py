@@ -1,0 +1,59 @@
+"""Run under the launcher by test_launcher.py. Starting processes is slow, so each launch does several things."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+from ddpm_trainer import Hook, Trainer
+from tests.helpers import Faulty, Regression, loader
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+class Noting(Regression):
+    def forward(self, batch):
+        notes.setdefault("examples", []).extend(batch[:, 0].tolist())
+        notes.setdefault("noise", []).append(torch.rand(()).item())
+        return super().forward(batch)
+
+
+class Slow(Regression):
+    def sample(self, batch_size):
+        time.sleep(13)
+        return torch.zeros(batch_size, 1, 2, 2)
+
+
+class Failing(Hook):
+    def after_step(self, trainer):
+        if RANK == 1 and trainer.step == 3:
+            raise OSError("one machine's own trouble")
+
+
+def several_things():
+    numbered = torch.arange(12.0)[:, None].repeat(1, 4)
+    Trainer(Noting(), DataLoader(numbered, 2, shuffle=True), out="sharded", epochs=1, timeout=10).train()
+    for precision in ("no", "bf16", "fp16"):
+        model = Faulty({9} if RANK == 1 else ())
+        Trainer(model, loader(), out=precision, steps=10, mixed_precision=precision).train()
+        notes[precision] = model.head.weight.tolist()
+    for out, stop in (("whole", 9), ("broken", 2), ("broken", 5), ("broken", 9)):
+        model, phases = Regression(), [{"steps": 4}, {"steps": 5, "train": "head"}]
+        options = {"groups": {"head": model.head.parameters()}, "phases": phases, "optimizer": "prodigy"}
+        Trainer(model, loader(), out=out, accumulate=2, stop_at_step=stop, **options).train()
+    Trainer(Slow(), loader(), out="slow", steps=3, sample_every=2, num_samples=1, stop_at_step=2).train()
+    Path(f"notes-{RANK}.json").write_text(json.dumps(notes))
+    Trainer(Regression(), loader(), out="failing", steps=10**6, hooks=[Failing()]).train()
+
+
+def endless_with_workers():
+    Trainer(Regression(), loader(num_workers=1), out="run", steps=10**6).train()
+
+
+notes = {}
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

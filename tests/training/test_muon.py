@@ -1,0 +1,41 @@
+import copy
+
+import torch
+from torch import nn
+
+from ddpm_trainer.training.muon import Muon, hidden_matrices, orthogonalise
+
+
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
+    torch.manual_seed(0)
+    for shape in ((3, 16, 40), (3, 40, 16)):
+        matrices = 1e-4 * torch.randn(shape)
+        left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+        values = left.mT @ orthogonalise(matrices) @ right.mT
+        diagonal = values.diagonal(dim1=1, dim2=2)
+        torch.testing.assert_close(values, diagonal.diag_embed(), atol=1e-4, rtol=0)
+        assert diagonal.min() > 0.65 and diagonal.max() < 1.25
+
+
+def test_matrices_follow_torchs_muon_and_the_rest_its_adamw():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(4, 8), nn.Conv2d(4, 8, 2), nn.Conv2d(4, 8, 2), nn.Linear(8, 2))
+    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    for layer in theirs[1:3]:
+        layer.weight = nn.Parameter(layer.weight.flatten(1))
+    matrices = [layer.weight for layer in theirs[1:3]]
+    rest = [each for each in theirs.parameters() if all(each is not matrix for matrix in matrices)]
+    optimizers = [
+        Muon([{"params": list(ours.parameters())}], hidden_matrices(ours), 0.01, (0.9, 0.99), 0.1),
+        torch.optim.Muon(matrices, 0.01, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, 0.01, (0.9, 0.99), weight_decay=0.1),
+    ]
+    for _ in range(4):
+        for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.reshape(other.shape).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for one, other, first in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
+        tolerance = 0.05 if one.ndim == 4 else 1e-5  # theirs works in bf16
+        assert (one.flatten() - other.flatten()).norm() <= tolerance * (one - first).norm()
