@@ -21,9 +21,10 @@ from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.data.stream import TrainingStream
 
 PHOTOS, SIDE, BATCH = 128, 64, 32
+QUALITIES = (90, 85, 75)  # parsing a JPEG takes time in proportion to its bytes, at any output size
 
 
-def write_photos(folder: Path) -> None:
+def write_photos(folder: Path, quality: int) -> None:
     """Detail at every scale and some grain, so that the files are as large as a phone's."""
     random = np.random.default_rng(0)
     octaves = [Image.fromarray(random.integers(0, 256, (3 * n, 4 * n, 3), np.uint8)) for n in (2, 16, 128)]
@@ -31,8 +32,10 @@ def write_photos(folder: Path) -> None:
     scene = (scene + random.normal(0, 5, (3096, 4096, 1))).clip(0, 255).astype(np.uint8)
     for index in range(PHOTOS):
         top, left = divmod(index, 64)
-        Image.fromarray(scene[top : top + 3024, left : left + 4032]).save(folder / f"{index}.jpg", quality=90)
-    print(f"{PHOTOS} photographs of 4032x3024, {(folder / '0.jpg').stat().st_size / 1e6:.1f} MB each")
+        Image.fromarray(scene[top : top + 3024, left : left + 4032]).save(folder / f"{index}.jpg", quality=quality)
+    print(
+        f"{PHOTOS} photographs of 4032x3024 at quality {quality}, {(folder / '0.jpg').stat().st_size / 1e6:.1f} MB each"
+    )
 
 
 def images_per_second(work: Callable[[], object], passes: int = 1) -> float:
@@ -79,6 +82,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         work, photos = Path(name), Path(name) / "photos"
         photos.mkdir()
-        write_photos(photos)
-        compare(photos, work / "cache")
+        for quality in QUALITIES:
+            write_photos(photos, quality)
+            compare(photos, work / "cache")
         share_of_a_step(photos, work)

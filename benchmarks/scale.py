@@ -9,6 +9,8 @@ import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from itertools import pairwise
 from pathlib import Path
@@ -74,12 +76,14 @@ def train(work: Path, out: str) -> str:
     return f"warm start {start:.2f} s, step {step:.1f} ms, private memory {private_megabytes():.0f} MB"
 
 
+def in_a_fresh_process(work: Callable[..., str], *arguments: object) -> str:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
 if __name__ == "__main__":
-    with (
-        tempfile.TemporaryDirectory() as name,
-        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh,
-    ):
+    with tempfile.TemporaryDirectory() as name:
         for first, count in pairwise((0, *COUNTS)):
             add_files(Path(name) / "data", first, count)
-            built, trained = fresh.apply(build, [Path(name)]), fresh.apply(train, [Path(name), f"run-{count}"])
-            print(f"{count:,} files: {built}; {trained}", flush=True)
+            built = in_a_fresh_process(build, Path(name))
+            print(f"{count:,} files: {built}; {in_a_fresh_process(train, Path(name), f'run-{count}')}", flush=True)

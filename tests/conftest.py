@@ -9,6 +9,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 
 os.environ |= {
+    "ACCELERATE_USE_CPU": "true",
     "OMP_NUM_THREADS": "1",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",

@@ -1,7 +1,7 @@
 """Opening an image file of any common kind as a viewer would show it."""
 
 import io
-import threading
+import multiprocessing
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -21,7 +21,7 @@ MOST_PIXELS = 2**28  # 16,384 squared; the largest phone sensors have 200 millio
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "ICO", "PSD", "QOI", "DDS")
 _WITHOUT_A_SIGNATURE = {".tga": "TGA", ".pcx": "PCX"}
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
-_one_giant_at_a_time = threading.Lock()
+_one_giant_at_a_time = multiprocessing.Lock()
 
 
 class NotAnImage(Unusable):

@@ -4,9 +4,6 @@ import json
 import os
 import shutil
 from array import array
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
@@ -14,16 +11,13 @@ from typing import IO, Any
 import numpy as np
 
 from ddpm_trainer.console import ProgressBar
-from ddpm_trainer.cores import usable_cores
 from ddpm_trainer.data.decoding import NotAnImage, our_pillow_rules
-from ddpm_trainer.data.entries import Entry, Findings, Part, Unusable
-from ddpm_trainer.data.fitting import Fitted, Target, fit_entry
+from ddpm_trainer.data.entries import Findings, Part
+from ddpm_trainer.data.fitting import Fitted, Target
+from ddpm_trainer.data.parallel import fit_in_parallel
 from ddpm_trainer.errors import TrainerError
 
 _INDEX = ("digest", "label", "held_out", "height", "width", "caption_end")
-_CHUNK_ENTRIES, _CHUNK_BYTES, _BYTES_IN_FLIGHT = 32, 2**20, 2**28
-
-_Outcomes = list[tuple[Entry, Fitted | Unusable]]
 
 
 class Store:
@@ -72,7 +66,7 @@ def write_store(folder: Path, parts: list[Part], target: Target, findings: Findi
         ProgressBar("decoding", count, "file") as bar,
         our_pillow_rules(),
     ):
-        for entry, outcome in _fit_in_parallel((entry for part in parts for entry in part.entries()), target):
+        for entry, outcome in fit_in_parallel((entry for part in parts for entry in part.entries()), target):
             if isinstance(outcome, Fitted):
                 pixels.write(outcome.pixels.tobytes())
                 captions.write(entry.caption.encode(errors="replace"))
@@ -111,48 +105,3 @@ def _in_order(names: list[str], given_order: list[str]) -> list[str]:
     return sorted(
         names, key=lambda name: (places.get(name, len(places)), int(name) if name.isdecimal() else float("inf"), name)
     )
-
-
-def _fit_in_parallel(entries: Iterable[Entry], target: Target) -> Iterator[tuple[Entry, Fitted | Unusable]]:
-    """In order, with a bounded amount under way. Threads will do, since Pillow decodes without the GIL."""
-
-    def fit_chunk(chunk: list[Entry]) -> _Outcomes:
-        outcomes: _Outcomes = []
-        for entry in chunk:
-            try:
-                outcomes.append((entry, fit_entry(entry, target)))
-            except Unusable as error:
-                outcomes.append((entry, type(error)(str(error))))  # without the traceback, which holds the image
-        return outcomes
-
-    threads = min(usable_cores(), 16)
-    pending: deque[tuple[Future[_Outcomes], int]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for chunk, size in _chunks(entries):
-            pending.append((pool.submit(fit_chunk, chunk), size))
-            while len(pending) > 2 * threads or sum(size for _, size in pending) > _BYTES_IN_FLIGHT:
-                yield from pending.popleft()[0].result()
-        for future, _ in pending:
-            yield from future.result()
-
-
-def _chunks(entries: Iterable[Entry]) -> Iterator[tuple[list[Entry], int]]:
-    """Small images go to a thread many at a time, and large ones singly."""
-    chunk, size = [], 0
-    for entry in entries:
-        chunk.append(entry)
-        size += _size_of(entry)
-        if len(chunk) == _CHUNK_ENTRIES or size > _CHUNK_BYTES:
-            yield chunk, size
-            chunk, size = [], 0
-    yield chunk, size
-
-
-def _size_of(entry: Entry) -> int:
-    content = entry.content
-    try:
-        return (
-            content.stat().st_size if isinstance(content, Path) else len(content) if isinstance(content, bytes) else 0
-        )
-    except OSError:
-        return 0
