@@ -33,9 +33,7 @@ def write_photos(folder: Path, quality: int) -> None:
     for index in range(PHOTOS):
         top, left = divmod(index, 64)
         Image.fromarray(scene[top : top + 3024, left : left + 4032]).save(folder / f"{index}.jpg", quality=quality)
-    print(
-        f"{PHOTOS} photographs of 4032x3024 at quality {quality}, {(folder / '0.jpg').stat().st_size / 1e6:.1f} MB each"
-    )
+    print(f"{PHOTOS} of 4032x3024 at quality {quality}, {(folder / '0.jpg').stat().st_size / 1e6:.1f} MB each")
 
 
 def images_per_second(work: Callable[[], object], passes: int = 1) -> float:

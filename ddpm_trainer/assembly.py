@@ -5,16 +5,16 @@ from pathlib import Path
 
 from ddpm_trainer.batch import Stream
 from ddpm_trainer.building import build_model, needs_base
-from ddpm_trainer.data.dataset import Dataset, open_dataset
+from ddpm_trainer.data.dataset import Dataset, absolute, open_dataset
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.loading import is_hub_name, open_base
+from ddpm_trainer.loading import find_base, is_hub_name, open_base
 from ddpm_trainer.model import DiffusionModel
 from ddpm_trainer.pretrained.inheritance import inherit
 from ddpm_trainer.pretrained.prompts import prepare_text_data
 from ddpm_trainer.run_folder import RunFolder, open_checkpoint
 from ddpm_trainer.sections import SECTIONS
-from ddpm_trainer.settings import Layers, Values
+from ddpm_trainer.settings import DERIVED, FIXED, Layers, Values, fields_of
 from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.training.resume import Start, find_start, refuse_fixed_changes
 from ddpm_trainer.training.settings import LaunchSettings
@@ -24,9 +24,10 @@ from ddpm_trainer.training.trainer import Trainer
 _BUNDLED_STEPS = 1200  # about two minutes on two cores
 
 
-def assemble(given: list[Values]) -> Trainer:
-    """`given` are checked layers, lowest first."""
-    asked = Layers(SECTIONS, {}, *given)
+def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
+    """`given` are checked layers over the recipe, lowest first."""
+    recipe, given = recipe or {}, [_portable(layer) for layer in given]
+    asked = Layers(SECTIONS, {}, recipe, *given)
     launch = asked.resolve(LaunchSettings)
     cluster, folder = Cluster(launch.timeout), RunFolder(_run_folder(asked.values))
     start = cluster.on_main(lambda: find_start(folder, asked.values, SECTIONS))
@@ -36,7 +37,11 @@ def assemble(given: list[Values]) -> Trainer:
         )
 
     base, origin = _base(asked.values.get("from_"), start)
-    given, inherited = inherit(given, base.settings if base else start.stored, base is not None)
+    base_place = base.settings["base"] if base else ""
+    inherited: Values = {}
+    if base or "base" in start.stored:
+        recipe, inherited = inherit(recipe, given, base.settings if base else start.stored)
+    given = [recipe, *given]
     layers = Layers(SECTIONS, start.stored or inherited, *given)
     refuse_fixed_changes(start, layers.given, SECTIONS, complete=False)
     values = layers.values | origin
@@ -60,19 +65,35 @@ def assemble(given: list[Values]) -> Trainer:
     cluster.say(dataset.summary)
     cluster.say(_describe(model))
     defaults, rate_scale = _defaults(model, dataset)
-    request = Request(given, SECTIONS, dataset.settings | model.settings, defaults, rate_scale)
+    # A base run's checkpoint may be pruned or overwritten, and a fine-tune is nothing without it.
+    place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""
+    keepsake = Path(place) if place.endswith(".pt") else None
+    request = Request(given, SECTIONS, dataset.settings | model.settings, defaults, keepsake, rate_scale)
     groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
     parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
     validation = dataset.validation(values.get("seed", 0), 2 if prompted else 16)
     return Trainer._assembled(parts, request, folder, start, cluster, validation)
 
 
+def _portable(layer: Values) -> Values:
+    """With absolute paths, and without what a config.toml has recorded about its own run's data and base."""
+    recorded = {key for key, each in fields_of(SECTIONS).items() if FIXED in each.metadata and DERIVED in each.metadata}
+    values = {key: value for key, value in layer.items() if key not in (*recorded, "base")}
+    paths = {key: absolute(values[key]) for key in values.keys() & {"data", "val_data", "class_data"}}
+    if "from_" in values and not is_hub_name(values["from_"]):
+        paths["from_"] = str(Path(values["from_"]).absolute())
+    return values | paths
+
+
 def _run_folder(values: Values) -> Path:
     if "out" in values:
         return Path(values["out"])
     data = values.get("data")
-    if data is None and not values.get("resume", "0").isdecimal():
-        data = open_checkpoint(Path(values["resume"]))[1].get("settings", {}).get("data")
+    if not values.get("resume", "0").isdecimal():
+        resumed = Path(values["resume"])
+        for home in (home for home in (resumed, resumed.parent) if RunFolder(home).log.exists()):
+            return home
+        data = data or open_checkpoint(resumed)[1].get("settings", {}).get("data")
     if data is None:
         return Path("results/bundled")
     path = Path(data.removeprefix("hf:")).absolute()
@@ -84,11 +105,9 @@ def _run_folder(values: Values) -> Path:
 
 def _base(source: str | None, start: Start) -> tuple[DiffusionModel | None, Values]:
     """The model to build on, if one is needed, and the settings that identify it."""
-    if source is not None and not is_hub_name(source):
-        source = str(Path(source).absolute())
-    if start.checkpoint and source in (None, start.stored.get("from_")):
+    if start.path and source in (None, start.stored.get("from_")):
         # A requeued job: its own checkpoint has the weights, or names the very file that it began from.
-        return (open_base(start.stored["base"], start.stored) if needs_base(start.stored) else None), {}
+        return (find_base(start.stored, start.path) if needs_base(start.stored) else None), {}
     source = source or start.stored.get("from_")
     if source is None:
         return None, {}
@@ -103,7 +122,10 @@ def _defaults(model: DiffusionModel, dataset: Dataset) -> tuple[Values, float]:
     settings = model.settings
     defaults: Values = {"num_samples": 8 * min(len(model.classes), 10)} if len(model.classes) > 3 else {}
     if "network" not in settings:
-        return {"num_samples": 4, "batch_size": 4}, 1.0 if "lora_rank" in settings else 1 / 30
+        return {
+            "num_samples": max(4, len(settings.get("preview_prompts", ()))),
+            "batch_size": 4,
+        }, 1.0 if "lora_rank" in settings else 1 / 30
     scale = 5 * 32 / max(32, settings["widths"][0])  # wider layers sum more inputs, and need smaller steps
     if "base" in settings:
         return defaults, 1.0 if "lora_rank" in settings else scale / 5

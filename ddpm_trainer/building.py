@@ -19,7 +19,7 @@ from ddpm_trainer.pretrained.settings import FineTuningSettings, TextSettings
 from ddpm_trainer.randomness import Purpose, seed_globals
 from ddpm_trainer.settings import Values, select
 
-_IMAGE_KEYS = ("image_size", "channels", "classes", "class_conditional")
+_IMAGE_KEYS = ("image_size", "channels", "fit", "background", "classes", "class_conditional")
 
 
 def needs_base(settings: Values) -> bool:

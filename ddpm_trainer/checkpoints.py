@@ -1,5 +1,6 @@
 """Checkpoint files: written whole or not at all, verified when read, and unable to run code. See docs/format.md."""
 
+import errno
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
@@ -47,6 +48,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         except MemoryError:
             raise
         except Exception as error:  # the kind depends on which byte is wrong
+            if getattr(error, "errno", None) in (errno.EIO, errno.ESTALE) or "can't allocate" in str(error):
+                raise TrainerError(f"Cannot read {path}: {first_line(error)}.") from error  # which may pass
             reason = "it holds more than tensors and plain values" if "eights only" in str(error) else first_line(error)
             raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({reason}).") from error
     if isinstance(checkpoint, dict):

@@ -20,7 +20,7 @@ _PRIVATE = ("from_", "class_data")
 
 
 def export(model: DiffusionModel, kind: str, out: Path, provenance: str) -> None:
-    """The folder appears whole or not at all."""
+    """Nothing appears until all of it is written."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise TrainerError(f"{out} exists and is not an empty folder. Choose another --out.")
     writers: dict[str, Callable[[DiffusionModel, Path], str]] = {
@@ -29,14 +29,16 @@ def export(model: DiffusionModel, kind: str, out: Path, provenance: str) -> None
         "lora": write_adapter,
     }
     out = out.resolve()
-    partial = out.with_name(f".{out.name}{PARTIAL_SUFFIX}")
+    existed = out.exists()  # it may be a mount point or a shell's working folder, which must not be replaced
+    partial = out / PARTIAL_SUFFIX if existed else out.with_name(f".{out.name}{PARTIAL_SUFFIX}")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         with explaining_write_errors(out):
             partial.mkdir(parents=True)
             usage = writers[kind](model, partial)
             (partial / "README.md").write_text(_card(model, provenance, usage), "utf-8", "replace")
-            partial.replace(out)
+            for path in list(partial.iterdir()) if existed else [partial]:
+                path.replace(out / path.name if existed else out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

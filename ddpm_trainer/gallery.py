@@ -56,16 +56,24 @@ def _plan(model: DiffusionModel, flags: "SampleFlags", sampling: Values) -> Draw
         raise TrainerError("This model draws from text. Give --prompt.")
     if flags.negative_prompt and not model.takes_prompts:
         raise TrainerError("This model does not read prompts.")
-    if flags.mask:  # fresh noise at each step lets the painted part come to agree with the rest
-        sampling = {"sampler": "ancestral", "sample_steps": 100} | sampling if "sampler" not in sampling else sampling
+    if (
+        flags.mask and "sampler" not in sampling
+    ):  # fresh noise at each step lets the painted part come to agree with the rest
+        sampling = {"sampler": "ancestral", "sample_steps": 100} | sampling
     drawing = plan_drawing(model, flags.count, flags.seed, sampling, flags.class_ or (), flags.prompt or ())
     channels, height, width = model.shape
+    as_in_training = Target(
+        height, width, channels, **{key: model.settings[key] for key in ("fit", "background") if key in model.settings}
+    )
+    mask = _read(flags.mask, replace(as_in_training, channels=1, background="#000000")) if flags.mask else None
+    if mask is not None and not mask.any():
+        raise TrainerError(f"{flags.mask} has no white in it, so nothing would be painted.")
     return replace(
         drawing,
         group=flags.batch_size or drawing.group,
         negative_prompt=flags.negative_prompt,
-        original=2 * _read(flags.image, Target(height, width, channels)) - 1 if flags.image else None,
-        mask=_read(flags.mask, Target(height, width, 1)) if flags.mask else None,
+        original=2 * _read(flags.image, as_in_training) - 1 if flags.image else None,
+        mask=mask,
         strength=flags.strength or (0.6 if flags.image and not flags.mask else 1.0),
         other_seed=flags.interpolate_to,
     )

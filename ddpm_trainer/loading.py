@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,13 +13,14 @@ from torch import Tensor
 
 from ddpm_trainer.building import build_model, needs_base
 from ddpm_trainer.checkpoints import load_weights, weights_of
-from ddpm_trainer.config_files import refuse_newer
+from ddpm_trainer.config_files import read_toml, refuse_newer
 from ddpm_trainer.console import warn
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.model import DiffusionModel
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import load_pipeline
-from ddpm_trainer.run_folder import open_checkpoint
+from ddpm_trainer.randomness import keeping_globals
+from ddpm_trainer.run_folder import RunFolder, open_checkpoint
 from ddpm_trainer.settings import Values
 
 EXPORT_NAME, METADATA_KEY = "model.safetensors", "ddpm_trainer"
@@ -26,20 +28,21 @@ EXPORT_NAME, METADATA_KEY = "model.safetensors", "ddpm_trainer"
 
 def load(source: str | os.PathLike[str], *, ema: bool = True, device: str | torch.device = "cpu") -> DiffusionModel:
     """A model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their average."""
-    with torch.random.fork_rng(devices=[]):  # building a network draws weights
+    with keeping_globals():  # building a network draws weights
         model, _ = open_model(os.fspath(source), ema)
     return model.to(device).eval()
 
 
 def is_hub_name(source: str) -> bool:
-    """owner/name, unless there is a folder called owner: then it is a path, if perhaps a misspelt one."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not Path(source).parent.exists()
+    """owner/name, unless it looks like a path, if perhaps a misspelt one."""
+    local = Path(source).parent.exists() or source.startswith("results/") or source.endswith((".pt", ".safetensors"))
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not local
 
 
 def open_model(source: str, ema: bool = True) -> tuple[DiffusionModel, str]:
     """Also returns where to find the same weights again: for a run, the file that is its newest now."""
     path = Path(source).expanduser().absolute()
-    if is_hub_name(source) and not source.startswith("results/") and not source.endswith((".pt", ".safetensors")):
+    if is_hub_name(source):
         return load_pipeline(source), source
     if (path / "model_index.json").exists():
         return load_pipeline(str(path)), str(path)
@@ -53,27 +56,41 @@ def open_model(source: str, ema: bool = True) -> tuple[DiffusionModel, str]:
         settings, weights = checkpoint.get("settings", {}), weights_of(checkpoint, ema)
     if "objective" not in settings:
         raise TrainerError(f"{path} is of a module of your own, so only your code can build it. See docs/library.md.")
-    model = build_model(settings, open_base(settings["base"], settings) if needs_base(settings) else None)
+    base = find_base(settings, path) if needs_base(settings) else None
+    model = build_model(settings | ({"base": base.settings["base"]} if base else {}), base)
     load_weights(model, weights, path)
     return model, str(path)
 
 
-def open_base(source: str, tuned: Values | None = None) -> DiffusionModel:
-    """A model to build on, with any adapter merged. If it is the base of `tuned`, it must be the same as it was."""
-    try:
-        model, place = open_model(source)
-    except TrainerError as error:
-        if tuned is None:
-            raise
-        raise TrainerError(f"This run needs its base model; if that has moved, train with --from. {error}") from error
+def open_base(source: str) -> DiffusionModel:
+    """A model to build on, with any adapter merged, and with its place and fingerprint in its settings."""
+    model, place = open_model(source)
     merge_lora(model)
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(parameter.detach().float().contiguous().numpy().data)
     model.settings |= {"base": place, "base_fingerprint": digest.hexdigest()[:32]}
-    if tuned and tuned["base_fingerprint"] != model.settings["base_fingerprint"]:
-        raise TrainerError(f"The base model at {place} is no longer the one that this run was trained on.")
     return model
+
+
+def find_base(tuned: Values, checkpoint: Path) -> DiffusionModel:
+    """The base of a fine-tune: the folder's own copy, or where its config or the checkpoint last saw it."""
+    folder, places = RunFolder(checkpoint.absolute().parent), []
+    if checkpoint.name != folder.base.name:  # that copy may be a fine-tune too, but is not its own base
+        places += [str(folder.base)] if folder.base.exists() else []
+        with suppress(TrainerError, KeyError):
+            places.append(read_toml(folder.config)["base"])
+    places = [place for place in places if place != str(checkpoint.absolute())]
+    for place in dict.fromkeys([*places, tuned["base"]]):
+        try:
+            base = open_base(place)
+        except TrainerError as error:
+            fault = f"This run needs its base model; if that has moved, launch train with its new --from. {error}"
+            continue
+        if base.settings["base_fingerprint"] == tuned["base_fingerprint"]:
+            return base
+        fault = f"The base model at {place} is no longer the one that this run was trained on."
+    raise TrainerError(fault)
 
 
 def _read_export(path: Path) -> tuple[Values, dict[str, Tensor]]:

@@ -7,7 +7,8 @@ The hash is SplitMix64 (Steele, Lea and Flood, 2014), which gives the same bits 
 import hashlib
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -86,3 +87,14 @@ def seed_globals(seed: int, purpose: Purpose, counter: int = 0, device: torch.de
     torch.default_generator.manual_seed(value)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(value)
+
+
+@contextmanager
+def keeping_globals() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -17,12 +17,11 @@ class Found:
 
 
 class RunFolder:
-    LOCK_NAME = ".ddpm-trainer.lock"
-
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.log = path / "config.toml", path / "metrics.jsonl"
-        self.rolling_save, self.lock = path / "model-last.pt", path / self.LOCK_NAME
+        self.rolling_save, self.lock = path / "model-last.pt", path / ".ddpm-trainer.lock"
+        self.base = path / "base.pt"
 
     def milestone(self, number: int) -> Path:
         return self.path / f"model-{number}.pt"

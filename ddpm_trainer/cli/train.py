@@ -24,8 +24,8 @@ def run(arguments: Sequence[str]) -> None:
     config = read_config(Path(bulk["config"])) if "config" in bulk else {}
     named_in_config = config.pop("recipe", None)
     recipe = bulk.get("recipe", named_in_config)
+    lowest = check(read_recipe(str(recipe)) if recipe is not None else {}, SECTIONS, f"the recipe {recipe}")
     given = [
-        check(read_recipe(str(recipe)) if recipe is not None else {}, SECTIONS, f"the recipe {recipe}"),
         check(config, SECTIONS, bulk.get("config")),
         check(select(flags, *SECTIONS), SECTIONS),
     ]
@@ -34,4 +34,4 @@ def run(arguments: Sequence[str]) -> None:
     from ddpm_trainer.training.cluster import leaving_together
 
     with leaving_together():
-        assemble(given).train()
+        assemble(given, lowest).train()

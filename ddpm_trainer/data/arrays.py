@@ -7,6 +7,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -30,17 +31,42 @@ def read_arrays(path: Path, prefix: str) -> list[Part]:
         if is_idx_images(path.name):
             return [_read_idx_pair(path, prefix)]
         if path.suffix.lower() == ".npy":
-            return [_stack(np.load(path, mmap_mode="r"), prefix, None)]
+            return [_read_npy(path, prefix)]
         return _read_npz(path, prefix)
     except _FAULTS as error:
         raise Unusable(f"cannot be read as an array: {first_line(error)}") from error
+
+
+def labels_beside(path: Path) -> Path | None:
+    """labels.npy for images.npy, y_train.npy for x_train.npy, and so on."""
+    spellings = (
+        ("images", "labels"),
+        ("data", "labels"),
+        (r"\bx(?=[_.])|(?<=_)x\b", "y"),
+        (r"\bX(?=[_.])", "y"),
+        (r"\bX(?=[_.])", "Y"),
+    )
+    candidates = (path.with_name(re.sub(ours, theirs, path.name)) for ours, theirs in spellings)
+    return next((each for each in candidates if each != path and each.suffix == ".npy" and each.exists()), None)
+
+
+def _read_npy(path: Path, prefix: str) -> Part:
+    def mapped() -> Part:
+        images, labels = np.load(path, mmap_mode="r"), labels_beside(path)
+        one_picture = images.ndim == 3 and len(images) == 3 and not labels  # channels first, rather than three greys
+        return _stack(images[None] if one_picture else images, prefix, np.load(labels).reshape(-1) if labels else None)
+
+    return Part(mapped().count, lambda: mapped().entries())  # each mapping holds a file open, so none is kept
 
 
 def _read_npz(path: Path, prefix: str) -> list[Part]:
     with zipfile.ZipFile(path) as archive:
         _check_it_fits(sum(member.file_size for member in archive.infolist()))
     with np.load(path) as archive:
-        arrays = {key: archive[key] for key in archive}
+        arrays = {}
+        for key in archive:
+            with suppress(ValueError):  # an array of objects, such as file names, would need pickle
+                arrays[key] = archive[key]
     stacks = [key for key, array in arrays.items() if array.ndim in (3, 4)]
     if not stacks:
         raise Unusable("has no array of 3 or 4 dimensions")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ddpm_trainer.console import ProgressBar
 from ddpm_trainer.data.decoding import our_pillow_rules, reads_heic
 from ddpm_trainer.data.downloads import fetch, is_name
 from ddpm_trainer.data.entries import Columns, Findings, Part, Unusable
@@ -90,8 +91,9 @@ class _Source:
     def _measure(self) -> tuple[int, int, int]:
         sizes: set[tuple[int, int]] = set()
         all_grey, large = True, (_DEFAULT_SIDE, _DEFAULT_SIDE)
-        with our_pillow_rules():
+        with our_pillow_rules(), ProgressBar("reading sizes", sum(part.count for part in self._parts), "file") as bar:
             for entry in (entry for part in self._parts for entry in part.entries()):
+                bar.advance()
                 with suppress(Unusable):
                     size, grey = measure_entry(entry, _DEFAULT_SIDE if len(sizes) < 2 else 0)
                     sizes |= {size} if max(size) <= _DEFAULT_SIDE else {size, large}

@@ -73,7 +73,7 @@ def measure_entry(entry: Entry, exact_up_to: int) -> tuple[tuple[int, int], bool
         return (array.shape[0], array.shape[1]), array.shape[2] == 1
     with _file_of(entry) as file, opened(file, entry.name) as image:
         grey = is_grey(image)
-        if max(image.size) > exact_up_to:
+        if max(image.size) > exact_up_to or image.height == image.width:
             return (image.height, image.width), grey
         image.load()
         return (image.size if orientation_of(image) > 4 else (image.height, image.width)), grey

@@ -15,10 +15,11 @@ def value_range(values: np.ndarray) -> tuple[float, float]:
     if not np.isfinite([low, high]).all():
         raise Unusable("has pixels that are not finite")
     floats = values.dtype.kind == "f"
-    customary = [(0, 1), (-1, 1)] if floats or values.dtype.kind == "b" else []
-    customary += [(0, 255), (0, 65535), (-32768, 32767)] + ([] if floats else [(0, 2**31 - 1), (0, 2**32 - 1)])
+    customary = [(0, 1), (-1, 1)] if floats else [(0, 1)]
+    if not floats or high > 8:  # floats that were standardised to a deviation of 1 have no black or white
+        customary += [(0, 255), (0, 65535), (-32768, 32767)] + ([] if floats else [(0, 2**31 - 1), (0, 2**32 - 1)])
     for black, white in customary:
-        overshoot = 0.1 * (white - black) if floats else 0  # as resampling leaves
+        overshoot = (0.2 if white == 1 else 0.02 * white) if floats else 0  # as resampling leaves
         if black - overshoot <= low and high <= white + overshoot:
             return black, white
     raise Unusable(f"has values from {low:g} to {high:g}; scale them to 0..1, -1..1 or 0..255")

@@ -64,7 +64,7 @@ def read_metadata(name: str, content: bytes, columns: Columns, findings: Finding
     """By the `match_key` of each file, relative to the same root as `name`."""
     text = decode_text(content).rstrip("\x1a\0")
     annotations: dict[str, Annotation] = {}
-    faults = len(findings.skipped)
+    faults, unseen = len(findings.skipped), set(filter(None, columns))
     try:
         for line, record in _json_records(text) if ".json" in name.lower() else _csv_records(text):
             file = "" if isinstance(record, str) else _text(record.get(pick_column(record, None, _FILE_COLUMNS) or ""))
@@ -73,12 +73,14 @@ def read_metadata(name: str, content: bytes, columns: Columns, findings: Finding
                     (f"{name}, line {line}", record if isinstance(record, str) else "names no file")
                 )
                 continue
+            unseen -= {chosen for chosen in unseen if pick_column(record, chosen, ())}
             key = match_key(posixpath.join(posixpath.dirname(name), file.replace("\\", "/")))
             annotation = annotation_of(record, columns)
             if annotations.setdefault(key, annotation) != annotation:
                 findings.skipped.append((f"{name}, line {line}", f"describes {file} again, differently"))
     except Unusable as error:
         findings.skipped.append((name, str(error)))
+    findings.skipped += [(name, f"has no column {chosen}") for chosen in sorted(unseen) if annotations]
     if len(findings.skipped) == faults and not any(label or caption for label, caption in annotations.values()):
         findings.skipped.append(
             (name, "gives no labels or captions; name them with --label-column or --caption-column")

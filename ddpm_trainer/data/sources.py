@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ddpm_trainer.data.archives import ARCHIVE_ENDINGS, LARGEST_MEMBER, read_archive
-from ddpm_trainer.data.arrays import is_idx_images, read_arrays
+from ddpm_trainer.data.arrays import is_idx_images, labels_beside, read_arrays
 from ddpm_trainer.data.entries import (
     IMAGE_SUFFIXES,
     Columns,
@@ -40,23 +40,34 @@ def read_parts(files: Iterable[File], columns: Columns, findings: Findings) -> l
             f"To read those instead, give --data a pattern that ends in '*{suffix_of(first)}'."
         )
         containers = {}
+    if containers:  # then any text is about the containers
+        loose = {name: path for name, path in loose.items() if not is_text(name)}
     parts = [_read_loose(loose, columns, findings)]
+    has_splits = any("train" in name.lower() for name in containers)
+    label_files = {labels_beside(Path(path)) for path in containers.values()}
     for name, path in containers.items():
         # torchvision keeps each IDX file both packed and unpacked; Hugging Face leaves the results of `map` about.
         if (name.endswith(".gz") and name.removesuffix(".gz") in containers) or Path(name).match("cache-*.arrow"):
             continue
+        if Path(path) in label_files:
+            continue
         try:
-            parts += _read_container(name, Path(path), f"{name}/" if len(containers) > 1 else "", columns, findings)
+            found = _read_container(name, Path(path), f"{name}/" if len(containers) > 1 else "", columns, findings)
+            parts += map(_held_out, found) if has_splits and names_a_held_out_split(name) else found
         except Unusable as error:
             findings.skipped.append((name, str(error)))
     return parts
+
+
+def _held_out(part: Part) -> Part:
+    return Part(part.count, lambda: (entry._replace(held_out=True) for entry in part.entries()), part.class_order)
 
 
 def _read_container(name: str, path: Path, prefix: str, columns: Columns, findings: Findings) -> list[Part]:
     if name.lower().endswith(ARCHIVE_ENDINGS):
         return [read_archive(path, prefix, columns, findings)]
     if suffix_of(name) in _TABLES:
-        return [read_table(path, prefix, names_a_held_out_split(name), columns, findings)]
+        return [read_table(path, prefix, columns, findings)]
     return read_arrays(path, prefix)
 
 

@@ -12,7 +12,7 @@ from ddpm_trainer.errors import first_line, import_extra
 _ROWS_AT_ONCE = 64
 
 
-def read_table(path: Path, prefix: str, held_out: bool, columns: Columns, findings: Findings) -> Part:
+def read_table(path: Path, prefix: str, columns: Columns, findings: Findings) -> Part:
     arrow, parquet = import_extra("pyarrow", "datasets"), import_extra("pyarrow.parquet", "datasets")
 
     def batches(wanted: list[str]) -> Iterator[Any]:
@@ -36,6 +36,8 @@ def read_table(path: Path, prefix: str, held_out: bool, columns: Columns, findin
         raise Unusable(f"has no column of encoded images among {', '.join(schema.names)}")
     label = pick_column(schema.names, columns.label, LABEL_COLUMNS)
     caption = pick_column(schema.names, columns.caption, CAPTION_COLUMNS)
+    for chosen in (chosen for chosen, found in zip(columns, (label, caption), strict=True) if chosen and not found):
+        raise Unusable(f"has no column {chosen} among {', '.join(schema.names)}")
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     names = features[label].get("names", []) if isinstance(features.get(label), dict) else []
 
@@ -45,7 +47,7 @@ def read_table(path: Path, prefix: str, held_out: bool, columns: Columns, findin
             for index, row in enumerate(rows):
                 if label and names and isinstance(row[label], int):
                     row[label] = names[row[label]] if 0 <= row[label] < len(names) else None
-                yield Entry(f"{prefix}{index}", _content(row.pop(image), path), *annotation_of(row, columns), held_out)
+                yield Entry(f"{prefix}{index}", _content(row.pop(image), path), *annotation_of(row, columns))
         except (OSError, arrow.ArrowException) as error:
             findings.skipped.append((path.name, f"is damaged part of the way through: {first_line(error)}"))
 

@@ -38,8 +38,8 @@ class Tree:
         self._read, self._columns, self._findings = read, columns, findings
         texts = [name for name in names if is_text(name)]
         self._sidecars = {name[: -len(suffix_of(name))] + suffix_of(name): name for name in texts}
-        images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES]
-        self._places = _classes_and_splits({posixpath.dirname(name) for name in images})
+        images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES] or names  # scrapers drop suffixes
+        self._places = _classes_and_splits({posixpath.dirname(name) for name in images if not is_text(name)})
         self._annotations: dict[str, Annotation] = {}
         for name in filter(is_metadata, texts):
             if (content := self._content(name)) is not None:
@@ -104,12 +104,11 @@ def _classes_and_splits(folders: set[str]) -> dict[str, tuple[str | None, bool]]
     """The class is the first folder in which paths differ. train/ beside test/ or val/ are splits, not classes."""
     paths = _past_common_folders({folder: folder.split("/") if folder else [] for folder in folders})
     tops = {path[0].lower() if path else "" for path in paths.values()}
-    if "train" in tops and tops <= {"train", *HELD_OUT_SPLITS}:
-        inner = _past_common_folders({folder: path[1:] for folder, path in paths.items()})
-        return {
-            each: (tidy(path[0]) if path else None, paths[each][0].lower() != "train") for each, path in inner.items()
-        }
-    return {folder: (tidy(path[0]) if path else None, False) for folder, path in paths.items()}
+    if "train" not in tops or not tops & set(HELD_OUT_SPLITS):
+        return {folder: (tidy(path[0]) if path else None, False) for folder, path in paths.items()}
+    splits = {folder: path for folder, path in paths.items() if path and path[0].lower() in ("train", *HELD_OUT_SPLITS)}
+    inner = _past_common_folders({folder: path[1:] for folder, path in splits.items()})
+    return {each: (tidy(path[0]) if path else None, splits[each][0].lower() != "train") for each, path in inner.items()}
 
 
 def _past_common_folders(paths: dict[str, list[str]]) -> dict[str, list[str]]:

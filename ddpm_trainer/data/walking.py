@@ -20,6 +20,8 @@ _CLUTTER = {
     "__pycache__",
 }
 
+_TEXT_SUFFIXES = (".txt", ".caption", ".cls", ".json", ".jsonl", ".csv", ".tsv")  # these come along with a pattern
+
 
 class File(NamedTuple):
     name: str
@@ -42,12 +44,15 @@ def list_files(location: str) -> Iterator[File]:
         yield _describe(Path(location).name, location)
     elif paths := sorted({path for each in _expand(location) for path in glob.glob(each, recursive=True)}):  # noqa: PTH207
         root = os.path.commonpath([Path(path).parent for path in paths])
-        for path in paths:
-            name = Path(path).relative_to(root).as_posix()
-            if not Path(path).is_dir():
-                yield _describe(name, path)
+        texts = (each for folder in {Path(path).parent for path in paths} for each in folder.iterdir())
+        for path in sorted({*map(Path, paths), *(each for each in texts if each.suffix.lower() in _TEXT_SUFFIXES)}):
+            name = path.relative_to(root).as_posix()
+            if any(map(is_clutter, name.split("/"))):
+                continue
+            if not path.is_dir():
+                yield _describe(name, str(path))
             elif "**" not in location:
-                yield from _walk(path, f"{name}/")
+                yield from _walk(str(path), f"{name}/")
     else:
         raise TrainerError(f"The data {Path(location).absolute()} does not exist.")
 

@@ -28,6 +28,8 @@ def write_pipeline(model: DiffusionModel, folder: Path) -> str:
 def write_adapter(model: DiffusionModel, folder: Path) -> str:
     if not isinstance(model, PipelineModel) or "lora_rank" not in model.settings:
         raise TrainerError("--format lora is for LoRA runs --from a diffusers pipeline. Try diffusers or safetensors.")
+    if model.settings["base"].endswith((".pt", ".safetensors")):
+        raise TrainerError("This adapter sits on another fine-tune, so no stock base fits it. Use --format diffusers.")
     peft = import_extra("peft", "pretrained")
     parts: dict[str, Any] = dict(model.named_parts())
     if not model.takes_prompts:

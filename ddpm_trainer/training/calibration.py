@@ -36,7 +36,7 @@ def seconds_per_step(
     updater = Updater(Loss(model.train(), cluster, precision, compiled=False), optimizer, groups, unscaled)
     ema = Average(model, ceiling=0.99, power=1)
     times: list[float] = []
-    while len(times) < _FEWEST_STEPS or sum(times[1:]) < _SECONDS:
+    while all(cluster.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < _SECONDS)):  # a model may communicate
         began = time.perf_counter()
         updater.accumulate(0, len(times), batches, cluster)
         float(updater.clip(groups, 1.0))  # waits for the device, as a real step does

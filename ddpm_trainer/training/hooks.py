@@ -19,7 +19,7 @@ class Hook:
         """On every process, after the optimizer and before the moving average. Not on a skipped update."""
 
     def on_milestone(self, trainer: "Trainer", number: int, checkpoint: Path) -> None:
-        """On the main process, once the checkpoint and the grid are written. The others wait, however long."""
+        """On the main process, after the checkpoint and any grid. A kill just before it skips the call."""
 
     def on_log(self, trainer: "Trainer", row: Mapping[str, Any]) -> None:
         """On the main process, with each step's row of metrics.jsonl."""

@@ -34,6 +34,10 @@ def lock(folder: RunFolder) -> BaseFileLock:
 
 
 def set_aside_later_work(folder: RunFolder, start: Start) -> None:
+    for stem in ("model-", "sample-", "preview-", "config", "base"):  # first, as they may be what fills the disk
+        for partial in folder.path.glob(f".{stem}*{PARTIAL_SUFFIX}"):
+            with suppress(OSError):
+                partial.unlink()
     own = start.checkpoint if not start.imported else None
     step, milestone = (own["step"], own["run"]["milestone"]) if own else (0, 0)
     # Newest first, so that a kill on the way leaves a folder that is an earlier state of the run.
@@ -42,6 +46,7 @@ def set_aside_later_work(folder: RunFolder, start: Start) -> None:
     later += [path for number, path in folder.numbered("sample", "png").items() if number > milestone]
     later += [path for number, path in folder.numbered("preview", "png").items() if number > step]
     later += [] if start.own_config else [folder.config]
+    later += [folder.base] if start.checkpoint is None else []
     destination = _next_destination(folder)
     with explaining_write_errors(folder.path):
         for path in later:
@@ -49,10 +54,6 @@ def set_aside_later_work(folder: RunFolder, start: Start) -> None:
                 path.rename(destination() / path.name)
         cut_after(folder.log, step, destination)
         sync_folder(folder.path)
-    for stem in ("model-", "sample-", "preview-", "config"):
-        for partial in folder.path.glob(f".{stem}*{PARTIAL_SUFFIX}"):
-            with suppress(OSError):
-                partial.unlink()
 
 
 def _next_destination(folder: RunFolder) -> Callable[[], Path]:

@@ -1,6 +1,5 @@
 """Feeds made of a user's DataLoader or iterator. One `next()` is one micro-batch."""
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
@@ -12,6 +11,7 @@ from accelerate.data_loader import DataLoaderAdapter
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from ddpm_trainer.checkpoints import to_plain
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.randomness import Purpose, root_key, seed_globals
 from ddpm_trainer.training.cluster import Cluster
@@ -28,7 +28,7 @@ def feed_for(loader: Iterable[Any], cluster: Cluster, accumulate: int, seed: int
     if _length(loader) == 0:
         raise TrainerError("The loader is empty.")
     plain = type(loader).__iter__ is DataLoader.__iter__ and not hasattr(loader, "state_dict")
-    if plain and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+    if plain and _length(loader) and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         return SeekingFeed(loader, cluster, accumulate, seed)
     return IteratingFeed(loader, cluster, accumulate, seed)
 
@@ -109,9 +109,7 @@ class IteratingFeed(Feed):
 
     def __init__(self, loader: Any, cluster: Cluster, accumulate: int, seed: int) -> None:
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader, DataLoaderAdapter):
-            loader = loader if self._stateful else copy.copy(loader)
-            loader.worker_init_fn = shielded(loader.worker_init_fn)
+        shield_workers(loader)
         self._loader, self._cluster, self._accumulate, self._seed = loader, cluster, accumulate, seed
         shared = isinstance(loader, DataLoader | Sequence) and not _shards_itself(loader)
         self._sharers: int = cluster.size if shared else 1
@@ -149,8 +147,11 @@ class IteratingFeed(Feed):
         return self._rehearsed[0]
 
     def steps_after(self, step: int) -> Iterator[MicroBatches]:
+        first = self._rehearsed.pop() if self._rehearsed else self._draw()
+        to_plain(self.state_dict())  # better to learn now that it cannot be saved
+        yield first
         while True:
-            yield self._rehearsed.pop() if self._rehearsed else self._draw()
+            yield self._draw()
 
     def state_dict(self) -> Any:
         return {"lap": self._lap, "taken": self._taken, "own": self._loader.state_dict() if self._stateful else None}
@@ -166,6 +167,12 @@ class IteratingFeed(Feed):
             self._lap, self._taken = state["lap"] + 1, state["taken"]  # at least, do not repeat the same order
         reason = "was not saved for this number of processes" if self._stateful else "has no state_dict"
         return f"The loader {reason}, so from here on the batches may differ from an unbroken run's."
+
+
+def shield_workers(loader: Any) -> None:
+    inner = loader.base_dataloader if isinstance(loader, DataLoaderAdapter) else loader
+    if isinstance(inner, DataLoader) and inner.num_workers:
+        inner.worker_init_fn = shielded(inner.worker_init_fn)
 
 
 def _samplers(loader: Any) -> list[Any]:

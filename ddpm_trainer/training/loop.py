@@ -60,12 +60,12 @@ class Loop:
 
             examples = self.feed.batch_size or self.cluster.size * sum(count_examples(b) for b, _ in micro_batches)
             stopping = bool(wishes.signal or wishes.pause or state.step == last_step)
-            saved, waited = self._record(row, scalars, examples / seconds, wishes, save=stopping or wishes.save)
-            if not stopping and (waited or self.cluster.size == 1):  # then asking again costs nothing
+            saved = self._record(row, scalars, examples / seconds, wishes, save=stopping or wishes.save)
+            if not stopping and (saved or self.cluster.size == 1):  # then asking again costs nothing
                 wishes = self._agree(self.cluster.gather(self._wishes()))
                 stopping = bool(wishes.signal or wishes.pause)
                 if stopping and not saved:
-                    self.save_rolling()
+                    self.save()
             if stopping:
                 return wishes.signal
         return 0
@@ -114,12 +114,13 @@ class Loop:
         effective = effective_rate(self.state.optimizer.param_groups[0])
         return row if effective is None else row | {"lr_effective": effective}
 
-    def _record(self, row: Row, scalars: list[str], speed: float, wishes: Wishes, save: bool) -> tuple[bool, bool]:
-        """Log, save and draw. Returns whether the step was saved, and whether all waited for the main process."""
+    def _record(self, row: Row, scalars: list[str], speed: float, wishes: Wishes, save: bool) -> bool:
+        """Log, save and draw. Returns whether the step was saved; then all have waited for the main process."""
         step, every = self.state.step, self.setup.output.sample_every
         diverged = self.state.record.streak >= self.setup.update.max_skips
         milestone = self.setup.plan.is_milestone(step) and not diverged
-        preview, save = every > 0 and step % every == 0, (save or milestone) and not diverged
+        preview = every > 0 and step % every == 0
+        save = (save or milestone or preview) and not diverged  # a signal cannot be answered while a grid is drawn
         loaders = self.cluster.gather(self.feed.state_dict()) if save else []
 
         def on_main() -> None:
@@ -142,16 +143,15 @@ class Loop:
                 self.call_hooks("on_milestone", number, path)
             self.call_hooks("on_log", logged)
 
-        waited = save or preview or diverged
-        if waited:
+        if save or diverged:
             self.cluster.on_main(on_main)
         elif self.cluster.is_main:
             on_main()
-        return save, waited
+        return save
 
-    def save_rolling(self) -> None:
+    def save(self, as_milestone: bool = False) -> None:
         loaders = self.cluster.gather(self.feed.state_dict())
-        self.cluster.on_main(lambda: self.recorder and self.recorder.save(loaders, as_milestone=False))
+        self.cluster.on_main(lambda: self.recorder and self.recorder.save(loaders, as_milestone))
 
     def _wishes(self) -> Wishes:
         return Wishes(self.signals.received, self.wants_pause(), bool(self.recorder and self.recorder.save_is_due))

@@ -92,7 +92,7 @@ class Muon(torch.optim.Optimizer):
             self._moments(parameters, "exp_avg_sq"),
             [],
             self._moments(parameters, "step"),
-            foreach=True,
+            foreach=parameters[0].device.type != "mps",
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

@@ -68,7 +68,7 @@ def build_optimizer(settings: UpdateSettings, model: nn.Module, groups: Groups) 
             if settings.betas:
                 raise TrainerError("--betas sets two moments, and dadapt-adan has three. Leave it out.")
             return import_extra("dadaptation", "adaptive").DAdaptAdan(listed, **options)
-    return torch.optim.AdamW(listed, foreach=True, **options)
+    return torch.optim.AdamW(listed, foreach=next(model.parameters()).device.type != "mps", **options)
 
 
 def check_adaptive_rates(name: str, plan: Plan) -> str | None:

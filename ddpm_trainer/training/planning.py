@@ -1,5 +1,6 @@
 """From settings in any unit and any layer to a plan in steps."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from ddpm_trainer.errors import TrainerError, did_you_mean
@@ -32,7 +33,7 @@ def resolve_plan(
     phases = []
     for index, cycle in enumerate(cycles):
         steps = in_steps(cycle.steps, cycle.epochs) or 1
-        earlier = stored_cycles[index].get("warmup_steps") if index < len(stored_cycles) else None
+        earlier = stored_cycles[index] if index < len(stored_cycles) else {}
         warmup = in_steps(cycle.warmup_steps, cycle.warmup_epochs)
         if warmup is None:
             warmup = _run_warmup(layers, in_steps(asked.warmup_steps, asked.warmup_epochs), earlier, steps)
@@ -42,6 +43,8 @@ def resolve_plan(
 
     total = sum(phase.steps for phase in phases)
     save_every = layers.resolve(OutputSettings).save_every or plan.default_save_every(total)
+    if layers.height("save_every") == 0 and save_every == plan.default_save_every(_sum_of_steps(stored_cycles)):
+        save_every = plan.default_save_every(total)  # a default follows the length, or a trial run would fix it
     if 0 < layers.height("save_every") < layers.height(*LENGTHS):
         save_every = min(save_every, total)
 
@@ -54,8 +57,12 @@ def resolve_plan(
     ]
     values |= {"phases": resolved} if asked.phases else resolved[0]
     minutes = asked.minutes or (asked.calibrated_minutes if total == layers.stored.get("steps") else None)
-    values |= {key: value for key, value in (("epoch_length", epoch_length), ("calibrated_minutes", minutes)) if value}
+    values |= {"calibrated_minutes": minutes} if minutes else {}
     return Plan(tuple(phases), save_every), values
+
+
+def _sum_of_steps(cycles: Sequence[Values]) -> int:
+    return sum(cycle.get("steps", 0) for cycle in cycles)
 
 
 def _total(
@@ -76,16 +83,16 @@ def _total(
     return plan.default_steps(epoch_length)
 
 
-def _run_warmup(layers: Layers, asked: int | None, earlier: int | None, steps: int) -> int:
+def _run_warmup(layers: Layers, asked: int | None, earlier: Values, steps: int) -> int:
     """A warm-up given beside the length or above it is taken at its word. An inherited one stays, or shrinks."""
     height = layers.height(*_WARMUPS)
     if asked is not None and height > 0 and height >= layers.height(*LENGTHS):
         return asked
-    if earlier is not None:
-        return min(earlier, steps)
-    if asked is None:
+    inherited = earlier.get("warmup_steps", asked)
+    if inherited is None:
         return plan.default_warmup(steps)
-    return asked if asked <= steps // 2 else steps // 10
+    fitted_before = steps >= earlier.get("steps", math.inf)
+    return inherited if inherited <= steps // 2 or fitted_before else steps // 10
 
 
 def _peak_rates(run: PlanSettings, cycle: PhaseSettings, groups: Sequence[str]) -> dict[str, float]:

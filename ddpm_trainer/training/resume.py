@@ -58,7 +58,7 @@ def find_start(folder: RunFolder, given: Values, sections: Iterable[type[Section
     if not start.imported and (config := _read_own_config(folder, sections, start)) is not None:
         start.own_config = True
         # Until the first save there is nothing to protect, so a command that disagrees simply starts afresh.
-        keys = [key for key, each in fields_of(sections).items() if FIXED in each.metadata or key == "data"]
+        keys = [key for key, each in fields_of(sections).items() if FIXED in each.metadata or key in ("data", "from_")]
         if start.checkpoint or all(given.get(key, config.get(key)) == config.get(key) for key in keys):
             start.stored = config
     return start

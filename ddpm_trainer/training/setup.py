@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class Request:
     """The resolved settings of the model and the data, which are stored beside the loop's own."""
     defaults: Values = field(default_factory=dict)
     """Under every layer, the stored run included."""
+    keepsake: Path | None = None
+    """A file that a new run cannot do without, to be copied into its folder."""
     rate_scale: float = 1.0
     """Multiplies an optimizer's default rate."""
 
@@ -96,6 +99,9 @@ class Setup:
         refuse_fixed_changes(start, self.settings, request.sections, complete=True)
         self.changes = describe_changes(start, self.settings, request.sections)
 
+        if parts.scheduler and any(" lr changed" in each or " group_lr changed" in each for each in self.changes):
+            raise TrainerError(f"Your scheduler's state in {start.path} would undo a new rate. Choose another out.")
+
         done = start.checkpoint["step"] if start.checkpoint else 0
         if done > self.plan.total:
             raise TrainerError(
@@ -149,7 +155,7 @@ def own_settings(parts: Parts, settings: Values) -> Values:
     for key in [key for key in theirs if key in settings] + (["groups"] if parts.groups else []):
         raise TrainerError(f"{key} would be ignored: with your own optimizer or scheduler, set it there.")
     names = optimizers.groups_of(parts.optimizer, parts.model)
-    peaks = (float(group.get("initial_lr", group["lr"])) for group in parts.optimizer.param_groups)
+    peaks = (float(group.setdefault("initial_lr", group["lr"])) for group in parts.optimizer.param_groups)
     rates = dict(zip(names, peaks, strict=True))
     values: Values = {"lr_schedule": "constant"} | ({} if "warmup_epochs" in settings else {"warmup_steps": 0})
     if "lr" not in settings:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,12 +20,14 @@ from ddpm_trainer.checkpoints import from_plain, to_plain
 from ddpm_trainer.config_files import write_config
 from ddpm_trainer.console import duration
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.files import atomic_write
 from ddpm_trainer.run_folder import RunFolder
 from ddpm_trainer.settings import check
 from ddpm_trainer.training import housekeeping
 from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.training.ema import Average
 from ddpm_trainer.training.hooks import Hook
+from ddpm_trainer.training.loaders import shield_workers
 from ddpm_trainer.training.loop import Loop
 from ddpm_trainer.training.migration import drop_frozen, is_foreign
 from ddpm_trainer.training.observer import Observer
@@ -32,7 +35,7 @@ from ddpm_trainer.training.recorder import Recorder
 from ddpm_trainer.training.resume import Start, find_start, list_checkpoints
 from ddpm_trainer.training.settings import SECTIONS, LaunchSettings
 from ddpm_trainer.training.setup import Parts, Request, Setup, own_settings
-from ddpm_trainer.training.state import State
+from ddpm_trainer.training.state import Record, State
 from ddpm_trainer.training.stops import StopSignals
 from ddpm_trainer.training.updater import Loss, Updater, explaining_memory_errors
 
@@ -49,7 +52,7 @@ class Trainer:
         model: nn.Module,
         data: Iterable[Any],
         *,
-        out: str | os.PathLike[str] = "results/run",
+        out: str | os.PathLike[str],
         optimizer: Optimizer | str | None = None,
         scheduler: LRScheduler | None = None,
         groups: Mapping[str, Iterable[nn.Parameter]] | None = None,
@@ -95,6 +98,7 @@ class Trainer:
         for hook in self._hooks:
             if not isinstance(hook, Hook):
                 raise TrainerError(f"A hook must be an instance of a subclass of Hook, and {hook!r} is not.")
+        shield_workers(validation)
         self._pause_requested = self._used = False
         self._set_up(start)
 
@@ -177,10 +181,13 @@ class Trainer:
         state.record.changes += setup.changes
         state.record.origin = start.origin or state.record.origin
         if start.imported:
-            state.record.first_own_milestone = state.record.milestone + 1
+            state.record.id, state.record.first_own_milestone = Record().id, state.record.milestone + 1
 
         def take_over_the_folder() -> None:
             housekeeping.set_aside_later_work(self._folder, start)
+            if self._request.keepsake:
+                with self._request.keepsake.open("rb") as source, atomic_write(self._folder.base) as copy:
+                    shutil.copyfileobj(source, copy)
             write_config(self._folder.config, setup.settings, state.record.changes)
             if start.checkpoint and start.path and observer.redraw_missing(self._folder):
                 state.load_weights(start.checkpoint, start.path)
@@ -219,7 +226,10 @@ class Trainer:
             call_hooks,
         )
         if start.imported:  # from now on the folder stands by itself
-            loop.save_rolling()
+            loop.save()
+        elif start.path == self._folder.rolling_save and state.step == setup.plan.total:  # cut short at a pause
+            loop.save(as_milestone=True)
+            cluster.on_main(lambda: bool(observer.draw(self._folder.grid(state.record.milestone))))
         return loop
 
     def _announce(self) -> None:

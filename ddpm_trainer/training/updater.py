@@ -49,7 +49,7 @@ class Loss(nn.Module):
                 "loss": 0 * torch.stack([each.sum().real for each in self.parameters() if each.requires_grad]).sum()
             }
         device = self._cluster.device
-        with torch.autocast(device.type, self._dtype) if self._dtype else nullcontext():
+        with torch.autocast(device.type, self._dtype, enabled=bool(self._dtype)):  # which overrules the launcher's
             return scalars_of(self._call_compiled(batch) if self._compiled else self.model(batch), device)
 
     def _call_compiled(self, batch: Any) -> Any:
@@ -78,7 +78,7 @@ class Updater:
             # rounding. Spending that pass here makes a resumed step round just as it would have.
             for _ in range(2):
                 self._wrapped(None)["loss"].backward()
-            self._model.zero_grad()
+        self._model.zero_grad()
 
     def accumulate(self, seed: int, step: int, micro_batches: MicroBatches, cluster: Cluster) -> dict[str, Tensor]:
         """Leaves the global batch's gradient on every process. Returns this process's part of each scalar's mean."""
@@ -108,9 +108,9 @@ class Updater:
         if not training:
             raise TrainerError("The loss does not depend on any parameter that is being trained.")
         self._scaler.unscale_(self._optimizer)
-        norm = nn.utils.get_total_norm([each.grad for each in training if each.grad is not None], foreach=True)
+        norm = nn.utils.get_total_norm([each.grad for each in training if each.grad is not None])
         if limit:
-            nn.utils.clip_grads_with_norm_(training, limit, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(training, limit, norm)
         return norm
 
     def apply(self) -> None:

@@ -65,3 +65,7 @@ def test_columns_can_be_chosen():
 def test_what_cannot_be_read_is_named(name, content, complaint):
     _, skipped = read(name, content)
     assert complaint in " ".join(skipped[0])
+
+
+def test_a_misspelt_column_is_named():
+    assert read("metadata.csv", CSV, label_column="lable")[1] == [["metadata.csv", "has no column lable"]]

@@ -126,6 +126,7 @@ def test_npz_with_labels_and_a_test_split():
         (np.zeros((5, 784)), "shape"),
         (IMAGES * np.nan, "not finite"),
         (IMAGES * 1e6, "scale them"),
+        ((IMAGES - 128.0) / 60, "scale them"),
         (np.array([print]), "as an array"),
     ],
 )
@@ -210,3 +211,33 @@ def test_member_names_cannot_lead_out_of_a_dump():
     write("a.tar", {"../../up.png": png(0), "/root.png": png(1)})
     succeed("check-data a.tar --dump deep/dump")
     assert names("deep/dump") == ["root.png.png", "up.png.png"]
+
+
+@pytest.mark.parametrize("kind", ["npy", "zip", "folder"])
+def test_a_test_split_is_held_out_in_any_container(kind):
+    Path("data").mkdir()
+    for split, part in (("train", range(3)), ("test", [3])):
+        if kind == "npy":
+            np.save(f"data/x_{split}.npy", IMAGES[part])
+            np.save(f"data/y_{split}.npy", np.array(LABELS)[part])
+        else:
+            write(f"data/{split}" + ".zip" * (kind == "zip"), {f"{LABELS[n]}/{n}.png": png(n) for n in part})
+    assert contents("data") == [(label, "", index == 3) for index, label in enumerate(LABELS)]
+    if kind == "folder":
+        store = store_of(write("data", {"preview.png": png(9)}))
+        assert store.classes == ["cat", "dog"] and store.held_out.sum() == 1
+
+
+def test_files_without_suffixes_have_classes_and_a_pattern_brings_captions():
+    write("data", {f"{label}/{index}": png(index) for index, label in enumerate(LABELS)} | {"cat/0.txt": b"one"})
+    assert (
+        contents("data") == contents("data/*/[0-9]") == list(zip(LABELS, ["one", "", "", ""], [False] * 4, strict=True))
+    )
+
+
+def test_one_array_for_each_picture_and_an_npz_with_objects_in_it():
+    Path("data").mkdir()
+    for index, image in enumerate(IMAGES):
+        np.save(f"data/{index}.npy", image.transpose(2, 0, 1))
+    np.savez("d.npz", images=IMAGES, names=np.array([Path("a")] * 4))
+    assert contents("data") == contents("d.npz")

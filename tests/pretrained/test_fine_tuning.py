@@ -79,6 +79,7 @@ def test_lora_on_a_run_of_ours_exports_merged(tiny):
     tuned = load("run").sample()
     assert not torch.allclose(tuned, load("base").sample(), atol=1e-3)
     shutil.rmtree("base")
+    assert torch.equal(load("run").sample(), tuned)
     torch.testing.assert_close(load("exported").sample(), tuned, atol=1e-4, rtol=0)
 
 
@@ -101,13 +102,24 @@ def test_unconditional_lora_saves_only_adapters_and_loads_in_peft_and_merged(tin
 
 def test_the_base_is_checked_on_resume_and_may_move(tiny, refused):
     pipelines.unconditional("base")
-    tiny(f"--from base --out run --steps 2 {LORA} --stop-at-step 1")
+    tiny(f"--from base --out run --steps 1 {LORA}")
     shutil.move("base", "moved")
     assert "needs its base model" in refused("train --out run")
     pipelines.unconditional("base", seed=1)
     assert "no longer the one" in refused("train --out run")
     succeed("train --out run --from moved")
     assert load("run").sample(steps=1).shape == (1, 3, 8, 8)
+
+
+def test_a_config_outranks_what_the_base_suggests_and_a_stacked_adapter_is_not_exported(tiny, refused):
+    pipelines.unconditional("base")
+    Path("mine.toml").write_text('image_size = 16\nsampler = "heun"')
+    tiny("--from base --config mine.toml --out first --steps 1")
+    assert (
+        load("first").sample(steps=1).shape == (1, 3, 16, 16) and checkpoint("first")["settings"]["sampler"] == "heun"
+    )
+    tiny(f"--from first --out second --steps 1 {LORA}")
+    assert "another fine-tune" in refused("export second --format lora --out adapter")
 
 
 def test_base_weights_never_change(tune, stable):

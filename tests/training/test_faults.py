@@ -45,6 +45,13 @@ def test_the_logged_norm_is_unscaled():
     assert column("fp16", "grad_norm") != column("no", "grad_norm")
 
 
+def test_fp32_overrules_an_autocast_around_it():
+    Trainer(Regression(), loader(), out="plain", steps=2).train()
+    with torch.autocast("cpu", torch.bfloat16):  # as accelerate adds for the launcher's flag
+        Trainer(Regression(), loader(), out="wrapped", steps=1, mixed_precision="no").train()
+    assert column("wrapped", "loss")[0] == column("plain", "loss")[0]
+
+
 def test_a_streak_stops_the_run_and_names_the_last_good_checkpoint():
     with pytest.raises(TrainerError, match=r"3 steps in a row, up to step 7.*run/model-1\.pt"):
         Trainer(Faulty(range(5, 99)), loader(), out="run", steps=50, save_every=4, max_skips=3).train()
@@ -77,7 +84,7 @@ def test_out_of_memory_names_the_flag():
             return torch.empty(2**58)
 
     with pytest.raises(TrainerError, match="--accumulate 2"):
-        Trainer(Greedy(), loader(), steps=1).train()
+        Trainer(Greedy(), loader(), out="run", steps=1).train()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])

@@ -75,6 +75,32 @@ def test_validation_is_weighted_by_examples_and_uses_the_average():
     assert [row["step"] for row in rows("run") if "val/loss" in row] == [20, 40]
 
 
+def test_gradients_from_before_and_a_decayed_rate_do_not_leak_into_a_launch():
+    def train(out, model, optimizer, steps):
+        Trainer(model, [torch.eye(3)], out=out, optimizer=optimizer, lr_schedule="linear", steps=steps).train()
+
+    for out, model in (("clean", Linear()), ("tried", Linear())):
+        if out == "tried":
+            model(torch.ones(1, 3))["loss"].backward()
+        optimizer = torch.optim.SGD([model.weight], 0.1)
+        for steps in (2, 4):
+            train(out, model, optimizer, steps)
+    assert_same_run("clean", "tried")
+    assert column("tried", "lr") == [0.1, 0.05, 0.05, 0.025]
+
+
+def test_a_new_rate_that_a_scheduler_would_undo_is_refused():
+    def trainer(lr):
+        model = Linear()
+        optimizer = torch.optim.SGD([model.weight], lr)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        return Trainer(model, [torch.eye(3)], out="run", optimizer=optimizer, scheduler=scheduler, steps=2)
+
+    trainer(0.1).train()
+    with pytest.raises(TrainerError, match="would undo a new rate"):
+        trainer(0.2)
+
+
 def test_hooks_are_called_in_order_and_can_pause():
     class Noting(Hook):
         def before_step(self, trainer):
@@ -194,14 +220,21 @@ def test_mistakes_are_named_before_any_work(options, message):
 def test_adaptive_optimizers_refuse_unequal_rates_and_warn_of_tiny_ones(capsys):
     model = Regression()
     with pytest.raises(TrainerError, match="must be equal"):
-        Trainer(model, loader(), optimizer="dadapt-adan", groups={"head": model.head.parameters()}, group_lr="head=0.5")
-    Trainer(model, loader(), optimizer="prodigy", lr=1e-4, steps=1).train()
+        Trainer(
+            model,
+            loader(),
+            out="run",
+            optimizer="dadapt-adan",
+            groups={"head": model.head.parameters()},
+            group_lr="head=0.5",
+        )
+    Trainer(model, loader(), out="run", optimizer="prodigy", lr=1e-4, steps=1).train()
     assert "is tiny" in capsys.readouterr().err
 
 
 def test_an_optimizer_for_another_model_and_an_unreduced_loss_are_refused():
     model = Regression()
     with pytest.raises(TrainerError, match="not the model's"):
-        Trainer(copy.deepcopy(model), loader(), optimizer=torch.optim.SGD(model.parameters()), steps=1)
+        Trainer(copy.deepcopy(model), loader(), out="run", optimizer=torch.optim.SGD(model.parameters()), steps=1)
     with pytest.raises(TrainerError, match=re.escape("shape [4, 4]")):
-        Trainer(nn.Linear(4, 4), loader(), steps=1).train()
+        Trainer(nn.Linear(4, 4), loader(), out="run", steps=1).train()

@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from ddpm_trainer import Trainer, TrainerError
-from tests.helpers import Regression, assert_same_run, loader
+from tests.helpers import Regression, assert_same_run, loader, rows
 
 
 class Noting(nn.Linear):
@@ -46,7 +47,7 @@ class Counting(IterableDataset):
 @pytest.mark.parametrize("generator", [None, torch.Generator()])
 def test_a_data_loader_is_cycled_and_reshuffled(generator):
     model, data = Noting(), DataLoader(TensorDataset(torch.arange(10)), 2, shuffle=True, generator=generator)
-    Trainer(model, data, accumulate=3, epochs=2.5).train()
+    Trainer(model, data, out="run", accumulate=3, epochs=2.5).train()
     passes = [tuple(model.seen[first : first + 10]) for first in (0, 10, 20)]
     assert len(model.seen) == 30 and len(set(passes)) == 3
     assert all(sorted(each) == list(range(10)) for each in passes)
@@ -62,7 +63,7 @@ def test_a_data_loader_is_cycled_and_reshuffled(generator):
 )
 def test_other_kinds_of_data_keep_their_own_batches(data):
     model = Noting()
-    Trainer(model, data, steps=5).train()
+    Trainer(model, data, out="run", steps=5).train()
     assert model.seen == [0, 1, 2, 3, 4, 0, 1, 2, 3]
 
 
@@ -84,14 +85,14 @@ def test_a_loader_with_a_state_dict_resumes_exactly(stop):
 
 def test_one_without_is_said_to_be_inexact_once(capsys):
     for stop in (2, 4):
-        Trainer(Regression(), itertools.repeat(torch.eye(4)), steps=4, stop_at_step=stop).train()
+        Trainer(Regression(), itertools.repeat(torch.eye(4)), out="run", steps=4, stop_at_step=stop).train()
     assert capsys.readouterr().err.count("has no state_dict") == 1
 
 
 def test_timing_uses_up_no_batch(monkeypatch):
     monkeypatch.setattr("ddpm_trainer.training.calibration._SECONDS", 0.01)
     model = Noting()
-    Trainer(model, (torch.tensor([n]) for n in itertools.count()), minutes=5, stop_at_step=3).train()
+    Trainer(model, (torch.tensor([n]) for n in itertools.count()), out="run", minutes=5, stop_at_step=3).train()
     assert model.seen == [0, 1, 2]
 
 
@@ -107,4 +108,18 @@ def test_timing_uses_up_no_batch(monkeypatch):
 )
 def test_data_that_cannot_serve_is_named(data, options, message):
     with pytest.raises(TrainerError, match=message):
-        Trainer(Regression(), data, **options).train()
+        Trainer(Regression(), data, out="run", **options).train()
+
+
+def test_an_endless_sampler_is_not_listed():
+    model = Noting()
+    Trainer(model, DataLoader(range(3), 2, sampler=itertools.cycle(range(3))), out="run", steps=2).train()
+    assert model.seen == [0, 1, 2, 0]
+
+
+def test_a_state_that_cannot_be_saved_is_named_before_the_first_step():
+    data = Stateful()
+    data.state_dict = lambda: {"file": Path("shard")}
+    with pytest.raises(TrainerError, match="only tensors and plain values"):
+        Trainer(Regression(), data, out="run", steps=9).train()
+    assert not rows("run")

@@ -121,3 +121,30 @@ def test_a_run_that_never_saved_starts_afresh_with_other_settings(tiny):
     Path("run/model-1.pt").unlink()
     tiny("--out run --steps 2 --batch-size 2")
     assert len(rows("run")) == 2 and len(rows("run/set-aside/1")) == 3
+
+
+def test_a_stored_warm_up_and_default_interval_follow_a_new_length(tiny):
+    tiny("--out run --steps 100000 --stop-at-step 1")
+    succeed("train --out run --steps 2000 --stop-at-step 2")
+    settings = checkpoint("run/model-last.pt")["settings"]
+    assert (settings["warmup_steps"], settings["save_every"]) == (200, 400)
+
+
+def test_a_run_cut_short_at_a_pause_still_ends_in_a_milestone(tiny):
+    tiny("--out run --steps 9 --stop-at-step 2 --num-samples 1")
+    succeed("train --out run --steps 2")
+    assert names("run", "*-*") == ["model-1.pt", "sample-1.png"]
+
+
+def test_a_checkpoint_in_a_run_folder_goes_on_there(tiny):
+    tiny("--out run --steps 4 --save-every 2")
+    succeed("train --resume run/model-1.pt")
+    assert names(".") == ["run"] and names("run/set-aside/1", "*.pt") == ["model-2.pt"]
+
+
+def test_another_runs_config_serves_for_other_data_and_resumes(tiny):
+    tiny("--out old --steps 1")
+    write_pictures("more", 24)
+    for stop in (1, 6):
+        succeed(f"train --config old/config.toml --data more --batch-size 4 --epochs 1 --stop-at-step {stop}")
+    assert len(rows("results/more")) == 6
