@@ -1,6 +1,6 @@
 """Train a small pipeline of Stable Diffusion's layout on captioned shapes; count how often it draws the named colour.
 
-python -m benchmarks.prompt_following
+PYTHONPATH=. python benchmarks/prompt_following.py
 """
 
 import tempfile

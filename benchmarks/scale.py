@@ -5,6 +5,7 @@ python benchmarks/scale.py      (needs 5 GB and a million inodes in the temporar
 
 import io
 import multiprocessing
+import os
 import resource
 import statistics
 import tempfile
@@ -18,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-COUNTS = (1_000, 100_000, 1_000_000)
+FEW, MANY, REPEATS = 100_000, 1_000_000, 3
 
 
 def add_files(folder: Path, first: int, last: int) -> None:
@@ -38,20 +39,18 @@ def private_megabytes() -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1000
 
 
-def build(work: Path) -> str:
+def build(data: Path, cache: Path) -> str:
     from ddpm_trainer.data.cache import open_store
     from ddpm_trainer.data.settings import ReadingSettings
 
     began = time.perf_counter()
     with redirect_stdout(io.StringIO()):
-        count = len(
-            open_store(str(work / "data"), ReadingSettings(image_size=16, channels=3, cache_dir=str(work / "cache")))
-        )
+        count = len(open_store(str(data), ReadingSettings(image_size=16, channels=3, cache_dir=str(cache))))
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     return f"build {seconds:.1f} s ({1e6 * seconds / count:.0f} us a file, peak {peak:.0f} MB)"
 
 
-def train(work: Path, out: str) -> str:
+def train(data: Path, cache: Path, out: Path) -> str:
     import torch._dynamo  # noqa: F401 - so that this import is not timed as part of the start
 
     from ddpm_trainer import Hook
@@ -63,7 +62,7 @@ def train(work: Path, out: str) -> str:
             times.append(time.perf_counter())
 
     times: list[float] = []
-    places = {"data": str(work / "data"), "cache_dir": str(work / "cache"), "out": str(work / out)}
+    places = {"data": str(data), "cache_dir": str(cache), "out": str(out)}
     began = time.perf_counter()
     with redirect_stdout(io.StringIO()):
         trainer = assemble(
@@ -83,7 +82,14 @@ def in_a_fresh_process(work: Callable[..., str], *arguments: object) -> str:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        for first, count in pairwise((0, *COUNTS)):
-            add_files(Path(name) / "data", first, count)
-            built = in_a_fresh_process(build, Path(name))
-            print(f"{count:,} files: {built}; {in_a_fresh_process(train, Path(name), f'run-{count}')}", flush=True)
+        work = Path(name)
+        folders = {FEW: work / "data/first", MANY: work / "data"}
+        add_files(work / "data/first", 0, FEW)
+        add_files(work / "data/rest", FEW, MANY)
+        os.sync()  # or the builds would compete with the writing of the files
+        # The sizes take turns, so that a drift in the machine's speed shows as one.
+        for count, cache in ((FEW, "cache"), (MANY, "cache"), (FEW, "another cache")):
+            print(f"{count:,} files: {in_a_fresh_process(build, folders[count], work / cache)}", flush=True)
+        for turn, count in enumerate([FEW, MANY] * REPEATS):
+            result = in_a_fresh_process(train, folders[count], work / "cache", work / f"run-{turn}")
+            print(f"{count:,} files: {result}", flush=True)

@@ -5,9 +5,14 @@ from pathlib import Path
 
 from ddpm_trainer.batch import Stream
 from ddpm_trainer.building import build_model, needs_base
+from ddpm_trainer.console import duration
+from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import Dataset, absolute, open_dataset
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.evaluation.features import Extractor
+from ddpm_trainer.evaluation.scoring import MilestoneScorer
+from ddpm_trainer.evaluation.settings import FeatureSettings, MilestoneScoreSettings
 from ddpm_trainer.loading import find_base, is_hub_name, open_base
 from ddpm_trainer.model import DiffusionModel
 from ddpm_trainer.pretrained.inheritance import inherit
@@ -68,11 +73,26 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     # A base run's checkpoint may be pruned or overwritten, and a fine-tune is nothing without it.
     place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""
     keepsake = Path(place) if place.endswith(".pt") else None
-    request = Request(given, SECTIONS, dataset.settings | model.settings, defaults, keepsake, rate_scale)
+    scoring = layers.resolve(MilestoneScoreSettings).stored() | layers.resolve(FeatureSettings).stored()
+    request = Request(given, SECTIONS, dataset.settings | model.settings | scoring, defaults, keepsake, rate_scale)
     groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
     parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
-    validation = dataset.validation(values.get("seed", 0), 2 if prompted else 16)
-    return Trainer._assembled(parts, request, folder, start, cluster, validation)
+    parts.validation = dataset.validation(values.get("seed", 0), 2 if prompted else 16)
+    trainer = Trainer._assembled(parts, request, folder, start, cluster)
+
+    def prepare_scores() -> None:
+        extractor, count = Extractor(scoring["features"], cluster.device), scoring["score_samples"]
+        scorer = MilestoneScorer(model, dataset, count, extractor, Path(reading.cache_dir or default_cache_dir()))
+        with trainer.ema_weights():
+            estimate = duration(scorer.estimate_seconds())
+        cluster.say(
+            f"Scores: {count} samples against {scorer.reference_name} by {extractor.name}, about {estimate} a milestone"
+        )
+        parts.scorer = scorer
+
+    if scoring["score_samples"]:
+        cluster.on_main(prepare_scores)
+    return trainer
 
 
 def _portable(layer: Values) -> Values:

@@ -12,6 +12,7 @@ from ddpm_trainer.drawing import Drawing, draw, plan_drawing
 from ddpm_trainer.randomness import Purpose, normal, uniform
 from ddpm_trainer.settings import Values
 
+_NOISE_SLICES = 8
 _EDGE = 2**-23  # a quantile of exactly 0 or 1 is an infinite level
 
 
@@ -47,7 +48,8 @@ class DiffusionModel(nn.Module):
         return draw(self, drawing), drawing.columns
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.losses(batch).mean()}
+        losses = self.losses(batch)
+        return {"loss": losses.mean()} | ({} if self.training else _by_noise(losses, batch))
 
     def losses(self, batch: Batch) -> Tensor:
         """[n]. Every random draw comes from the example's key, so none depends on how the step was split."""
@@ -104,3 +106,13 @@ class DiffusionModel(nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         return super().load_state_dict(state_dict, strict and self.saves_frozen_weights, assign)
+
+
+def _by_noise(losses: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """For slices of the levels, the noisiest first. Averaged over a step's examples, each is its slice's mean loss."""
+    count = min(_NOISE_SLICES, batch.global_size)
+    slices = torch.arange(batch.global_size, device=losses.device) * count // batch.global_size
+    weights = batch.global_size / slices.bincount()
+    return {
+        f"loss_by_noise/{n + 1}": weights[n] * (losses * (slices[batch.positions] == n)).mean() for n in range(count)
+    }

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.diffusion.settings import ObjectiveSettings, SamplingSettings
+from ddpm_trainer.evaluation.settings import FeatureSettings, MilestoneScoreSettings
 from ddpm_trainer.networks.settings import NetworkSettings
 from ddpm_trainer.pretrained.settings import FineTuningSettings, TextSettings
 from ddpm_trainer.settings import TRANSIENT, PathText, Section
@@ -27,4 +28,6 @@ SECTIONS: tuple[type[Section], ...] = (
     SamplingSettings,
     FineTuningSettings,
     TextSettings,
+    MilestoneScoreSettings,
+    FeatureSettings,
 )

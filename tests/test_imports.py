@@ -8,7 +8,7 @@ import ddpm_trainer
 from tests.helpers import ROOT
 
 PEERS = {"training", "diffusion", "networks", "data"}
-ABOVE = {"cli", "assembly", "building", "loading", "model", "pretrained"}
+ABOVE = {"cli", "assembly", "building", "loading", "model", "pretrained", "evaluation"}
 
 
 @pytest.mark.parametrize("package", sorted(PEERS))

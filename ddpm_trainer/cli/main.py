@@ -12,6 +12,7 @@ _COMMANDS = {
     "train": "train a model, or go on with a run",
     "sample": "draw images from a run, a checkpoint or a diffusers pipeline",
     "check-data": "tell what would be read, what would be skipped, and why",
+    "evaluate": "score a run, or one set of images against another",
     "export": "write a run's weights for other tools",
 }
 _USAGE = "usage: ddpm-trainer COMMAND [FLAGS]\n\n" + "".join(f"  {name:12}{text}\n" for name, text in _COMMANDS.items())

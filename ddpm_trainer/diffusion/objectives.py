@@ -88,7 +88,7 @@ class Ddpm(Objective):
         self.register_buffer("levels", (alpha_bar.double().logit() / 2).float(), persistent=False)
 
     def training_levels(self, quantile: Tensor) -> Tensor:
-        return self.levels[(quantile * len(self.levels)).long().clamp(max=len(self.levels) - 1)]
+        return self.levels[((1 - quantile) * len(self.levels)).long().clamp(max=len(self.levels) - 1)]
 
     def sampling_levels(self, steps: int) -> list[float]:
         """Evenly spaced timesteps from the very last (Lin et al., 2023, arXiv 2305.08891: "trailing").

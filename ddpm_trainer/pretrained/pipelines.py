@@ -1,6 +1,7 @@
 """diffusers pipelines as our kind of model: unconditional, or text-to-image in Stable Diffusion 1/2 layout."""
 
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -83,9 +84,9 @@ class TextToImageModel(PipelineModel):
         """With prior preservation (Ruiz et al., 2022, arXiv 2208.12242, equation 2), class images have the label 1."""
         if prompt := self.settings.get("instance_prompt"):
             batch = batch._replace(captions=[caption or prompt for caption in batch.captions])
-        losses, is_prior = self.losses(batch), batch.labels == 1
         if "class_fingerprint" not in self.settings or not self.training:
-            return {"loss": losses.mean()}
+            return super().forward(batch)
+        losses, is_prior = self.losses(batch), batch.labels == 1
         own, prior = (2 * (losses * rows).mean() for rows in (~is_prior, is_prior))  # they come half and half
         return {"loss": own + self.settings["prior_weight"] * prior, "prior_loss": prior}
 
@@ -126,6 +127,7 @@ def load_pipeline(source: str) -> PipelineModel:
     diffusers = import_extra("diffusers", "pretrained")
     diffusers.utils.logging.disable_progress_bar()
     diffusers.utils.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks`")  # diffusers' own call, which no user can mend
     try:
         index = diffusers.DiffusionPipeline.load_config(source)
         kind = index.get("_class_name")

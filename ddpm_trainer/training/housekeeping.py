@@ -34,7 +34,14 @@ def lock(folder: RunFolder) -> BaseFileLock:
 
 
 def set_aside_later_work(folder: RunFolder, start: Start) -> None:
-    for stem in ("model-", "sample-", "preview-", "config", "base"):  # first, as they may be what fills the disk
+    for stem in (
+        "model-",
+        "sample-",
+        "preview-",
+        "config",
+        "base",
+        "report",
+    ):  # first, as they may be what fills the disk
         for partial in folder.path.glob(f".{stem}*{PARTIAL_SUFFIX}"):
             with suppress(OSError):
                 partial.unlink()
@@ -70,8 +77,8 @@ def _next_destination(folder: RunFolder) -> Callable[[], Path]:
     return destination
 
 
-def prune(folder: RunFolder, first_own: int, newest: int, keep: int | None) -> None:
+def prune(folder: RunFolder, first_own: int, newest: int, keep: int | None, spared: float | None) -> None:
     """Call this only after a good save."""
     for number, path in folder.milestones().items():
-        if keep and first_own <= number <= newest - keep:
+        if keep and first_own <= number <= newest - keep and number != spared:
             path.unlink(missing_ok=True)

@@ -9,11 +9,9 @@ from typing import NamedTuple
 import torch
 
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.run_folder import RunFolder
 from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.training.feeds import Feed, MicroBatches, count_examples
-from ddpm_trainer.training.journal import Row, with_nulls
-from ddpm_trainer.training.observer import Observer
+from ddpm_trainer.training.journal import Row
 from ddpm_trainer.training.optimizers import effective_rate
 from ddpm_trainer.training.recorder import Recorder
 from ddpm_trainer.training.setup import Setup
@@ -37,8 +35,6 @@ class Loop:
     feed: Feed
     updater: Updater
     cluster: Cluster
-    folder: RunFolder
-    observer: Observer
     recorder: Recorder | None
     """On the main process only."""
     signals: StopSignals
@@ -124,23 +120,21 @@ class Loop:
         loaders = self.cluster.gather(self.feed.state_dict()) if save else []
 
         def on_main() -> None:
-            assert self.recorder is not None
-            logged = with_nulls(row | self.observer.validate() if milestone else row)
-            self.recorder.journal.write(logged)
+            recorder, record = self.recorder, self.state.record
+            assert recorder is not None
+            logged, grid = recorder.log(row, milestone), None
             if diverged:
                 raise TrainerError(
-                    f"The loss or its gradient was not finite for {self.state.record.streak} steps in a row, "
-                    f"up to step {step}. {self.recorder.way_back()}"
+                    f"The loss or its gradient was not finite for {record.streak} steps in a row, "
+                    f"up to step {step}. {recorder.way_back()}"
                 )
-            path = self.recorder.save(loaders, milestone) if save else None
-            number = self.state.record.milestone
-            pictures = [self.folder.grid(number)] if milestone else [self.folder.preview(step)] if preview else []
+            path = recorder.save(loaders, milestone) if save else None
             # After a signal the launcher allows seconds. The next launch draws what is missing.
-            grid = None if wishes.signal and step < self.setup.plan.total else self.observer.draw(*pictures)
-            self.recorder.show(logged, scalars, speed, grid)
-            if milestone and path:
-                self.recorder.announce_milestone(logged, [path, *pictures])
-                self.call_hooks("on_milestone", number, path)
+            if (milestone or preview) and (not wishes.signal or step == self.setup.plan.total):
+                grid = recorder.present_milestone(logged) if milestone else recorder.draw_preview()
+            recorder.show(logged, scalars, speed, grid)
+            if milestone:
+                self.call_hooks("on_milestone", record.milestone, path)
             self.call_hooks("on_log", logged)
 
         if save or diverged:

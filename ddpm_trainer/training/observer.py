@@ -1,7 +1,7 @@
 """Looking at the averaged model: grids and held-out scores. Neither can change a run or end it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ddpm_trainer.pictures import save_png, to_grid
 from ddpm_trainer.randomness import Purpose, seed_globals
 from ddpm_trainer.run_folder import RunFolder
 from ddpm_trainer.training.feeds import count_examples, to_device
+from ddpm_trainer.training.setup import Parts
 from ddpm_trainer.training.state import State
 from ddpm_trainer.training.updater import scalars_of
 
@@ -23,12 +24,19 @@ _GROUP = 16  # images sampled at once, which bounds the memory for any count
 
 
 class Observer:
-    def __init__(self, state: State, validation: Iterable[Any] | None, device: torch.device) -> None:
-        self._state, self._validation, self._device = state, validation, device
+    def __init__(self, state: State, parts: Parts, device: torch.device) -> None:
+        self._state, self._validation, self._scorer, self._device = state, parts.validation, parts.scorer, device
         self._seed = state.settings["seed"]
         self._count = state.settings["num_samples"] if hasattr(state.model, "sample") else 0
 
-    def validate(self) -> dict[str, float]:
+    def measure(self) -> dict[str, float]:
+        measures = self._validate()
+        if self._scorer:
+            with self._watching("Scoring"):
+                measures |= self._scorer()
+        return {f"val/{name}": value for name, value in measures.items()}
+
+    def _validate(self) -> dict[str, float]:
         """The model's scalars, averaged over the held-out examples, with the same noise each time."""
         if self._validation is None:
             return {}
@@ -41,7 +49,7 @@ class Observer:
                 for name, value in scalars_of(self._state.model(to_device(batch, self._device)), self._device).items():
                     sums[name] += count * float(value)
                     counts[name] += count
-            return {f"val/{name}": total / counts[name] for name, total in sums.items()}
+            return {name: total / counts[name] for name, total in sums.items()}
         return {}
 
     def draw(self, *paths: Path) -> Image.Image | None:
@@ -60,7 +68,7 @@ class Observer:
         milestones = folder.milestones() if self._count else {}
         missing = {number: path for number, path in milestones.items() if not folder.grid(number).exists()}
         for number, path in missing.items():
-            with _warning_of_failure(f"Drawing {folder.grid(number).name}"):
+            with warning_of_failure(f"Drawing {folder.grid(number).name}"):
                 self._state.load_weights(read_checkpoint(path), path)
                 self.draw(folder.grid(number))
         return bool(missing)
@@ -76,12 +84,12 @@ class Observer:
     @contextmanager
     def _watching(self, work: str) -> Iterator[None]:
         assert self._state.ema is not None
-        with _warning_of_failure(work), self._state.ema.swapped_in(self._state.model):
+        with warning_of_failure(work), self._state.ema.swapped_in(self._state.model):
             yield
 
 
 @contextmanager
-def _warning_of_failure(work: str) -> Iterator[None]:
+def warning_of_failure(work: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

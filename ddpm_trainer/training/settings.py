@@ -115,6 +115,8 @@ class OutputSettings(Section):
     """Steps between milestones. Default: about a fifth of a short run."""
     keep: PositiveInt | None = None
     """Milestones to keep. Default: all."""
+    keep_best: bool = False
+    """Spare from --keep the milestone with the lowest Frechet distance, or without scores the lowest held-out loss."""
     save_minutes: NonNegativeFloat = 10.0
     """Minutes between rolling saves to model-last.pt; 0 is never."""
     num_samples: NonNegativeInt = 25

@@ -1,7 +1,7 @@
 """Turning a model, its data and layers of settings into everything that a launch needs. Nothing here writes."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -57,6 +57,9 @@ class Parts:
     optimizer: Optimizer | None = None
     scheduler: LRScheduler | None = None
     groups: Mapping[str, Iterable[nn.Parameter]] | None = None
+    validation: Iterable[Any] | None = None
+    scorer: Callable[[], dict[str, float]] | None = None
+    """Further measures of the averaged model, for each milestone's row."""
 
 
 class Setup:

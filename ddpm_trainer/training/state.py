@@ -25,6 +25,8 @@ class Record:
     """The number of the latest."""
     first_own_milestone: int = 1
     """Earlier ones were written elsewhere or by another trainer, and are never pruned."""
+    best: dict[str, list[float]] = field(default_factory=dict)
+    """For each held-out measure, its lowest value and the milestone that had it."""
     origin: str | None = None
     """The request to go back that this line of checkpoints has already carried out."""
     seconds: float = 0.0

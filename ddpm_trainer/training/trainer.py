@@ -68,13 +68,13 @@ class Trainer:
         if isinstance(optimizer, str):
             settings, optimizer = settings | {"optimizer": optimizer}, None
         listed = {name: list(group) for name, group in groups.items()} if groups else None
-        parts = Parts(model, data, optimizer, scheduler, listed)
+        parts = Parts(model, data, optimizer, scheduler, listed, validation)
         given = check(settings, SECTIONS, "Trainer()")
         request = Request([own_settings(parts, given) | given])
         cluster = Cluster(request.over({}).resolve(LaunchSettings).timeout, accelerator)
         folder = RunFolder(Path(out).expanduser())
         start = cluster.on_main(lambda: find_start(folder, given, SECTIONS))
-        self._begin(parts, request, folder, start, cluster, validation, hooks)
+        self._begin(parts, request, folder, start, cluster, hooks)
 
     @classmethod
     def _assembled(cls, *arguments: Any, **options: Any) -> "Trainer":
@@ -90,15 +90,14 @@ class Trainer:
         folder: RunFolder,
         start: Start,
         cluster: Cluster,
-        validation: Iterable[Any] | None,
         hooks: Iterable[Hook] = (),
     ) -> None:
         self._parts, self._request, self._folder, self._cluster = parts, request, folder, cluster
-        self._validation, self._hooks = validation, list(hooks)
+        self._hooks = list(hooks)
         for hook in self._hooks:
             if not isinstance(hook, Hook):
                 raise TrainerError(f"A hook must be an instance of a subclass of Hook, and {hook!r} is not.")
-        shield_workers(validation)
+        shield_workers(parts.validation)
         self._pause_requested = self._used = False
         self._set_up(start)
 
@@ -177,11 +176,12 @@ class Trainer:
 
     def _open_loop(self, signals: StopSignals, closing: ExitStack) -> Loop:
         cluster, setup, state, start = self._cluster, self._setup, self._state, self._start
-        observer, recorders = Observer(state, self._validation, cluster.device), []
+        observer, recorders = Observer(state, self._parts, cluster.device), []
         state.record.changes += setup.changes
         state.record.origin = start.origin or state.record.origin
         if start.imported:
             state.record.id, state.record.first_own_milestone = Record().id, state.record.milestone + 1
+            state.record.best = {}
 
         def take_over_the_folder() -> None:
             housekeeping.set_aside_later_work(self._folder, start)
@@ -191,8 +191,10 @@ class Trainer:
             write_config(self._folder.config, setup.settings, state.record.changes)
             if start.checkpoint and start.path and observer.redraw_missing(self._folder):
                 state.load_weights(start.checkpoint, start.path)
-            recorders.append(Recorder(state, self._folder, setup.output, setup.plan.total, closing))
+            recorders.append(Recorder(state, self._folder, setup, observer, closing))
             recorders[0].last_good = start.path
+            if state.record.milestone:  # it may be missing, or show what has just been set aside
+                recorders[0].write_report()
 
         cluster.on_main(take_over_the_folder)
         if start.checkpoint and (note := setup.feed.restore(from_plain(start.checkpoint.get("loader")))):
@@ -212,24 +214,12 @@ class Trainer:
                 getattr(hook, name)(self, *arguments)
 
         recorder = recorders[0] if recorders else None
-        loop = Loop(
-            setup,
-            state,
-            setup.feed,
-            updater,
-            cluster,
-            self._folder,
-            observer,
-            recorder,
-            signals,
-            wants_pause,
-            call_hooks,
-        )
+        loop = Loop(setup, state, setup.feed, updater, cluster, recorder, signals, wants_pause, call_hooks)
         if start.imported:  # from now on the folder stands by itself
             loop.save()
         elif start.path == self._folder.rolling_save and state.step == setup.plan.total:  # cut short at a pause
             loop.save(as_milestone=True)
-            cluster.on_main(lambda: bool(observer.draw(self._folder.grid(state.record.milestone))))
+            cluster.on_main(lambda: bool(recorders[0].present_milestone({})))
         return loop
 
     def _announce(self) -> None:

@@ -85,7 +85,7 @@ def test_every_recipe_resolves(recipe, pictures):
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_any_size_and_channel_count(tiny, channels):
     tiny(f"--steps 1 --image-size 9x14 --channels {channels} --num-samples 3")
-    assert names("results/pictures") == ["config.toml", "metrics.jsonl", "model-1.pt", "sample-1.png"]
+    assert names("results/pictures") == ["config.toml", "metrics.jsonl", "model-1.pt", "report.html", "sample-1.png"]
     assert pixels("results/pictures/sample-1.png").shape == (24, 34, channels)[: 2 if channels == 1 else 3]
 
 
@@ -101,7 +101,7 @@ def test_a_missing_extra_gets_the_install_command(refused, pictures, monkeypatch
     assert "pip install '.[adaptive]'" in refused(f"train --data {pictures} --optimizer prodigy")
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "check-data", "export"])
+@pytest.mark.parametrize("command", ["train", "sample", "check-data", "evaluate", "export"])
 def test_help(command, capsys):
     with pytest.raises(SystemExit):
         run(f"{command} --help")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -48,6 +49,17 @@ def several_things():
     Trainer(Slow(), loader(), out="slow", steps=3, sample_every=2, num_samples=1, stop_at_step=2).train()
     Path(f"notes-{RANK}.json").write_text(json.dumps(notes))
     Trainer(Regression(), loader(), out="failing", steps=10**6, hooks=[Failing()]).train()
+
+
+def cycles(out="killed", kill_at=46):
+    class Killing(Hook):
+        def after_step(self, trainer):
+            if trainer.step == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    model, phases = Regression(), [{"steps": 40}, {"steps": 10, "train": "head"}]
+    options = {"groups": {"head": model.head.parameters()}, "phases": phases, "optimizer": "prodigy", "save_every": 43}
+    Trainer(model, loader(), out=out, hooks=[Killing()], **options).train()
 
 
 def endless_with_workers():

@@ -24,6 +24,7 @@ from tests.helpers import (
     succeed,
     wait_for_rows,
 )
+from tests.training import scenarios
 
 SCENARIOS = "-m tests.training.scenarios"
 
@@ -92,6 +93,16 @@ def test_stopping_the_launcher_saves_the_step_and_says_how_to_go_on(processes, s
     stop(launcher)
     assert "To continue, run the same command" in finish(launcher, succeeds=False)
     assert checkpoint("run/model-last.pt")["step"] == len(rows("run"))
+
+
+def test_the_adapted_step_size_and_the_moments_survive_a_cycle_boundary_and_a_kill():
+    finish(launch(f"{SCENARIOS} cycles"), succeeds=False)
+    assert len(rows("killed")) == 45
+    for out in ("killed", "whole"):
+        scenarios.cycles(out, kill_at=None)
+    assert_same_run("whole", "killed")
+    before, after = (checkpoint(f"killed/model-{number}.pt")["opt"]["param_groups"][0] for number in (1, 3))
+    assert 1e-6 < before["d"] <= after["d"] and after["k"] == 50
 
 
 def test_the_launchers_precision_is_followed_and_all_cores_are_used(pictures):

@@ -70,6 +70,17 @@ def test_pruning_touches_only_our_checkpoints(tiny):
     assert len(names("run", "sample-*")) == 4
 
 
+def test_the_best_milestone_is_spared_across_a_resume():
+    class Scored(Regression):
+        def forward(self, batch):
+            return super().forward(batch) if self.training else torch.tensor([3.0, 1, 2, 4, 5][len(rows("run"))])
+
+    for stop in (3, 5):
+        options = {"steps": 5, "save_every": 1, "keep": 1, "keep_best": True, "stop_at_step": stop}
+        Trainer(Scored(), loader(), out="run", validation=[torch.ones(1)], **options).train()
+    assert names("run", "*.pt") == ["model-2.pt", "model-5.pt"]
+
+
 def test_a_full_disk_is_named_and_loses_nothing(tiny, refused):
     tiny("--out whole --steps 6 --save-every 2 --keep 1")
     tiny("--out run --steps 6 --save-every 2 --keep 1 --stop-at-step 2")
@@ -91,7 +102,8 @@ def test_the_log_and_the_file_reach_the_disk_before_the_rename_and_the_folder_af
     monkeypatch.setattr(Path, "replace", lambda old, new: events.append(new.name) or replace(old, new))
     tiny("--out run --steps 1")
     log, file, folder = (Path(name).stat().st_ino for name in ("run/metrics.jsonl", "run/model-1.pt", "run"))
-    assert events[-4:] == [log, file, "model-1.pt", folder]
+    rename = events.index("model-1.pt")
+    assert events[rename - 2 : rename + 2] == [log, file, "model-1.pt", folder]
 
 
 def test_the_timer_bounds_what_a_crash_loses():

@@ -1,0 +1,54 @@
+"""Score a run, or one set of images against another. Compare only scores with the same features and counts."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from ddpm_trainer.cli.flags import parse
+from ddpm_trainer.console import say
+from ddpm_trainer.data.settings import Size
+from ddpm_trainer.diffusion.settings import SamplingSettings
+from ddpm_trainer.evaluation.settings import FEWEST_IMAGES, FeatureSettings
+from ddpm_trainer.settings import PathText, Section, check, select
+from ddpm_trainer.training.settings import Seed
+
+Count = Annotated[int, Field(ge=FEWEST_IMAGES)]
+
+
+class EvaluateFlags(Section):
+    """What to score"""
+
+    run: PathText = ""
+    reference: PathText | None = None
+    """The real images. Default: the run's held-out ones if there are enough, else its training images."""
+    count: Count = 1000
+    """The number of samples."""
+    reference_count: Count | None = None
+    """The most real images to use. Default: as many as samples."""
+    seed: Seed = 0
+    """Decides the noise."""
+    weights: Literal["ema", "live"] = "ema"
+    """The moving average, or the weights of the last step."""
+    image_size: Size | None = None
+    """For two sets of images: the size at which to compare them. Default: as for training on the first."""
+    out: PathText | None = None
+    """The folder for scores.json and copies.png. Default: evaluation in the run folder, else in results."""
+    cache_dir: PathText | None = None
+    """Where decoded images and their features are kept."""
+    threads: PositiveInt | None = None
+    """CPU threads per process."""
+
+
+def run(arguments: Sequence[str]) -> None:
+    sections = (EvaluateFlags, FeatureSettings, SamplingSettings)
+    source = ("run", "anything that `sample` takes, or images in any form that --data takes")
+    values = check(parse("evaluate", __doc__, sections, arguments, source), sections)
+    flags, features = EvaluateFlags(**select(values, EvaluateFlags)), FeatureSettings(**select(values, FeatureSettings))
+
+    from ddpm_trainer.evaluating import evaluate
+    from ddpm_trainer.training.cluster import leaving_together
+
+    with leaving_together():
+        for name, value in (evaluate(flags, features.features, select(values, SamplingSettings)) or {}).items():
+            say(f"{name:18}{f'{value:.5g}' if isinstance(value, float) else '-' if value is None else value}")

@@ -1,0 +1,67 @@
+"""Scoring a model against real images, on request or at each milestone."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from einops import rearrange
+
+from ddpm_trainer.data.dataset import Dataset
+from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.drawing import Drawing, draw_group, plan_drawing
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.evaluation.features import Extractor
+from ddpm_trainer.evaluation.metrics import compare
+from ddpm_trainer.evaluation.settings import FEWEST_IMAGES
+from ddpm_trainer.model import DiffusionModel
+
+
+def choose_reference(dataset: Dataset, count: int) -> tuple[Examples, str]:
+    """Held-out images if there are enough: scores from a small reference are dominated by its size."""
+    if dataset.held_out and len(dataset.held_out) >= min(count, len(dataset.stream)):
+        return dataset.held_out, "held-out images"
+    return dataset.stream.examples, "training images"
+
+
+def some_rows(examples: Examples, count: int) -> np.ndarray:
+    """They are ordered by a hash, so the first ones are a fair draw."""
+    if len(examples) < FEWEST_IMAGES:
+        raise TrainerError(f"Scores need at least {FEWEST_IMAGES} images on each side, and one has {len(examples)}.")
+    return examples.rows[:count]
+
+
+def prompts_for(model: DiffusionModel, examples: Examples, count: int) -> Sequence[str]:
+    if not model.takes_prompts:
+        return ()
+    return [
+        caption or model.settings.get("instance_prompt", "") for caption in examples.captions(examples.rows[:count])
+    ]
+
+
+def draw_bytes(model: DiffusionModel, drawing: Drawing, groups: Sequence[range]) -> Iterator[np.ndarray]:
+    """Rounded as in a file, so that a run and a folder of its samples score alike."""
+    for indices in groups:
+        images = (255 * draw_group(model, drawing, indices)[-1]).round().to(torch.uint8)
+        yield rearrange(images, "n c h w -> n h w c").numpy()
+
+
+class MilestoneScorer:
+    def __init__(self, model: DiffusionModel, dataset: Dataset, count: int, extractor: Extractor, cache: Path) -> None:
+        self._model, self._extractor, self._cache = model, extractor, cache
+        self._reference, self.reference_name = choose_reference(dataset, count)
+        self._rows = some_rows(self._reference, count)
+        self._drawing = plan_drawing(model, count, 0, prompts=prompts_for(model, self._reference, count))
+
+    def __call__(self) -> dict[str, float]:
+        reference = self._extractor.of_stored(self._reference.store.pixels, self._rows, self._cache)
+        samples = self._extractor.of(
+            draw_bytes(self._model, self._drawing, self._drawing.groups()), self._drawing.count
+        )
+        return {name: value for name, value in compare(samples, reference).items() if value is not None}
+
+    def estimate_seconds(self) -> float:
+        groups, began = self._drawing.groups(), time.perf_counter()
+        self._extractor.of_batch(next(draw_bytes(self._model, self._drawing, groups)))
+        return len(groups) * (time.perf_counter() - began)

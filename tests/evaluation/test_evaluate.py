@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from ddpm_trainer.evaluation.features import Extractor
+from tests.helpers import assert_identical, checkpoint, rows, succeed
+
+
+@pytest.fixture(scope="module")
+def features(tmp_path_factory):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 56}
+    folder = tmp_path_factory.mktemp("dinov2")
+    transformers.Dinov2Model(transformers.Dinov2Config(initializer_range=0.2, **sizes)).save_pretrained(folder)
+    return f"--features {folder}"
+
+
+def scores(folder):
+    return json.loads(Path(folder, "scores.json").read_text())
+
+
+def test_images_against_themselves_are_perfect_copies(features, pictures):
+    succeed(f"evaluate {pictures} --reference {pictures} {features}")
+    result = scores("results/evaluation")
+    assert result["frechet"] < 1e-6
+    assert [result[key] for key in ("precision", "recall", "copies", "samples")] == [1, 1, 1, 10]
+
+
+def test_a_run_scores_as_its_milestone_did_and_as_a_folder_of_its_samples_does(tiny, features, pictures, capsys):
+    tiny(f"--out run --steps 4 --save-every 2 --score-samples 20 {features}")
+    assert "a milestone\n" in capsys.readouterr().out
+    tiny("--out unscored --steps 4")
+    assert_identical(checkpoint("run")["ema"], checkpoint("unscored")["ema"])
+    succeed(f"evaluate run --count 20 {features}")
+    succeed("sample run --count 20 --out drawn")
+    succeed(f"evaluate drawn --reference {pictures} --out folder {features}")
+    result = scores("run/evaluation")
+    assert result["frechet"] == pytest.approx(rows("run")[-1]["val/frechet"], rel=1e-4) and result["frechet"] > 0.1
+    assert result["frechet"] == pytest.approx(scores("folder")["frechet"], rel=1e-4)
+    assert (result["reference"], result["step"], result["copies"]) == ("training images", 4, 0)
+    assert "The last evaluation" in Path("run/report.html").read_text()
+
+
+def test_reference_features_are_cached(features, pictures, monkeypatch):
+    counts, of = [], Extractor.of
+    monkeypatch.setattr(Extractor, "of", lambda self, batches, count: counts.append(count) or of(self, batches, count))
+    for _ in range(2):
+        succeed(
+            f"evaluate {pictures} --reference {pictures} --count 4 --reference-count 9 --cache-dir cache {features}"
+        )
+    assert counts == [9, 4, 4]
+
+
+def test_inception_runs_through_torch_fidelity(monkeypatch):
+    from torch_fidelity import feature_extractor_inceptionv3 as module
+
+    monkeypatch.setattr(module, "load_state_dict_from_url", lambda *_, **__: None)
+    monkeypatch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+    assert Extractor("inception", torch.device("cpu")).of_batch(np.zeros((1, 8, 8, 1), np.uint8)).shape == (1, 2048)
+
+
+def test_mistakes(refused, features, pictures):
+    assert "give --reference" in refused(f"evaluate {pictures} {features}")
+    assert "does not exist" in refused(f"evaluate nowhere {features}")
+    assert "offline" in refused(f"evaluate {pictures} --reference {pictures}")
+    assert "at least 4" in refused(f"evaluate {pictures}/odd/1.png --reference {pictures} {features}")
