@@ -58,7 +58,7 @@ def kill_once(launcher: "subprocess.Popen[str]", out: Path, moment: str, choose:
     lines = []
     for line in launcher.stdout:
         lines.append(line)
-        if announced := re.match(r"Resuming from .* at step (\d+)|Run folder", line):
+        if announced := re.match(r"Resuming from .* at step (\d+)|New run", line):
             break
     else:
         sys.exit(f"The launch failed:\n{''.join(lines)}")

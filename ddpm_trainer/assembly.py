@@ -109,7 +109,7 @@ def _run_folder(values: Values) -> Path:
     if "out" in values:
         return Path(values["out"])
     data = values.get("data")
-    if not values.get("resume", "0").isdecimal():
+    if not re.fullmatch(r"\d+|last|latest", values.get("resume", "0")):
         resumed = Path(values["resume"])
         for home in (home for home in (resumed, resumed.parent) if RunFolder(home).log.exists()):
             return home

@@ -1,5 +1,6 @@
 """Failures that the user can mend, which the command line prints without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
@@ -12,7 +13,9 @@ class TrainerError(Exception):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the nearest choice, or nothing if none is near."""
-    nearest = get_close_matches(word, list(choices), n=1, cutoff=0.6)
+    choices = list(choices)
+    initials = re.sub(r"(?<=[a-z])[a-z]*[-_]?", "", word)  # learning_rate is lr
+    nearest = [initials] if initials in choices else get_close_matches(word, choices, n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -1,5 +1,6 @@
 """The work of `ddpm-trainer evaluate`."""
 
+import glob
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,8 @@ from ddpm_trainer.training.cluster import Cluster
 
 if TYPE_CHECKING:
     from ddpm_trainer.cli.evaluate import EvaluateFlags
+
+_FEWEST_TO_TRUST = 100
 
 
 @dataclass
@@ -59,6 +62,8 @@ def evaluate(flags: "EvaluateFlags", features: str, sampling: Values) -> Values 
     scores = compare(samples, reference) | {"copies": copies.share}
     result = scores | {"features": extractor.name, "samples": count, "reference_images": len(rows)} | sides.description
 
+    if min(count, len(rows)) < _FEWEST_TO_TRUST:
+        cluster.warn(f"With under {_FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")
     out = Path(flags.out) if flags.out else sides.run[0].scores.parent if sides.run else Path("results/evaluation")
     make_folder(out)
     save_png(copies.sheet, out / "copies.png")
@@ -81,7 +86,9 @@ def _all_of(location: str, reading: ReadingSettings, cluster: Cluster, with_capt
 
 
 def _of_images(flags: "EvaluateFlags", sampling: Values, cluster: Cluster) -> _Sides:
-    ours = _all_of(flags.run, ReadingSettings(cache_dir=flags.cache_dir, image_size=flags.image_size), cluster)
+    drawn_here = any(Path(flags.run).glob("sample-000000.png"))  # then any grid beside the samples is not one
+    source = f"{glob.escape(flags.run)}/sample-*.png" if drawn_here else flags.run
+    ours = _all_of(source, ReadingSettings(cache_dir=flags.cache_dir, image_size=flags.image_size), cluster)
     if flags.reference is None or sampling:
         raise TrainerError(f"{flags.run} holds images, not a model: give --reference, and no sampling flags.")
     height, width, channels = ours.store.pixels.shape[1:]

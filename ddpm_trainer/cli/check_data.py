@@ -41,6 +41,7 @@ def run(arguments: Sequence[str]) -> None:
         make_folder(Path(pictures["sheet"]).parent)
         with atomic_write(Path(pictures["sheet"])) as file:
             inspection.contact_sheet(store).save(file, "PNG")
+        say(f"Wrote {pictures['sheet']}")
     else:
         say("To look at them, add --sheet sheet.png")
     if store.findings.skipped and flags.get("strict"):

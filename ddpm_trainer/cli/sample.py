@@ -1,6 +1,7 @@
 """Draw images. Image i depends only on the seed and i; under `accelerate launch` the processes share the work."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -57,6 +58,8 @@ def run(arguments: Sequence[str]) -> None:
     flags = SampleFlags(**select(values, SampleFlags))
     if flags.out is None:
         raise TrainerError("Say where to write, with --out DIR.")
+    if Path(flags.out).is_file() or Path(flags.out).suffix.lower() in (".png", ".jpg", ".gif"):
+        raise TrainerError(f"--out names a folder, not a file such as {flags.out}. For one picture of all, add --grid.")
     for key in values.keys() & {"mask", "strength"} if flags.image is None else ():
         raise TrainerError(f"{flag(key)} needs --image.")
     sampling = select(values, SamplingSettings) | ({"sample_steps": flags.steps} if flags.steps else {})

@@ -17,7 +17,7 @@ from ddpm_trainer.console import ProgressBar
 from ddpm_trainer.data.decoding import our_pillow_rules, reads_heic
 from ddpm_trainer.data.downloads import fetch, is_name
 from ddpm_trainer.data.entries import Columns, Findings, Part, Unusable
-from ddpm_trainer.data.fitting import Target, measure_entry
+from ddpm_trainer.data.fitting import Target, fit_entry, measure_entry
 from ddpm_trainer.data.settings import ReadingSettings
 from ddpm_trainer.data.sources import read_parts
 from ddpm_trainer.data.store import Store, write_store
@@ -96,8 +96,10 @@ class _Source:
                 bar.advance()
                 with suppress(Unusable):
                     size, grey = measure_entry(entry, _DEFAULT_SIDE if len(sizes) < 2 else 0)
-                    sizes |= {size} if max(size) <= _DEFAULT_SIDE else {size, large}
-                    all_grey &= grey
+                    adds = {size} if max(size) <= _DEFAULT_SIDE else {size, large}
+                    if (len(sizes) < 2 and not adds <= sizes) or (all_grey and not grey):
+                        fit_entry(entry, Target(1, 1, 1))  # a file that will be skipped must not decide
+                        sizes, all_grey = sizes | adds, all_grey and grey
                 if len(sizes) > 1 and not all_grey:
                     break
         height, width = sizes.pop() if len(sizes) == 1 else large

@@ -71,6 +71,8 @@ def open_dataset(
     held = own_split | (store.digests % 2**32 < share * 2**32)
     if held.all():
         raise TrainerError(f"--held-out {share} leaves no image to train on.")
+    if share and not held.any():
+        warn(f"--held-out {share} holds out none of so few images, so there is no validation")
     training = Examples(store, ~held, classes, with_captions)
 
     held_out = Examples(store, held, classes, with_captions) if held.any() else None

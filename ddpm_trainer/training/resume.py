@@ -66,8 +66,8 @@ def find_start(folder: RunFolder, given: Values, sections: Iterable[type[Section
 
 def _go_back(start: Start, folder: RunFolder, request: str, steering: Values) -> None:
     path = folder.milestone(int(request)) if request.isdecimal() else Path(request)
-    if path.resolve() == folder.path.resolve():
-        start.path, start.checkpoint, _ = open_checkpoint(path)
+    if request in ("last", "latest") or path.resolve() == folder.path.resolve():
+        start.path, start.checkpoint, _ = open_checkpoint(folder.path)
         return
     own = path.parent.resolve() == folder.path.resolve() and path.name in dict(start.listing)
     origin = json.dumps([request if request.isdecimal() else str(path.resolve()), steering], sort_keys=True)
@@ -108,9 +108,9 @@ def refuse_fixed_changes(start: Start, now: Values, sections: Iterable[type[Sect
         old, new = before.get(key, each.default), now.get(key, each.default)
         if old != new:
             change = f"{flag(key)} from {_show(old)} to {_show(new)}" if each.title is None else each.title
+            keep = "" if key == "base_fingerprint" else f", and add --from {start.path} to keep the weights"
             raise TrainerError(
-                f"Cannot change {change} in the run at {start.path}. "
-                f"Start a new run with another --out, and add --from {start.path} to keep the weights."
+                f"Cannot change {change} in the run at {start.path}. Start a new run with another --out{keep}."
             )
 
 

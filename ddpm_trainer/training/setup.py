@@ -89,6 +89,7 @@ class Setup:
         def seconds_per_step() -> float:
             if start.checkpoint and start.checkpoint["run"]["seconds"]:
                 return start.checkpoint["run"]["seconds"] / start.checkpoint["step"]
+            cluster.say("Timing a few steps on a copy of the model")
             with explaining_memory_errors(self.launch.accumulate):
                 return calibration.seconds_per_step(
                     parts.model, self.optimizer, self.groups, self.feed.rehearsal(), cluster, self.precision

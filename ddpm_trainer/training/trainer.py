@@ -63,8 +63,10 @@ class Trainer:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TrainerError(f"The model must be an nn.Module, not {type(model).__name__}.")
-        if isinstance(validation, Iterator):
-            raise TrainerError("validation is read at every milestone, so it must be a loader or a list.")
+        if isinstance(validation, Iterator | torch.Tensor) or not isinstance(validation, Iterable | None):
+            raise TrainerError("validation is read at every milestone, so it must be a loader or a list of batches.")
+        if not isinstance(optimizer, Optimizer | str | None):
+            raise TrainerError(f"optimizer must be a name, or an optimizer that has been built, not {optimizer!r}.")
         if isinstance(optimizer, str):
             settings, optimizer = settings | {"optimizer": optimizer}, None
         listed = {name: list(group) for name, group in groups.items()} if groups else None
@@ -93,7 +95,7 @@ class Trainer:
         hooks: Iterable[Hook] = (),
     ) -> None:
         self._parts, self._request, self._folder, self._cluster = parts, request, folder, cluster
-        self._hooks = list(hooks)
+        self._hooks = list(hooks) if isinstance(hooks, Iterable) else [hooks]
         for hook in self._hooks:
             if not isinstance(hook, Hook):
                 raise TrainerError(f"A hook must be an instance of a subclass of Hook, and {hook!r} is not.")
@@ -165,6 +167,8 @@ class Trainer:
                 self._set_up(cluster.on_main(lambda: find_start(self._folder, given, self._request.sections)))
             self._used, self._pause_requested = True, False
             self._announce()
+            if self.step == self.total_steps:
+                cluster.say("The run has reached its length. To train further, give a longer one.")
             with explaining_memory_errors(self._setup.launch.accumulate):
                 stopped_by = self._open_loop(signals, closing).run()
         self._sign_off(stopped_by)
@@ -228,7 +232,7 @@ class Trainer:
             cluster.say(line)
         for warning in filter(None, [*start.warnings, setup.warning]):
             cluster.warn(warning)
-        cluster.say(f"Resuming from {start.path} at step {self.step}" if start.path else f"Run folder: {self.out}")
+        cluster.say(f"Resuming from {start.path} at step {self.step}" if start.path else f"New run in {self.out}")
         for change in setup.changes:
             cluster.say(change[0].upper() + change[1:])
 

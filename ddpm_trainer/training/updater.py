@@ -25,6 +25,7 @@ def scalars_of(output: Any, device: torch.device) -> dict[str, Tensor]:
     loss = entries.get("loss")
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(output).__name__}"
+        found += f" with the keys {list(output)}" if isinstance(output, Mapping) else ""
         raise TrainerError(f'forward(batch) must return one loss, or a mapping with "loss" in it. It returned {found}.')
     return {
         str(name): torch.as_tensor(value).reshape(()).to(device, torch.float32)

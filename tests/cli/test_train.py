@@ -19,6 +19,8 @@ from tests.helpers import checkpoint, names, noise_picture, pixels, run, succeed
         ("--data mixed --out mixed", "cannot be the data folder"),
         ("--out damaged/a.png", "is a file"),
         ("--setps 5", "Did you mean --steps?"),
+        ("--learning-rate 1", "Did you mean --lr?"),
+        ("--resume latest", "no run folder"),
         ("--steps", "expected one argument"),
         ("--steps 0", "greater than 0"),
         ("--lr nan", "finite"),

@@ -75,6 +75,12 @@ def test_the_default_shape(files, shape):
     assert store().pixels.shape[1:] == shape
 
 
+def test_a_damaged_file_has_no_say_in_the_shape(builds):
+    noise_picture(0, (90, 90)).save("data/cut.png")
+    os.truncate("data/cut.png", 500)
+    assert store().pixels.shape == (4, 8, 8, 3)
+
+
 def test_a_run_folder_inside_the_data_is_not_data():
     write_pictures("data", 4)
     for steps in (1, 2):

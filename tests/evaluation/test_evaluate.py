@@ -36,7 +36,7 @@ def test_a_run_scores_as_its_milestone_did_and_as_a_folder_of_its_samples_does(t
     tiny("--out unscored --steps 4")
     assert_identical(checkpoint("run")["ema"], checkpoint("unscored")["ema"])
     succeed(f"evaluate run --count 20 {features}")
-    succeed("sample run --count 20 --out drawn")
+    succeed("sample run --count 20 --out drawn --grid")
     succeed(f"evaluate drawn --reference {pictures} --out folder {features}")
     result = scores("run/evaluation")
     assert result["frechet"] == pytest.approx(rows("run")[-1]["val/frechet"], rel=1e-4) and result["frechet"] > 0.1

@@ -205,6 +205,8 @@ def test_a_compiler_that_fails_costs_one_warning(capsys):
         ({"steps": 3, "epochs": 1}, "only one of"),
         ({"batch_size": 7}, "batch_size is 7"),
         ({"group_lr": {"modle": 0.1}}, "Did you mean model"),
+        ({"optimizer": torch.optim.Adam}, "has been built"),
+        ({"validation": torch.utils.data.TensorDataset(torch.eye(4))}, "list of batches"),
         ({"hooks": [print]}, "subclass of Hook"),
         ({"validation": iter([])}, "loader or a list"),
         ({"phases": [{"lr": 1}]}, "either steps or epochs"),
