@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -19,12 +20,14 @@ os.environ |= {
 }
 torch.set_num_threads(1)
 
+# No test reads or writes the user's caches or accelerate config. Some libraries read these as they are imported.
+PRIVATE = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+for name in ("DDPM_TRAINER_CACHE", "HF_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+    os.environ[name] = tempfile.mkdtemp(dir=PRIVATE.name)
 
-@pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory):
-    """No test reads or writes the user's caches, or their accelerate config."""
-    for name in ("DDPM_TRAINER_CACHE", "HF_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        os.environ[name] = str(tmp_path_factory.mktemp(name))
+
+def pytest_unconfigure():
+    PRIVATE.cleanup()
 
 
 @pytest.fixture(autouse=True)
