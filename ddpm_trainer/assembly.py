@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ddpm_trainer.batch import Stream
 from ddpm_trainer.building import build_model, needs_base
-from ddpm_trainer.console import duration
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import Dataset, absolute, open_dataset
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
@@ -26,7 +25,7 @@ from ddpm_trainer.training.settings import LaunchSettings
 from ddpm_trainer.training.setup import Parts, Request
 from ddpm_trainer.training.trainer import Trainer
 
-_BUNDLED_STEPS = 1200  # about two minutes on two cores
+_BUNDLED_STEPS = 1500  # about two minutes on two cores
 
 
 def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
@@ -49,50 +48,50 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     given = [recipe, *given]
     layers = Layers(SECTIONS, start.stored or inherited, *given)
     refuse_fixed_changes(start, layers.given, SECTIONS, complete=False)
-    values = layers.values | origin
 
-    reading = layers.resolve(ReadingSettings)
-    if reading.data and Path(reading.data).resolve() == folder.path.resolve():
-        raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
-    prompted, keep = bool(base and base.takes_prompts), not launch.dry_run
-    with_captions = prompted and "instance_prompt" not in values
-    dataset = open_dataset(reading, layers.resolve(UsageSettings), with_captions, keep, cluster.warn)
-    if len(set(cluster.gather(dataset.settings["fingerprint"]))) > 1:
-        raise TrainerError("The machines of this launch see different images under --data.")
-    values |= dataset.settings
+    prompted = bool(base and base.takes_prompts)
+    dataset, stream, data_settings = _open_data(layers, prompted, folder, cluster)
     refuse_fixed_changes(start, dataset.settings, SECTIONS, complete=False)
-    stream: Stream = dataset.stream
-    if prompted:
-        stream, text_settings = prepare_text_data(dataset, values, keep, cluster.warn)
-        values |= text_settings
-
-    model = build_model(values, base, cluster.device.type == "cpu")
+    model = build_model(layers.values | origin | data_settings, base, cluster.device.type == "cpu")
     cluster.say(dataset.summary)
     cluster.say(_describe(model))
-    defaults, rate_scale = _defaults(model, dataset)
+
     # A base run's checkpoint may be pruned or overwritten, and a fine-tune is nothing without it.
     place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""
     keepsake = Path(place) if place.endswith(".pt") else None
     scoring = layers.resolve(MilestoneScoreSettings).stored() | layers.resolve(FeatureSettings).stored()
+    defaults, rate_scale = _defaults(model, dataset)
     request = Request(given, SECTIONS, dataset.settings | model.settings | scoring, defaults, keepsake, rate_scale)
     groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
     parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
-    parts.validation = dataset.validation(values.get("seed", 0), 2 if prompted else 16)
+    parts.validation = dataset.validation(layers.values.get("seed", 0), 2 if prompted else 16)
     trainer = Trainer._assembled(parts, request, folder, start, cluster)
 
     def prepare_scores() -> None:
-        extractor, count = Extractor(scoring["features"], cluster.device), scoring["score_samples"]
-        scorer = MilestoneScorer(model, dataset, count, extractor, Path(reading.cache_dir or default_cache_dir()))
+        cache = Path(layers.values.get("cache_dir") or default_cache_dir())
+        extractor = Extractor(scoring["features"], cluster.device)
+        parts.scorer = scorer = MilestoneScorer(model, dataset, scoring["score_samples"], extractor, cache)
         with trainer.ema_weights():
-            estimate = duration(scorer.estimate_seconds())
-        cluster.say(
-            f"Scores: {count} samples against {scorer.reference_name} by {extractor.name}, about {estimate} a milestone"
-        )
-        parts.scorer = scorer
+            cluster.say(scorer.describe())
 
     if scoring["score_samples"]:
         cluster.on_main(prepare_scores)
     return trainer
+
+
+def _open_data(layers: Layers, prompted: bool, folder: RunFolder, cluster: Cluster) -> tuple[Dataset, Stream, Values]:
+    """With the stream to train on, and the settings that follow from the data."""
+    reading, keep = layers.resolve(ReadingSettings), not layers.resolve(LaunchSettings).dry_run
+    if reading.data and Path(reading.data).resolve() == folder.path.resolve():
+        raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
+    with_captions = prompted and "instance_prompt" not in layers.values
+    dataset = open_dataset(reading, layers.resolve(UsageSettings), with_captions, keep, cluster.warn)
+    if len(set(cluster.gather(dataset.settings["fingerprint"]))) > 1:
+        raise TrainerError("The machines of this launch see different images under --data.")
+    if not prompted:
+        return dataset, dataset.stream, dataset.settings
+    stream, text_settings = prepare_text_data(dataset, layers.values | dataset.settings, keep, cluster.warn)
+    return dataset, stream, dataset.settings | text_settings
 
 
 def _portable(layer: Values) -> Values:

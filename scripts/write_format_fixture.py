@@ -22,7 +22,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as out:
         command = ["train", "--data", str(fixture / "images.npy"), "--out", out, *FLAGS.split()]
         main([*command, "--stop-at-step", "4"])
-        shutil.copytree(out, fixture / "run", ignore=shutil.ignore_patterns(".*"))
+        shutil.copytree(out, fixture / "run", ignore=shutil.ignore_patterns(".*", "report.html"))
         main(command)
         shutil.copy(Path(out) / "metrics.jsonl", fixture)
     checkpoint = read_checkpoint(fixture / "run/model-1.pt")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from einops import rearrange
 
+from ddpm_trainer.console import duration
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.drawing import Drawing, draw_group, plan_drawing
@@ -50,7 +51,7 @@ def draw_bytes(model: DiffusionModel, drawing: Drawing, groups: Sequence[range])
 class MilestoneScorer:
     def __init__(self, model: DiffusionModel, dataset: Dataset, count: int, extractor: Extractor, cache: Path) -> None:
         self._model, self._extractor, self._cache = model, extractor, cache
-        self._reference, self.reference_name = choose_reference(dataset, count)
+        self._reference, self._reference_name = choose_reference(dataset, count)
         self._rows = some_rows(self._reference, count)
         self._drawing = plan_drawing(model, count, 0, prompts=prompts_for(model, self._reference, count))
 
@@ -61,7 +62,11 @@ class MilestoneScorer:
         )
         return {name: value for name, value in compare(samples, reference).items() if value is not None}
 
-    def estimate_seconds(self) -> float:
+    def describe(self) -> str:
+        """With an estimate, from timing one group of samples."""
         groups, began = self._drawing.groups(), time.perf_counter()
         self._extractor.of_batch(next(draw_bytes(self._model, self._drawing, groups)))
-        return len(groups) * (time.perf_counter() - began)
+        return (
+            f"Scores: {self._drawing.count} samples against {self._reference_name} by {self._extractor.name}, "
+            f"about {duration(len(groups) * (time.perf_counter() - began))} a milestone"
+        )
