@@ -59,7 +59,7 @@ def cycles(out="killed", kill_at=46):
 
     model, phases = Regression(), [{"steps": 40}, {"steps": 10, "train": "head"}]
     options = {"groups": {"head": model.head.parameters()}, "phases": phases, "optimizer": "prodigy", "save_every": 43}
-    Trainer(model, loader(), out=out, hooks=[Killing()], **options).train()
+    Trainer(model, loader(), out=out, hooks=[Killing()], threads=1, **options).train()
 
 
 def endless_with_workers():
