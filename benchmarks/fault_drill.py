@@ -24,7 +24,7 @@ import torch
 TRAIN = Path(__file__).parents[1] / "train.py"
 FLAGS = "--recipe tiny --optimizer muon --batch-size 7 --accumulate 2 --dropout 0.1 --flip --shift 1 --threads 1"
 SAVING = "--save-every 7 --keep 3 --save-minutes 0.002 --num-samples 2 --sample-steps 4 --warmup-steps 40"
-STEPS_PER_KILL = 12
+STEPS_PER_KILL = 16
 MOMENTS = ["in a save"] * 4 + ["between saves"] * 4 + ["just after a save", "while starting"]
 
 
@@ -66,7 +66,10 @@ def kill_once(launcher: "subprocess.Popen[str]", out: Path, moment: str, choose:
     if moment == "while starting":  # as it tidies the folder after the last kill
         time.sleep(choose.uniform(0, 0.03))
     else:
-        time.sleep(choose.uniform(0.1, 0.45))
+        log, rows = out / "metrics.jsonl", int(announced[1] or 0) + choose.randint(1, 9)
+        while launcher.poll() is None and (not log.exists() or log.read_bytes().count(b"\n") < rows):
+            time.sleep(0.002)
+        time.sleep(choose.uniform(0, 0.02))
         for wanted in {"in a save": [False, True], "just after a save": [False, True, False]}.get(moment, []):
             while bool(partial_saves(out)) != wanted and launcher.poll() is None:
                 time.sleep(0.0005)
@@ -98,7 +101,7 @@ def drill(work: Path, processes: int, kills: int, choose: random.Random) -> None
     for _ in range(kills):
         moment, expected = choose.choice(MOMENTS), newest_step(broken)
         if expected == steps:
-            sys.exit("The run ended before the kills did. Raise STEPS_PER_KILL for this machine.")
+            sys.exit("The run ended before the kills did.")
         before = partial_saves(broken)
         began = kill_once(launch(work, broken, processes, steps), broken, moment, choose)
         if began != expected:
