@@ -43,10 +43,15 @@ class Drawing:
     other_seed: int | None = None
     """The images then lead from image 0 of `seed` to image 0 of this one."""
 
+    @property
+    def grid_shape(self) -> tuple[int, int]:
+        """Rows and columns: a row for each class or prompt, and one for an interpolation."""
+        rows = min(max(len(self.labels), len(self.prompts)), self.count) if self.other_seed is None else 1
+        return rows, -(-self.count // rows)
+
     def in_rows(self) -> "Drawing":
-        """One row for each class or prompt, with the count rounded up to fill them."""
-        rows = min(max(len(self.labels), len(self.prompts)), self.count)
-        columns = -(-self.count // rows)
+        """With the count rounded up to fill the grid."""
+        rows, columns = self.grid_shape
         return replace(self, count=rows * columns, columns=columns) if rows > 1 else self
 
     def groups(self) -> list[range]:

@@ -3,12 +3,12 @@
 import glob
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ddpm_trainer.console import ProgressBar
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import open_dataset, usable_store
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
@@ -118,17 +118,11 @@ def _of_model(flags: "EvaluateFlags", sampling: Values, cluster: Cluster) -> _Si
 
     model.to(cluster.device).eval()
     drawing = plan_drawing(model, flags.count, flags.seed, sampling, prompts=prompts_for(model, reference, flags.count))
-    groups, drawn = drawing.groups()[cluster.rank :: cluster.size], {}
-    with ProgressBar("drawing", len(groups), "batch") as bar:
-        for indices, images in zip(groups, draw_bytes(model, drawing, groups), strict=True):
-            drawn[indices.start] = images
-            bar.advance(int(cluster.is_main))
-    everyones = {first: images for part in cluster.gather(drawn) for first, images in part.items()}
+    samples = np.concatenate(cluster.share_out("drawing", drawing.groups(), partial(draw_bytes, model, drawing)))
     how = {key: getattr(drawing.sampling, key) for key in ("sampler", "sample_steps", "guidance")}
     description = {"reference": name, "source": place, "weights": flags.weights, "seed": flags.seed, **how}
     folder = RunFolder(Path(place).parent)
     run = (folder, settings, checkpoint["step"]) if checkpoint and folder.log.exists() else None
-    samples = np.concatenate([everyones[first] for first in sorted(everyones)])
     return _Sides(
         samples, reference, originals, description | ({"step": checkpoint["step"]} if checkpoint else {}), run
     )

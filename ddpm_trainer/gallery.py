@@ -8,7 +8,6 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ddpm_trainer.console import ProgressBar
 from ddpm_trainer.data.decoding import our_pillow_rules
 from ddpm_trainer.data.entries import Entry, Unusable
 from ddpm_trainer.data.fitting import Target, fit_entry
@@ -33,19 +32,18 @@ def write_samples(flags: "SampleFlags", sampling: Values) -> None:
     model = load(flags.run, ema=flags.weights == "ema", device=cluster.device)
     drawing = _plan(model, flags, sampling)
     make_folder(out)
-    kept: dict[int, list[Tensor]] = {}
-    groups = drawing.groups()[cluster.rank :: cluster.size]
-    with ProgressBar("drawing", len(groups), "batch") as bar:
-        for indices in groups:
-            frames = draw_group(model, drawing, indices, every_step=flags.gif)
-            for index, image in zip(indices, frames[-1], strict=False):
-                save_png(to_picture(image), out / f"sample-{index:06}.png")
-            if flags.grid or flags.gif:
-                kept[indices.start] = frames[:: -max(1, len(frames) // _MOST_FRAMES)][::-1]
-            bar.advance(int(cluster.is_main))
-    everyones = {first: frames for part in cluster.gather(kept) for first, frames in part.items()}
-    if cluster.is_main and everyones:
-        _write_grids([everyones[first] for first in sorted(everyones)], drawing, flags, out)
+    wants_grids = flags.grid or flags.gif
+
+    def draw_and_save(indices: range) -> list[Tensor]:
+        """Returns the frames that the grids need."""
+        frames = draw_group(model, drawing, indices, every_step=flags.gif)
+        for index, image in zip(indices, frames[-1], strict=False):
+            save_png(to_picture(image), out / f"sample-{index:06}.png")
+        return frames[:: -max(1, len(frames) // _MOST_FRAMES)][::-1] if wants_grids else []
+
+    groups = cluster.share_out("drawing", drawing.groups(), draw_and_save)
+    if cluster.is_main and wants_grids:
+        _write_grids(groups, drawing, flags, out)
     cluster.say(f"Wrote {drawing.count} image(s) to {out}")
     if (out / f"sample-{drawing.count:06}.png").exists():
         cluster.warn(f"{out} also holds higher-numbered images from before.")
@@ -56,9 +54,8 @@ def _plan(model: DiffusionModel, flags: "SampleFlags", sampling: Values) -> Draw
         raise TrainerError("This model draws from text. Give --prompt.")
     if flags.negative_prompt and not model.takes_prompts:
         raise TrainerError("This model does not read prompts.")
-    if (
-        flags.mask and "sampler" not in sampling
-    ):  # fresh noise at each step lets the painted part come to agree with the rest
+    # Fresh noise at each step lets the painted part come to agree with the rest.
+    if flags.mask and "sampler" not in sampling:
         sampling = {"sampler": "ancestral", "sample_steps": 100} | sampling
     drawing = plan_drawing(model, flags.count, flags.seed, sampling, flags.class_ or (), flags.prompt or ())
     channels, height, width = model.shape
@@ -91,8 +88,7 @@ def _read(path: str, target: Target) -> Tensor:
 
 def _write_grids(groups: list[list[Tensor]], drawing: Drawing, flags: "SampleFlags", out: Path) -> None:
     """Classes and prompts take turns from image to image, so a row is every so-many-th image."""
-    rows = min(max(len(drawing.labels), len(drawing.prompts)), drawing.count) if drawing.other_seed is None else 1
-    columns = -(-drawing.count // rows)
+    rows, columns = drawing.grid_shape
     pictures = []
     for step in zip(*groups, strict=True):
         images = torch.cat(step)

@@ -1,7 +1,7 @@
 """Scoring a model against real images, on request or at each milestone."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -41,11 +41,10 @@ def prompts_for(model: DiffusionModel, examples: Examples, count: int) -> Sequen
     ]
 
 
-def draw_bytes(model: DiffusionModel, drawing: Drawing, groups: Sequence[range]) -> Iterator[np.ndarray]:
+def draw_bytes(model: DiffusionModel, drawing: Drawing, indices: range) -> np.ndarray:
     """Rounded as in a file, so that a run and a folder of its samples score alike."""
-    for indices in groups:
-        images = (255 * draw_group(model, drawing, indices)[-1]).round().to(torch.uint8)
-        yield rearrange(images, "n c h w -> n h w c").numpy()
+    images = (255 * draw_group(model, drawing, indices)[-1]).round().to(torch.uint8)
+    return rearrange(images, "n c h w -> n h w c").numpy()
 
 
 class MilestoneScorer:
@@ -57,15 +56,14 @@ class MilestoneScorer:
 
     def __call__(self) -> dict[str, float]:
         reference = self._extractor.of_stored(self._reference.store.pixels, self._rows, self._cache)
-        samples = self._extractor.of(
-            draw_bytes(self._model, self._drawing, self._drawing.groups()), self._drawing.count
-        )
+        batches = (draw_bytes(self._model, self._drawing, indices) for indices in self._drawing.groups())
+        samples = self._extractor.of(batches, self._drawing.count)
         return {name: value for name, value in compare(samples, reference).items() if value is not None}
 
     def describe(self) -> str:
         """With an estimate, from timing one group of samples."""
         groups, began = self._drawing.groups(), time.perf_counter()
-        self._extractor.of_batch(next(draw_bytes(self._model, self._drawing, groups)))
+        self._extractor.of_batch(draw_bytes(self._model, self._drawing, groups[0]))
         return (
             f"Scores: {self._drawing.count} samples against {self._reference_name} by {self._extractor.name}, "
             f"about {duration(len(groups) * (time.perf_counter() - began))} a milestone"

@@ -1,7 +1,7 @@
 """The processes of a launch, and the few ways in which they talk."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -74,6 +74,16 @@ class Cluster:
         with explaining_lost_peers():
             dist.all_gather_object(values, value, group=self._channel)
         return values
+
+    def share_out(self, title: str, batches: Sequence[range], work: Callable[[range], T]) -> list[T]:
+        """The processes take the batches in turn. Each gets all the results, in order."""
+        own, results = batches[self.rank :: self.size], []
+        with console.ProgressBar(title, len(own), "batch") as bar:
+            for batch in own:
+                results.append(work(batch))
+                bar.advance(int(self.is_main))
+        by_rank = self.gather(results)
+        return [by_rank[index % self.size][index // self.size] for index in range(len(batches))]
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Do the work on the main process. All wait for it, and get its result or fail with it."""

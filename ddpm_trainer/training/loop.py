@@ -10,7 +10,7 @@ import torch
 
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.training.cluster import Cluster
-from ddpm_trainer.training.feeds import Feed, MicroBatches, count_examples
+from ddpm_trainer.training.feeds import MicroBatches, count_examples
 from ddpm_trainer.training.journal import Row
 from ddpm_trainer.training.optimizers import effective_rate
 from ddpm_trainer.training.recorder import Recorder
@@ -32,7 +32,6 @@ class Wishes(NamedTuple):
 class Loop:
     setup: Setup
     state: State
-    feed: Feed
     updater: Updater
     cluster: Cluster
     recorder: Recorder | None
@@ -45,7 +44,7 @@ class Loop:
         """Train until the end or a stop. Returns the number of the signal that stopped it, or 0."""
         state, plan = self.state, self.setup.plan
         last_step = min(plan.total, self.setup.launch.stop_at_step or plan.total)
-        batches = self.feed.steps_after(state.step)
+        batches = self.setup.feed.steps_after(state.step)
         while state.step < last_step:
             began = time.perf_counter()
             micro_batches = next(batches)
@@ -54,7 +53,9 @@ class Loop:
             seconds = time.perf_counter() - began
             state.record.seconds += seconds
 
-            examples = self.feed.batch_size or self.cluster.size * sum(count_examples(b) for b, _ in micro_batches)
+            examples = self.setup.feed.batch_size or self.cluster.size * sum(
+                count_examples(b) for b, _ in micro_batches
+            )
             stopping = bool(wishes.signal or wishes.pause or state.step == last_step)
             saved = self._record(row, scalars, examples / seconds, wishes, save=stopping or wishes.save)
             if not stopping and (saved or self.cluster.size == 1):  # then asking again costs nothing
@@ -117,7 +118,7 @@ class Loop:
         milestone = self.setup.plan.is_milestone(step) and not diverged
         preview = every > 0 and step % every == 0
         save = (save or milestone or preview) and not diverged  # a signal cannot be answered while a grid is drawn
-        loaders = self.cluster.gather(self.feed.state_dict()) if save else []
+        loaders = self.cluster.gather(self.setup.feed.state_dict()) if save else []
 
         def on_main() -> None:
             recorder, record = self.recorder, self.state.record
@@ -144,7 +145,7 @@ class Loop:
         return save
 
     def save(self, as_milestone: bool = False) -> None:
-        loaders = self.cluster.gather(self.feed.state_dict())
+        loaders = self.cluster.gather(self.setup.feed.state_dict())
         self.cluster.on_main(lambda: self.recorder and self.recorder.save(loaders, as_milestone))
 
     def _wishes(self) -> Wishes:

@@ -52,14 +52,13 @@ class Observer:
             return {name: total / counts[name] for name, total in sums.items()}
         return {}
 
-    def draw(self, *paths: Path) -> Image.Image | None:
+    def draw(self, path: Path) -> Image.Image | None:
         """Write the grid, from the same noise each time."""
-        if not self._count or not paths:
+        if not self._count:
             return None
-        with self._watching(f"Drawing {paths[0].name}"):
+        with self._watching(f"Drawing {path.name}"):
             grid = to_grid(*self._sample())
-            for path in paths:
-                save_png(grid, path)
+            save_png(grid, path)
             return grid
         return None
 

@@ -114,15 +114,16 @@ def refuse_fixed_changes(start: Start, now: Values, sections: Iterable[type[Sect
             )
 
 
-def describe_changes(start: Start, now: Values, sections: Iterable[type[Section]]) -> list[str]:
+def describe_changes(start: Start, now: Values, sections: Iterable[type[Section]]) -> dict[str, str]:
+    """A line for each setting that has changed, by its key."""
     if start.checkpoint is None or is_foreign(start.checkpoint):
-        return []
+        return {}
     before, step = start.checkpoint["settings"], start.checkpoint["step"]
-    return [
-        f"after step {step}: {key} changed from {_show(before.get(key))} to {_show(now.get(key))}"
+    return {
+        key: f"after step {step}: {key} changed from {_show(before.get(key))} to {_show(now.get(key))}"
         for key, each in fields_of(sections).items()
         if before.get(key, each.default) != now.get(key, each.default) and key != "calibrated_minutes"
-    ]
+    }
 
 
 def _show(value: object) -> str:

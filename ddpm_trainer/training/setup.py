@@ -103,7 +103,7 @@ class Setup:
         refuse_fixed_changes(start, self.settings, request.sections, complete=True)
         self.changes = describe_changes(start, self.settings, request.sections)
 
-        if parts.scheduler and any(" lr changed" in each or " group_lr changed" in each for each in self.changes):
+        if parts.scheduler and self.changes.keys() & {"lr", "group_lr"}:
             raise TrainerError(f"Your scheduler's state in {start.path} would undo a new rate. Choose another out.")
 
         done = start.checkpoint["step"] if start.checkpoint else 0

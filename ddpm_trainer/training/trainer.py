@@ -181,7 +181,7 @@ class Trainer:
     def _open_loop(self, signals: StopSignals, closing: ExitStack) -> Loop:
         cluster, setup, state, start = self._cluster, self._setup, self._state, self._start
         observer, recorders = Observer(state, self._parts, cluster.device), []
-        state.record.changes += setup.changes
+        state.record.changes += setup.changes.values()
         state.record.origin = start.origin or state.record.origin
         if start.imported:
             state.record.id, state.record.first_own_milestone = Record().id, state.record.milestone + 1
@@ -218,7 +218,7 @@ class Trainer:
                 getattr(hook, name)(self, *arguments)
 
         recorder = recorders[0] if recorders else None
-        loop = Loop(setup, state, setup.feed, updater, cluster, recorder, signals, wants_pause, call_hooks)
+        loop = Loop(setup, state, updater, cluster, recorder, signals, wants_pause, call_hooks)
         if start.imported:  # from now on the folder stands by itself
             loop.save()
         elif start.path == self._folder.rolling_save and state.step == setup.plan.total:  # cut short at a pause
@@ -233,7 +233,7 @@ class Trainer:
         for warning in filter(None, [*start.warnings, setup.warning]):
             cluster.warn(warning)
         cluster.say(f"Resuming from {start.path} at step {self.step}" if start.path else f"New run in {self.out}")
-        for change in setup.changes:
+        for change in setup.changes.values():
             cluster.say(change[0].upper() + change[1:])
 
     def _sign_off(self, stopped_by: int) -> None:
