@@ -1,5 +1,6 @@
 """The processes of a launch, and the few ways in which they talk."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -130,3 +131,6 @@ def leaving_together() -> Iterator[None]:
     yield
     if dist.is_initialized():
         dist.destroy_process_group()
+        # A group's threads end only with its last reference. One that wakes while Python exits aborts the process.
+        _side_channel.cache_clear()
+        gc.collect()
