@@ -1,13 +1,21 @@
 """From layers of settings to a Trainer with its data and its model."""
 
 import re
+import time
 from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from ddpm_trainer.batch import Stream
 from ddpm_trainer.building import build_model, needs_base
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import Dataset, absolute, open_dataset
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
+from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.defaults import for_a_new_model, for_the_loop
+from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.features import Extractor
 from ddpm_trainer.evaluation.scoring import MilestoneScorer
@@ -25,7 +33,7 @@ from ddpm_trainer.training.settings import LaunchSettings
 from ddpm_trainer.training.setup import Parts, Request
 from ddpm_trainer.training.trainer import Trainer
 
-_BUNDLED_STEPS = 1500  # about two minutes on two cores
+_GUIDE_SHARE = 0.2  # how far into a run its guide for autoguidance is taken
 
 
 def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
@@ -52,16 +60,21 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     prompted = bool(base and base.takes_prompts)
     dataset, stream, data_settings = _open_data(layers, prompted, folder, cluster)
     refuse_fixed_changes(start, dataset.settings, SECTIONS, complete=False)
-    model = build_model(layers.values | origin | data_settings, base, cluster.device.type == "cpu")
+    values, on_cpu = layers.values | origin | data_settings, cluster.device.type == "cpu"
+    is_new = not base and not start.checkpoint
+    model = build_model((for_a_new_model(values, dataset, on_cpu) if is_new else {}) | values, base, on_cpu)
     cluster.say(dataset.summary)
     cluster.say(_describe(model))
+    if is_new and model.mixture:
+        cluster.say(_fit_mixture(model.mixture, dataset.stream.examples))
 
     # A base run's checkpoint may be pruned or overwritten, and a fine-tune is nothing without it.
     place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""
     keepsake = Path(place) if place.endswith(".pt") else None
     scoring = layers.resolve(MilestoneScoreSettings).stored() | layers.resolve(FeatureSettings).stored()
-    defaults, rate_scale = _defaults(model, dataset)
-    request = Request(given, SECTIONS, dataset.settings | model.settings | scoring, defaults, keepsake, rate_scale)
+    defaults, rate_scale = for_the_loop(model, dataset)
+    companions = dataset.settings | model.settings | scoring
+    request = Request(given, SECTIONS, companions, defaults, keepsake, rate_scale, _GUIDE_SHARE)
     groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
     parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
     parts.validation = dataset.validation(layers.values.get("seed", 0), 2 if prompted else 16)
@@ -136,20 +149,21 @@ def _base(source: str | None, start: Start) -> tuple[DiffusionModel | None, Valu
     return base, origin
 
 
-def _defaults(model: DiffusionModel, dataset: Dataset) -> tuple[Values, float]:
-    """For the loop's settings, and the factor on the optimizer's usual rate."""
-    settings = model.settings
-    defaults: Values = {"num_samples": 8 * min(len(model.classes), 10)} if len(model.classes) > 3 else {}
-    if "network" not in settings:
-        return {
-            "num_samples": max(4, len(settings.get("preview_prompts", ()))),
-            "batch_size": 4,
-        }, 1.0 if "lora_rank" in settings else 1 / 30
-    scale = 5 * 32 / max(32, settings["widths"][0])  # wider layers sum more inputs, and need smaller steps
-    if "base" in settings:
-        return defaults, 1.0 if "lora_rank" in settings else scale / 5
-    length = {} if "data" in dataset.settings else {"steps": _BUNDLED_STEPS}
-    return defaults | length | {"optimizer": "muon"}, scale
+def _fit_mixture(mixture: Mixture, examples: Examples) -> str:
+    """Returns a line about it."""
+    if len(examples) < SMALLEST_CLUSTER * len(mixture.centres):
+        raise TrainerError(
+            f"--mixture {len(mixture.centres)} needs {SMALLEST_CLUSTER} images to a cluster, "
+            f"and there are {len(examples)} in all."
+        )
+
+    def read(places: range) -> tuple[Tensor, Tensor]:
+        batch = examples.batch(np.array(places), 0, places, len(places), 0, torch.device("cpu"))
+        return batch.images, batch.labels
+
+    began = time.perf_counter()
+    mixture.fit(read, len(examples))
+    return f"Mixture: {len(mixture.centres)} clusters, fitted in {time.perf_counter() - began:.1f} s"
 
 
 def _describe(model: DiffusionModel) -> str:

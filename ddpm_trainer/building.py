@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ddpm_trainer.checkpoints import load_weights
+from ddpm_trainer.diffusion.mixture import Mixture
 from ddpm_trainer.diffusion.objectives import build_objective
 from ddpm_trainer.diffusion.settings import ObjectiveSettings, SamplingSettings
 from ddpm_trainer.drawing import complete_sampling
@@ -51,8 +52,10 @@ def _build_own(values: Values, settings: Values, on_cpu: bool) -> DiffusionModel
     side = math.sqrt(height * width)
     objective = ObjectiveSettings(**select(values, ObjectiveSettings)).completed(side)
     sizes = NetworkSettings(**select(values, NetworkSettings)).completed(side, on_cpu)
-    network = build_network(sizes, (values["channels"], height, width), len(values.get("classes", ())))
-    return DiffusionModel(network, build_objective(objective), settings | objective.stored() | sizes.stored())
+    shape, classes = (values["channels"], height, width), len(values.get("classes", ()))
+    mixture = Mixture(math.prod(shape), sizes.mixture, classes) if sizes.mixture else None
+    settings = settings | objective.stored() | sizes.stored()
+    return DiffusionModel(build_network(sizes, shape, classes), build_objective(objective), settings, mixture)
 
 
 def _with_classes(base: DiffusionModel, model: DiffusionModel) -> dict[str, Tensor]:
@@ -63,7 +66,8 @@ def _with_classes(base: DiffusionModel, model: DiffusionModel) -> dict[str, Tens
     if "lora_rank" in model.settings:
         raise TrainerError("LoRA leaves the class embeddings frozen, so the data must have the base model's classes.")
     rows = weights.pop(table, torch.zeros_like(weights[bias])[None])
-    if not model.classes:
-        return weights | {bias: weights[bias] + rows[-1]}
     known = {name: number for number, name in enumerate(base.classes)}
-    return weights | {table: rows[[*(known.get(name, -1) for name in model.classes), -1]]}
+    order = [*(known.get(name, -1) for name in model.classes), -1]
+    if base.mixture:
+        weights["mixture.log_weights"] = base.mixture.log_weights[order]
+    return weights | ({table: rows[order]} if model.classes else {bias: weights[bias] + rows[-1]})

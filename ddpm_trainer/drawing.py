@@ -42,6 +42,9 @@ class Drawing:
     """[1, 1, height, width]: 1 to paint and 0 to keep."""
     other_seed: int | None = None
     """The images then lead from image 0 of `seed` to image 0 of this one."""
+    guide: "DiffusionModel | None" = None
+    """A worse model of the same images, to steer away from by the weight `autoguidance`."""
+    autoguidance: float = 1.0
 
     @property
     def grid_shape(self) -> tuple[int, int]:
@@ -79,7 +82,7 @@ def plan_drawing(
 
 def complete_sampling(asked: SamplingSettings, model: "DiffusionModel") -> SamplingSettings:
     steerable = model.takes_prompts or bool(model.classes and model.settings["condition_dropout"])
-    return asked.completed(model.settings["objective"], model.settings.get("timesteps"), steerable)
+    return asked.completed(model.settings, steerable)
 
 
 def _class_number(label: str, classes: Sequence[str]) -> int:
@@ -97,7 +100,7 @@ def _group_size(model: "DiffusionModel") -> int:
     pixels = math.prod(model.shape[1:])
     if model.device.type != "cpu":
         return max(1, min(64, 2**18 // pixels))
-    return 16 if pixels <= 64**2 and sum(parameter.numel() for parameter in model.parameters()) < 5e6 else 1
+    return 16 if pixels <= 64**2 and sum(parameter.numel() for parameter in model.network.parameters()) < 5e6 else 1
 
 
 def draw(model: "DiffusionModel", drawing: Drawing) -> Tensor:
@@ -125,7 +128,7 @@ def _trajectory(model: "DiffusionModel", drawing: Drawing, indices: range) -> It
     def noise(purpose: Purpose, step: int = 0) -> Tensor:
         return _noise(drawing, indices, purpose, step, model.noise_shape).to(device)
 
-    levels = model.objective.sampling_levels(sampling.sample_steps)
+    levels = model.objective.sampling_levels(sampling.sample_steps, sampling.final_noise)
     levels = levels[-1 - max(1, round(drawing.strength * (len(levels) - 1))) :]
     level = torch.full([len(indices)], levels[0], device=device)
     denoise, noisy = _denoiser(model, drawing, indices), noise(Purpose.NOISE) * deviation(level)
@@ -145,6 +148,9 @@ def _denoiser(model: "DiffusionModel", drawing: Drawing, indices: range) -> Deno
     prompts = [drawing.prompts[turn % len(drawing.prompts)] for turn in turns]
     shown, sampling = torch.zeros_like(labels, dtype=torch.bool), drawing.sampling
     denoise = model.objective.denoiser(model.conditioned(labels, prompts, shown))
+    if drawing.guide is not None:
+        worse = drawing.guide.objective.denoiser(drawing.guide.conditioned(labels, prompts, shown))
+        denoise = guided(denoise, worse, drawing.autoguidance, sampling.guidance_interval)
     if sampling.guidance != 1:
         unlabelled = model.conditioned(torch.full_like(labels, -1), [drawing.negative_prompt] * len(labels), shown)
         denoise = guided(denoise, model.objective.denoiser(unlabelled), sampling.guidance, sampling.guidance_interval)

@@ -3,29 +3,33 @@
 import glob
 import json
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import open_dataset, usable_store
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.diffusion.settings import SamplingSettings
 from ddpm_trainer.drawing import plan_drawing
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import check_copies
 from ddpm_trainer.evaluation.features import BATCH, Extractor
 from ddpm_trainer.evaluation.metrics import compare
-from ddpm_trainer.evaluation.scoring import choose_reference, draw_bytes, prompts_for, some_rows
+from ddpm_trainer.evaluation.scoring import choose_reference, prompts_for, some_rows
 from ddpm_trainer.files import atomic_write, make_folder
-from ddpm_trainer.loading import EXPORT_NAME, is_hub_name, open_model
+from ddpm_trainer.loading import EXPORT_NAME, Opened, is_hub_name, open_model
 from ddpm_trainer.pictures import save_png
 from ddpm_trainer.report.page import write_report
-from ddpm_trainer.run_folder import RunFolder, open_checkpoint
-from ddpm_trainer.settings import Values, select
+from ddpm_trainer.run_folder import RunFolder
+from ddpm_trainer.searching import Trials, best
+from ddpm_trainer.settings import Values, flag, select
 from ddpm_trainer.training.cluster import Cluster
+from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
 
 if TYPE_CHECKING:
     from ddpm_trainer.cli.evaluate import EvaluateFlags
@@ -34,43 +38,53 @@ _FEWEST_TO_TRUST = 100
 
 
 @dataclass
-class _Sides:
+class _Outcome:
     samples: np.ndarray
-    reference: Examples
     originals: Examples
     """What the samples might be copies of."""
+    scores: Values
     description: Values
     run: tuple[RunFolder, Values, int] | None = None
     """Its folder, settings and step, if it has a report."""
 
 
-def evaluate(flags: "EvaluateFlags", features: str, sampling: Values) -> Values | None:
-    """The scores, on the main process. The others only help to draw."""
+class _Judge:
+    def __init__(self, flags: "EvaluateFlags", extractor: Extractor, reference: Examples) -> None:
+        rows, folder = (
+            some_rows(reference, flags.reference_count or flags.count),
+            flags.cache_dir or default_cache_dir(),
+        )
+        self._extractor = extractor
+        self._reference = cache(lambda: extractor.of_stored(reference.store.pixels, rows, Path(folder)))
+        self.description = {"features": extractor.name, "reference_images": len(rows)}
+
+    def __call__(self, samples: np.ndarray) -> Values:
+        reference: Tensor = self._reference()
+        return compare(self._extractor.of(np.array_split(samples, -(-len(samples) // BATCH)), len(samples)), reference)
+
+
+def evaluate(flags: "EvaluateFlags", features: str, drawing: Values) -> Values | None:
+    """The scores, on the main process; the others only help to draw. `drawing` has the flags that need a model."""
     cluster = Cluster(timeout=1800)
     cluster.use_threads(flags.threads)
     extractor = Extractor(features, cluster.device)
-    sides = _of_model(flags, sampling, cluster) if _is_model(flags.run) else _of_images(flags, sampling, cluster)
+    outcome = (_of_model if _is_model(flags.run) else _of_images)(flags, drawing, extractor, cluster)
     if not cluster.is_main:
         return None
-    count, rows = len(sides.samples), some_rows(sides.reference, flags.reference_count or flags.count)
-    reference = extractor.of_stored(sides.reference.store.pixels, rows, Path(flags.cache_dir or default_cache_dir()))
-    samples = extractor.of(np.array_split(sides.samples, -(-count // BATCH)), count)
+    store, rows = outcome.originals.store, outcome.originals.rows
+    distinct = rows[np.unique(store.digests[rows], return_index=True)[1]]
+    copies = check_copies(outcome.samples, store.pixels, distinct, flips=True)
+    result = outcome.scores | {"copies": copies.share, "samples": len(outcome.samples)} | outcome.description
 
-    store = sides.originals.store
-    distinct = sides.originals.rows[np.unique(store.digests[sides.originals.rows], return_index=True)[1]]
-    copies = check_copies(sides.samples, store.pixels, distinct, flips=True)
-    scores = compare(samples, reference) | {"copies": copies.share}
-    result = scores | {"features": extractor.name, "samples": count, "reference_images": len(rows)} | sides.description
-
-    if min(count, len(rows)) < _FEWEST_TO_TRUST:
+    if min(result["samples"], result["reference_images"]) < _FEWEST_TO_TRUST:
         cluster.warn(f"With under {_FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")
-    out = Path(flags.out) if flags.out else sides.run[0].scores.parent if sides.run else Path("results/evaluation")
+    out = Path(flags.out or (outcome.run[0].scores.parent if outcome.run else "results/evaluation"))
     make_folder(out)
     save_png(copies.sheet, out / "copies.png")
     with atomic_write(out / "scores.json") as file:
         file.write(json.dumps(result, indent=2).encode() + b"\n")
-    if sides.run and not flags.out:
-        write_report(*sides.run)
+    if outcome.run and not flags.out:
+        write_report(*outcome.run)
     return result | {"written to": out}
 
 
@@ -85,44 +99,58 @@ def _all_of(location: str, reading: ReadingSettings, cluster: Cluster, with_capt
     return Examples(store, np.ones(len(store), bool), (), with_captions)
 
 
-def _of_images(flags: "EvaluateFlags", sampling: Values, cluster: Cluster) -> _Sides:
+def _of_images(flags: "EvaluateFlags", drawing: Values, extractor: Extractor, cluster: Cluster) -> _Outcome:
     drawn_here = any(Path(flags.run).glob("sample-000000.png"))  # then any grid beside the samples is not one
     source = f"{glob.escape(flags.run)}/sample-*.png" if drawn_here else flags.run
     ours = _all_of(source, ReadingSettings(cache_dir=flags.cache_dir, image_size=flags.image_size), cluster)
-    if flags.reference is None or sampling:
-        raise TrainerError(f"{flags.run} holds images, not a model: give --reference, and no sampling flags.")
+    for key in [*drawing, *["search"] * flags.search]:
+        raise TrainerError(f"{flags.run} holds images, not a model, so {flag(key)} does not apply.")
+    if flags.reference is None:
+        raise TrainerError(f"{flags.run} holds images, not a model: give --reference.")
     height, width, channels = ours.store.pixels.shape[1:]
     reading = ReadingSettings(cache_dir=flags.cache_dir, image_size=(height, width), channels=channels)
     reference = _all_of(flags.reference, reading, cluster)
+    samples, judge = ours.store.pixels[some_rows(ours, flags.count)], _Judge(flags, extractor, reference)
     description = {"source": flags.run, "reference": flags.reference, "image_size": f"{height}x{width}"}
-    return _Sides(ours.store.pixels[some_rows(ours, flags.count)], reference, reference, description)
+    return _Outcome(samples, reference, cluster.on_main(lambda: judge(samples)), judge.description | description)
 
 
-def _of_model(flags: "EvaluateFlags", sampling: Values, cluster: Cluster) -> _Sides:
+def _of_model(flags: "EvaluateFlags", drawing: Values, extractor: Extractor, cluster: Cluster) -> _Outcome:
     if flags.image_size:
         raise TrainerError("--image-size is for a folder of images; a model is scored at its own size.")
-    model, place = open_model(flags.run, flags.weights == "ema")
-    checkpoint = open_checkpoint(Path(place))[1] if place.endswith(".pt") else None
+    weights, guiding = WeightFlags(**select(drawing, WeightFlags)), GuideFlags(**select(drawing, GuideFlags))
+    model, place, checkpoint = opened = open_model(flags.run, weights.weights == "ema")
+    reference, name, originals = _real_images(flags, opened, cluster)
+    judge = _Judge(flags, extractor, reference)
+
+    model.to(cluster.device).eval()
+    prompts = prompts_for(model, reference, flags.count)
+    plan = plan_drawing(model, flags.count, flags.seed, select(drawing, SamplingSettings), prompts=prompts)
+    trials = Trials(opened, plan, weights, guiding, judge, cluster)
+    plain, guided = trials.search() if flags.search else ([trials.as_asked()], [])
+
+    chosen = best(plain)
+    description = judge.description | {"reference": name, "source": place, "weights": weights.weights}
+    description |= {"step": checkpoint["step"]} if checkpoint else {}
+    description |= {key: getattr(plan.sampling, key) for key in ("sampler", "sample_steps", "guidance")}
+    description |= chosen.choices | {"seed": flags.seed}
+    if flags.search:
+        description |= {"best_guided": best(guided).row, "trials": [trial.row for trial in (*plain, *guided)]}
+    folder = RunFolder(Path(place).parent)
+    run = (folder, checkpoint["settings"], checkpoint["step"]) if checkpoint and folder.log.exists() else None
+    return _Outcome(chosen.samples, originals, chosen.scores, description, run)
+
+
+def _real_images(flags: "EvaluateFlags", opened: Opened, cluster: Cluster) -> tuple[Examples, str, Examples]:
+    """The reference with its name, and the images that might have been copied."""
+    model, _, checkpoint = opened
     settings = checkpoint["settings"] if checkpoint else model.settings
     reading = ReadingSettings(**select(settings, ReadingSettings), cache_dir=flags.cache_dir)
     if flags.reference:
-        originals = reference = _all_of(flags.reference, reading, cluster, model.takes_prompts)
-        name = flags.reference
-    elif checkpoint:
-        usage = UsageSettings(**select(settings, UsageSettings))
-        dataset = open_dataset(reading, usage, model.takes_prompts, True, cluster.warn)
-        (reference, name), originals = choose_reference(dataset, flags.count), dataset.stream.examples
-    else:
+        reference = _all_of(flags.reference, reading, cluster, model.takes_prompts)
+        return reference, flags.reference, reference
+    if checkpoint is None:
         raise TrainerError(f"{flags.run} does not say what it was trained on. Give --reference.")
-    some_rows(reference, flags.count)
-
-    model.to(cluster.device).eval()
-    drawing = plan_drawing(model, flags.count, flags.seed, sampling, prompts=prompts_for(model, reference, flags.count))
-    samples = np.concatenate(cluster.share_out("drawing", drawing.groups(), partial(draw_bytes, model, drawing)))
-    how = {key: getattr(drawing.sampling, key) for key in ("sampler", "sample_steps", "guidance")}
-    description = {"reference": name, "source": place, "weights": flags.weights, "seed": flags.seed, **how}
-    folder = RunFolder(Path(place).parent)
-    run = (folder, settings, checkpoint["step"]) if checkpoint and folder.log.exists() else None
-    return _Sides(
-        samples, reference, originals, description | ({"step": checkpoint["step"]} if checkpoint else {}), run
-    )
+    usage = UsageSettings(**select(settings, UsageSettings))
+    dataset = open_dataset(reading, usage, model.takes_prompts, True, cluster.warn)
+    return *choose_reference(dataset, flags.count), dataset.stream.examples

@@ -14,11 +14,12 @@ from ddpm_trainer.data.fitting import Target, fit_entry
 from ddpm_trainer.drawing import Drawing, draw_group, plan_drawing
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.files import atomic_write, make_folder
-from ddpm_trainer.loading import load
+from ddpm_trainer.hindsight import open_chosen, with_guide
 from ddpm_trainer.model import DiffusionModel
 from ddpm_trainer.pictures import save_png, to_grid, to_picture
 from ddpm_trainer.settings import Values
 from ddpm_trainer.training.cluster import Cluster
+from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
 
 if TYPE_CHECKING:
     from ddpm_trainer.cli.sample import SampleFlags
@@ -26,11 +27,12 @@ if TYPE_CHECKING:
 _FRAME_MILLISECONDS, _LAST_FRAME_MILLISECONDS, _MOST_FRAMES = 80, 1500, 50
 
 
-def write_samples(flags: "SampleFlags", sampling: Values) -> None:
+def write_samples(flags: "SampleFlags", sampling: Values, weights: WeightFlags, guiding: GuideFlags) -> None:
     cluster, out = Cluster(timeout=1800), Path(str(flags.out))
     cluster.use_threads(flags.threads)
-    model = load(flags.run, ema=flags.weights == "ema", device=cluster.device)
-    drawing = _plan(model, flags, sampling)
+    opened = open_chosen(flags.run, weights)
+    model = opened.model.to(cluster.device).eval()
+    drawing = with_guide(_plan(model, flags, sampling), opened, guiding)
     make_folder(out)
     wants_grids = flags.grid or flags.gif
 

@@ -6,13 +6,14 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ddpm_trainer.building import build_model, needs_base
-from ddpm_trainer.checkpoints import load_weights, weights_of
+from ddpm_trainer.checkpoints import Checkpoint, load_weights, weights_of
 from ddpm_trainer.config_files import read_toml, refuse_newer
 from ddpm_trainer.console import warn
 from ddpm_trainer.errors import TrainerError, first_line
@@ -26,10 +27,17 @@ from ddpm_trainer.settings import Values
 EXPORT_NAME, METADATA_KEY = "model.safetensors", "ddpm_trainer"
 
 
+class Opened(NamedTuple):
+    model: DiffusionModel
+    place: str
+    """Where to find the same weights again: for a run, the file that is its newest now."""
+    checkpoint: Checkpoint | None = None
+
+
 def load(source: str | os.PathLike[str], *, ema: bool = True, device: str | torch.device = "cpu") -> DiffusionModel:
     """A model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their average."""
     with keeping_globals():  # building a network draws weights
-        model, _ = open_model(os.fspath(source), ema)
+        model = open_model(os.fspath(source), ema).model
     return model.to(device).eval()
 
 
@@ -39,13 +47,12 @@ def is_hub_name(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not local
 
 
-def open_model(source: str, ema: bool = True) -> tuple[DiffusionModel, str]:
-    """Also returns where to find the same weights again: for a run, the file that is its newest now."""
-    path = Path(source).expanduser().absolute()
+def open_model(source: str, ema: bool = True) -> Opened:
+    path, checkpoint = Path(source).expanduser().absolute(), None
     if is_hub_name(source):
-        return load_pipeline(source), source
+        return Opened(load_pipeline(source), source)
     if (path / "model_index.json").exists():
-        return load_pipeline(str(path)), str(path)
+        return Opened(load_pipeline(str(path)), str(path))
     path = path / EXPORT_NAME if (path / EXPORT_NAME).exists() else path
     if path.suffix == ".safetensors":
         settings, weights = _read_export(path)
@@ -59,12 +66,12 @@ def open_model(source: str, ema: bool = True) -> tuple[DiffusionModel, str]:
     base = find_base(settings, path) if needs_base(settings) else None
     model = build_model(settings | ({"base": base.settings["base"]} if base else {}), base)
     load_weights(model, weights, path)
-    return model, str(path)
+    return Opened(model, str(path), checkpoint)
 
 
 def open_base(source: str) -> DiffusionModel:
     """A model to build on, with any adapter merged, and with its place and fingerprint in its settings."""
-    model, place = open_model(source)
+    model, place, _ = open_model(source)
     merge_lora(model)
     digest = hashlib.sha256()
     for parameter in model.parameters():

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ddpm_trainer.batch import Batch
+from ddpm_trainer.diffusion.mixture import Mixture
 from ddpm_trainer.diffusion.objectives import Network, Objective
+from ddpm_trainer.diffusion.process import coefficients
 from ddpm_trainer.drawing import Drawing, draw, plan_drawing
 from ddpm_trainer.randomness import Purpose, normal, uniform
 from ddpm_trainer.settings import Values
@@ -21,9 +23,11 @@ class DiffusionModel(nn.Module):
 
     takes_prompts = False
 
-    def __init__(self, network: nn.Module, objective: Objective, settings: Values) -> None:
+    def __init__(
+        self, network: nn.Module, objective: Objective, settings: Values, mixture: Mixture | None = None
+    ) -> None:
         super().__init__()
-        self.network, self.objective, self.settings = network, objective, settings
+        self.network, self.objective, self.settings, self.mixture = network, objective, settings, mixture
         self.saves_frozen_weights = True
 
     def sample(
@@ -65,7 +69,18 @@ class DiffusionModel(nn.Module):
     def conditioned(self, labels: Tensor, captions: Sequence[str], hidden: Tensor) -> Network:
         """The network with its condition bound in. A label of -1, like a hidden one, means any class."""
         shown = torch.where(hidden | (labels < 0), len(self.classes), labels) if self.classes else None
-        return lambda images, time: self.network(images, time, shown)
+        return lambda noisy, level: self._predict(noisy, level, shown)
+
+    def _predict(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> Tensor:
+        images, time = self.objective.network_inputs(noisy, level)
+        if self.mixture is None:
+            return self.network(images, time, labels)
+        with torch.autocast(noisy.device.type, enabled=False):  # its scores are differences of large numbers
+            clean, centre = self.mixture(noisy, level, labels)
+        (signal, noise), (a, b) = coefficients(level), self.objective.target_mix(level)
+        epsilon = (noisy - signal * clean) / noise
+        # The velocity stands in for the noisy image: it shows what the mixture cannot explain, at a steady scale.
+        return a * clean + b * epsilon + self.network(torch.cat([epsilon - clean, clean, centre], 1), time, labels)
 
     def encode(self, images: Tensor, keys: Tensor) -> Tensor:
         """From pixels in -1..1 to the space in which noise is added."""

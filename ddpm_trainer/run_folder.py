@@ -22,6 +22,7 @@ class RunFolder:
         self.config, self.log = path / "config.toml", path / "metrics.jsonl"
         self.rolling_save, self.lock = path / "model-last.pt", path / ".ddpm-trainer.lock"
         self.base, self.report, self.scores = path / "base.pt", path / "report.html", path / "evaluation/scores.json"
+        self.guide = path / "guide.pt"
 
     def milestone(self, number: int) -> Path:
         return self.path / f"model-{number}.pt"

@@ -1,7 +1,7 @@
 """Score a run, or one set of images against another. Compare only scores with the same features and counts."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
@@ -10,8 +10,9 @@ from ddpm_trainer.console import say
 from ddpm_trainer.data.settings import Size
 from ddpm_trainer.diffusion.settings import SamplingSettings
 from ddpm_trainer.evaluation.settings import FEWEST_IMAGES, FeatureSettings
-from ddpm_trainer.settings import PathText, Section, check, select
+from ddpm_trainer.settings import PathText, Section, Values, check, flag, select
 from ddpm_trainer.training.settings import Seed
+from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
 
 Count = Annotated[int, Field(ge=FEWEST_IMAGES)]
 
@@ -28,8 +29,8 @@ class EvaluateFlags(Section):
     """The most real images to use. Default: as many as samples."""
     seed: Seed = 0
     """Decides the noise."""
-    weights: Literal["ema", "live"] = "ema"
-    """The moving average, or the weights of the last step."""
+    search: bool = False
+    """Try several values of --ema-length, and then of --autoguidance. It takes about ten times as long."""
     image_size: Size | None = None
     """For two sets of images: the size at which to compare them. Default: as for training on the first."""
     out: PathText | None = None
@@ -41,7 +42,8 @@ class EvaluateFlags(Section):
 
 
 def run(arguments: Sequence[str]) -> None:
-    sections = (EvaluateFlags, FeatureSettings, SamplingSettings)
+    of_a_model = (SamplingSettings, WeightFlags, GuideFlags)
+    sections = (EvaluateFlags, FeatureSettings, *of_a_model)
     source = ("run", "anything that `sample` takes, or images in any form that --data takes")
     values = check(parse("evaluate", __doc__, sections, arguments, source), sections)
     flags, features = EvaluateFlags(**select(values, EvaluateFlags)), FeatureSettings(**select(values, FeatureSettings))
@@ -50,5 +52,24 @@ def run(arguments: Sequence[str]) -> None:
     from ddpm_trainer.training.cluster import leaving_together
 
     with leaving_together():
-        for name, value in (evaluate(flags, features.features, select(values, SamplingSettings)) or {}).items():
-            say(f"{name:18}{f'{value:.5g}' if isinstance(value, float) else '-' if value is None else value}")
+        result = evaluate(flags, features.features, select(values, *of_a_model))
+    if result:
+        _print(result)
+
+
+def _print(result: Values) -> None:
+    def text(value: object) -> str:
+        return f"{value:.5g}" if isinstance(value, float) else "-" if value is None else str(value)
+
+    trials, guided = result.pop("trials", []), result.pop("best_guided", None)
+    for name, value in result.items():
+        say(f"{name:18}{text(value)}")
+    if guided:
+        say("\nThose scores are of the best trial without autoguidance. A length of - is the checkpoint's own weights.")
+        for cells in (guided, *(trial.values() for trial in trials)):
+            say("".join(f"{text(cell):14}" for cell in cells).rstrip())
+        winner = min(trials, key=lambda trial: trial["frechet"])
+        flags = [
+            f"{flag(key)} {winner[key]:g}" for key in ("ema_length", "autoguidance") if winner[key] not in (None, 1)
+        ]
+        say(f"The lowest distance is with {' '.join(flags) or 'neither flag'}.")

@@ -7,7 +7,8 @@ from typing import Literal
 from ddpm_trainer.cli.flags import parse
 from ddpm_trainer.console import say
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.settings import PathText, Section, check
+from ddpm_trainer.settings import PathText, Section, check, select
+from ddpm_trainer.weight_flags import WeightFlags
 
 
 class ExportFlags(Section):
@@ -18,20 +19,22 @@ class ExportFlags(Section):
     """A new or empty folder."""
     format: Literal["safetensors", "diffusers", "lora"] = "safetensors"
     """For ddpm_trainer.load; a stock pipeline, with any LoRA merged; or the LoRA adapter alone."""
-    weights: Literal["ema", "live"] = "ema"
-    """The moving average, or the weights of the last step."""
 
 
 def run(arguments: Sequence[str]) -> None:
-    typed = parse("export", __doc__, [ExportFlags], arguments, ("run", "a run folder or a checkpoint"))
-    flags = ExportFlags(**check(typed, [ExportFlags]))
+    sections = (ExportFlags, WeightFlags)
+    values = check(parse("export", __doc__, sections, arguments, ("run", "a run folder or a checkpoint")), sections)
+    flags, weights = ExportFlags(**select(values, ExportFlags)), WeightFlags(**select(values, WeightFlags))
     if flags.out is None:
         raise TrainerError("Say where to write, with --out DIR.")
 
     from ddpm_trainer.exporting import export
-    from ddpm_trainer.loading import open_model
+    from ddpm_trainer.hindsight import open_chosen
 
-    model, place = open_model(flags.run, flags.weights == "ema")
-    provenance = f"These are the {'averaged' if flags.weights == 'ema' else 'live'} weights of {Path(place).name}."
+    model, place, _ = open_chosen(flags.run, weights)
+    length = f", at an EMA length of {weights.ema_length:g}" if weights.ema_length else ""
+    provenance = (
+        f"These are the {'averaged' if weights.weights == 'ema' else 'live'} weights of {Path(place).name}{length}."
+    )
     export(model.eval(), flags.format, Path(flags.out), provenance)
     say(f"Wrote {flags.out}; its README.md shows how to load it.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
@@ -11,6 +11,7 @@ from ddpm_trainer.diffusion.settings import SamplingSettings
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.settings import PathText, Section, check, flag, select
 from ddpm_trainer.training.settings import Seed
+from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
 
 
 class SampleFlags(Section):
@@ -31,8 +32,6 @@ class SampleFlags(Section):
     """May be repeated; the prompts take turns."""
     negative_prompt: str = ""
     """What guidance pushes away from."""
-    weights: Literal["ema", "live"] = "ema"
-    """The moving average, or the weights of the last step."""
     image: PathText | None = None
     """A picture to vary, or with --mask to inpaint."""
     mask: PathText | None = None
@@ -52,7 +51,7 @@ class SampleFlags(Section):
 
 
 def run(arguments: Sequence[str]) -> None:
-    sections = (SampleFlags, SamplingSettings)
+    sections = (SampleFlags, SamplingSettings, WeightFlags, GuideFlags)
     source = ("run", "a run folder, a checkpoint, an export, or a diffusers pipeline by name or path")
     values = check(parse("sample", __doc__, sections, arguments, source), sections)
     flags = SampleFlags(**select(values, SampleFlags))
@@ -68,4 +67,6 @@ def run(arguments: Sequence[str]) -> None:
     from ddpm_trainer.training.cluster import leaving_together
 
     with leaving_together():
-        write_samples(flags, sampling)
+        write_samples(
+            flags, sampling, WeightFlags(**select(values, WeightFlags)), GuideFlags(**select(values, GuideFlags))
+        )

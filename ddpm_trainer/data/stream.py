@@ -38,10 +38,19 @@ class Examples:
         self, indices: np.ndarray, key: int, positions: range, size: int, step: int, device: torch.device
     ) -> Batch:
         rows, places = self.rows[indices], torch.arange(positions.start, positions.stop)
-        pixels = torch.from_numpy(self.store.pixels[rows]).to(device)  # as bytes, a quarter of the traffic
+        parts = (
+            torch.from_numpy(self.store.pixels[rows]),
+            torch.from_numpy(self.labels(rows)),
+            child_keys(key, places),
+        )
+        pixels, labels, keys, places = (_send(part, device) for part in (*parts, places))  # pixels travel as bytes
         images = rearrange(pixels, "n h w c -> n c h w").float().div_(127.5).sub_(1)
-        labels, keys = torch.from_numpy(self.labels(rows)).to(device), child_keys(key, places).to(device)
-        return Batch(images, labels, self.captions(rows), keys, places.to(device), size, step)
+        return Batch(images, labels, self.captions(rows), keys, places, size, step)
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pinned memory does not wait for the work that a GPU has queued."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class TrainingStream:

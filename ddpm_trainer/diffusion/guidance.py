@@ -6,10 +6,10 @@ from ddpm_trainer.diffusion.process import Denoiser
 
 
 def guided(strong: Denoiser, weak: Denoiser, weight: float, interval: tuple[float, float] = (0.0, 1.0)) -> Denoiser:
-    """Push away from `weak`. With an unconditional one, this is classifier-free guidance.
+    """Push away from `weak`. If that is unconditional, this is classifier-free guidance; if less trained, autoguidance.
 
-    Ho and Salimans, 2022, arXiv 2207.12598, equation 6, where w = weight - 1. The interval, on the noise
-    coefficient, is from Kynkaanniemi et al., 2024, arXiv 2404.07724.
+    Ho and Salimans, 2022, arXiv 2207.12598, equation 6, where w = weight - 1; Karras et al., 2024, arXiv 2406.02507.
+    The interval, on the noise coefficient, is from Kynkaanniemi et al., 2024, arXiv 2404.07724.
     """
 
     def denoise(noisy: Tensor, level: Tensor) -> Tensor:

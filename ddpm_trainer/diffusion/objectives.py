@@ -13,7 +13,7 @@ from ddpm_trainer.diffusion.settings import ObjectiveSettings
 from ddpm_trainer.randomness import normal_quantile
 
 Network = Callable[[Tensor, Tensor], Tensor]
-"""(scaled noisy images, times of about 0..1000) -> the objective's target."""
+"""(noisy images, levels) -> the objective's target. Conditions are bound in beforehand."""
 
 
 class Objective(nn.Module, ABC):
@@ -22,12 +22,12 @@ class Objective(nn.Module, ABC):
         """The inverse distribution function of the training levels, on (0, 1)."""
 
     @abstractmethod
-    def sampling_levels(self, steps: int) -> list[float]:
-        """The level at which each step begins, rising strictly, and then +inf."""
+    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
+        """The level at which each step begins, rising strictly, and then +inf. Only flow takes a `final_noise`."""
 
     @abstractmethod
     def network_inputs(self, noisy: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        """The scaled image and the time."""
+        """The scaled image, and a time of about 0..1000."""
 
     @abstractmethod
     def target_mix(self, level: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,13 +40,17 @@ class Objective(nn.Module, ABC):
     def errors(self, network: Network, clean: Tensor, epsilon: Tensor, level: Tensor) -> Tensor:
         """[n] unweighted mean squared errors."""
         a, b = self.target_mix(level)
-        output = network(*self.network_inputs(add_noise(clean, epsilon, level), level))
-        return (output.to(clean.dtype) - (a * clean + b * epsilon)).square().flatten(1).mean(1)
+        noisy = add_noise(clean, epsilon, level)
+        difference = network(noisy, level).to(clean.dtype) - (a * clean + b * epsilon)
+        return self._penalty(difference, clean, level).flatten(1).mean(1)
+
+    def _penalty(self, difference: Tensor, clean: Tensor, level: Tensor) -> Tensor:
+        """For each value by which an output differs from its target."""
+        return difference.square()
 
     def denoiser(self, network: Network) -> Denoiser:
         def denoise(noisy: Tensor, level: Tensor) -> Tensor:
-            output = network(*self.network_inputs(noisy, level)).to(noisy.dtype)
-            return clean_from(output, self.target_mix(level), noisy, level)
+            return clean_from(network(noisy, level).to(noisy.dtype), self.target_mix(level), noisy, level)
 
         return denoise
 
@@ -57,17 +61,24 @@ class Flow(Objective):
     Time is the noise coefficient, so a logit-normal time is a normal level and the shift is a constant offset.
     """
 
-    _LEVEL_DEVIATION = 1.2
+    _LEVEL_MEAN, _LEVEL_DEVIATION = 0.6, 1.2
+    _SPACING = 1.5
 
-    def __init__(self, shift: float = 1.0) -> None:
+    def __init__(self, shift: float = 1.0, clamp: bool = False, huber: float = 0.0) -> None:
         super().__init__()
-        self._offset = -math.log(shift)
+        self._offset, self._clamp, self._huber = -math.log(shift), clamp, huber
 
     def training_levels(self, quantile: Tensor) -> Tensor:
-        return self._LEVEL_DEVIATION * normal_quantile(quantile) + self._offset
+        return self._LEVEL_MEAN + self._LEVEL_DEVIATION * normal_quantile(quantile) + self._offset
 
-    def sampling_levels(self, steps: int) -> list[float]:
-        return (torch.linspace(0, 1, steps + 1, dtype=torch.float64).logit() + self._offset).tolist()
+    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
+        """Before the shift, the last step starts from a time of `final_noise`, and at least 1 / steps.
+
+        The first steps are the shortest: a photograph's overall colour is decided while the signal is a few percent.
+        """
+        shares = torch.linspace(0, 1, steps, dtype=torch.float64) ** self._SPACING
+        signals = shares * (1 - max(final_noise, 1 / steps))
+        return [*(signals.logit() + self._offset).tolist(), math.inf]
 
     def network_inputs(self, noisy: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
         return noisy, 1000 * (-level).sigmoid()
@@ -75,6 +86,21 @@ class Flow(Objective):
     def target_mix(self, level: Tensor) -> tuple[Tensor, Tensor]:
         one = torch.ones_like(level).reshape(-1, 1, 1, 1)
         return -one, one  # the velocity, d noisy / d time
+
+    def _penalty(self, difference: Tensor, clean: Tensor, level: Tensor) -> Tensor:
+        signal, noise = coefficients(level)
+        if self._clamp:
+            # A pixel at the end of its range is then matched exactly by any estimate beyond it. The gradient passes
+            # as if nothing were clamped, so the optimum is still the mean, and a wrong estimate can come back.
+            estimate = (clean - noise * difference).detach()
+            difference = difference + (estimate - estimate.clamp(-1, 1)) / noise
+        squared = difference.square()
+        if not self._huber:
+            return squared
+        # Pseudo-Huber, 2 d (sqrt(e^2 + d^2) - d), favours the likeliest value over the mean. At low noise that
+        # removes grain. At high noise it would lose the rarer kinds of image, so d grows without bound there.
+        knee = self._huber * (1 + (noise / (4 * signal)) ** 2)
+        return 2 * squared / (1 + (1 + squared / knee**2).sqrt())
 
 
 class Ddpm(Objective):
@@ -90,7 +116,7 @@ class Ddpm(Objective):
     def training_levels(self, quantile: Tensor) -> Tensor:
         return self.levels[((1 - quantile) * len(self.levels)).long().clamp(max=len(self.levels) - 1)]
 
-    def sampling_levels(self, steps: int) -> list[float]:
+    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
         """Evenly spaced timesteps from the very last (Lin et al., 2023, arXiv 2305.08891: "trailing").
 
         The network knows no levels between its timesteps, so more steps than those are not taken.
@@ -133,7 +159,7 @@ class Edm(Objective):
     def training_levels(self, quantile: Tensor) -> Tensor:
         return self._LOG_SIGMA_DEVIATION * normal_quantile(quantile) - self._LOG_SIGMA_MEAN
 
-    def sampling_levels(self, steps: int) -> list[float]:
+    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
         ends = (self._SIGMA_MAX ** (1 / self._RHO), self._SIGMA_MIN ** (1 / self._RHO))  # equation 5
         return [*(-self._RHO * torch.linspace(*ends, steps, dtype=torch.float64).log()).tolist(), math.inf]
 
@@ -155,7 +181,7 @@ def build_objective(settings: ObjectiveSettings) -> Objective:
     """From settings that have been completed."""
     values = settings.stored()
     if settings.objective == "flow":
-        return Flow(values["noise_shift"])
+        return Flow(values["noise_shift"], values["clamp"], values["huber"])
     if settings.objective == "edm":
         return Edm(values["data_deviation"])
     alpha_bar = alpha_bars(values["noise_schedule"], values["timesteps"], values["zero_terminal_snr"])

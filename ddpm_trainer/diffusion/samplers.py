@@ -71,7 +71,8 @@ def sample_adams_bashforth(
         span = _time(following) - _time(level)
         velocity = _velocity(denoise, noisy, level)
         # Extrapolating far past the step before magnifies the network's errors, as on EDM's first steps.
-        reach = min(span / (2 * earlier_span), 1.0)
+        # After the last step nothing would remove them.
+        reach = min(span / (2 * earlier_span), 1.0) if following < math.inf else 0.0
         noisy = noisy + span * (velocity + reach * (velocity - earlier))
         earlier, earlier_span = velocity, span
         yield noisy

@@ -25,6 +25,10 @@ class ObjectiveSettings(Section):
     """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual. Default: 0, off."""
     noise_shift: Annotated[PositiveFloat | None, FIXED, _OBJECTIVE] = None
     """flow: multiply noise against signal by this. Default: image side / 64, and at least 1."""
+    clamp: Annotated[bool | None, FIXED, _OBJECTIVE] = None
+    """flow: clamp the estimate of the clean image to the pixels' range in the loss too. Default: on for unet."""
+    huber: Annotated[NonNegativeFloat | None, FIXED, _OBJECTIVE] = None
+    """flow: at low noise, errors above this count linearly; 0 is never. Default: to suit the length."""
     data_deviation: Annotated[PositiveFloat | None, FIXED, _OBJECTIVE] = None
     """edm: the standard deviation of pixels in -1..1. Default: 0.5."""
     condition_dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.1
@@ -41,7 +45,7 @@ class ObjectiveSettings(Section):
                 "min_snr": 0.0,
             },
             # Averaging s x s pixels divides the noise by s (Hoogeboom et al., 2023, arXiv 2301.11093, section 3.1).
-            "flow": {"noise_shift": max(1.0, image_side / 64)},
+            "flow": {"noise_shift": max(1.0, image_side / 64), "clamp": False, "huber": 0.0},
             "edm": {"data_deviation": 0.5},
         }
         given = self.stored()
@@ -82,20 +86,25 @@ class SamplingSettings(Section):
     """Default: 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
     eta: Annotated[float, Field(ge=0, le=1), Follows("sampler")] = 0.0
     """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
+    final_noise: Annotated[float, Field(ge=0, lt=1), _OBJECTIVE] = 0.0
+    """flow: the least noise from which the last step starts. More is smoother. Default: to suit the length."""
     clip_sample: Annotated[bool | None, _OBJECTIVE] = None
-    """Keep each step's estimate of the clean image in range. Default: on for ddpm."""
+    """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp."""
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
     guidance_interval: Interval = (0.0, 1.0)
     """LOW,HIGH: guide only where noise / (signal + noise) lies in this range."""
 
-    def completed(self, objective: str, timesteps: int | None, steerable: bool) -> "SamplingSettings":
-        """Fill in the objective's own defaults, and refuse what would be ignored."""
+    def completed(self, trained: dict[str, Any], steerable: bool) -> "SamplingSettings":
+        """Fill in the defaults for a model with the settings `trained`, and refuse what would be ignored."""
+        objective, timesteps = trained["objective"], trained.get("timesteps")
+        if self.final_noise and objective != "flow":
+            raise TrainerError(f"--final-noise belongs to --objective flow, not {objective}.")
         sampler = self.sampler or {"flow": "adams-bashforth", "ddpm": "ddim", "edm": "dpmpp-2m"}[objective]
         if self.eta and sampler != "ddim":
             raise TrainerError(f"--eta belongs to --sampler ddim, not {sampler}.")
         if self.guidance != 1 and not steerable:
             raise TrainerError("--guidance needs a model of classes or text, trained with some --condition-dropout.")
         steps = {"ancestral": timesteps or 100, "ddim": 50, "euler": 50}.get(sampler, 20)
-        defaults = {"sampler": sampler, "sample_steps": steps, "clip_sample": objective == "ddpm"}
+        defaults = {"sampler": sampler, "sample_steps": steps, "clip_sample": trained.get("clamp", objective == "ddpm")}
         return SamplingSettings.model_validate(defaults | self.stored())

@@ -21,10 +21,11 @@ BATCH = 16
 
 
 class Extractor:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self._device = _DINOV2 if name == "dinov2" else name, device
+    def __init__(self, name: str, device: torch.device, side: int = _DINOV2_SIDE) -> None:
+        """DINOv2 sees the images enlarged to `side` pixels."""
+        self.name, self._device, self._side = _DINOV2 if name == "dinov2" else name, device, side
         try:
-            self._network, self._apply = _inception() if name == "inception" else _dinov2(self.name)
+            self._network, self._apply = _inception() if name == "inception" else _dinov2(self.name, side)
         except (OSError, ValueError) as error:
             raise TrainerError(f"Cannot load {self.name}; is this machine offline? {first_line(error)}") from error
         self._network.to(device).eval()
@@ -47,7 +48,7 @@ class Extractor:
     def of_stored(self, pixels: np.ndarray, rows: np.ndarray, cache: Path) -> Tensor:
         """Kept in the cache folder, under a hash of the pixels and of the network's weights."""
         batches = np.array_split(rows, -(-len(rows) // BATCH))
-        digest = hashlib.sha256(repr(pixels.shape[1:]).encode())
+        digest = hashlib.sha256(repr((*pixels.shape[1:], self._side)).encode())
         for parameter in self._network.parameters():
             digest.update(parameter.detach().cpu().numpy().tobytes())
         for batch in batches:
@@ -62,8 +63,8 @@ class Extractor:
         return features
 
 
-def _dinov2(name: str) -> tuple[torch.nn.Module, Callable[[Tensor], Tensor]]:
-    """The class token at 224 pixels, as in Stein et al., 2023, arXiv 2306.04675."""
+def _dinov2(name: str, side: int) -> tuple[torch.nn.Module, Callable[[Tensor], Tensor]]:
+    """The class token, which Stein et al., 2023, arXiv 2306.04675, take at 224 pixels."""
     transformers = import_extra("transformers", "evaluation")
     transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -72,7 +73,7 @@ def _dinov2(name: str) -> tuple[torch.nn.Module, Callable[[Tensor], Tensor]]:
     network = transformers.Dinov2Model.from_pretrained(name, dtype=torch.float32)
 
     def apply(pixels: Tensor) -> Tensor:
-        resized = F.interpolate(pixels / 255, (_DINOV2_SIDE, _DINOV2_SIDE), mode="bicubic", antialias=True).clamp(0, 1)
+        resized = F.interpolate(pixels / 255, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
         mean, deviation = (pixels.new_tensor(each)[:, None, None] for each in (_IMAGENET_MEAN, _IMAGENET_DEVIATION))
         return network((resized - mean) / deviation).pooler_output
 

@@ -10,9 +10,12 @@ _NETWORKS = {"unet": UNet, "ddpm-unet": DdpmUNet, "transformer": Transformer}
 
 
 def build_network(settings: NetworkSettings, shape: tuple[int, int, int], classes: int) -> nn.Module:
-    """From completed settings, for images of (channels, height, width). Each network pads odd sizes itself."""
-    sizes = settings.model_dump(exclude_none=True, exclude={"network", "activation_checkpointing"})
-    network = _NETWORKS[settings.network](shape, classes, **sizes)
+    """From completed settings, for images of (channels, height, width). Each network pads odd sizes itself.
+
+    With a mixture, the input is three views of the image, joined along the channels.
+    """
+    sizes = settings.model_dump(exclude_none=True, exclude={"network", "mixture", "activation_checkpointing"})
+    network = _NETWORKS[settings.network](shape, classes, 3 if settings.mixture else 1, **sizes)
     for module in network.modules():
         if isinstance(module, Block):
             module.recompute = settings.activation_checkpointing

@@ -3,6 +3,7 @@
 It maps weight for weight onto diffusers' UNet2DModel; pretrained/export.py has the names.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,9 +11,14 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ddpm_trainer.networks.layers import Block, Embedding, norm_groups, pad_to_multiple, zeroed
+from ddpm_trainer.networks.layers import Block, Embedding, pad_to_multiple, zeroed
 
 NORM_EPSILON = 1e-6
+
+
+def norm_groups(*widths: int) -> int:
+    """32 as in the papers; fewer where a width is narrow, so that a group has at least 4 channels."""
+    return math.gcd(32, *(width // 4 for width in widths))
 
 
 class Attention(nn.Module):
@@ -55,6 +61,7 @@ class DdpmUNet(nn.Module):
         self,
         shape: tuple[int, int, int],
         classes: int,
+        views: int,
         widths: Sequence[int],
         res_blocks: int,
         attention_stages: Sequence[int],
@@ -66,7 +73,7 @@ class DdpmUNet(nn.Module):
         def block(inputs: int, width: int, attend: bool) -> ResidualBlock:
             return ResidualBlock(inputs, width, 4 * widths[0], self.groups, dropout, attend)
 
-        self.stem = nn.Conv2d(shape[0], widths[0], 3, padding=1)
+        self.stem = nn.Conv2d(views * shape[0], widths[0], 3, padding=1)
         self.embedding = Embedding(widths[0], 4 * widths[0], classes)
         self.encoder, self.down = nn.ModuleList(), nn.ModuleList()
         skips = [widths[0]]  # the width of everything that the decoder will join, in the order it is made
@@ -91,7 +98,7 @@ class DdpmUNet(nn.Module):
 
     def forward(self, images: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
         embedding = self.embedding(time, labels)
-        skips = [self.stem(pad_to_multiple(images, self.multiple))]
+        skips = [self.stem(pad_to_multiple(images, self.multiple)).contiguous(memory_format=torch.channels_last)]
         for index, stage in enumerate(self.encoder):
             for block in stage.children():
                 skips.append(block(skips[-1], embedding))

@@ -19,11 +19,6 @@ def zeroed(layer: LayerT) -> LayerT:
     return layer
 
 
-def norm_groups(*widths: int) -> int:
-    """32 as in the papers; fewer where a width is narrow, so that a group has at least 4 channels."""
-    return math.gcd(32, *(width // 4 for width in widths))
-
-
 def pad_to_multiple(images: Tensor, multiple: int) -> Tensor:
     height, width = images.shape[-2:]
     return (
@@ -66,40 +61,71 @@ class Block(nn.Module):
         raise NotImplementedError
 
 
-class TransformerBlock(Block):
-    """Attention and an MLP, each on tokens that the embedding scales and shifts (after DiT, arXiv 2212.09748)."""
+def modulated_norm(x: Tensor, scale_and_shift: Tensor, normalise: bool = True) -> Tensor:
+    """For [n, ..., width] and [n, 2 * width]."""
+    scale, shift = scale_and_shift.reshape(len(x), *[1] * (x.ndim - 2), -1).chunk(2, dim=-1)
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]) if normalise else x, 1 + scale)
 
-    def __init__(self, width: int, embedding_width: int, dropout: float, expansion: int) -> None:
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
         super().__init__()
         head_width = 32 if width <= 128 else 64
         self.heads = width // head_width if width % head_width == 0 else 1
+        self.qkv = nn.Linear(width, 3 * width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query, key, value = rearrange(self.qkv(tokens), "n p (three h d) -> three n h p d", three=3, h=self.heads)
+        return rearrange(F.scaled_dot_product_attention(query, key, value), "n h p d -> n p (h d)")
+
+
+class SpatialGate(nn.Module):
+    """Learned weights between positions, which gate each token (after gMLP: Liu et al., 2021, arXiv 2105.08050).
+
+    On a CPU it is cheaper than attention, and a short run gets further with it. It begins as a global average.
+    """
+
+    _GROUPS = 4
+
+    def __init__(self, width: int, positions: int) -> None:
+        super().__init__()
+        self.expand = nn.Linear(width, 2 * width)
+        self.weights = nn.Parameter(torch.full((self._GROUPS, positions, positions), 1 / positions))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        gate, value = self.expand(tokens).chunk(2, dim=2)
+        mixed = self.weights @ rearrange(value, "n p (g d) -> g p (n d)", g=self._GROUPS)
+        return F.relu(gate) * (1 + rearrange(mixed, "g p (n d) -> n p (g d)", n=len(tokens)))
+
+
+class TokenBlock(Block):
+    """Mixing and a gated MLP, each on tokens that the embedding scales and shifts (after DiT, arXiv 2212.09748)."""
+
+    def __init__(self, mix: nn.Module, width: int, embedding_width: int, dropout: float) -> None:
+        super().__init__()
         self.modulation = zeroed(nn.Linear(embedding_width, 4 * width))
-        self.qkv, self.project = nn.Linear(width, 3 * width), zeroed(nn.Linear(width, width))
-        self.expand, self.contract = nn.Linear(width, expansion * width), zeroed(nn.Linear(expansion * width, width))
+        self.mix, self.project = mix, zeroed(nn.Linear(width, width))
+        self.expand, self.contract = nn.Linear(width, 4 * width), zeroed(nn.Linear(2 * width, width))
         self.dropout = nn.Dropout(dropout)
 
     def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
-        for_attention, for_mlp = self.modulation(embedding).chunk(2, dim=1)
-        qkv = self.qkv(modulated_norm(x, for_attention))
-        query, key, value = rearrange(qkv, "n p (three h d) -> three n h p d", three=3, h=self.heads)
-        x = x + self.project(rearrange(F.scaled_dot_product_attention(query, key, value), "n h p d -> n p (h d)"))
-        return x + self.contract(self.dropout(F.silu(self.expand(modulated_norm(x, for_mlp)))))
-
-
-def modulated_norm(tokens: Tensor, scale_and_shift: Tensor) -> Tensor:
-    scale, shift = scale_and_shift[:, None].chunk(2, dim=2)
-    return torch.addcmul(shift, F.layer_norm(tokens, tokens.shape[-1:]), 1 + scale)
+        for_mixing, for_mlp = self.modulation(embedding).chunk(2, dim=1)
+        x = x + self.project(self.mix(modulated_norm(x, for_mixing)))
+        gate, value = self.expand(modulated_norm(x, for_mlp)).chunk(2, dim=2)
+        return x + self.contract(self.dropout(F.relu(gate) * value))
 
 
 class TokenStack(nn.Module):
-    """Transformer blocks over the positions of a feature map, with a learned embedding of each position."""
+    """Token blocks over the positions of a feature map, with a learned embedding of each position."""
 
     def __init__(
-        self, size: tuple[int, int], width: int, embedding_width: int, depth: int, dropout: float, expansion: int
+        self, size: tuple[int, int], width: int, embedding_width: int, depth: int, mixing: str, dropout: float
     ) -> None:
         super().__init__()
-        self.positions = nn.Parameter(0.02 * torch.randn(size[0] * size[1], width))
-        self.blocks = nn.ModuleList(TransformerBlock(width, embedding_width, dropout, expansion) for _ in range(depth))
+        positions = size[0] * size[1]
+        self.positions = nn.Parameter(0.02 * torch.randn(positions, width))
+        mixers = (Attention(width) if mixing == "attention" else SpatialGate(width, positions) for _ in range(depth))
+        self.blocks = nn.ModuleList(TokenBlock(mix, width, embedding_width, dropout) for mix in mixers)
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         tokens = rearrange(x, "n c h w -> n (h w) c") + self.positions

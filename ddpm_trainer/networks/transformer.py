@@ -14,6 +14,7 @@ class Transformer(nn.Module):
         self,
         shape: tuple[int, int, int],
         classes: int,
+        views: int,
         widths: Sequence[int],
         patch_size: int,
         depth: int,
@@ -22,10 +23,10 @@ class Transformer(nn.Module):
         super().__init__()
         (channels, height, width), (token_width,) = shape, widths
         self.patch_size = patch_size
-        self.stem = nn.Conv2d(channels, token_width, patch_size, stride=patch_size)
+        self.stem = nn.Conv2d(views * channels, token_width, patch_size, stride=patch_size)
         self.embedding = Embedding(64, token_width, classes)
         size = (-(-height // patch_size), -(-width // patch_size))
-        self.stack = TokenStack(size, token_width, token_width, depth, dropout, expansion=4)
+        self.stack = TokenStack(size, token_width, token_width, depth, "attention", dropout)
         self.modulation = zeroed(nn.Linear(token_width, 2 * token_width))
         # A patch may hold more values than a token, and near pure noise the target is mostly the input itself.
         self.passthrough = zeroed(nn.Linear(token_width, channels))
@@ -36,4 +37,5 @@ class Transformer(nn.Module):
         x = self.stack(self.stem(pad_to_multiple(images, self.patch_size)), embedding)
         patches = self.head(modulated_norm(rearrange(x, "n c h w -> n (h w) c"), self.modulation(embedding)))
         output = F.pixel_shuffle(rearrange(patches, "n (h w) c -> n c h w", h=x.shape[2]), self.patch_size)
-        return output[..., : images.shape[2], : images.shape[3]] + self.passthrough(embedding)[..., None, None] * images
+        output = output[..., : images.shape[2], : images.shape[3]]
+        return output + self.passthrough(embedding)[..., None, None] * images[:, : output.shape[1]]

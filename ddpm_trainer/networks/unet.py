@@ -1,4 +1,4 @@
-"""The default network: a U-Net that never works at full resolution, with a transformer at the bottom."""
+"""The default network: a U-Net that does little at full resolution, with token blocks at the bottom."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,22 +7,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ddpm_trainer.networks.layers import Block, Embedding, TokenStack, norm_groups, pad_to_multiple, zeroed
+from ddpm_trainer.networks.layers import Block, Embedding, TokenStack, modulated_norm, pad_to_multiple, zeroed
+
+_NORMALISED_FROM = 48  # in a narrower stage, a norm takes more time than it gains
 
 
 class ResidualBlock(Block):
+    """One 3x3 convolution, gated (Shazeer, 2020, arXiv 2002.05202)."""
+
     def __init__(self, width: int, embedding_width: int, dropout: float) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.GroupNorm(norm_groups(width), width), nn.Conv2d(width, width, 3, padding=1)
+        self.normalise = width >= _NORMALISED_FROM
         self.modulation = zeroed(nn.Linear(embedding_width, 2 * width))
-        self.norm2 = nn.GroupNorm(norm_groups(width), width)
+        self.expand = nn.Conv2d(width, 2 * width, 3, padding=1)
         self.dropout = nn.Dropout(dropout)
-        self.conv2 = zeroed(nn.Conv2d(width, width, 3, padding=1))
+        self.contract = zeroed(nn.Conv2d(width, width, 1))
 
     def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
-        scale, shift = self.modulation(embedding)[:, :, None, None].chunk(2, dim=1)
-        branch = self.norm2(self.conv1(F.silu(self.norm1(x))))
-        return x + self.conv2(self.dropout(F.silu(branch * (1 + scale) + shift)))
+        shown = modulated_norm(x.movedim(1, 3), self.modulation(embedding), self.normalise).movedim(3, 1)
+        gate, value = self.expand(shown).chunk(2, dim=1)
+        return x + self.contract(self.dropout(F.relu(gate) * value))
 
 
 class Stage(nn.ModuleList):
@@ -39,10 +43,12 @@ class UNet(nn.Module):
         self,
         shape: tuple[int, int, int],
         classes: int,
+        views: int,
         widths: Sequence[int],
         patch_size: int,
         res_blocks: int,
         depth: int,
+        mixing: str,
         dropout: float,
     ) -> None:
         super().__init__()
@@ -50,22 +56,25 @@ class UNet(nn.Module):
         self.patch_size, self.multiple = patch_size, patch_size * 2 ** (len(widths) - 1)
         embedding_width = max(widths)
 
-        def stage(stage_width: int) -> Stage:
-            return Stage(ResidualBlock(stage_width, embedding_width, dropout) for _ in range(res_blocks))
+        def stage(index: int, wanted: bool = True) -> Stage:
+            has_tokens = depth > 0 and index == len(widths) - 1
+            count = res_blocks if wanted and not has_tokens else 0
+            return Stage(ResidualBlock(widths[index], embedding_width, dropout) for _ in range(count))
 
         overlap = (patch_size + 1) // 2  # with the neighbouring patches, which hides the seams
-        self.stem = nn.Conv2d(channels, widths[0], patch_size + 2 * overlap, patch_size, overlap)
+        self.stem = nn.Conv2d(views * channels, widths[0], patch_size + 2 * overlap, patch_size, overlap)
         self.embedding = Embedding(64, embedding_width, classes)
-        self.encoder = nn.ModuleList(map(stage, widths))
+        # Single pixels are dear, and get blocks only on the way up.
+        self.encoder = nn.ModuleList(stage(index, index > 0 or patch_size > 1) for index in range(len(widths)))
         self.down = nn.ModuleList(nn.Conv2d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(widths))
         bottom = (-(-height // self.multiple), -(-width // self.multiple))
-        self.middle = TokenStack(bottom, widths[-1], embedding_width, depth, dropout, expansion=2)
+        self.middle = TokenStack(bottom, widths[-1], embedding_width, depth, mixing, dropout)
         self.up = nn.ModuleList(nn.Conv2d(coarse, 4 * fine, 1) for fine, coarse in pairwise(widths))
-        self.decoder = nn.ModuleList(map(stage, widths))
-        self.norm = nn.GroupNorm(norm_groups(widths[0]), widths[0])
+        self.decoder = nn.ModuleList(map(stage, range(len(widths))))
         # Near pure noise the target is mostly the input itself, which a narrow stage cannot carry whole.
         self.passthrough = zeroed(nn.Linear(embedding_width, channels))
         self.head = zeroed(nn.Conv2d(widths[0], channels * patch_size**2, 3, padding=1))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
         embedding = self.embedding(time, labels)
@@ -77,5 +86,5 @@ class UNet(nn.Module):
         x = self.decoder[-1](self.middle(x, embedding), embedding)
         for index in reversed(range(len(self.up))):
             x = self.decoder[index](F.pixel_shuffle(self.up[index](x), 2) + skips.pop(), embedding)
-        output = F.pixel_shuffle(self.head(F.silu(self.norm(x))), self.patch_size)
-        return output[..., : images.shape[2], : images.shape[3]] + self.passthrough(embedding)[..., None, None] * images
+        output = F.pixel_shuffle(self.head(x), self.patch_size)[..., : images.shape[2], : images.shape[3]]
+        return output + self.passthrough(embedding)[..., None, None] * images[:, : output.shape[1]]

@@ -67,7 +67,11 @@ class PipelineModel(DiffusionModel):
         return self
 
     def conditioned(self, labels: Tensor, captions: Sequence[str], hidden: Tensor) -> Network:
-        return lambda images, time: self.network(images, time.long()).sample
+        return self._call_unet
+
+    def _call_unet(self, noisy: Tensor, level: Tensor, *conditions: Tensor) -> Tensor:
+        images, time = self.objective.network_inputs(noisy, level)
+        return self.network(images, time.long(), *conditions).sample
 
     def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
         yield "unet", self.network
@@ -95,7 +99,7 @@ class TextToImageModel(PipelineModel):
         options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
         tokens = self.pipeline.tokenizer(["", *captions], **options).input_ids.to(hidden.device)
         text = self.text_encoder(torch.where(hidden[:, None], tokens[:1], tokens[1:]))[0]
-        return lambda latents, time: self.network(latents, time.long(), text).sample
+        return lambda noisy, level: self._call_unet(noisy, level, text)
 
     def encode(self, images: Tensor, keys: Tensor) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):  # these autoencoders overflow in fp16

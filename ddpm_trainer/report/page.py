@@ -106,7 +106,10 @@ def _data_url(grid: Image.Image) -> str:
 
 def _scores(path: Path) -> str:
     with suppress(OSError, ValueError):
-        return f"<h2>The last evaluation</h2>{_table(json.loads(path.read_bytes()))}"
+        scores = json.loads(path.read_bytes())
+        guided = {f"best guided: {key}": value for key, value in scores.pop("best_guided", {}).items()}
+        shown = {key: value for key, value in (scores | guided).items() if key != "trials" and value is not None}
+        return f"<h2>The last evaluation</h2>{_table(shown)}"
     return ""
 
 

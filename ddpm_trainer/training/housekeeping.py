@@ -14,6 +14,7 @@ from ddpm_trainer.files import PARTIAL_SUFFIX, explaining_write_errors, make_fol
 from ddpm_trainer.run_folder import RunFolder
 from ddpm_trainer.training.journal import cut_after
 from ddpm_trainer.training.resume import Start
+from ddpm_trainer.training.state import Record
 
 _SECONDS_FOR_A_DYING_JOB = 6
 
@@ -34,14 +35,8 @@ def lock(folder: RunFolder) -> BaseFileLock:
 
 
 def set_aside_later_work(folder: RunFolder, start: Start) -> None:
-    for stem in (
-        "model-",
-        "sample-",
-        "preview-",
-        "config",
-        "base",
-        "report",
-    ):  # first, as they may be what fills the disk
+    # Unfinished files go first, as they may be what fills the disk.
+    for stem in ("model-", "sample-", "preview-", "config", "base", "report"):
         for partial in folder.path.glob(f".{stem}*{PARTIAL_SUFFIX}"):
             with suppress(OSError):
                 partial.unlink()
@@ -54,6 +49,7 @@ def set_aside_later_work(folder: RunFolder, start: Start) -> None:
     later += [path for number, path in folder.numbered("preview", "png").items() if number > step]
     later += [] if start.own_config else [folder.config]
     later += [folder.base] if start.checkpoint is None else []
+    later += [folder.guide] if own is None else []
     destination = _next_destination(folder)
     with explaining_write_errors(folder.path):
         for path in later:
@@ -77,8 +73,11 @@ def _next_destination(folder: RunFolder) -> Callable[[], Path]:
     return destination
 
 
-def prune(folder: RunFolder, first_own: int, newest: int, keep: int | None, spared: float | None) -> None:
+def prune(folder: RunFolder, record: Record, keep: int, spared: float | None) -> None:
     """Call this only after a good save."""
     for number, path in folder.milestones().items():
-        if keep and first_own <= number <= newest - keep and number != spared:
-            path.unlink(missing_ok=True)
+        if record.first_own_milestone <= number <= record.milestone - keep and number != spared:
+            if number == record.guide:
+                path.replace(folder.guide)
+            else:
+                path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ CPUs run some 50 times slower than fp32.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,12 +21,34 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of each [rows, columns] matrix in a stack to about 0.7..1.2, by Newton-Schulz."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT  # which keeps the Gram matrix small
-    a, b, c = _QUINTIC
     x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        return _iterate(x.bfloat16()).float()
+    return _iterate_on_gram(x) if x.shape[2] >= 2 * x.shape[1] else _iterate(x)
+
+
+def _iterate(x: Tensor) -> Tensor:
+    """X <- (a + b G + c G^2) X, where G = X X'."""
+    a, b, c = _QUINTIC
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """The same, with only two products of the long side: each factor F takes G to F G F. It needs fp32.
+
+    A flattened 3x3 convolution is 9 times as long as it is wide, and this takes under half of the work.
+    """
+    a, b, c = _QUINTIC
+    gram, product = x @ x.mT, None
+    for left in reversed(range(_ITERATIONS)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        gram = factor @ gram @ factor if left else gram
+    return product @ x
 
 
 def hidden_matrices(model: nn.Module) -> set[Tensor]:
@@ -44,8 +66,9 @@ class Muon(torch.optim.Optimizer):
         lr: float,
         betas: tuple[float, float],
         weight_decay: float,
+        fused: bool = False,
     ) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+        super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": weight_decay, "fused": fused})
         for group in self.param_groups:
             group["orthogonal"] = [parameter in matrices for parameter in group["params"]]
 
@@ -61,10 +84,10 @@ class Muon(torch.optim.Optimizer):
             if by_kind[False]:
                 self._step_others(by_kind[False], group)
 
-    def _moments(self, parameters: list[Tensor], name: str) -> list[Tensor]:
+    def _moments(self, parameters: list[Tensor], name: str, first: Callable = torch.zeros_like) -> list[Tensor]:
         for parameter in parameters:
             if name not in self.state[parameter]:
-                self.state[parameter][name] = torch.zeros(()) if name == "step" else torch.zeros_like(parameter)
+                self.state[parameter][name] = first(parameter)
         return [self.state[parameter][name] for parameter in parameters]
 
     def _step_matrices(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
@@ -76,23 +99,26 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
         by_shape = defaultdict(list)  # one batched product for each shape costs far less than one for each tensor
         for parameter, direction in zip(parameters, directions, strict=True):
-            by_shape[parameter.shape].append((parameter, direction))
+            # The order of a matrix's columns makes no difference, and this one is that of channels-last memory.
+            moved = direction.movedim(1, -1)
+            by_shape[moved.shape].append((parameter, moved))
         for shape, pairs in by_shape.items():
             stack = torch.stack([direction for _, direction in pairs]).flatten(2).float()
             # The root mean square of AdamW's updates is about 0.2 (Liu et al., 2025, arXiv 2502.16982, equation 4).
             size = 0.2 * math.sqrt(max(stack.shape[1:]))
-            updates = orthogonalise(stack).reshape(-1, *shape).unbind()
+            updates = orthogonalise(stack).reshape(-1, *shape).movedim(-1, 2).unbind()
             torch._foreach_add_([parameter for parameter, _ in pairs], updates, alpha=-lr * size)
 
     def _step_others(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        fused = group["fused"]
         adamw(
             parameters,
             _gradients(parameters),
             self._moments(parameters, "exp_avg"),
             self._moments(parameters, "exp_avg_sq"),
             [],
-            self._moments(parameters, "step"),
-            foreach=parameters[0].device.type != "mps",
+            self._moments(parameters, "step", lambda each: torch.zeros((), device=each.device if fused else "cpu")),
+            fused=fused or None,
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

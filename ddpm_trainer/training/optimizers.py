@@ -55,9 +55,10 @@ def build_optimizer(settings: UpdateSettings, model: nn.Module, groups: Groups) 
     options: dict[str, Any] = {"lr": 1.0, "weight_decay": settings.weight_decay}
     if settings.betas:
         options["betas"] = settings.betas
+    fused = all(_can_fuse(parameter) for group in groups.values() for parameter in group)
     match settings.optimizer:
         case "muon":
-            return Muon(listed, hidden_matrices(model), **options)
+            return Muon(listed, hidden_matrices(model), fused=fused, **options)
         case "prodigy":
             # Without the safeguard, a warm-up's small steps inflate the estimate of the step size.
             prodigy = import_extra("prodigyopt", "adaptive").Prodigy
@@ -68,7 +69,13 @@ def build_optimizer(settings: UpdateSettings, model: nn.Module, groups: Groups) 
             if settings.betas:
                 raise TrainerError("--betas sets two moments, and dadapt-adan has three. Leave it out.")
             return import_extra("dadaptation", "adaptive").DAdaptAdan(listed, **options)
-    return torch.optim.AdamW(listed, foreach=next(model.parameters()).device.type != "mps", **options)
+    return torch.optim.AdamW(listed, fused=fused or None, **options)
+
+
+def _can_fuse(parameter: nn.Parameter) -> bool:
+    """The fused kernels walk through memory, so a parameter must be as densely laid out as its moments will be."""
+    dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return dense and parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda")
 
 
 def check_adaptive_rates(name: str, plan: Plan) -> str | None:

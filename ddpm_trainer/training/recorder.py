@@ -32,6 +32,7 @@ class Recorder:
         self._trackers = Trackers(setup.output, folder.path, state)
         closing.callback(self._trackers.close)
         self._bar = closing.enter_context(ProgressBar("step", setup.plan.total, "step", state.step))
+        self._guide_until = setup.plan.total * setup.guide_share
         self._smoothed: dict[str, float] = {}
         self._last_save, self._has_warned = time.monotonic(), False
         self.last_good: Path | None = None
@@ -55,14 +56,16 @@ class Recorder:
                 f"The weights are not finite at step {state.step}, and were not saved. {self.way_back()}"
             )
         record.milestone += as_milestone
+        if as_milestone and self._guide_until and (state.step <= self._guide_until or not record.guide):
+            record.guide = record.milestone
         path = self._folder.milestone(record.milestone) if as_milestone else self._folder.rolling_save
         self._journal.sync()  # so that no checkpoint is ever ahead of the log
         write_checkpoint(path, state.checkpoint() | {"loader": loaders})
         if as_milestone:
             self._folder.rolling_save.unlink(missing_ok=True)
+        if as_milestone and self._settings.keep:
             best = next((record.best[name][1] for name in _MEASURES if name in record.best), None)
-            spared = best if self._settings.keep_best else None
-            prune(self._folder, record.first_own_milestone, record.milestone, self._settings.keep, spared)
+            prune(self._folder, record, self._settings.keep, best if self._settings.keep_best else None)
         self.last_good, self._last_save = path, time.monotonic()
         return path
 

@@ -17,6 +17,7 @@ from ddpm_trainer.console import duration
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.settings import Layers, Section, Values
 from ddpm_trainer.training import calibration, optimizers
+from ddpm_trainer.training.allocator import keep_freed_memory
 from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.training.feeds import Feed, StreamFeed
 from ddpm_trainer.training.loaders import feed_for
@@ -43,6 +44,8 @@ class Request:
     """A file that a new run cannot do without, to be copied into its folder."""
     rate_scale: float = 1.0
     """Multiplies an optimizer's default rate."""
+    guide_share: float = 0.0
+    """The last milestone within this share of the run, or else the first, outlives --keep. 0 is none."""
 
     def over(self, stored: Values) -> Layers:
         return Layers(self.sections, stored, *self.given)
@@ -68,6 +71,7 @@ class Setup:
         refuse_fixed_changes(start, layers.given, request.sections, complete=False)
         self.launch, self.output = layers.resolve(LaunchSettings), layers.resolve(OutputSettings, **request.defaults)
         self.precision = self.launch.mixed_precision or str(cluster.accelerator.mixed_precision)
+        self.guide_share = request.guide_share
         self._prepare_machine(cluster)
         parts.model.to(cluster.device)
 
@@ -123,10 +127,14 @@ class Setup:
         if self.output.tensorboard:
             import_extra("tensorboard", "tensorboard")
         cluster.use_threads(self.launch.threads)
+        if cluster.device.type == "cpu":
+            keep_freed_memory()
+        if cluster.device.type == "cuda":
+            torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
+            torch.backends.cudnn.benchmark = not self.launch.deterministic
         if self.launch.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-            torch.backends.cudnn.benchmark = False
 
     def describe(self, cluster: Cluster) -> list[str]:
         count = sum(parameter.numel() for group in self.groups.values() for parameter in group)

@@ -27,6 +27,8 @@ class Record:
     """Earlier ones were written elsewhere or by another trainer, and are never pruned."""
     best: dict[str, list[float]] = field(default_factory=dict)
     """For each held-out measure, its lowest value and the milestone that had it."""
+    guide: int = 0
+    """The early milestone that outlives --keep, if the model has a use for one."""
     origin: str | None = None
     """The request to go back that this line of checkpoints has already carried out."""
     seconds: float = 0.0

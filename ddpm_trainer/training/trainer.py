@@ -185,7 +185,7 @@ class Trainer:
         state.record.origin = start.origin or state.record.origin
         if start.imported:
             state.record.id, state.record.first_own_milestone = Record().id, state.record.milestone + 1
-            state.record.best = {}
+            state.record.best, state.record.guide = {}, 0
 
         def take_over_the_folder() -> None:
             housekeeping.set_aside_later_work(self._folder, start)

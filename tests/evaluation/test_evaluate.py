@@ -45,6 +45,22 @@ def test_a_run_scores_as_its_milestone_did_and_as_a_folder_of_its_samples_does(t
     assert "The last evaluation" in Path("run/report.html").read_text()
 
 
+def test_a_search_reports_guided_scores_apart_and_its_trials_can_be_repeated(tiny, features, capsys):
+    tiny("--out run --steps 20 --save-every 2 --lr 2e-2")
+    command = f"evaluate run --count 10 --sample-steps 2 {features}"
+    succeed(f"{command} --search")
+    assert "The lowest distance is with" in capsys.readouterr().out
+    result = scores("run/evaluation")
+    plain, guided = result["trials"][:4], result["trials"][4:]
+    assert len({trial["frechet"] for trial in result["trials"]}) == 7
+    assert (result["frechet"], result["autoguidance"]) == (min(trial["frechet"] for trial in plain), 1)
+    assert result["best_guided"] == min(guided, key=lambda trial: trial["frechet"])
+    for trial in (plain[0], plain[2], guided[1]):
+        length = f"--ema-length {trial['ema_length']}" if trial["ema_length"] else ""
+        succeed(f"{command} {length} --autoguidance {trial['autoguidance']} --out again")
+        assert scores("again")["frechet"] == pytest.approx(trial["frechet"], rel=1e-5)
+
+
 def test_reference_features_are_cached(features, pictures, monkeypatch):
     counts, of = [], Extractor.of
     monkeypatch.setattr(Extractor, "of", lambda self, batches, count: counts.append(count) or of(self, batches, count))
@@ -65,6 +81,7 @@ def test_inception_runs_through_torch_fidelity(monkeypatch):
 
 def test_mistakes(refused, features, pictures):
     assert "give --reference" in refused(f"evaluate {pictures} {features}")
+    assert "--search does not apply" in refused(f"evaluate {pictures} --reference {pictures} --search {features}")
     assert "does not exist" in refused(f"evaluate nowhere {features}")
     assert "offline" in refused(f"evaluate {pictures} --reference {pictures}")
     assert "at least 4" in refused(f"evaluate {pictures}/odd/1.png --reference {pictures} {features}")

@@ -53,7 +53,7 @@ def test_from_a_run_begins_at_step_0_with_its_weights_and_the_users_rate(tiny, p
     tiny(f"--out base --steps 9 --objective ddpm --widths 8,16 {first}")
     succeed(f"train --from base --out run --data {pictures} --steps 1 --lr 1e-12 --num-samples 0 {second}")
     assert [(row["step"], row["lr"]) for row in rows("run")] == [(1, 1e-12)]
-    inputs = torch.randn(1, 3, 8, 8), torch.tensor([500.0])
+    inputs = torch.randn(1, 3, 8, 8), torch.tensor([0.3])
     before, after = (
         load(out).conditioned(torch.tensor([-1]), [], torch.tensor([True]))(*inputs) for out in ("base", "run")
     )

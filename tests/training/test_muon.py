@@ -1,14 +1,15 @@
 import copy
 
+import pytest
 import torch
 from torch import nn
 
-from ddpm_trainer.training.muon import Muon, hidden_matrices, orthogonalise
+from ddpm_trainer.training.muon import Muon, _iterate, hidden_matrices, orthogonalise
 
 
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
     torch.manual_seed(0)
-    for shape in ((3, 16, 40), (3, 40, 16)):
+    for shape in ((3, 16, 40), (3, 40, 16), (3, 16, 28)):
         matrices = 1e-4 * torch.randn(shape)
         left, _, right = torch.linalg.svd(matrices, full_matrices=False)
         values = left.mT @ orthogonalise(matrices) @ right.mT
@@ -17,16 +18,26 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
         assert diagonal.min() > 0.65 and diagonal.max() < 1.25
 
 
-def test_matrices_follow_torchs_muon_and_the_rest_its_adamw():
+@pytest.mark.parametrize("rank", [1, 5, 32])
+def test_the_short_cut_for_long_matrices_agrees_with_the_plain_iteration_in_fp64(rank):
+    torch.manual_seed(0)
+    matrices = torch.randn(4, 32, rank) * torch.logspace(0, -4, rank) @ torch.randn(4, rank, 288)
+    exact = _iterate(matrices.double() / torch.linalg.matrix_norm(matrices.double(), keepdim=True))
+    assert (orthogonalise(matrices) - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize(("fused", "layout"), [(False, torch.contiguous_format), (True, torch.channels_last)])
+def test_matrices_follow_torchs_muon_and_the_rest_its_adamw(fused, layout):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(4, 8), nn.Conv2d(4, 8, 2), nn.Conv2d(4, 8, 2), nn.Linear(8, 2))
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    ours.to(memory_format=layout)
     for layer in theirs[1:3]:
         layer.weight = nn.Parameter(layer.weight.flatten(1))
     matrices = [layer.weight for layer in theirs[1:3]]
     rest = [each for each in theirs.parameters() if all(each is not matrix for matrix in matrices)]
     optimizers = [
-        Muon([{"params": list(ours.parameters())}], hidden_matrices(ours), 0.01, (0.9, 0.99), 0.1),
+        Muon([{"params": list(ours.parameters())}], hidden_matrices(ours), 0.01, (0.9, 0.99), 0.1, fused),
         torch.optim.Muon(matrices, 0.01, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(rest, 0.01, (0.9, 0.99), weight_decay=0.1),
     ]

@@ -66,7 +66,7 @@ def test_pruning_touches_only_our_checkpoints(tiny):
     for name in theirs:
         Path("run", name).write_text("mine")
     tiny("--out run --steps 8 --save-every 2 --keep 2 --num-samples 1")
-    assert names("run", "*t") == sorted([*theirs, "model-3.pt", "model-4.pt"])
+    assert names("run", "*t") == sorted([*theirs, "guide.pt", "model-3.pt", "model-4.pt"])
     assert len(names("run", "sample-*")) == 4
 
 

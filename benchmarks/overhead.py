@@ -1,0 +1,108 @@
+"""What the loop costs beside a bare one, and beside denoising-diffusion-pytorch's on that library's own module.
+
+    python -m benchmarks.overhead [--device cuda]
+
+A shared machine's speed drifts by more than these differences, so the two sides take turns.
+"""
+
+import argparse
+import copy
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+from benchmarks.race.sets import as_folder
+from ddpm_trainer import Hook, Trainer
+from ddpm_trainer.assembly import assemble
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class BareTwin(Hook):
+    """After every few steps, as many of a copy of the network: only forward, backward and the optimizer."""
+
+    TURN = 25
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.model, self.optimizer = copy.deepcopy((trainer.model, trainer.optimizer))
+        for group in self.optimizer.param_groups:
+            group["lr"] = 1e-3
+        shape = (trainer._setup.feed.batch_size, *self.model.shape)
+        self.images = torch.randn(shape, device=self.model.device)
+        self.levels = torch.randn(shape[0], device=self.model.device)
+        self.seconds, self.steps = 0.0, 0
+
+    def on_log(self, trainer: Trainer, row: dict) -> None:
+        if trainer.step % self.TURN == 0:
+            began = now()
+            for _ in range(self.TURN):
+                (self.model._predict(self.images, self.levels, None) - self.images.flip(0)).square().mean().backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            self.seconds, self.steps = self.seconds + now() - began, self.steps + self.TURN
+
+
+def against_a_bare_loop(work: Path) -> None:
+    """The default job, with its log, validation, checkpoints, grids and report."""
+    trainer = assemble([{"out": str(work / "default")}])
+    trainer._hooks.append(twin := BareTwin(trainer))
+    began = now()
+    trainer.train()
+    whole, bare = (now() - began - twin.seconds) / trainer.step, twin.seconds / twin.steps
+    steps = trainer._state.record.seconds / trainer.step
+    print(f"ms a step: bare {1e3 * bare:.1f}, ours {1e3 * steps:.1f}, with milestones {1e3 * whole:.1f}")
+    print(f"The whole loop has {bare / whole:.1%} of the bare one's speed")
+
+
+def time_peers_module(side: str, folder: Path, out: Path, steps: int = 15) -> float:
+    """The same module, dataset class and batches of 2 x 16. Neither side saves or samples within the timed steps."""
+    import denoising_diffusion_pytorch as peer
+    from denoising_diffusion_pytorch.denoising_diffusion_pytorch import Dataset
+
+    model, stamps = peer.GaussianDiffusion(peer.Unet(16, dim_mults=(1, 2)), image_size=32), []
+    if side == "theirs":
+        options = {"gradient_accumulate_every": 2, "train_num_steps": steps + 3, "calculate_fid": False}
+        trainer = peer.Trainer(model, str(folder), results_folder=str(out), **options)
+        optimizer = trainer.opt.optimizer
+    else:
+        loader = DataLoader(Dataset(folder, 32, augment_horizontal_flip=True), 16, shuffle=True)
+        trainer = Trainer(model, loader, out=out, steps=steps + 3, accumulate=2, lr=1e-4, num_samples=0)
+        optimizer = trainer.optimizer
+    optimizer.register_step_post_hook(lambda *_: stamps.append(now()))
+    trainer.train()
+    return (stamps[-1] - stamps[-1 - steps]) / steps
+
+
+def against_the_peer(work: Path, rounds: int = 3) -> None:
+    """Each side has its own process, since ours tunes the allocator."""
+    folder, times = as_folder("tiles", work), {"theirs": [], "ours": []}
+    with ProcessPoolExecutor(1) as first, ProcessPoolExecutor(1) as second:
+        for number in range(rounds):
+            for side, pool in zip(times, (first, second), strict=True):
+                times[side].append(
+                    1e3 * pool.submit(time_peers_module, side, folder, work / f"{side}{number}").result()
+                )
+    listed = "; ".join(f"{side} {', '.join(f'{each:.0f}' for each in values)}" for side, values in times.items())
+    print(f"ms a step: {listed}: {sum(times['theirs']) / sum(times['ours']):.2f} times as fast")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", choices=["bare", "peer"])
+    flags = parser.parse_args()
+    if flags.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with tempfile.TemporaryDirectory() as work:
+        for name, measure in (("peer", against_the_peer), ("bare", against_a_bare_loop)):
+            if flags.only in (None, name):
+                measure(Path(work))

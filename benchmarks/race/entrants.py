@@ -1,0 +1,94 @@
+"""An entrant is one training run. It leaves weights at one or more moments, and samples are drawn from those."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.race.peers import EVALUATIONS, PEERS, Stopwatch
+from benchmarks.race.sets import FASHION, as_folder, to_bytes
+from ddpm_trainer import load
+
+OURS = "ddpm-trainer"
+_GROUP = 50
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    tool: str
+    images: str
+    minutes: float
+    seed: int = 0
+    cores: int = 2
+    samples: int = 1000
+    earlier: list[float] = field(default_factory=list)
+    """For a peer: further moments to score, in minutes."""
+    sampler: str = "ddim"
+    """For a peer."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """A peer's, or the keys of a config file."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.images}/{self.name.replace(',', '').replace(' ', '-')}/{self.minutes:g}min-seed{self.seed}"
+
+    @property
+    def moments(self) -> list[float]:
+        return [*self.earlier, self.minutes]
+
+    def train(self, work: Path, device: str) -> None:
+        folder = work / self.key
+        if (folder / f"{self.minutes:g}.pt").exists():
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.tool == OURS:
+            self._train_ours(folder, work)
+        else:
+            torch.manual_seed(self.seed)
+            PEERS[self.tool](self.images, self.options, device).train(Stopwatch(self.moments, folder), work)
+
+    def _train_ours(self, folder: Path, work: Path) -> None:
+        """By the command that a user would type. A resumed run would be timed wrongly, so each try starts anew."""
+        run = folder / f"run-{len(list(folder.iterdir()))}"
+        data = FASHION if self.images == "fashion" else as_folder(self.images, work)
+        flags = {"data": data, "out": run, "minutes": self.minutes, "seed": self.seed, "threads": self.cores}
+        flags |= self.options
+        command = [sys.executable, "-m", "accelerate.commands.launch", "-m", "ddpm_trainer", "train"]
+        command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        began = time.perf_counter()
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        whole = time.perf_counter() - began
+        last = torch.load(max(run.glob("model-*.pt"), key=lambda path: path.stat().st_mtime))
+        print(output)
+        seconds = last["run"]["seconds"] + sum(map(float, re.findall(r"fitted in ([\d.]+) s", output)))
+        facts = {"run": run.name, "steps": last["step"], "seconds": seconds, "command_seconds": whole}
+        facts |= {key: last["settings"].get(key) for key in ("widths", "patch_size", "depth", "batch_size", "lr")}
+        torch.save(json.loads(json.dumps(facts)), folder / f"{self.minutes:g}.pt")
+
+    def draw(self, moment: float, work: Path, device: str) -> tuple[np.ndarray, dict[str, Any]]:
+        """The samples, and what is known of the training behind them."""
+        facts = torch.load(work / self.key / f"{moment:g}.pt")
+        if self.tool == OURS:
+            model = load(work / self.key / facts.pop("run"), device=device)
+            return to_bytes(model.sample(self.samples, steps=EVALUATIONS)), facts
+        peer = PEERS[self.tool](self.images, self.options, device)
+        peer.model.load_state_dict(facts.pop("weights"))
+        peer.model.eval()
+        torch.manual_seed(0)
+        with torch.no_grad():
+            groups = [peer.draw(_GROUP, self.sampler) for _ in range(0, self.samples, _GROUP)]
+        return to_bytes(torch.cat(groups)[: self.samples]), facts
+
+
+def read_entrants() -> list[Entrant]:
+    tables = tomllib.loads(Path(__file__).with_name("entrants.toml").read_text())["entrant"]
+    return [Entrant(**table, seed=seed) for table in tables for seed in table.pop("seeds", [0])]
