@@ -1,5 +1,6 @@
 """From layers of settings to a Trainer with its data and its model."""
 
+import math
 import re
 import time
 from pathlib import Path
@@ -77,7 +78,9 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     request = Request(given, SECTIONS, companions, defaults, keepsake, rate_scale, _GUIDE_SHARE)
     groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
     parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
-    parts.validation = dataset.validation(layers.values.get("seed", 0), 2 if prompted else 16)
+    parts.validation = dataset.validation(
+        layers.values.get("seed", 0), 2 if prompted else 16 if math.prod(model.shape[1:]) > 32**2 else 64
+    )
     trainer = Trainer._assembled(parts, request, folder, start, cluster)
 
     def prepare_scores() -> None:

@@ -1,6 +1,7 @@
 """The built-in model: a network and an objective, behind the same door as a user's own module."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,7 +50,8 @@ class DiffusionModel(nn.Module):
     def _sample_grid(self, count: int, seed: int) -> tuple[Tensor, int | None]:
         drawing: Drawing = plan_drawing(self, count, seed, prompts=self.settings.get("preview_prompts", ()))
         drawing = drawing.in_rows()
-        return draw(self, drawing), drawing.columns
+        evenly = -(-drawing.count // max(1, drawing.count // drawing.group))  # so that no group is mostly padding
+        return draw(self, replace(drawing, group=evenly)), drawing.columns
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)

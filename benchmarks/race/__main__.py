@@ -18,6 +18,7 @@ import torch
 from benchmarks.race.entrants import Entrant, read_entrants
 from benchmarks.race.judges import judge
 from benchmarks.race.sets import to_floats
+from ddpm_trainer.cores import usable_cores
 from ddpm_trainer.pictures import save_png, to_grid
 
 FEW = 50  # the peers' stock networks take too long to draw more, so everyone is also scored at this count
@@ -43,6 +44,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="default: results-DEVICE.jsonl beside this file")
     parser.add_argument("--train-only", action="store_true", help="leave the scores to a later call")
     flags = parser.parse_args()
+    flags.work = flags.work.absolute()
     results = flags.results or Path(__file__).with_name(f"results-{flags.device}.jsonl")
     if flags.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the peers' Accelerator would take a GPU that it can see
@@ -55,6 +57,7 @@ def main() -> None:
         for moment in (moment for moment in entrant.moments if moment not in done):
             torch.set_num_threads(entrant.cores)
             entrant.train(flags.work, flags.device)
+            torch.set_num_threads(usable_cores())
             if not flags.train_only:
                 row = score(entrant, moment, flags.work, flags.device)
                 with results.open("a") as file:

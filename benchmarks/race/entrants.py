@@ -1,9 +1,11 @@
 """An entrant is one training run. It leaves weights at one or more moments, and samples are drawn from those."""
 
+import io
 import json
 import re
 import subprocess
 import sys
+import tarfile
 import time
 import tomllib
 from dataclasses import dataclass, field
@@ -12,13 +14,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from benchmarks.race.peers import EVALUATIONS, PEERS, Stopwatch
 from benchmarks.race.sets import FASHION, as_folder, to_bytes
-from ddpm_trainer import load
 
 OURS = "ddpm-trainer"
 _GROUP = 50
+_ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,10 @@ class Entrant:
     """For a peer: further moments to score, in minutes."""
     sampler: str = "ddim"
     """For a peer."""
+    commit: str | None = None
+    """For an earlier version of this trainer."""
     options: dict[str, Any] = field(default_factory=dict)
-    """A peer's, or the keys of a config file."""
+    """A peer's, or our flags."""
 
     @property
     def key(self) -> str:
@@ -61,11 +66,8 @@ class Entrant:
         run = folder / f"run-{len(list(folder.iterdir()))}"
         data = FASHION if self.images == "fashion" else as_folder(self.images, work)
         flags = {"data": data, "out": run, "minutes": self.minutes, "seed": self.seed, "threads": self.cores}
-        flags |= self.options
-        command = [sys.executable, "-m", "accelerate.commands.launch", "-m", "ddpm_trainer", "train"]
-        command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
         began = time.perf_counter()
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        output = self._run(["accelerate.commands.launch", "-m", "ddpm_trainer", "train"], flags | self.options, work)
         whole = time.perf_counter() - began
         last = torch.load(max(run.glob("model-*.pt"), key=lambda path: path.stat().st_mtime))
         print(output)
@@ -74,12 +76,23 @@ class Entrant:
         facts |= {key: last["settings"].get(key) for key in ("widths", "patch_size", "depth", "batch_size", "lr")}
         torch.save(json.loads(json.dumps(facts)), folder / f"{self.minutes:g}.pt")
 
+    def _run(self, module: list[str], flags: dict[str, Any], work: Path) -> str:
+        source = work / "commits" / self.commit if self.commit else _ROOT
+        if not source.exists():
+            archive = subprocess.check_output(["git", "archive", str(self.commit), "ddpm_trainer"], cwd=_ROOT)
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(source, filter="data")
+        arguments = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        return subprocess.check_output([sys.executable, "-m", *module, *arguments], cwd=source, text=True)
+
     def draw(self, moment: float, work: Path, device: str) -> tuple[np.ndarray, dict[str, Any]]:
         """The samples, and what is known of the training behind them."""
         facts = torch.load(work / self.key / f"{moment:g}.pt")
         if self.tool == OURS:
-            model = load(work / self.key / facts.pop("run"), device=device)
-            return to_bytes(model.sample(self.samples, steps=EVALUATIONS)), facts
+            run, out = work / self.key / facts.pop("run"), work / self.key / "drawn"
+            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": _GROUP, "out": out}
+            self._run(["ddpm_trainer", "sample", str(run)], flags, work)
+            return np.stack([np.atleast_3d(Image.open(path)) for path in sorted(out.glob("*.png"))]), facts
         peer = PEERS[self.tool](self.images, self.options, device)
         peer.model.load_state_dict(facts.pop("weights"))
         peer.model.eval()

@@ -12,7 +12,7 @@ from ddpm_trainer.batch import Batch
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.randomness import Purpose, child_keys, permutation, root_key, uniform
 
-_MOST_VALIDATED = 512
+_MOST_VALIDATED = 256
 
 
 class Examples:

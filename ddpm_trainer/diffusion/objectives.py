@@ -72,12 +72,13 @@ class Flow(Objective):
         return self._LEVEL_MEAN + self._LEVEL_DEVIATION * normal_quantile(quantile) + self._offset
 
     def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
-        """Before the shift, the last step starts from a time of `final_noise`, and at least 1 / steps.
+        """The last step starts from a time of `final_noise`, or of 1 / steps before the shift if that is more.
 
         The first steps are the shortest: a photograph's overall colour is decided while the signal is a few percent.
         """
         shares = torch.linspace(0, 1, steps, dtype=torch.float64) ** self._SPACING
-        signals = shares * (1 - max(final_noise, 1 / steps))
+        unshifted = final_noise / (final_noise + (1 - final_noise) * math.exp(-self._offset))
+        signals = shares * (1 - max(unshifted, 1 / steps))
         return [*(signals.logit() + self._offset).tolist(), math.inf]
 
     def network_inputs(self, noisy: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ddpm_trainer.networks.layers import Block, Embedding, pad_to_multiple, zeroed
+from ddpm_trainer.networks.layers import Block, Embedding, channels_last, pad_to_multiple, zeroed
 
 NORM_EPSILON = 1e-6
 
@@ -98,7 +98,7 @@ class DdpmUNet(nn.Module):
 
     def forward(self, images: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
         embedding = self.embedding(time, labels)
-        skips = [self.stem(pad_to_multiple(images, self.multiple)).contiguous(memory_format=torch.channels_last)]
+        skips = [channels_last(self.stem(pad_to_multiple(images, self.multiple)))]
         for index, stage in enumerate(self.encoder):
             for block in stage.children():
                 skips.append(block(skips[-1], embedding))

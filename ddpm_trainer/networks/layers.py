@@ -19,6 +19,11 @@ def zeroed(layer: LayerT) -> LayerT:
     return layer
 
 
+def channels_last(images: Tensor) -> Tensor:
+    """Convolutions are faster in this layout, and pass it on. Weights stay plain, as other tools expect them."""
+    return images.contiguous(memory_format=torch.channels_last)
+
+
 def pad_to_multiple(images: Tensor, multiple: int) -> Tensor:
     height, width = images.shape[-2:]
     return (
@@ -89,13 +94,12 @@ class SpatialGate(nn.Module):
 
     def __init__(self, width: int, positions: int) -> None:
         super().__init__()
-        self.expand = nn.Linear(width, 2 * width)
+        self.gate, self.value = nn.Linear(width, width), nn.Linear(width, width)
         self.weights = nn.Parameter(torch.full((self._GROUPS, positions, positions), 1 / positions))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        gate, value = self.expand(tokens).chunk(2, dim=2)
-        mixed = self.weights @ rearrange(value, "n p (g d) -> g p (n d)", g=self._GROUPS)
-        return F.relu(gate) * (1 + rearrange(mixed, "g p (n d) -> n p (g d)", n=len(tokens)))
+        mixed = self.weights @ rearrange(self.value(tokens), "n p (g d) -> g p (n d)", g=self._GROUPS)
+        return F.relu(self.gate(tokens)) * (1 + rearrange(mixed, "g p (n d) -> n p (g d)", n=len(tokens)))
 
 
 class TokenBlock(Block):
@@ -105,14 +109,15 @@ class TokenBlock(Block):
         super().__init__()
         self.modulation = zeroed(nn.Linear(embedding_width, 4 * width))
         self.mix, self.project = mix, zeroed(nn.Linear(width, width))
-        self.expand, self.contract = nn.Linear(width, 4 * width), zeroed(nn.Linear(2 * width, width))
+        self.gate, self.value = nn.Linear(width, 2 * width), nn.Linear(width, 2 * width)
+        self.contract = zeroed(nn.Linear(2 * width, width))
         self.dropout = nn.Dropout(dropout)
 
     def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
         for_mixing, for_mlp = self.modulation(embedding).chunk(2, dim=1)
         x = x + self.project(self.mix(modulated_norm(x, for_mixing)))
-        gate, value = self.expand(modulated_norm(x, for_mlp)).chunk(2, dim=2)
-        return x + self.contract(self.dropout(F.relu(gate) * value))
+        shown = modulated_norm(x, for_mlp)
+        return x + self.contract(self.dropout(F.relu(self.gate(shown)) * self.value(shown)))
 
 
 class TokenStack(nn.Module):

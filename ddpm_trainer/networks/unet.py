@@ -3,30 +3,39 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ddpm_trainer.networks.layers import Block, Embedding, TokenStack, modulated_norm, pad_to_multiple, zeroed
+from ddpm_trainer.networks.layers import (
+    Block,
+    Embedding,
+    TokenStack,
+    channels_last,
+    modulated_norm,
+    pad_to_multiple,
+    zeroed,
+)
 
 _NORMALISED_FROM = 48  # in a narrower stage, a norm takes more time than it gains
 
 
 class ResidualBlock(Block):
-    """One 3x3 convolution, gated (Shazeer, 2020, arXiv 2002.05202)."""
+    """A gated 3x3 convolution (Shazeer, 2020, arXiv 2002.05202).
+
+    Gate and value are two layers, since the halves of one are strided in channels-last memory, which is slower.
+    """
 
     def __init__(self, width: int, embedding_width: int, dropout: float) -> None:
         super().__init__()
         self.normalise = width >= _NORMALISED_FROM
         self.modulation = zeroed(nn.Linear(embedding_width, 2 * width))
-        self.expand = nn.Conv2d(width, 2 * width, 3, padding=1)
+        self.gate, self.value = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
         self.dropout = nn.Dropout(dropout)
         self.contract = zeroed(nn.Conv2d(width, width, 1))
 
     def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
         shown = modulated_norm(x.movedim(1, 3), self.modulation(embedding), self.normalise).movedim(3, 1)
-        gate, value = self.expand(shown).chunk(2, dim=1)
-        return x + self.contract(self.dropout(F.relu(gate) * value))
+        return x + self.contract(self.dropout(F.relu(self.gate(shown)) * self.value(shown)))
 
 
 class Stage(nn.ModuleList):
@@ -74,11 +83,10 @@ class UNet(nn.Module):
         # Near pure noise the target is mostly the input itself, which a narrow stage cannot carry whole.
         self.passthrough = zeroed(nn.Linear(embedding_width, channels))
         self.head = zeroed(nn.Conv2d(widths[0], channels * patch_size**2, 3, padding=1))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
         embedding = self.embedding(time, labels)
-        x = self.stem(pad_to_multiple(images, self.multiple)).contiguous(memory_format=torch.channels_last)
+        x = channels_last(self.stem(channels_last(pad_to_multiple(images, self.multiple))))
         x, skips = self.encoder[0](x, embedding), []
         for index, down in enumerate(self.down):
             skips.append(x)

@@ -99,14 +99,12 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
         by_shape = defaultdict(list)  # one batched product for each shape costs far less than one for each tensor
         for parameter, direction in zip(parameters, directions, strict=True):
-            # The order of a matrix's columns makes no difference, and this one is that of channels-last memory.
-            moved = direction.movedim(1, -1)
-            by_shape[moved.shape].append((parameter, moved))
+            by_shape[parameter.shape].append((parameter, direction))
         for shape, pairs in by_shape.items():
             stack = torch.stack([direction for _, direction in pairs]).flatten(2).float()
             # The root mean square of AdamW's updates is about 0.2 (Liu et al., 2025, arXiv 2502.16982, equation 4).
             size = 0.2 * math.sqrt(max(stack.shape[1:]))
-            updates = orthogonalise(stack).reshape(-1, *shape).movedim(-1, 2).unbind()
+            updates = orthogonalise(stack).reshape(-1, *shape).unbind()
             torch._foreach_add_([parameter for parameter, _ in pairs], updates, alpha=-lr * size)
 
     def _step_others(self, parameters: list[Tensor], group: dict[str, Any]) -> None:

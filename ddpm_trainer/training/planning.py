@@ -11,6 +11,7 @@ from ddpm_trainer.training.settings import OutputSettings, PhaseSettings, PlanSe
 
 LENGTHS = ("steps", "epochs", "minutes", "phases")
 _WARMUPS = ("warmup_steps", "warmup_epochs")
+_SHARE_FOR_STEPS = 0.96  # of --minutes. The rest is for what the timing leaves out: reading, logging and milestones.
 
 
 def resolve_plan(
@@ -75,7 +76,7 @@ def _total(
     if asked.minutes:
         if asked.minutes == layers.stored.get("calibrated_minutes") and "steps" in layers.stored:
             return layers.stored["steps"]
-        return max(1, round(60 * asked.minutes / seconds_per_step()))
+        return max(1, round(_SHARE_FOR_STEPS * 60 * asked.minutes / seconds_per_step()))
     if steps := in_steps(asked.steps, asked.epochs):
         return steps
     if epoch_length is None:

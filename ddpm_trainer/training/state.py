@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -77,6 +77,7 @@ class State:
             self.optimizer.load_state_dict(from_plain(checkpoint["opt"]))
         except ValueError as error:
             raise TrainerError(f"The optimizer in {source} has other parameter groups: {first_line(error)}.") from error
+        _match_layouts(self.optimizer)
         if self.scheduler and checkpoint.get("scheduler"):
             self.scheduler.load_state_dict(from_plain(checkpoint["scheduler"]))
         if self.scaler.is_enabled() and checkpoint["scaler"]:  # the precision may have changed
@@ -87,3 +88,13 @@ class State:
         averages = self.ema.ema_model.parameters() if self.ema is not None else ()
         trained = (each for each in self.model.parameters() if each.requires_grad)
         return all(bool(tensor.isfinite().all()) for tensor in (*trained, *averages))
+
+
+def _match_layouts(optimizer: Optimizer) -> None:
+    """A fused kernel walks through memory, and the model may have been saved in another memory format."""
+    for group in (group for group in optimizer.param_groups if group.get("fused")):
+        for parameter in group["params"]:
+            moments = optimizer.state.get(parameter, {})
+            for name, moment in moments.items():
+                if isinstance(moment, Tensor) and moment.ndim > 1 and moment.stride() != parameter.stride():
+                    moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)

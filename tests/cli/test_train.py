@@ -70,7 +70,7 @@ def test_precedence(tiny):
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys):
     succeed("train --dry-run --cache-dir cache --epochs 2")
-    assert "368 steps of 32 examples" in capsys.readouterr().out and not os.listdir()  # noqa: PTH208
+    assert "184 steps of 64 examples" in capsys.readouterr().out and not os.listdir()  # noqa: PTH208
 
 
 def test_data_with_no_length_gets_one_with_an_estimate(pictures, capsys, monkeypatch):

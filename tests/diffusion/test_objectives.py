@@ -40,8 +40,42 @@ def test_edm_is_table_1_of_its_paper():
 
 
 def test_the_flow_shift_is_that_of_its_paper():
-    time = coefficients(torch.tensor(Flow(3).sampling_levels(4)))[1].flatten()
-    assert time.tolist() == pytest.approx([3 * t / (1 + 2 * t) for t in (1, 0.75, 0.5, 0.25, 0)])
+    plain, shifted = (coefficients(torch.tensor(Flow(shift).sampling_levels(4)))[1].flatten() for shift in (1, 3))
+    torch.testing.assert_close(shifted, 3 * plain / (1 + 2 * plain))
+
+
+@pytest.mark.parametrize(
+    ("shift", "steps", "final_noise", "last"), [(1, 20, 0, 0.05), (2, 20, 0.12, 0.12), (1, 4, 0.12, 0.25)]
+)
+def test_the_last_step_starts_from_the_final_noise(shift, steps, final_noise, last):
+    times = coefficients(torch.tensor(Flow(shift).sampling_levels(steps, final_noise)))[1].flatten().tolist()
+    assert len(times) == steps + 1 and [times[0], *times[-2:]] == pytest.approx([1, last, 0])
+
+
+def penalty_of_estimates(objective, estimates, clean, level):
+    level = torch.full([len(clean)], level)
+    (_, noise), clean = coefficients(level), clean.reshape(-1, 1, 1, 1)
+    return objective.errors(lambda noisy, _: (noisy - estimates) / noise, clean, torch.ones_like(clean), level).mean()
+
+
+def test_a_clamped_loss_forgives_only_overshoot_and_is_still_least_at_the_mean():
+    def loss_and_slope(estimate, clean):
+        estimate = torch.tensor(estimate, requires_grad=True)
+        loss = penalty_of_estimates(Flow(clamp=True), estimate, torch.tensor(clean), 0.0)
+        return loss.item(), torch.autograd.grad(loss, estimate)[0].item()
+
+    assert loss_and_slope(-3.0, [-1.0]) == pytest.approx((0, 0), abs=1e-5)
+    assert loss_and_slope(-3.0, [0.0]) == pytest.approx((4, -8))
+    assert loss_and_slope(-0.75, [-1.0, -1.0, -1.0, 0.0])[1] == pytest.approx(0, abs=1e-5)
+
+
+def test_the_huber_loss_is_linear_at_low_noise_and_squared_at_high_noise():
+    def loss(error, level):
+        estimate = error * torch.tensor(-level).sigmoid()
+        return penalty_of_estimates(Flow(huber=0.2), estimate, torch.zeros(1), level).item()
+
+    assert loss(3.0, 3.0) == pytest.approx(2 * 0.2 * ((3**2 + 0.2**2) ** 0.5 - 0.2), rel=1e-3)
+    assert loss(3.0, -7.0) == pytest.approx(9, rel=1e-3)
 
 
 @pytest.mark.parametrize("prediction", ["noise", "clean", "v"])

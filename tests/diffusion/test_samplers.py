@@ -70,7 +70,7 @@ def sample(name, denoise, levels, epsilon, eta=0.0):
 @pytest.mark.parametrize("sampler", get_args(SamplerName))
 def test_each_sampler_reaches_the_moments_with_each_objective(sampler, objective):
     objective = OBJECTIVES[objective]
-    steps = 250 if sampler in ("ancestral", "ddim", "euler") else 60
+    steps = 250 if sampler in ("ancestral", "ddim", "euler") else 80
     drawn = sample(sampler, through(objective), objective.sampling_levels(steps), even_noise(4000), eta=0.5)
     mean = (WEIGHTS * MEANS).sum()
     assert abs(drawn.mean() - mean) < 0.025

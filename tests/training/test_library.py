@@ -240,3 +240,18 @@ def test_an_optimizer_for_another_model_and_an_unreduced_loss_are_refused():
         Trainer(copy.deepcopy(model), loader(), out="run", optimizer=torch.optim.SGD(model.parameters()), steps=1)
     with pytest.raises(TrainerError, match=re.escape("shape [4, 4]")):
         Trainer(nn.Linear(4, 4), loader(), out="run", steps=1).train()
+
+
+def test_a_run_goes_on_in_another_memory_format():
+    class Convolution(nn.Conv2d):
+        def forward(self, batch):
+            return super().forward(batch).square().mean()
+
+    def trained(out, stop, layout):
+        torch.manual_seed(0)
+        model, images = Convolution(3, 4, 3).to(memory_format=layout), [torch.randn(2, 3, 5, 5)]
+        Trainer(model, images, out=out, steps=6, lr=0.01, stop_at_step=stop).train()
+        return model.weight
+
+    trained("broken", 3, torch.contiguous_format)
+    torch.testing.assert_close(trained("broken", 6, torch.channels_last), trained("whole", 6, torch.contiguous_format))

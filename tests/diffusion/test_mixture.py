@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch.distributions import MultivariateNormal
+
+from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture
+
+
+def fitted(images, components, labels=None):
+    classes = 0 if labels is None else int(labels.max()) + 1
+    labels = torch.full([len(images)], -1) if labels is None else labels
+    mixture = Mixture(images[0].numel(), components, classes)
+    mixture.fit(lambda places: (images[list(places)], labels[list(places)]), len(images))
+    return mixture
+
+
+@pytest.fixture
+def blobs():
+    """Three far-apart kinds of image, in the shares 1/2, 1/4 and 1/4."""
+    torch.manual_seed(0)
+    centres, kinds = torch.randn(3, 1, 4, 4), torch.tensor([0, 1, 2, 0]).repeat(200)
+    return centres[kinds] + 0.1 * torch.randn(800, 1, 4, 4), kinds, centres
+
+
+@pytest.mark.parametrize("level", [-3.0, -1.0, 0.0, 4.0])
+def test_the_estimate_is_the_posterior_mean_by_dense_algebra(blobs, level):
+    mixture = fitted(blobs[0], 3).double()
+    basis, eye, level = mixture.basis, torch.eye(16).double(), torch.full([5], level).double()
+    covariance = basis * mixture.variances @ basis.T + mixture.rest_variance * (eye - basis @ basis.T)
+    means, signal, noise = mixture.mean + mixture.centres @ basis.T, level[0].sigmoid(), (-level[0]).sigmoid()
+    noisy = signal * blobs[0][:5].double() + noise * torch.randn(5, 1, 4, 4)
+    total, flat = signal**2 * covariance + noise**2 * eye, noisy.flatten(1)[:, None]
+    posterior = (MultivariateNormal(signal * means, total).log_prob(flat) + mixture.log_weights[-1]).softmax(1)
+    each = means + (flat - signal * means) @ torch.linalg.solve(total, signal * covariance)
+    clean, centre = mixture(noisy, level, None)
+    torch.testing.assert_close(clean.flatten(1), (posterior[..., None] * each).sum(1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(centre.flatten(1), posterior @ means, atol=1e-4, rtol=0)
+
+
+def test_fitting_finds_the_shares_the_spread_and_each_classes_mean(blobs):
+    images, kinds, centres = blobs
+    mixture = fitted(images, 3, kinds)
+    assert mixture.log_weights[-1].softmax(0).tolist() == pytest.approx([0.5, 0.25, 0.25])
+    assert [*mixture.variances.tolist(), mixture.rest_variance.item()] == pytest.approx([0.01] * 7, rel=0.3)
+    from_pure_noise = mixture(torch.randn(4, 1, 4, 4), torch.full([4], -torch.inf), torch.arange(4))[0]
+    torch.testing.assert_close(from_pure_noise, torch.cat([centres, images.mean(0)[None]]), atol=0.05, rtol=0)
+
+
+def test_no_centre_stands_for_an_outlier_alone(blobs):
+    images = blobs[0][:100].clone()
+    images[:3] *= 5
+    weights = fitted(images, 25).log_weights[-1].softmax(0)
+    assert (100 * weights[weights > 0]).round().min() >= SMALLEST_CLUSTER
+
+
+def test_equal_images_give_a_finite_mixture_that_returns_them():
+    mixture = fitted(torch.full((128, 3, 4, 4), 0.5), 8)
+    torch.testing.assert_close(
+        mixture(torch.randn(2, 3, 4, 4), torch.zeros(2), None)[0], torch.full((2, 3, 4, 4), 0.5), atol=1e-3, rtol=0
+    )

@@ -1,0 +1,62 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from ddpm_trainer import load
+from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, write_pictures
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """On enough images for a mixture."""
+    many = write_pictures(tmp_path_factory.mktemp("many") / "pictures", 130)
+    return f"train --data {many} --batch-size 4 --num-samples 0"
+
+
+def test_the_network_grows_with_the_length_in_any_unit(train, capsys):
+    def widths(length):
+        succeed(f"{train} {length} --dry-run")
+        return re.search(r"unet ([\d,]+),", capsys.readouterr().out)[1]
+
+    assert [widths(f"--steps {steps}") for steps in (10, 50_000, 500_000)] == ["16,64", "24,96", "24,128"]
+    assert widths("--epochs 1500") == widths("--minutes 4") == "24,96"
+
+
+def test_a_run_keeps_its_mixture_and_its_network_on_any_threads_and_at_any_length(train):
+    succeed(f"{train} --out whole --steps 4 --threads 1")
+    succeed(f"{train} --out broken --steps 4 --threads 1 --stop-at-step 2")
+    succeed("train --out broken")
+    assert_same_run("whole", "broken")
+    succeed(f"{train} --out other --steps 1 --threads 2 --seed 1")
+    torch.set_num_threads(1)
+    assert_identical(load("whole").mixture.state_dict(), load("other").mixture.state_dict())
+    succeed("train --out whole --steps 500000 --stop-at-step 5")
+    assert checkpoint("whole/model-last.pt")["settings"]["widths"] == [16, 64]
+
+
+@pytest.mark.parametrize("objective", ["flow", "edm", "ddpm --prediction clean", "ddpm --prediction noise"])
+def test_an_untrained_model_draws_the_kinds_of_its_data(objective):
+    shades = np.tile([40, 200, 200, 200], 40)[:, None, None]
+    np.save("two.npy", (shades + np.random.default_rng(0).integers(-5, 6, (160, 8, 8))).astype(np.uint8))
+    succeed(f"train --data two.npy --out run --steps 1 --lr 1e-12 --num-samples 0 --objective {objective}")
+    drawn = 255 * load("run").sample(128).flatten(1)
+    dark, light = ((drawn - shade).abs().amax(1).lt(20).float().mean() for shade in (40, 200))
+    assert dark + light > 0.97 and dark == pytest.approx(0.25, abs=0.1)
+
+
+@pytest.mark.parametrize("flags", ["--lora-rank 2", "--no-class-conditional"])
+def test_a_fine_tune_and_its_export_keep_the_mixture(train, pictures, flags):
+    succeed(f"{train} --out base --steps 2 --class-conditional")
+    succeed(f"train --data {pictures} --from base --out run --steps 1 --num-samples 0 {flags}")
+    succeed("export run --out exported")
+    assert torch.equal(load("exported").mixture.centres, load("base").mixture.centres)
+    torch.testing.assert_close(load("exported").sample(2), load("run").sample(2), atol=1e-4, rtol=0)
+
+
+def test_mistakes(train, refused):
+    assert "4 images to a cluster" in refused(f"{train} --mixture 33")
+    assert "has no --mixture" in refused(f"{train} --mixture 8 --network ddpm-unet")
+    assert "--huber belongs" in refused(f"{train} --huber 1 --objective edm")
+    assert "--final-noise belongs" in refused(f"{train} --final-noise 0.1 --objective edm")
