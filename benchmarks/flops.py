@@ -17,9 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from ddpm_trainer.assembly import assemble
 
 JOBS = {
-    "`unet`, 1 minute": {"minutes": 1},
-    "`unet`, 4 minutes": {"minutes": 4},
-    "`unet`, 16 minutes": {"minutes": 16},
+    "`unet`, 1 minute": {"steps": 600},
+    "`unet`, 4 minutes": {"steps": 2000},
+    "`unet`, 16 minutes": {"steps": 8000},
     "`transformer`": {"network": "transformer"},
     "`ddpm-unet`": {"network": "ddpm-unet"},
 }

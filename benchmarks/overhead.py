@@ -28,9 +28,9 @@ def now() -> float:
 
 
 class BareTwin(Hook):
-    """After every few steps, as many of a copy of the network: only forward, backward and the optimizer."""
+    """After every few steps, some of a copy of the model: only forward, backward and the optimizer."""
 
-    TURN = 25
+    EVERY, TURN = 10, 5
 
     def __init__(self, trainer: Trainer) -> None:
         self.model, self.optimizer = copy.deepcopy((trainer.model, trainer.optimizer))
@@ -42,7 +42,7 @@ class BareTwin(Hook):
         self.seconds, self.steps = 0.0, 0
 
     def on_log(self, trainer: Trainer, row: dict) -> None:
-        if trainer.step % self.TURN == 0:
+        if trainer.step % self.EVERY == 0:
             began = now()
             for _ in range(self.TURN):
                 (self.model._predict(self.images, self.levels, None) - self.images.flip(0)).square().mean().backward()
@@ -63,7 +63,7 @@ def against_a_bare_loop(work: Path) -> None:
     print(f"The whole loop has {bare / whole:.1%} of the bare one's speed")
 
 
-def time_peers_module(side: str, folder: Path, out: Path, steps: int = 15) -> float:
+def time_peers_module(side: str, folder: Path, out: Path, steps: int = 8) -> float:
     """The same module, dataset class and batches of 2 x 16. Neither side saves or samples within the timed steps."""
     import denoising_diffusion_pytorch as peer
     from denoising_diffusion_pytorch.denoising_diffusion_pytorch import Dataset
@@ -99,10 +99,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", choices=["bare", "peer"])
+    parser.add_argument("--work", type=Path, help="a new folder in which to leave the runs")
     flags = parser.parse_args()
     if flags.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as work:
         for name, measure in (("peer", against_the_peer), ("bare", against_a_bare_loop)):
             if flags.only in (None, name):
-                measure(Path(work))
+                measure(flags.work or Path(work))

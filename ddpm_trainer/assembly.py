@@ -5,22 +5,19 @@ import re
 import time
 from pathlib import Path
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from ddpm_trainer.batch import Stream
 from ddpm_trainer.building import build_model, needs_base
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import Dataset, absolute, open_dataset
 from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
-from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.data.stream import TrainingStream
 from ddpm_trainer.defaults import for_a_new_model, for_the_loop
 from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.features import Extractor
 from ddpm_trainer.evaluation.scoring import MilestoneScorer
 from ddpm_trainer.evaluation.settings import FeatureSettings, MilestoneScoreSettings
+from ddpm_trainer.hindsight import GUIDE_SHARE
 from ddpm_trainer.loading import find_base, is_hub_name, open_base
 from ddpm_trainer.model import DiffusionModel
 from ddpm_trainer.pretrained.inheritance import inherit
@@ -33,8 +30,6 @@ from ddpm_trainer.training.resume import Start, find_start, refuse_fixed_changes
 from ddpm_trainer.training.settings import LaunchSettings
 from ddpm_trainer.training.setup import Parts, Request
 from ddpm_trainer.training.trainer import Trainer
-
-_GUIDE_SHARE = 0.2  # how far into a run its guide for autoguidance is taken
 
 
 def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
@@ -67,7 +62,7 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     cluster.say(dataset.summary)
     cluster.say(_describe(model))
     if is_new and model.mixture:
-        cluster.say(_fit_mixture(model.mixture, dataset.stream.examples))
+        cluster.say(_fit_mixture(model.mixture, dataset.stream))
 
     # A base run's checkpoint may be pruned or overwritten, and a fine-tune is nothing without it.
     place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""
@@ -75,7 +70,7 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     scoring = layers.resolve(MilestoneScoreSettings).stored() | layers.resolve(FeatureSettings).stored()
     defaults, rate_scale = for_the_loop(model, dataset)
     companions = dataset.settings | model.settings | scoring
-    request = Request(given, SECTIONS, companions, defaults, keepsake, rate_scale, _GUIDE_SHARE)
+    request = Request(given, SECTIONS, companions, defaults, keepsake, rate_scale, GUIDE_SHARE)
     groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
     parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
     parts.validation = dataset.validation(
@@ -152,27 +147,23 @@ def _base(source: str | None, start: Start) -> tuple[DiffusionModel | None, Valu
     return base, origin
 
 
-def _fit_mixture(mixture: Mixture, examples: Examples) -> str:
+def _fit_mixture(mixture: Mixture, stream: TrainingStream) -> str:
     """Returns a line about it."""
-    if len(examples) < SMALLEST_CLUSTER * len(mixture.centres):
+    clusters, images = len(mixture.centres), len(stream.examples.distinct)
+    if images < SMALLEST_CLUSTER * clusters:
         raise TrainerError(
-            f"--mixture {len(mixture.centres)} needs {SMALLEST_CLUSTER} images to a cluster, "
-            f"and there are {len(examples)} in all."
+            f"--mixture-clusters {clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there are {images} "
+            f"different ones. Give {images // 16} or fewer."
         )
-
-    def read(places: range) -> tuple[Tensor, Tensor]:
-        batch = examples.batch(np.array(places), 0, places, len(places), 0, torch.device("cpu"))
-        return batch.images, batch.labels
-
     began = time.perf_counter()
-    mixture.fit(read, len(examples))
-    return f"Mixture: {len(mixture.centres)} clusters, fitted in {time.perf_counter() - began:.1f} s"
+    mixture.fit(stream.survey, images)
+    return f"Mixture: {clusters} clusters, fitted in {time.perf_counter() - began:.1f} s"
 
 
 def _describe(model: DiffusionModel) -> str:
     settings = model.settings
     network = f"{settings['network']} {','.join(map(str, settings['widths']))}, " if "network" in settings else ""
-    base = f"from {settings['base']}, " if "base" in settings else ""
+    base = f"from {settings['base']}{' with its mixture' if model.mixture else ''}, " if "base" in settings else ""
     lora = f"LoRA of rank {settings['lora_rank']}, " if "lora_rank" in settings else ""
     sampler = f"{settings['sampler']} in {settings['sample_steps']} steps"
     return f"Model: {network}{base}{lora}objective {settings['objective']}, sampled by {sampler}"

@@ -53,7 +53,7 @@ def _build_own(values: Values, settings: Values, on_cpu: bool) -> DiffusionModel
     objective = ObjectiveSettings(**select(values, ObjectiveSettings)).completed(side)
     sizes = NetworkSettings(**select(values, NetworkSettings)).completed(side, on_cpu)
     shape, classes = (values["channels"], height, width), len(values.get("classes", ()))
-    mixture = Mixture(math.prod(shape), sizes.mixture, classes) if sizes.mixture else None
+    mixture = Mixture(math.prod(shape), sizes.mixture_clusters, classes) if sizes.mixture_clusters else None
     settings = settings | objective.stored() | sizes.stored()
     return DiffusionModel(build_network(sizes, shape, classes), build_objective(objective), settings, mixture)
 

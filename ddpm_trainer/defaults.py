@@ -10,16 +10,16 @@ from ddpm_trainer.networks.settings import NetworkSettings
 from ddpm_trainer.settings import Values, select
 from ddpm_trainer.training.plan import default_steps, steps_in_epoch
 
-_BUNDLED_STEPS = 1200  # about two minutes on two cores
+_BUNDLED_STEPS = 1000  # about two minutes on two cores
 
 # A budget is 0, 1 or 2: about 1, 4, and 16 or more minutes on two cores. These are the bounds between them.
 _MINUTES, _EXAMPLES = (2.5, 9), (100_000, 400_000)
 
 # A barely trained network leaves grain, which these remove. They would cost a well trained one some detail.
 _AGAINST_GRAIN = [
-    {"huber": 0.2, "final_noise": 0.12},
-    {"huber": 0.2, "final_noise": 0.1},
-    {"huber": 0.3, "final_noise": 0.08},
+    {"huber_delta": 0.2, "final_noise": 0.12},
+    {"huber_delta": 0.2, "final_noise": 0.1},
+    {"huber_delta": 0.3, "final_noise": 0.08},
 ]
 
 
@@ -29,9 +29,9 @@ def for_a_new_model(values: Values, dataset: Dataset, on_cpu: bool) -> Values:
     asked = NetworkSettings(**select(values, NetworkSettings))
     defaults = asked.completed(side, on_cpu, budget, values["channels"]).stored()
     if asked.network == "unet":
-        defaults["mixture"] = default_components(len(dataset.stream))
+        defaults["mixture_clusters"] = default_components(len(dataset.stream.examples.distinct), side)
         if values.get("objective", "flow") == "flow":
-            defaults |= {"clamp": True} | (_AGAINST_GRAIN[budget] if on_cpu else {})
+            defaults |= {"clamp_loss": True} | (_AGAINST_GRAIN[budget] if on_cpu else {})
     return defaults
 
 
@@ -58,7 +58,7 @@ def _budget(values: Values, dataset: Dataset) -> int:
     if "minutes" in values:
         return bisect(_MINUTES, values["minutes"])
     usual = _length_and_batch(dataset)
-    batch_size = values.get("batch_size", usual["batch_size"])
+    batch_size = (usual | values)["batch_size"]
     epoch = values.get("epoch_length") or steps_in_epoch(len(dataset.stream), batch_size)
     steps = sum(each.get("steps", 0) + each.get("epochs", 0) * epoch for each in values.get("phases") or [values])
     return bisect(_EXAMPLES, batch_size * (steps or usual.get("steps") or default_steps(epoch)))

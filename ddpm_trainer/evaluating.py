@@ -71,9 +71,8 @@ def evaluate(flags: "EvaluateFlags", features: str, drawing: Values) -> Values |
     outcome = (_of_model if _is_model(flags.run) else _of_images)(flags, drawing, extractor, cluster)
     if not cluster.is_main:
         return None
-    store, rows = outcome.originals.store, outcome.originals.rows
-    distinct = rows[np.unique(store.digests[rows], return_index=True)[1]]
-    copies = check_copies(outcome.samples, store.pixels, distinct, flips=True)
+    originals = outcome.originals
+    copies = check_copies(outcome.samples, originals.store.pixels, originals.rows[originals.distinct], flips=True)
     result = outcome.scores | {"copies": copies.share, "samples": len(outcome.samples)} | outcome.description
 
     if min(result["samples"], result["reference_images"]) < _FEWEST_TO_TRUST:
@@ -135,7 +134,8 @@ def _of_model(flags: "EvaluateFlags", drawing: Values, extractor: Extractor, clu
     description |= {key: getattr(plan.sampling, key) for key in ("sampler", "sample_steps", "guidance")}
     description |= chosen.choices | {"seed": flags.seed}
     if flags.search:
-        description |= {"best_guided": best(guided).row, "trials": [trial.row for trial in (*plain, *guided)]}
+        description |= {"best_guided": best(guided).row} if guided else {}
+        description |= {"trials": [trial.row for trial in (*plain, *guided)]}
     folder = RunFolder(Path(place).parent)
     run = (folder, checkpoint["settings"], checkpoint["step"]) if checkpoint and folder.log.exists() else None
     return _Outcome(chosen.samples, originals, chosen.scores, description, run)

@@ -77,8 +77,7 @@ class DiffusionModel(nn.Module):
         images, time = self.objective.network_inputs(noisy, level)
         if self.mixture is None:
             return self.network(images, time, labels)
-        with torch.autocast(noisy.device.type, enabled=False):  # its scores are differences of large numbers
-            clean, centre = self.mixture(noisy, level, labels)
+        clean, centre = self.mixture(noisy, level, labels)
         (signal, noise), (a, b) = coefficients(level), self.objective.target_mix(level)
         epsilon = (noisy - signal * clean) / noise
         # The velocity stands in for the noisy image: it shows what the mixture cannot explain, at a steady scale.

@@ -49,10 +49,11 @@ class Trials:
 
     def search(self) -> tuple[list[Trial], list[Trial]]:
         """Lengths without guidance, and then weights at the best length. What a flag has fixed is not searched."""
-        guide = open_guide(self.opened, self.guiding.guide)  # first, since it may be missing
+        asked = self.guiding.autoguidance
+        weights = [each for each in (_WEIGHTS if asked is None else [asked]) if each != 1]
+        guide = open_guide(self.opened, self.guiding.guide) if weights else None  # first, since it may be missing
         plain = [self._try(length, self.drawing) for length in self._lengths()]
         length = best(plain).choices["ema_length"]
-        weights = _WEIGHTS if self.guiding.autoguidance is None else [self.guiding.autoguidance]
         return plain, [self._try(length, replace(self.drawing, guide=guide, autoguidance=each)) for each in weights]
 
     def _lengths(self) -> Iterator[float | None]:

@@ -55,8 +55,16 @@ def test_a_fine_tune_and_its_export_keep_the_mixture(train, pictures, flags):
     torch.testing.assert_close(load("exported").sample(2), load("run").sample(2), atol=1e-4, rtol=0)
 
 
+def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
+    images = np.random.default_rng(0).integers(0, 50, (160, 8, 8), np.uint8)
+    images[:, :, :4] += 200
+    np.save("left.npy", images.repeat(3, 0))
+    succeed("train --data left.npy --flip --out run --steps 1 --num-samples 0")
+    assert "10 clusters" in capsys.readouterr().out and load("run").mixture.mean.abs().max() < 0.2
+
+
 def test_mistakes(train, refused):
-    assert "4 images to a cluster" in refused(f"{train} --mixture 33")
-    assert "has no --mixture" in refused(f"{train} --mixture 8 --network ddpm-unet")
-    assert "--huber belongs" in refused(f"{train} --huber 1 --objective edm")
+    assert "4 images to a cluster" in refused(f"{train} --mixture-clusters 33")
+    assert "has no --mixture-clusters" in refused(f"{train} --mixture-clusters 8 --network ddpm-unet")
+    assert "--huber-delta belongs" in refused(f"{train} --huber-delta 1 --objective edm")
     assert "--final-noise belongs" in refused(f"{train} --final-noise 0.1 --objective edm")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ddpm_trainer import load
-from ddpm_trainer.training.profiles import log_decays, mixture, power_for
+from ddpm_trainer.training.profiles import fit_factors, log_decays, power_for
 from tests.helpers import checkpoint, names, pixels, succeed
 
 
@@ -30,7 +30,7 @@ def test_the_stated_error_is_that_on_random_walks(ceiling):
         return averages
 
     kept, wanted = tracked(17, ceiling), tracked(power_for(0.15), 1)[-1]
-    factors, error = mixture(saves, log_decays(0, 500, 17, ceiling), 0.15)
+    factors, error = fit_factors(saves, log_decays(0, 500, 17, ceiling), 0.15)
     mixed = sum(a * walks[save - 1] + b * kept[save - 1] for save, (a, b) in zip(saves, factors, strict=True))
     assert np.std(mixed - wanted) / np.std(walks[-1] - wanted) == pytest.approx(error, rel=0.05)
     assert factors.sum() == pytest.approx(1) and error < 0.3
@@ -69,6 +69,13 @@ def test_autoguidance_leads_from_the_guide_through_the_model_and_outlives_keep(t
     assert inside.mean() > 0.5 and abs(late - early)[inside].max() > 10
     assert abs(guided - (2 * late - early))[inside].max() <= 2
     assert all((drawn(each) == guided).all() for each in ("whole --guide 2", "run --guide whole/model-2.pt"))
+
+
+def test_a_run_that_has_just_begun_takes_its_guide_from_what_there_is(tiny):
+    tiny("--out run --steps 1000 --save-every 2 --stop-at-step 10")
+    for out, flags in (("found", "--autoguidance 2"), ("named", "--guide 1")):
+        succeed(f"sample run {flags} --count 1 --out {out}")
+    assert (pixels("found/sample-000000.png") == pixels("named/sample-000000.png")).all()
 
 
 def test_mistakes(tiny, refused):

@@ -3,7 +3,7 @@
     python -m benchmarks.race [PATTERN] [--device cuda]
 
 It runs the entrants of entrants.toml that have no result yet for the device, and then draws the plot again.
-To run one again, delete its rows from the results and its folder under --work.
+To run one again, as after a change to its options, delete its rows from the results and its folder under --work.
 """
 
 import argparse
@@ -29,7 +29,7 @@ def score(entrant: Entrant, moment: float, work: Path, device: str) -> dict:
     np.save(work / entrant.key / f"{moment:g}.npy", pixels)
     save_png(to_grid(to_floats(pixels[:FEW]), 10), work / entrant.key / f"{moment:g}.png")
     row = {key: getattr(entrant, key) for key in ("key", "name", "tool", "images", "seed", "cores", "samples")}
-    row |= {"minutes": moment, **facts}
+    row |= {"minutes": moment, "finished": moment == entrant.minutes, **facts}
     for name in ("classifier", "dinov2"):
         row[name] = judge(name, pixels, entrant.images, work, device)
         row[name]["frechet_of_few"] = judge(name, pixels[:FEW], entrant.images, work, device)["frechet"]
@@ -40,11 +40,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="only entrants whose key matches, such as tiles/")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--work", type=Path, default=Path("results/race"), help="for weights and samples")
+    parser.add_argument("--work", type=Path, help="for weights and samples. Default: results/race-DEVICE")
     parser.add_argument("--results", type=Path, help="default: results-DEVICE.jsonl beside this file")
     parser.add_argument("--train-only", action="store_true", help="leave the scores to a later call")
     flags = parser.parse_args()
-    flags.work = flags.work.absolute()
+    flags.work = (flags.work or Path(f"results/race-{flags.device}")).absolute()
     results = flags.results or Path(__file__).with_name(f"results-{flags.device}.jsonl")
     if flags.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the peers' Accelerator would take a GPU that it can see
@@ -54,7 +54,7 @@ def main() -> None:
 
     for entrant in (each for each in read_entrants() if re.search(flags.pattern, each.key)):
         done = [row["minutes"] for row in rows() if row["key"] == entrant.key]
-        for moment in (moment for moment in entrant.moments if moment not in done):
+        for moment in (moment for moment in reversed(entrant.moments) if moment not in done):
             torch.set_num_threads(entrant.cores)
             entrant.train(flags.work, flags.device)
             torch.set_num_threads(usable_cores())

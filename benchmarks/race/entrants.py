@@ -65,7 +65,8 @@ class Entrant:
         """By the command that a user would type. A resumed run would be timed wrongly, so each try starts anew."""
         run = folder / f"run-{len(list(folder.iterdir()))}"
         data = FASHION if self.images == "fashion" else as_folder(self.images, work)
-        flags = {"data": data, "out": run, "minutes": self.minutes, "seed": self.seed, "threads": self.cores}
+        flags = {"data": data, "out": run, "seed": self.seed, "threads": self.cores}
+        flags |= {} if "steps" in self.options else {"minutes": self.minutes}
         began = time.perf_counter()
         output = self._run(["accelerate.commands.launch", "-m", "ddpm_trainer", "train"], flags | self.options, work)
         whole = time.perf_counter() - began

@@ -23,11 +23,16 @@ def tabulate(rows: list[dict]) -> str:
     def spread(values: list[float]) -> str:
         return f"{mean(values):.1f}" + (f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else "")
 
-    lines = ["| Set | Entrant | Minutes | Seeds | Samples | Classifier | DINOv2 | Both at 50 |", "|---" * 8 + "|"]
+    lines = [
+        "| Set | Entrant | Minutes | Seconds taken | Seeds | Samples | Classifier | DINOv2 | Both at 50 |",
+        "|---" * 9 + "|",
+    ]
     for (images, name, minutes), seeds in _by_point(rows).items():
         scores = [spread([row[judge]["frechet"] for row in seeds]) for judge in JUDGES]
         few = ", ".join(f"{mean(row[judge]['frechet_of_few'] for row in seeds):.0f}" for judge in JUDGES)
-        cells = [images, name, f"{minutes:g}", len(seeds), seeds[0]["samples"], *scores, few]
+        length = f"{minutes:g}" + ("" if seeds[0]["finished"] else ", in mid-run")
+        taken = ", ".join(f"{row['seconds']:.0f}" for row in seeds)
+        cells = [images, name, length, taken, len(seeds), seeds[0]["samples"], *scores, few]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 
@@ -50,8 +55,11 @@ def plot(rows: list[dict], path: Path) -> None:
                 scores = [[row[judge]["frechet"] for row in seeds] for seeds in line]
                 colour = _COLOURS[line[0][0]["tool"]]
                 axes.loglog(list(map(mean, minutes)), list(map(mean, scores)), "o-", color=colour, label=name)
-                for each in zip(minutes, scores, strict=True):
-                    axes.plot(*each, "_", color=colour)
+                for seeds, *each in zip(line, minutes, scores, strict=True):
+                    if seeds[0]["finished"]:
+                        axes.plot(*each, ".", color=colour, markersize=3)
+                    else:  # its rate had not yet decayed
+                        axes.plot(*each, "o", color=colour, markerfacecolor="white")
             axes.set(title=f"{_SETS[images]}, {title} features", xlabel="minutes of training", xlim=(0.8, 40))
             axes.set_ylabel("Frechet distance")
             axes.set_xticks([1, 2, 4, 8, 16, 30])

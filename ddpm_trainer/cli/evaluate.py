@@ -61,12 +61,12 @@ def _print(result: Values) -> None:
     def text(value: object) -> str:
         return f"{value:.5g}" if isinstance(value, float) else "-" if value is None else str(value)
 
-    trials, guided = result.pop("trials", []), result.pop("best_guided", None)
     for name, value in result.items():
-        say(f"{name:18}{text(value)}")
-    if guided:
+        if name not in ("trials", "best_guided"):
+            say(f"{name:18}{text(value)}")
+    if trials := result.get("trials"):
         say("\nThose scores are of the best trial without autoguidance. A length of - is the checkpoint's own weights.")
-        for cells in (guided, *(trial.values() for trial in trials)):
+        for cells in (trials[0], *(trial.values() for trial in trials)):
             say("".join(f"{text(cell):14}" for cell in cells).rstrip())
         winner = min(trials, key=lambda trial: trial["frechet"])
         flags = [

@@ -1,7 +1,7 @@
 """The endless stream of training batches, as a pure function of (seed, step, position)."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -27,6 +27,11 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def distinct(self) -> np.ndarray:
+        """The index of the first of each image's copies."""
+        return np.unique(self.store.digests[self.rows], return_index=True)[1]
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
         return self._renumbered[self.store.labels[rows]]
@@ -62,7 +67,16 @@ class TrainingStream:
 
     def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch:
         indices = example_indices(seed, len(self), (step - 1) * batch_size + positions.start, len(positions))
-        batch = self.examples.batch(indices, root_key(seed, Purpose.EXAMPLE, step), positions, batch_size, step, device)
+        key = root_key(seed, Purpose.EXAMPLE, step)
+        return self._augmented(self.examples.batch(indices, key, positions, batch_size, step, device))
+
+    def survey(self, places: range) -> tuple[Tensor, Tensor]:
+        """Some of the distinct images as training would show them, with their labels. No seed affects them."""
+        indices = self.examples.distinct[places.start : places.stop]
+        batch = self._augmented(self.examples.batch(indices, 0, places, len(places), 0, torch.device("cpu")))
+        return batch.images, batch.labels
+
+    def _augmented(self, batch: Batch) -> Batch:
         if self._flip or self._shift:
             return batch._replace(images=augment(batch.images, batch.keys, self._flip, self._shift))
         return batch

@@ -8,7 +8,8 @@ there are, how common each is, and how distant pixels move together. The network
 The basis spans the leading principal components, and `rest` lies outside of it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +25,9 @@ Reader = Callable[[range], tuple[Tensor, Tensor]]
 """Places in a fair order -> those images in -1..1, and their class numbers."""
 
 
-def default_components(examples: int) -> int:
-    return min(1024, examples // 16) if examples >= 128 else 0
+def default_components(examples: int, side: float) -> int:
+    """None for large images, of which a basis of a bearable size says little."""
+    return min(1024, examples // 16) if examples >= 128 and side <= 128 else 0
 
 
 class Mixture(nn.Module):
@@ -43,6 +45,10 @@ class Mixture(nn.Module):
 
     def forward(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         """The expected clean image, and the expected centre as an image."""
+        with _in_full_precision(noisy.device):  # the scores are small differences of large numbers
+            return self._expect(noisy, level, labels)
+
+    def _expect(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         signal, noise = level.sigmoid()[:, None], (-level).sigmoid()[:, None]
         centred = noisy.flatten(1) - signal * self.mean
         seen = centred @ self.basis  # [n, rank], which given k is N(signal centre_k, 1 / precision)
@@ -70,9 +76,9 @@ class Mixture(nn.Module):
         self.mean.copy_(some.mean(0))
         basis = _leading_components(some - self.mean, rank)
 
-        blocks, energy = [], 0.0
-        for first in range(0, count, _BLOCK):
-            images, labels = read(range(first, min(count, first + _BLOCK)))
+        blocks, energy, size = [], 0.0, max(1, min(_BLOCK, _MOST_VALUES // values))
+        for first in range(0, count, size):
+            images, labels = read(range(first, min(count, first + size)))
             centred = images.flatten(1) - self.mean
             blocks.append((centred @ basis, labels))
             energy += float(centred.square().sum())
@@ -92,6 +98,20 @@ class Mixture(nn.Module):
         by_class = torch.zeros_like(self.log_weights).index_put_((labels, members), torch.ones(count), accumulate=True)
         weights = by_class / by_class.sum(1, keepdim=True).clamp(min=1) + sizes / (100 * count)
         self.log_weights.copy_(weights.log().clamp(min=_NEVER))
+
+
+@contextmanager
+def _in_full_precision(device: torch.device) -> Iterator[None]:
+    """Without autocast and TF32."""
+    before = torch.get_float32_matmul_precision() if device.type == "cuda" else None
+    try:
+        if before:
+            torch.set_float32_matmul_precision("highest")
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before:
+            torch.set_float32_matmul_precision(before)
 
 
 def _leading_components(centred: Tensor, rank: int) -> Tensor:

@@ -182,7 +182,7 @@ def build_objective(settings: ObjectiveSettings) -> Objective:
     """From settings that have been completed."""
     values = settings.stored()
     if settings.objective == "flow":
-        return Flow(values["noise_shift"], values["clamp"], values["huber"])
+        return Flow(values["noise_shift"], values["clamp_loss"], values["huber_delta"])
     if settings.objective == "edm":
         return Edm(values["data_deviation"])
     alpha_bar = alpha_bars(values["noise_schedule"], values["timesteps"], values["zero_terminal_snr"])

@@ -25,9 +25,9 @@ class ObjectiveSettings(Section):
     """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual. Default: 0, off."""
     noise_shift: Annotated[PositiveFloat | None, FIXED, _OBJECTIVE] = None
     """flow: multiply noise against signal by this. Default: image side / 64, and at least 1."""
-    clamp: Annotated[bool | None, FIXED, _OBJECTIVE] = None
+    clamp_loss: Annotated[bool | None, FIXED, _OBJECTIVE] = None
     """flow: clamp the estimate of the clean image to the pixels' range in the loss too. Default: on for unet."""
-    huber: Annotated[NonNegativeFloat | None, FIXED, _OBJECTIVE] = None
+    huber_delta: Annotated[NonNegativeFloat | None, FIXED, _OBJECTIVE] = None
     """flow: at low noise, errors above this count linearly; 0 is never. Default: to suit the length."""
     data_deviation: Annotated[PositiveFloat | None, FIXED, _OBJECTIVE] = None
     """edm: the standard deviation of pixels in -1..1. Default: 0.5."""
@@ -45,7 +45,7 @@ class ObjectiveSettings(Section):
                 "min_snr": 0.0,
             },
             # Averaging s x s pixels divides the noise by s (Hoogeboom et al., 2023, arXiv 2301.11093, section 3.1).
-            "flow": {"noise_shift": max(1.0, image_side / 64), "clamp": False, "huber": 0.0},
+            "flow": {"noise_shift": max(1.0, image_side / 64), "clamp_loss": False, "huber_delta": 0.0},
             "edm": {"data_deviation": 0.5},
         }
         given = self.stored()
@@ -89,11 +89,11 @@ class SamplingSettings(Section):
     final_noise: Annotated[float, Field(ge=0, lt=1), _OBJECTIVE] = 0.0
     """flow: the least noise from which the last step starts. More is smoother. Default: to suit the length."""
     clip_sample: Annotated[bool | None, _OBJECTIVE] = None
-    """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp."""
+    """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp-loss."""
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
     guidance_interval: Interval = (0.0, 1.0)
-    """LOW,HIGH: guide only where noise / (signal + noise) lies in this range."""
+    """LOW,HIGH: use guidance and autoguidance only where noise / (signal + noise) lies in this range."""
 
     def completed(self, trained: dict[str, Any], steerable: bool) -> "SamplingSettings":
         """Fill in the defaults for a model with the settings `trained`, and refuse what would be ignored."""
@@ -106,5 +106,9 @@ class SamplingSettings(Section):
         if self.guidance != 1 and not steerable:
             raise TrainerError("--guidance needs a model of classes or text, trained with some --condition-dropout.")
         steps = {"ancestral": timesteps or 100, "ddim": 50, "euler": 50}.get(sampler, 20)
-        defaults = {"sampler": sampler, "sample_steps": steps, "clip_sample": trained.get("clamp", objective == "ddpm")}
+        defaults = {
+            "sampler": sampler,
+            "sample_steps": steps,
+            "clip_sample": trained.get("clamp_loss", objective == "ddpm"),
+        }
         return SamplingSettings.model_validate(defaults | self.stored())

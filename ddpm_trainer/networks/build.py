@@ -14,8 +14,8 @@ def build_network(settings: NetworkSettings, shape: tuple[int, int, int], classe
 
     With a mixture, the input is three views of the image, joined along the channels.
     """
-    sizes = settings.model_dump(exclude_none=True, exclude={"network", "mixture", "activation_checkpointing"})
-    network = _NETWORKS[settings.network](shape, classes, 3 if settings.mixture else 1, **sizes)
+    sizes = settings.model_dump(exclude_none=True, exclude={"network", "mixture_clusters", "activation_checkpointing"})
+    network = _NETWORKS[settings.network](shape, classes, 3 if settings.mixture_clusters else 1, **sizes)
     for module in network.modules():
         if isinstance(module, Block):
             module.recompute = settings.activation_checkpointing

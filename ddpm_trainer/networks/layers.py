@@ -124,12 +124,14 @@ class TokenStack(nn.Module):
     """Token blocks over the positions of a feature map, with a learned embedding of each position."""
 
     def __init__(
-        self, size: tuple[int, int], width: int, embedding_width: int, depth: int, mixing: str, dropout: float
+        self, size: tuple[int, int], width: int, embedding_width: int, depth: int, token_mixer: str, dropout: float
     ) -> None:
         super().__init__()
         positions = size[0] * size[1]
         self.positions = nn.Parameter(0.02 * torch.randn(positions, width))
-        mixers = (Attention(width) if mixing == "attention" else SpatialGate(width, positions) for _ in range(depth))
+        mixers = (
+            Attention(width) if token_mixer == "attention" else SpatialGate(width, positions) for _ in range(depth)
+        )
         self.blocks = nn.ModuleList(TokenBlock(mix, width, embedding_width, dropout) for mix in mixers)
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:

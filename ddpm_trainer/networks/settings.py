@@ -27,11 +27,11 @@ class NetworkSettings(Section):
     """unet, ddpm-unet: residual blocks per stage, each way."""
     depth: Annotated[NonNegativeInt | None, FIXED, _NETWORK] = None
     """unet, transformer: token blocks."""
-    mixing: Annotated[Literal["attention", "gate"] | None, FIXED, _NETWORK] = None
-    """unet: how tokens see one another. Default: gate on a CPU, else attention."""
-    mixture: Annotated[NonNegativeInt | None, FIXED, _NETWORK] = None
+    token_mixer: Annotated[Literal["attention", "gate"] | None, FIXED, _NETWORK] = None
+    """unet: how tokens see one another. Default: gate for up to 256 of them on a CPU, else attention."""
+    mixture_clusters: Annotated[NonNegativeInt | None, FIXED, _NETWORK] = None
     """unet, transformer: the clusters of a Gaussian mixture whose guess the network corrects; 0 is none.
-    Default for unet: one for every 16 images, from 8 to 1024."""
+    Default for unet: one for every 16 images, from 8 to 1024, for images of up to 128 x 128."""
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0
@@ -62,7 +62,7 @@ def _default_sizes(given: NetworkSettings, side: float, on_cpu: bool, budget: in
     to_tokens = max(1, halvings(10 if on_cpu else 20))  # about 8 x 8 tokens on a CPU, and up to 20 x 20 elsewhere
     if given.network == "transformer":
         width, depth = (128, 4) if on_cpu else (384, 12)
-        return {"widths": [width], "depth": depth, "patch_size": 2**to_tokens, "mixture": 0}
+        return {"widths": [width], "depth": depth, "patch_size": 2**to_tokens, "mixture_clusters": 0}
     if given.network == "ddpm-unet":
         widths = [(32 if on_cpu else 128) * min(2**stage, 2) for stage in range(max(2, halvings(7) + 1))]
         return {"widths": widths, "res_blocks": 1 if on_cpu else 2, "attention_stages": []}
@@ -80,11 +80,20 @@ def _default_sizes(given: NetworkSettings, side: float, on_cpu: bool, budget: in
             "patch_size": patch_size,
             "res_blocks": 2,
             "depth": 6,
-            "mixing": "attention",
-            "mixture": 0,
+            "token_mixer": "attention",
+            "mixture_clusters": 0,
         }
     finest, middle, bottom = _CPU_WIDTHS[budget]
     finest = middle if patch_size > 1 else finest + 8 * (channels > 1)
     widths = [finest, *[middle] * (stages - 2), bottom]
     depth = 3 if budget == 2 else 2
-    return {"widths": widths, "patch_size": patch_size, "res_blocks": 1, "depth": depth, "mixing": "gate", "mixture": 0}
+    tokens = (side / patch_size / 2 ** (len(given.widths or widths) - 1)) ** 2
+    token_mixer = "gate" if tokens <= 256 else "attention"  # a gate has weights for each pair of tokens
+    return {
+        "widths": widths,
+        "patch_size": patch_size,
+        "res_blocks": 1,
+        "depth": depth,
+        "token_mixer": token_mixer,
+        "mixture_clusters": 0,
+    }

@@ -57,7 +57,7 @@ class UNet(nn.Module):
         patch_size: int,
         res_blocks: int,
         depth: int,
-        mixing: str,
+        token_mixer: str,
         dropout: float,
     ) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class UNet(nn.Module):
         self.encoder = nn.ModuleList(stage(index, index > 0 or patch_size > 1) for index in range(len(widths)))
         self.down = nn.ModuleList(nn.Conv2d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(widths))
         bottom = (-(-height // self.multiple), -(-width // self.multiple))
-        self.middle = TokenStack(bottom, widths[-1], embedding_width, depth, mixing, dropout)
+        self.middle = TokenStack(bottom, widths[-1], embedding_width, depth, token_mixer, dropout)
         self.up = nn.ModuleList(nn.Conv2d(coarse, 4 * fine, 1) for fine, coarse in pairwise(widths))
         self.decoder = nn.ModuleList(map(stage, range(len(widths))))
         # Near pure noise the target is mostly the input itself, which a narrow stage cannot carry whole.

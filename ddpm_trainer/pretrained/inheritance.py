@@ -5,7 +5,7 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.networks.settings import NetworkSettings
 from ddpm_trainer.settings import Values, flag
 
-_OPEN = {"dropout", "activation_checkpointing", "condition_dropout", "min_snr", "huber"}
+_OPEN = {"dropout", "activation_checkpointing", "condition_dropout", "min_snr", "huber_delta"}
 _DICTATED = ({*NetworkSettings.model_fields, *ObjectiveSettings.model_fields} - _OPEN) | {"channels"}
 _SUGGESTED = {*SamplingSettings.model_fields, *_OPEN, "image_size", "class_conditional"}
 

@@ -12,7 +12,7 @@ from ddpm_trainer.pretrained.settings import FineTuningSettings
 _ATTENTION = [
     *("to_q", "to_k", "to_v", "to_out.0"),  # diffusers
     *("q_proj", "k_proj", "v_proj", "out_proj"),  # CLIP
-    *("qkv", "query", "key", "value", "project"),  # our own networks
+    *("qkv", "attention.query", "attention.key", "attention.value", "project"),  # our own networks
 ]
 
 

@@ -15,14 +15,14 @@ from ddpm_trainer.training.feeds import MicroBatches
 from ddpm_trainer.training.optimizers import Groups
 from ddpm_trainer.training.updater import Loss, Updater
 
-_SECONDS = 2.0
+_SECONDS = 3.0
 _FEWEST_STEPS = 2
 
 
 def seconds_per_step(
     model: nn.Module, optimizer: Optimizer, groups: Groups, batches: MicroBatches, cluster: Cluster, precision: str
 ) -> float:
-    """The slowest process's median. It leaves out the exchange of gradients, and compiling."""
+    """The slowest process's mean. It leaves out the exchange of gradients, and compiling."""
     frozen = {id(each): each for each in model.parameters() if not each.requires_grad}  # shared with the copy
     try:
         model, optimizer, groups = copy.deepcopy((model, optimizer, groups), frozen)
@@ -43,4 +43,4 @@ def seconds_per_step(
         updater.apply()
         ema.update()
         times.append(time.perf_counter() - began)
-    return max(cluster.gather(statistics.median(times[1:])))
+    return max(cluster.gather(statistics.mean(times[1:])))

@@ -64,8 +64,8 @@ class Cluster:
         """The launcher sets OMP_NUM_THREADS=1 for its own reasons, which would leave a CPU run on one core."""
         if threads is None and under_launcher() and os.environ.get("OMP_NUM_THREADS") == "1":
             threads = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        if threads:
-            torch.set_num_threads(threads)
+        # Always, since the call also stops MKL from choosing its own number, and every launch must round alike.
+        torch.set_num_threads(threads or torch.get_num_threads())
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in rank order, on every process."""

@@ -7,6 +7,7 @@ CPUs run some 50 times slower than fp32.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -42,13 +43,13 @@ def _iterate_on_gram(x: Tensor) -> Tensor:
     A flattened 3x3 convolution is 9 times as long as it is wide, and this takes under half of the work.
     """
     a, b, c = _QUINTIC
-    gram, product = x @ x.mT, None
+    gram, factors = x @ x.mT, []
     for left in reversed(range(_ITERATIONS)):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
+        factors.append(factor)
         gram = factor @ gram @ factor if left else gram
-    return product @ x
+    return reduce(torch.matmul, reversed(factors)) @ x
 
 
 def hidden_matrices(model: nn.Module) -> set[Tensor]:

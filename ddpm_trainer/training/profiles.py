@@ -22,7 +22,7 @@ def log_decays(first: int, last: int, power: float, ceiling: float) -> np.ndarra
     return np.log(np.maximum(decays, 1e-300))
 
 
-def mixture(saves: Sequence[int], decays: np.ndarray, length: float) -> tuple[np.ndarray, float]:
+def fit_factors(saves: Sequence[int], decays: np.ndarray, length: float) -> tuple[np.ndarray, float]:
     """[len(saves), 2] factors on each save's live and averaged weights, and the error that is expected to remain.
 
     The paper fits weightings. This fits their cumulative sums, which is the least squared error if the weights take a
