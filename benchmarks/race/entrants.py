@@ -8,7 +8,7 @@ import sys
 import tarfile
 import time
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,9 @@ class Entrant:
     """For a peer."""
     commit: str | None = None
     """For an earlier version of this trainer."""
+    trained_as: str | None = None
+    """The name of the entrant whose run this one draws from, with the flags in `drawing`."""
+    drawing: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     """A peer's, or our flags."""
 
@@ -47,11 +50,15 @@ class Entrant:
         return f"{self.images}/{self.name.replace(',', '').replace(' ', '-')}/{self.minutes:g}min-seed{self.seed}"
 
     @property
+    def _run_key(self) -> str:
+        return replace(self, name=self.trained_as or self.name).key
+
+    @property
     def moments(self) -> list[float]:
         return [*self.earlier, self.minutes]
 
     def train(self, work: Path, device: str) -> None:
-        folder = work / self.key
+        folder = work / self._run_key
         if (folder / f"{self.minutes:g}.pt").exists():
             return
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,10 +95,10 @@ class Entrant:
 
     def draw(self, moment: float, work: Path, device: str) -> tuple[np.ndarray, dict[str, Any]]:
         """The samples, and what is known of the training behind them."""
-        facts = torch.load(work / self.key / f"{moment:g}.pt")
+        facts = torch.load(work / self._run_key / f"{moment:g}.pt")
         if self.tool == OURS:
-            run, out = work / self.key / facts.pop("run"), work / self.key / "drawn"
-            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": _GROUP, "out": out}
+            run, out = work / self._run_key / facts.pop("run"), work / self.key / "drawn"
+            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": _GROUP, "out": out} | self.drawing
             self._run(["ddpm_trainer", "sample", str(run)], flags, work)
             return np.stack([np.atleast_3d(Image.open(path)) for path in sorted(out.glob("*.png"))]), facts
         peer = PEERS[self.tool](self.images, self.options, device)

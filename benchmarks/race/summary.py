@@ -37,12 +37,16 @@ def tabulate(rows: list[dict]) -> str:
     return "\n".join(lines)
 
 
+def _is_plain(row: dict) -> bool:
+    return row["tool"] != "ddpm-trainer" or row["name"] == row["tool"]
+
+
 def plot(rows: list[dict], path: Path) -> None:
-    """Only rows with the usual samples and cores, since the others cannot be compared with them."""
+    """Only rows with the usual samples and cores, and ours only as it draws by default."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    points = _by_point([row for row in rows if (row["samples"], row["cores"]) == (1000, 2)])
+    points = _by_point([row for row in rows if (row["samples"], row["cores"]) == (1000, 2) and _is_plain(row)])
     sets = list(dict.fromkeys(images for images, _, _ in points))
     if not sets:
         return

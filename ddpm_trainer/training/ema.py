@@ -26,6 +26,14 @@ class Average(EMA):
             use_foreach=True,
             coerce_dtype=True,
         )
+        self._listed = {tree: list(tree.named_parameters()) for tree in (self.model, self.ema_model)}
+
+    def get_params_iter(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+        """Listed once: on a small network, walking the modules at every update takes longer than the update."""
+        return self._listed[model]
+
+    def get_buffers_iter(self, model: nn.Module) -> list[tuple[str, Tensor]]:
+        return []
 
     def get_current_decay(self) -> float:
         """EDM2's power profile (Karras et al., 2023, arXiv 2312.02696, equation 2), under a ceiling.

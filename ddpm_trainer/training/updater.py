@@ -110,7 +110,7 @@ class Updater:
             raise TrainerError("The loss does not depend on any parameter that is being trained.")
         self._scaler.unscale_(self._optimizer)
         norm = nn.utils.get_total_norm([each.grad for each in training if each.grad is not None])
-        if limit:
+        if limit and not (norm.is_cpu and norm + 1e-6 <= limit):  # on another device, asking would be a wait
             nn.utils.clip_grads_with_norm_(training, limit, norm)
         return norm
 
