@@ -15,7 +15,7 @@ from ddpm_trainer.settings import Values
 from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
 
-_LENGTHS, _WEIGHTS = (0.02, 0.1, 0.15), (1.5, 2.0, 3.0)
+_LENGTHS, _WEIGHTS = (0.02, 0.1, 0.15), (1.2, 1.5, 2.0)
 
 
 @dataclass(frozen=True)
