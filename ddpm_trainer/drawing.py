@@ -147,13 +147,19 @@ def _denoiser(model: "DiffusionModel", drawing: Drawing, indices: range) -> Deno
     labels = torch.tensor([drawing.labels[turn % len(drawing.labels)] for turn in turns], device=model.device)
     prompts = [drawing.prompts[turn % len(drawing.prompts)] for turn in turns]
     shown, sampling = torch.zeros_like(labels, dtype=torch.bool), drawing.sampling
-    denoise = model.objective.denoiser(model.conditioned(labels, prompts, shown))
+
+    def of(each: "DiffusionModel", labels: Tensor, prompts: Sequence[str]) -> Denoiser:
+        raw = each.objective.denoiser(each.conditioned(labels, prompts, shown))
+        # A clamped loss leaves it to chance how far an estimate overshoots, and guidance would magnify that.
+        return clipped(raw) if each.settings.get("clamp_loss") else raw
+
+    denoise = of(model, labels, prompts)
     if drawing.guide is not None:
-        worse = drawing.guide.objective.denoiser(drawing.guide.conditioned(labels, prompts, shown))
+        worse = of(drawing.guide, labels, prompts)
         denoise = guided(denoise, worse, drawing.autoguidance, sampling.guidance_interval)
     if sampling.guidance != 1:
-        unlabelled = model.conditioned(torch.full_like(labels, -1), [drawing.negative_prompt] * len(labels), shown)
-        denoise = guided(denoise, model.objective.denoiser(unlabelled), sampling.guidance, sampling.guidance_interval)
+        unlabelled = of(model, torch.full_like(labels, -1), [drawing.negative_prompt] * len(labels))
+        denoise = guided(denoise, unlabelled, sampling.guidance, sampling.guidance_interval)
     return clipped(denoise) if sampling.clip_sample else denoise
 
 

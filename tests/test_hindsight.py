@@ -78,6 +78,16 @@ def test_a_run_that_has_just_begun_takes_its_guide_from_what_there_is(tiny):
     assert (pixels("found/sample-000000.png") == pixels("named/sample-000000.png")).all()
 
 
+def test_guidance_ignores_how_far_a_clamped_model_overshoots(tiny):
+    tiny("--out run --steps 2 --save-every 1")
+    for number, velocity in ((1, 100.0), (2, 20.0)):  # both estimate far below black
+        saved = checkpoint(f"run/model-{number}.pt")
+        saved["ema"]["ema_model.network.head.bias"].fill_(velocity)
+        torch.save(saved, f"run/model-{number}.pt")
+    succeed("sample run --autoguidance 2 --steps 1 --count 1 --out drawn")
+    assert not pixels("drawn/sample-000000.png").any()
+
+
 def test_mistakes(tiny, refused):
     tiny("--out run --steps 2")
     tiny("--out larger --steps 1 --image-size 12")
