@@ -43,6 +43,18 @@ def pictures(tmp_path_factory):
     return write_pictures(tmp_path_factory.mktemp("data") / "pictures", 10)
 
 
+@pytest.fixture(scope="session")
+def features(tmp_path_factory):
+    """The flag for a small DINOv2 with random weights."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 56}
+    folder = tmp_path_factory.mktemp("dinov2")
+    transformers.Dinov2Model(transformers.Dinov2Config(initializer_range=0.2, **sizes)).save_pretrained(folder)
+    return f"--features {folder}"
+
+
 @pytest.fixture
 def tiny(pictures):
     """Runs the tiny recipe on those, in this process."""

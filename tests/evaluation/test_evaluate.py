@@ -4,19 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from ddpm_trainer.evaluation.features import Extractor
 from tests.helpers import assert_identical, checkpoint, rows, succeed
-
-
-@pytest.fixture(scope="module")
-def features(tmp_path_factory):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 56}
-    folder = tmp_path_factory.mktemp("dinov2")
-    transformers.Dinov2Model(transformers.Dinov2Config(initializer_range=0.2, **sizes)).save_pretrained(folder)
-    return f"--features {folder}"
 
 
 def scores(folder):
