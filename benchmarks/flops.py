@@ -16,13 +16,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ddpm_trainer.assembly import assemble
 
-JOBS = {
+BY_LENGTH = {
     "`unet`, 1 minute": {"steps": 600},
     "`unet`, 4 minutes": {"steps": 2000},
     "`unet`, 16 minutes": {"steps": 8000},
-    "`transformer`": {"network": "transformer"},
-    "`ddpm-unet`": {"network": "ddpm-unet"},
 }
+OTHERS = {"`transformer`": {"network": "transformer"}, "`ddpm-unet`": {"network": "ddpm-unet"}}
+JOBS = {"cpu": BY_LENGTH | OTHERS, "cuda": {"`unet`": {}} | OTHERS}
 KINDS = {"products": r"conv|::(add|b|badd)?b?mm$", "attention": "attention|softmax", "norms": "_norm"}
 
 
@@ -77,7 +77,7 @@ if __name__ == "__main__":
     side = 1536 if device == "cpu" else 8192
     matrix = torch.randn(side, side, device=device)
     peak = 2 * side**3 / seconds_for(lambda: matrix @ matrix, device)
-    rows = [[name, *measure(flags, device, peak)] for name, flags in JOBS.items()]
+    rows = [[name, *measure(flags, device, peak)] for name, flags in JOBS[device].items()]
     print(f"Peak: {peak / 1e9:.0f} GFLOP/s")
     header = ["Network", "Parameters", "Images/s", "GFLOP/s", "Of peak", *map(str.title, (*KINDS, "rest", "optimizer"))]
     for cells in (header, ["---"] * len(header), *rows):

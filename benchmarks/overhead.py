@@ -8,6 +8,7 @@ A shared machine's speed drifts by more than these differences, so the two sides
 import argparse
 import copy
 import os
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -28,27 +29,35 @@ def now() -> float:
 
 
 class BareTwin(Hook):
-    """After every few steps, some of a copy of the model: only forward, backward and the optimizer."""
+    """After every few steps, some of a copy of the model: only forward, backward and the optimizer.
 
-    EVERY, TURN = 10, 5
+    The strict kind has no noise to draw and a plain squared error. The other calls the model on one fixed batch.
+    """
+
+    EVERY, TURN = 10, 4
 
     def __init__(self, trainer: Trainer) -> None:
-        self.model, self.optimizer = copy.deepcopy((trainer.model, trainer.optimizer))
+        model, self.optimizer = copy.deepcopy((trainer.model, trainer.optimizer))
         for group in self.optimizer.param_groups:
             group["lr"] = 1e-3
-        shape = (trainer._setup.feed.batch_size, *self.model.shape)
-        self.images = torch.randn(shape, device=self.model.device)
-        self.levels = torch.randn(shape[0], device=self.model.device)
-        self.seconds, self.steps = 0.0, 0
+        batch = trainer._setup.feed.rehearsal()[0][0]
+        noisy, levels = torch.randn_like(batch.images), torch.rand(batch.global_size, device=model.device)
+        self.losses = {
+            "strict": lambda: (model._predict(noisy, levels, None) - batch.images).square().mean(),
+            "with noise and loss": lambda: model(batch)["loss"],
+        }
+        self.seconds: dict[str, list[float]] = {kind: [] for kind in self.losses}
 
     def on_log(self, trainer: Trainer, row: dict) -> None:
-        if trainer.step % self.EVERY == 0:
+        turn, left = divmod(trainer.step, self.EVERY)
+        kind = list(self.losses)[turn % 2]
+        if not left:
             began = now()
             for _ in range(self.TURN):
-                (self.model._predict(self.images, self.levels, None) - self.images.flip(0)).square().mean().backward()
+                self.losses[kind]().backward()
                 self.optimizer.step()
                 self.optimizer.zero_grad()
-            self.seconds, self.steps = self.seconds + now() - began, self.steps + self.TURN
+            self.seconds[kind].append(now() - began)
 
 
 def against_a_bare_loop(work: Path) -> None:
@@ -57,10 +66,11 @@ def against_a_bare_loop(work: Path) -> None:
     trainer._hooks.append(twin := BareTwin(trainer))
     began = now()
     trainer.train()
-    whole, bare = (now() - began - twin.seconds) / trainer.step, twin.seconds / twin.steps
-    steps = trainer._state.record.seconds / trainer.step
-    print(f"ms a step: bare {1e3 * bare:.1f}, ours {1e3 * steps:.1f}, with milestones {1e3 * whole:.1f}")
-    print(f"The whole loop has {bare / whole:.1%} of the bare one's speed")
+    whole = (now() - began - sum(map(sum, twin.seconds.values()))) / trainer.step
+    print(f"ms a step: {1e3 * trainer._state.record.seconds / trainer.step:.1f}, with milestones {1e3 * whole:.1f}")
+    for kind, turns in twin.seconds.items():
+        bare = statistics.mean(turns) / twin.TURN
+        print(f"Bare, {kind}: {1e3 * bare:.1f} ms; the whole loop has {bare / whole:.1%} of its speed")
 
 
 def time_peers_module(side: str, folder: Path, out: Path, steps: int = 8) -> float:

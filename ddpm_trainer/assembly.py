@@ -68,7 +68,7 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""
     keepsake = Path(place) if place.endswith(".pt") else None
     scoring = layers.resolve(MilestoneScoreSettings).stored() | layers.resolve(FeatureSettings).stored()
-    defaults, rate_scale = for_the_loop(model, dataset)
+    defaults, rate_scale = for_the_loop(model, dataset, on_cpu)
     companions = dataset.settings | model.settings | scoring
     request = Request(given, SECTIONS, companions, defaults, keepsake, rate_scale, GUIDE_SHARE)
     groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
@@ -153,7 +153,7 @@ def _fit_mixture(mixture: Mixture, stream: TrainingStream) -> str:
     if images < SMALLEST_CLUSTER * clusters:
         raise TrainerError(
             f"--mixture-clusters {clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there are {images} "
-            f"different ones. Give {images // 16} or fewer."
+            f"different ones. Give {images // SMALLEST_CLUSTER} at the very most."
         )
     began = time.perf_counter()
     mixture.fit(stream.survey, images)

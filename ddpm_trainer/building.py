@@ -52,6 +52,8 @@ def _build_own(values: Values, settings: Values, on_cpu: bool) -> DiffusionModel
     side = math.sqrt(height * width)
     objective = ObjectiveSettings(**select(values, ObjectiveSettings)).completed(side)
     sizes = NetworkSettings(**select(values, NetworkSettings)).completed(side, on_cpu)
+    if sizes.mixture_first and not sizes.mixture_clusters:
+        raise TrainerError("--mixture-first needs a mixture, and --mixture-clusters is 0.")
     shape, classes = (values["channels"], height, width), len(values.get("classes", ()))
     mixture = Mixture(math.prod(shape), sizes.mixture_clusters, classes) if sizes.mixture_clusters else None
     settings = settings | objective.stored() | sizes.stored()

@@ -17,7 +17,7 @@ _MINUTES, _EXAMPLES = (2.5, 9), (100_000, 400_000)
 
 # A barely trained network leaves grain, which these remove. They would cost a well trained one some detail.
 _AGAINST_GRAIN = [
-    {"huber_delta": 0.2, "final_noise": 0.12},
+    {"huber_delta": 0.1, "final_noise": 0.1},
     {"huber_delta": 0.2, "final_noise": 0.1},
     {"huber_delta": 0.3, "final_noise": 0.08},
 ]
@@ -30,35 +30,42 @@ def for_a_new_model(values: Values, dataset: Dataset, on_cpu: bool) -> Values:
     defaults = asked.completed(side, on_cpu, budget, values["channels"]).stored()
     if asked.network == "unet":
         defaults["mixture_clusters"] = default_components(len(dataset.stream.examples.distinct), side)
+        defaults["mixture_first"] = bool((defaults | values)["mixture_clusters"])
         if values.get("objective", "flow") == "flow":
             defaults |= {"clamp_loss": True} | (_AGAINST_GRAIN[budget] if on_cpu else {})
     return defaults
 
 
-def for_the_loop(model: DiffusionModel, dataset: Dataset) -> tuple[Values, float]:
+def for_the_loop(model: DiffusionModel, dataset: Dataset, on_cpu: bool) -> tuple[Values, float]:
     """With the factor on the optimizer's usual rate."""
     settings = model.settings
     if "network" not in settings:
         previews = max(4, len(settings.get("preview_prompts", ())))
         return {"num_samples": previews, "batch_size": 4}, 1.0 if "lora_rank" in settings else 1 / 30
     defaults: Values = {"num_samples": 8 * min(len(model.classes), 10)} if len(model.classes) > 3 else {}
+    defaults["batch_size"] = _batch_size(dataset, on_cpu)
     scale = 6 * 64 / max(64, *settings["widths"])  # wider layers sum more inputs, and need smaller steps
     if "base" in settings:
         return defaults, 1.0 if "lora_rank" in settings else scale / 6
-    return defaults | _length_and_batch(dataset) | {"optimizer": "muon"}, scale
+    return defaults | _length(dataset) | {"optimizer": "muon"}, scale
 
 
-def _length_and_batch(dataset: Dataset) -> Values:
-    length = {} if "data" in dataset.settings else {"steps": _BUNDLED_STEPS}
-    return length | {"batch_size": 64 if len(dataset.stream) >= 1000 else 32}
+def _length(dataset: Dataset) -> Values:
+    return {} if "data" in dataset.settings else {"steps": _BUNDLED_STEPS}
+
+
+def _batch_size(dataset: Dataset, on_cpu: bool) -> int:
+    if len(dataset.stream) < 1000:
+        return 32
+    # With small images a GPU waits for Python to launch its kernels, so more of them come almost free.
+    return 256 if not on_cpu and math.prod(dataset.settings["image_size"]) <= 32**2 else 64
 
 
 def _budget(values: Values, dataset: Dataset) -> int:
     """From the length as it is asked for, and never from a timing, so that a command always builds one network."""
     if "minutes" in values:
         return bisect(_MINUTES, values["minutes"])
-    usual = _length_and_batch(dataset)
-    batch_size = (usual | values)["batch_size"]
+    batch_size = values.get("batch_size") or _batch_size(dataset, on_cpu=True)
     epoch = values.get("epoch_length") or steps_in_epoch(len(dataset.stream), batch_size)
     steps = sum(each.get("steps", 0) + each.get("epochs", 0) * epoch for each in values.get("phases") or [values])
-    return bisect(_EXAMPLES, batch_size * (steps or usual.get("steps") or default_steps(epoch)))
+    return bisect(_EXAMPLES, batch_size * (steps or _length(dataset).get("steps") or default_steps(epoch)))

@@ -151,7 +151,7 @@ def _denoiser(model: "DiffusionModel", drawing: Drawing, indices: range) -> Deno
     def of(each: "DiffusionModel", labels: Tensor, prompts: Sequence[str]) -> Denoiser:
         raw = each.objective.denoiser(each.conditioned(labels, prompts, shown))
         # A clamped loss leaves it to chance how far an estimate overshoots, and guidance would magnify that.
-        return clipped(raw) if each.settings.get("clamp_loss") else raw
+        return clipped(raw) if each.settings.get("clamp_loss") and sampling.clip_sample else raw
 
     denoise = of(model, labels, prompts)
     if drawing.guide is not None:

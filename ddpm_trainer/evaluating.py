@@ -22,7 +22,8 @@ from ddpm_trainer.evaluation.features import BATCH, Extractor
 from ddpm_trainer.evaluation.metrics import compare
 from ddpm_trainer.evaluation.scoring import choose_reference, prompts_for, some_rows
 from ddpm_trainer.files import atomic_write, make_folder
-from ddpm_trainer.loading import EXPORT_NAME, Opened, is_hub_name, open_model
+from ddpm_trainer.hindsight import open_chosen
+from ddpm_trainer.loading import EXPORT_NAME, Opened, is_hub_name
 from ddpm_trainer.pictures import save_png
 from ddpm_trainer.report.page import write_report
 from ddpm_trainer.run_folder import RunFolder
@@ -118,7 +119,7 @@ def _of_model(flags: "EvaluateFlags", drawing: Values, extractor: Extractor, clu
     if flags.image_size:
         raise TrainerError("--image-size is for a folder of images; a model is scored at its own size.")
     weights, guiding = WeightFlags(**select(drawing, WeightFlags)), GuideFlags(**select(drawing, GuideFlags))
-    model, place, checkpoint = opened = open_model(flags.run, weights.weights == "ema")
+    model, place, checkpoint = opened = open_chosen(flags.run, weights)
     reference, name, originals = _real_images(flags, opened, cluster)
     judge = _Judge(flags, extractor, reference)
 

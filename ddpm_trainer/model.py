@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -62,11 +63,20 @@ class DiffusionModel(nn.Module):
         clean = self.encode(batch.images, batch.keys)
         # Each position has its own slice of the levels, which lowers the variance (Kingma et al., arXiv 2107.00630).
         quantile = (batch.positions + uniform(batch.keys, Purpose.LEVEL)) / batch.global_size
+        quantile = self._share_of_mixture + (1 - self._share_of_mixture) * quantile
         level = self.objective.training_levels(quantile.clamp(_EDGE, 1 - _EDGE))
         epsilon = normal(batch.keys, Purpose.NOISE, clean.shape[1:])
         hidden = uniform(batch.keys, Purpose.DROP_CONDITION) < self.settings["condition_dropout"]
         network = self.conditioned(batch.labels, batch.captions, hidden)
         return self.objective.weight(level) * self.objective.errors(network, clean, epsilon, level)
+
+    @cached_property
+    def _share_of_mixture(self) -> float:
+        """Of the objective's training levels, those that are left to the mixture."""
+        if not self.mixture or not self.settings["mixture_first"]:
+            return 0.0
+        levels = self.objective.training_levels(torch.linspace(_EDGE, 1 - _EDGE, 1024, device=self.device))
+        return float((levels < self.mixture.handover).float().mean())
 
     def conditioned(self, labels: Tensor, captions: Sequence[str], hidden: Tensor) -> Network:
         """The network with its condition bound in. A label of -1, like a hidden one, means any class."""
@@ -80,8 +90,13 @@ class DiffusionModel(nn.Module):
         clean, centre = self.mixture(noisy, level, labels)
         (signal, noise), (a, b) = coefficients(level), self.objective.target_mix(level)
         epsilon = (noisy - signal * clean) / noise
+        guess = a * clean + b * epsilon
+        wanted = (level >= self.mixture.handover) | (not self.settings["mixture_first"])
+        if not self.training and not wanted.any():
+            return guess
         # The velocity stands in for the noisy image: it shows what the mixture cannot explain, at a steady scale.
-        return a * clean + b * epsilon + self.network(torch.cat([epsilon - clean, clean, centre], 1), time, labels)
+        correction = self.network(torch.cat([epsilon - clean, clean, centre], 1), time, labels)
+        return torch.addcmul(guess, wanted.reshape(-1, 1, 1, 1).to(guess.dtype), correction)
 
     def encode(self, images: Tensor, keys: Tensor) -> Tensor:
         """From pixels in -1..1 to the space in which noise is added."""

@@ -1,12 +1,12 @@
 """Scoring a model as it is asked for, or searching for its best length of average and weight of autoguidance."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from torch import Tensor, nn
 
-from ddpm_trainer.checkpoints import load_weights, weights_of
 from ddpm_trainer.drawing import Drawing
 from ddpm_trainer.evaluation.scoring import draw_bytes
 from ddpm_trainer.hindsight import apply_ema_length, open_guide, with_guide
@@ -35,7 +35,10 @@ def best(trials: list[Trial]) -> Trial:
 
 @dataclass
 class Trials:
-    """Every trial starts from the same noise, so that their differences are not those of chance."""
+    """Every trial starts from the same noise, so that their differences are not those of chance.
+
+    The model is opened with the `weights` that are asked for.
+    """
 
     opened: Opened
     drawing: Drawing
@@ -49,25 +52,25 @@ class Trials:
 
     def search(self) -> tuple[list[Trial], list[Trial]]:
         """Lengths without guidance, and then weights at the best length. What a flag has fixed is not searched."""
-        asked = self.guiding.autoguidance
+        asked, model = self.guiding.autoguidance, self.opened.model
         weights = [each for each in (_WEIGHTS if asked is None else [asked]) if each != 1]
         guide = open_guide(self.opened, self.guiding.guide) if weights else None  # first, since it may be missing
-        plain = [self._try(length, self.drawing) for length in self._lengths()]
+        plain, kept = [self._try(self.weights.ema_length, self.drawing)], _copy_of_weights(model)
+        for each in _LENGTHS if self.opened.checkpoint and not self.weights.model_fields_set else ():
+            apply_ema_length(self.opened, each)
+            plain.append(self._try(each, self.drawing))
+            kept = _copy_of_weights(model) if best(plain) is plain[-1] else kept
+        model.load_state_dict(kept)
         length = best(plain).choices["ema_length"]
         return plain, [self._try(length, replace(self.drawing, guide=guide, autoguidance=each)) for each in weights]
 
-    def _lengths(self) -> Iterator[float | None]:
-        yield self.weights.ema_length
-        if not self.weights.model_fields_set and self.opened.checkpoint:
-            yield from _LENGTHS
-
     def _try(self, length: float | None, drawing: Drawing) -> Trial:
-        model, place, checkpoint = self.opened
-        if length:
-            apply_ema_length(self.opened, length)
-        elif checkpoint:
-            load_weights(model, weights_of(checkpoint, self.weights.weights == "ema"), place)
-        groups = self.cluster.share_out("drawing", drawing.groups(), partial(draw_bytes, model, drawing))
+        """The model has the weights of that length already."""
+        groups = self.cluster.share_out("drawing", drawing.groups(), partial(draw_bytes, self.opened.model, drawing))
         samples = np.concatenate(groups)
         scores = self.cluster.on_main(lambda: self.score(samples))
         return Trial({"ema_length": length, "autoguidance": drawing.autoguidance}, scores, samples)
+
+
+def _copy_of_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}

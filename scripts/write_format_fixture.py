@@ -13,7 +13,8 @@ from ddpm_trainer.checkpoints import read_checkpoint, write_checkpoint
 from ddpm_trainer.cli.main import main
 from ddpm_trainer.config_files import FORMAT_VERSION, write_config
 
-FLAGS = "--widths 8 --depth 1 --batch-size 4 --steps 8 --save-every 4 --lr 1e-3 --flip --shift 1 --num-samples 1"
+FLAGS = """--widths 8,8 --patch-size 1 --depth 1 --mixture-clusters 1 --batch-size 4 --steps 8 --save-every 4 --lr 1e-3
+--flip --shift 1 --num-samples 1"""
 
 if __name__ == "__main__":
     fixture = Path(__file__).parents[1] / f"tests/fixtures/format-{FORMAT_VERSION}"

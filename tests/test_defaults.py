@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ddpm_trainer import load
+from ddpm_trainer.assembly import assemble
 from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, write_pictures
 
 
@@ -55,6 +56,30 @@ def test_a_fine_tune_and_its_export_keep_the_mixture(train, pictures, flags):
     torch.testing.assert_close(load("exported").sample(2), load("run").sample(2), atol=1e-4, rtol=0)
 
 
+def test_the_network_neither_trains_nor_draws_above_the_noise_of_the_handover(train):
+    trainer = assemble([{"data": train.split()[2], "steps": 1, "batch_size": 256}])
+    model, times = trainer.model, []
+    model.network.register_forward_hook(lambda _, inputs, __: times.append(inputs[1] / 1000))
+    torch.nn.init.ones_(model.network.head.bias)
+    model(trainer._setup.feed.rehearsal()[0][0])
+    handover = (-model.mixture.handover).sigmoid()
+    assert handover - 0.01 < times.pop().max() < handover + 0.003
+    model.eval().sample(1)
+    assert 5 < len(times) < 15 and torch.cat(times).max() <= handover
+    # In a batch of both kinds, each image is treated as it would be alone.
+    noisy, levels = torch.randn(2, 3, 8, 8), model.mixture.handover + torch.tensor([-0.1, 0.1])
+    alone = [model._predict(noisy[[n]], levels[[n]], None) for n in range(2)]
+    torch.testing.assert_close(model._predict(noisy, levels, None), torch.cat(alone))
+
+
+def test_a_fine_tune_can_overrule_the_old_mixture_at_any_noise(train):
+    succeed(f"{train} --out base --steps 1")
+    np.save("dark.npy", np.full((4, 8, 8, 3), 30, np.uint8))
+    succeed("train --data dark.npy --from base --out run --steps 60 --lr 1e-2 --batch-size 16 --num-samples 0")
+    first_guesses = [255 * load(out).sample(8, steps=1).mean() for out in ("base", "run")]
+    assert first_guesses == pytest.approx([128, 30], abs=25)
+
+
 def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
     images = np.random.default_rng(0).integers(0, 50, (160, 8, 8), np.uint8)
     images[:, :, :4] += 200
@@ -66,5 +91,6 @@ def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
 def test_mistakes(train, refused):
     assert "4 images to a cluster" in refused(f"{train} --mixture-clusters 33")
     assert "has no --mixture-clusters" in refused(f"{train} --mixture-clusters 8 --network ddpm-unet")
+    assert "needs a mixture" in refused(f"{train} --mixture-clusters 0 --mixture-first")
     assert "--huber-delta belongs" in refused(f"{train} --huber-delta 1 --objective edm")
     assert "--final-noise belongs" in refused(f"{train} --final-noise 0.1 --objective edm")

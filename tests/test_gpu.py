@@ -87,13 +87,11 @@ def test_a_run_moves_between_devices_and_keeps_its_losses(train, precision, tole
     assert column("moved", "loss") != column("cpu", "loss")
 
 
-def test_a_group_of_one_goes_through_nccl_and_ddp(train):
-    group = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "VERSION"}
-    group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = f"{train} --accumulate 2 --deterministic"
-    assert "NCCL version" in on_gpu(f"{command} --out wrapped", "bf16", **group)
-    on_gpu(f"{command} --out bare", "bf16")
-    assert column("wrapped", "loss") == pytest.approx(column("bare", "loss"), rel=1e-3)
+def test_a_users_module_and_loader_go_through_nccl_in_a_group_of_one():
+    group = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "ACCELERATE_USE_CPU": "false"}
+    assert "MULTI_GPU over nccl" in finish(launch("-m tests.training.scenarios on_a_gpu", environment=group))
+    assert_same_run("whole", "broken")
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,8 @@ def test_guidance_ignores_how_far_a_clamped_model_overshoots(tiny):
         torch.save(saved, f"run/model-{number}.pt")
     succeed("sample run --autoguidance 2 --steps 1 --count 1 --out drawn")
     assert not pixels("drawn/sample-000000.png").any()
+    succeed("sample run --autoguidance 2 --steps 1 --count 1 --no-clip-sample --out drawn")
+    assert pixels("drawn/sample-000000.png").all()
 
 
 def test_mistakes(tiny, refused):

@@ -2,7 +2,7 @@
 
     python -m benchmarks.race [PATTERN] [--device cuda]
 
-It runs the entrants of entrants.toml that have no result yet for the device, and then draws the plot again.
+It runs those of entrants-DEVICE.toml that have no result yet, and then draws the plot again.
 To run one again, as after a change to its options, delete its rows from the results and its folder under --work.
 """
 
@@ -16,12 +16,10 @@ import numpy as np
 import torch
 
 from benchmarks.race.entrants import Entrant, read_entrants
-from benchmarks.race.judges import judge
+from benchmarks.race.judges import FEW, judge
 from benchmarks.race.sets import to_floats
 from ddpm_trainer.cores import usable_cores
 from ddpm_trainer.pictures import save_png, to_grid
-
-FEW = 50  # the peers' stock networks take too long to draw more, so everyone is also scored at this count
 
 
 def score(entrant: Entrant, moment: float, work: Path, device: str) -> dict:
@@ -32,14 +30,13 @@ def score(entrant: Entrant, moment: float, work: Path, device: str) -> dict:
     row |= {"minutes": moment, "finished": moment == entrant.minutes, **facts}
     for name in ("classifier", "dinov2"):
         row[name] = judge(name, pixels, entrant.images, work, device)
-        row[name]["frechet_of_few"] = judge(name, pixels[:FEW], entrant.images, work, device)["frechet"]
     return json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.4g}"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="only entrants whose key matches, such as tiles/")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--work", type=Path, help="for weights and samples. Default: results/race-DEVICE")
     parser.add_argument("--results", type=Path, help="default: results-DEVICE.jsonl beside this file")
     parser.add_argument("--train-only", action="store_true", help="leave the scores to a later call")
@@ -48,11 +45,13 @@ def main() -> None:
     results = flags.results or Path(__file__).with_name(f"results-{flags.device}.jsonl")
     if flags.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the peers' Accelerator would take a GPU that it can see
+    else:
+        torch.set_float32_matmul_precision("high")  # TF32 for the peers, as our trainer turns it on for itself
 
     def rows() -> list[dict]:
         return [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
 
-    for entrant in (each for each in read_entrants() if re.search(flags.pattern, each.key)):
+    for entrant in (each for each in read_entrants(flags.device) if re.search(flags.pattern, each.key)):
         done = [row["minutes"] for row in rows() if row["key"] == entrant.key]
         for moment in (moment for moment in reversed(entrant.moments) if moment not in done):
             torch.set_num_threads(entrant.cores)

@@ -20,7 +20,7 @@ from benchmarks.race.peers import EVALUATIONS, PEERS, Stopwatch
 from benchmarks.race.sets import FASHION, as_folder, to_bytes
 
 OURS = "ddpm-trainer"
-_GROUP = 50
+_GROUP = {"cpu": 50, "cuda": 1000}
 _ROOT = Path(__file__).parents[2]
 
 
@@ -95,10 +95,10 @@ class Entrant:
 
     def draw(self, moment: float, work: Path, device: str) -> tuple[np.ndarray, dict[str, Any]]:
         """The samples, and what is known of the training behind them."""
-        facts = torch.load(work / self._run_key / f"{moment:g}.pt")
+        facts, group = torch.load(work / self._run_key / f"{moment:g}.pt"), _GROUP[device]
         if self.tool == OURS:
             run, out = work / self._run_key / facts.pop("run"), work / self.key / "drawn"
-            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": _GROUP, "out": out} | self.drawing
+            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": group, "out": out} | self.drawing
             self._run(["ddpm_trainer", "sample", str(run)], flags, work)
             return np.stack([np.atleast_3d(Image.open(path)) for path in sorted(out.glob("*.png"))]), facts
         peer = PEERS[self.tool](self.images, self.options, device)
@@ -106,10 +106,10 @@ class Entrant:
         peer.model.eval()
         torch.manual_seed(0)
         with torch.no_grad():
-            groups = [peer.draw(_GROUP, self.sampler) for _ in range(0, self.samples, _GROUP)]
+            groups = [peer.draw(group, self.sampler) for _ in range(0, self.samples, group)]
         return to_bytes(torch.cat(groups)[: self.samples]), facts
 
 
-def read_entrants() -> list[Entrant]:
-    tables = tomllib.loads(Path(__file__).with_name("entrants.toml").read_text())["entrant"]
+def read_entrants(device: str = "cpu") -> list[Entrant]:
+    tables = tomllib.loads(Path(__file__).with_name(f"entrants-{device}.toml").read_text())["entrant"]
     return [Entrant(**table, seed=seed) for table in tables for seed in table.pop("seeds", [0])]

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from benchmarks.race.sets import Split, open_set, to_floats
 from ddpm_trainer.evaluation.features import Extractor
-from ddpm_trainer.evaluation.metrics import compare
+from ddpm_trainer.evaluation.metrics import compare, frechet_distance
 
-REFERENCE_IMAGES = 1000
+FEW = 50  # the peers' stock networks take too long to draw more on a CPU, so everyone is also scored at this count
+_FEWEST_REFERENCES = 1000
 _CLASSIFIER_STEPS = 1400
 
 
@@ -34,21 +35,24 @@ def train_classifier(split: Split) -> nn.Sequential:
 
 
 @cache
-def _judge(name: str, images: str, work: Path, device: str) -> tuple[Callable[[np.ndarray], Tensor], Tensor]:
-    """From pixels to features, and the features of the held-out images."""
+def _judge(
+    name: str, images: str, count: int, work: Path, device: str
+) -> tuple[Callable[[np.ndarray], Tensor], Tensor]:
+    """From pixels to features, and the features of `count` held-out images."""
     training, held_out = open_set(images)
     if name == "dinov2":
         # 112 pixels are still over three times the images' own, at a quarter of the cost of the usual 224.
         extractor = Extractor("dinov2", torch.device(device), side=112)
-        reference = extractor.of_stored(held_out.pixels, np.arange(REFERENCE_IMAGES), work)
+        reference = extractor.of_stored(held_out.pixels, np.arange(count), work)
         return lambda pixels: extractor.of(np.array_split(pixels, -(-len(pixels) // 32)), len(pixels)), reference
     path = work / f"classifier-{images}.pt"
     if not path.exists():
         torch.save(train_classifier(training), path)
     body = torch.load(path, weights_only=False)[:-1]
-    return lambda pixels: body(to_floats(pixels)), body(to_floats(held_out.pixels[:REFERENCE_IMAGES]))
+    return lambda pixels: body(to_floats(pixels)), body(to_floats(held_out.pixels[:count]))
 
 
 def judge(name: str, pixels: np.ndarray, images: str, work: Path, device: str = "cpu") -> dict[str, float | None]:
-    features, reference = _judge(name, images, work, device)
-    return compare(features(pixels), reference)
+    extract, reference = _judge(name, images, max(len(pixels), _FEWEST_REFERENCES), work, device)
+    features = extract(pixels)
+    return compare(features, reference) | {"frechet_of_few": frechet_distance(features[:FEW], reference)}

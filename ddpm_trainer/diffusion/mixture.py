@@ -20,6 +20,7 @@ SMALLEST_CLUSTER = 4
 _MOST_VALUES, _MOST_IMAGES = 2**23, 2**15  # to find the basis in, and to find the centres in
 _CLUSTERED_COMPONENTS, _ITERATIONS, _BLOCK = 64, 6, 512
 _NEVER, _LEAST_VARIANCE = -1e4, 1e-5  # a finite log of 0; twice the variance of rounding to 8 bits
+_FAINT, _LATEST_HANDOVER = 0.4, -0.5  # a ratio of signal to noise, in variance; a level
 
 Reader = Callable[[range], tuple[Tensor, Tensor]]
 """Places in a fair order -> those images in -1..1, and their class numbers."""
@@ -42,6 +43,11 @@ class Mixture(nn.Module):
         self.mean, self.basis, self.centres = fixed(values), fixed(values, rank), fixed(components, rank)
         self.variances, self.rest_variance = fixed(rank), fixed(1)
         self.log_weights = fixed(classes + 1, components)  # the last row is for any class
+
+    @property
+    def handover(self) -> Tensor:
+        """The level below which noise drowns every difference within a cluster, so that its shape hardly matters."""
+        return ((_FAINT / self.variances.max()).log() / 2).clamp(max=_LATEST_HANDOVER)
 
     def forward(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         """The expected clean image, and the expected centre as an image."""

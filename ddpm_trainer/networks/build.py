@@ -14,7 +14,8 @@ def build_network(settings: NetworkSettings, shape: tuple[int, int, int], classe
 
     With a mixture, the input is three views of the image, joined along the channels.
     """
-    sizes = settings.model_dump(exclude_none=True, exclude={"network", "mixture_clusters", "activation_checkpointing"})
+    others = {"network", "mixture_clusters", "mixture_first", "activation_checkpointing"}
+    sizes = settings.model_dump(exclude_none=True, exclude=others)
     network = _NETWORKS[settings.network](shape, classes, 3 if settings.mixture_clusters else 1, **sizes)
     for module in network.modules():
         if isinstance(module, Block):

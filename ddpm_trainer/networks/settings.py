@@ -32,6 +32,8 @@ class NetworkSettings(Section):
     mixture_clusters: Annotated[NonNegativeInt | None, FIXED, _NETWORK] = None
     """unet, transformer: the clusters of a Gaussian mixture whose guess the network corrects; 0 is none.
     Default for unet: one for every 16 images, from 8 to 1024, for images of up to 128 x 128."""
+    mixture_first: Annotated[bool, FIXED] = False
+    """Leave the highest noise to the mixture alone, and train the network on the rest. Default: on for a new unet."""
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0

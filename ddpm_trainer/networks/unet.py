@@ -20,22 +20,22 @@ _NORMALISED_FROM = 48  # in a narrower stage, a norm takes more time than it gai
 
 
 class ResidualBlock(Block):
-    """A gated 3x3 convolution (Shazeer, 2020, arXiv 2002.05202).
+    """A 3x3 convolution, gated by each position's own channels (after Shazeer, 2020, arXiv 2002.05202).
 
-    Gate and value are two layers, since the halves of one are strided in channels-last memory, which is slower.
+    The gate has a ceiling: without a norm, each block would square what the last one gave, and a run can blow up.
     """
 
     def __init__(self, width: int, embedding_width: int, dropout: float) -> None:
         super().__init__()
         self.normalise = width >= _NORMALISED_FROM
         self.modulation = zeroed(nn.Linear(embedding_width, 2 * width))
-        self.gate, self.value = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.gate, self.value = nn.Conv2d(width, width, 1), nn.Conv2d(width, width, 3, padding=1)
         self.dropout = nn.Dropout(dropout)
         self.contract = zeroed(nn.Conv2d(width, width, 1))
 
     def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
         shown = modulated_norm(x.movedim(1, 3), self.modulation(embedding), self.normalise).movedim(3, 1)
-        return x + self.contract(self.dropout(F.relu(self.gate(shown)) * self.value(shown)))
+        return x + self.contract(self.dropout(F.relu6(self.gate(shown)) * self.value(shown)))
 
 
 class Stage(nn.ModuleList):

@@ -6,7 +6,8 @@ from ddpm_trainer.networks.settings import NetworkSettings
 from ddpm_trainer.settings import Values, flag
 
 _OPEN = {"dropout", "activation_checkpointing", "condition_dropout", "min_snr", "huber_delta"}
-_DICTATED = ({*NetworkSettings.model_fields, *ObjectiveSettings.model_fields} - _OPEN) | {"channels"}
+_DROPPED = {"mixture_first"}  # the mixture is of the old images, so the network must be free to overrule it
+_DICTATED = {*NetworkSettings.model_fields, *ObjectiveSettings.model_fields, "channels"} - _OPEN - _DROPPED
 _SUGGESTED = {*SamplingSettings.model_fields, *_OPEN, "image_size", "class_conditional"}
 
 

@@ -189,8 +189,8 @@ def _update_settings(parts: Parts, layers: Layers, request: Request) -> UpdateSe
 
 def _feed(data: Any, layers: Layers, asked: PlanSettings, cluster: Cluster, accumulate: int) -> Feed:
     if isinstance(data, Stream):
-        batch_size = asked.batch_size or (32 if cluster.device.type == "cpu" else 64)
-        return StreamFeed(data, cluster, batch_size, accumulate, asked.seed)
+        assert asked.batch_size, "a stream comes with a default"
+        return StreamFeed(data, cluster, asked.batch_size, accumulate, asked.seed)
     feed = feed_for(data, cluster, accumulate, asked.seed)
     if "batch_size" in layers.given and feed.batch_size not in (None, asked.batch_size):
         raise TrainerError(

@@ -18,7 +18,7 @@ def colours(tmp_path_factory):
     for name, colour in COLOURS.items():
         (folder / "data" / name).mkdir(parents=True)
         Image.new("RGB", (8, 8), colour).save(folder / "data" / name / "0.png")
-    flags = "--recipe tiny --class-conditional --condition-dropout 0.3 --steps 300 --optimizer muon --num-samples 6"
+    flags = "--recipe tiny --class-conditional --condition-dropout 0.3 --steps 500 --optimizer muon --num-samples 6"
     succeed(f"train {flags} --data {folder / 'data'} --out {folder / 'run'}")
     return folder / "run"
 
@@ -51,7 +51,7 @@ def test_the_class_that_is_asked_for_is_drawn_and_grids_have_a_row_each(colours)
         succeed(f"sample {colours} --out {name} --class {name} --count 4 --guidance 1.5 --guidance-interval 0.5,1")
         assert np.abs(drawn(name) - colour).mean() < 15
     succeed(f"sample {colours} --out both --count 6 --grid --gif --steps 5")
-    for grid in (pixels("both/grid.png"), pixels(colours / "sample-3.png")):
+    for grid in (pixels("both/grid.png"), pixels(colours / "sample-5.png")):
         assert np.abs(grid[5::10, 5::10] - np.array(list(COLOURS.values()))[:, None]).mean() < 15
     with Image.open("both/denoising.gif") as gif:
         assert gif.n_frames == 5

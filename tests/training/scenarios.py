@@ -66,6 +66,14 @@ def endless_with_workers():
     Trainer(Regression(), loader(num_workers=1), out="run", steps=10**6).train()
 
 
+def on_a_gpu():
+    options = {"steps": 12, "accumulate": 2, "mixed_precision": "fp16", "deterministic": True}
+    for out, stop in (("whole", 12), ("broken", 5), ("broken", 12)):
+        trainer = Trainer(Regression(), loader(pin_memory=True), out=out, stop_at_step=stop, **options)
+        trainer.train()
+    print(trainer.accelerator.distributed_type.value, "over", torch.distributed.get_backend())
+
+
 notes = {}
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
