@@ -45,8 +45,9 @@ def main() -> None:
     results = flags.results or Path(__file__).with_name(f"results-{flags.device}.jsonl")
     if flags.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the peers' Accelerator would take a GPU that it can see
-    else:
-        torch.set_float32_matmul_precision("high")  # TF32 for the peers, as our trainer turns it on for itself
+    else:  # for the peers, what our trainer turns on for itself
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
 
     def rows() -> list[dict]:
         return [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []

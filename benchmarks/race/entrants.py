@@ -98,13 +98,13 @@ class Entrant:
         facts, group = torch.load(work / self._run_key / f"{moment:g}.pt"), _GROUP[device]
         if self.tool == OURS:
             run, out = work / self._run_key / facts.pop("run"), work / self.key / "drawn"
-            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": group, "out": out} | self.drawing
-            self._run(["ddpm_trainer", "sample", str(run)], flags, work)
+            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": group, "out": out}
+            self._run(["ddpm_trainer", "sample", str(run)], flags | {"seed": self.seed} | self.drawing, work)
             return np.stack([np.atleast_3d(Image.open(path)) for path in sorted(out.glob("*.png"))]), facts
         peer = PEERS[self.tool](self.images, self.options, device)
         peer.model.load_state_dict(facts.pop("weights"))
         peer.model.eval()
-        torch.manual_seed(0)
+        torch.manual_seed(self.seed)
         with torch.no_grad():
             groups = [peer.draw(group, self.sampler) for _ in range(0, self.samples, group)]
         return to_bytes(torch.cat(groups)[: self.samples]), facts

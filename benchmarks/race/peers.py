@@ -134,7 +134,7 @@ class Diffusers(Peer):
 
 
 class DenoisingDiffusionPytorch(Peer):
-    """Its own Trainer on a folder of files. The defaults are those of its README, without AMP, which needs a GPU."""
+    """Its own Trainer on a folder of files. The defaults are those of its README, with AMP only on a GPU."""
 
     defaults = {  # noqa: RUF012
         "widths": [64, 128, 256, 512],
@@ -173,6 +173,7 @@ class DenoisingDiffusionPytorch(Peer):
             train_num_steps=10**9,
             save_and_sample_every=10**9,
             augment_horizontal_flip=False,  # the held-out shoes all point one way
+            amp=self.device == "cuda",
             calculate_fid=False,
             results_folder=str(work / "unused"),
         )
