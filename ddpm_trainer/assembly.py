@@ -63,6 +63,8 @@ def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
     cluster.say(_describe(model))
     if is_new and model.mixture:
         cluster.say(_fit_mixture(model.mixture, dataset.stream))
+    if base and not start.checkpoint and model.settings.get("mixture_first"):
+        cluster.warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
 
     # A base run's checkpoint may be pruned or overwritten, and a fine-tune is nothing without it.
     place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""

@@ -55,10 +55,11 @@ def _length(dataset: Dataset) -> Values:
 
 
 def _batch_size(dataset: Dataset, on_cpu: bool) -> int:
-    if len(dataset.stream) < 1000:
-        return 32
+    examples, pixels = len(dataset.stream), math.prod(dataset.settings["image_size"])
     # With small images a GPU waits for Python to launch its kernels, so more of them come almost free.
-    return 256 if not on_cpu and math.prod(dataset.settings["image_size"]) <= 32**2 else 64
+    if not on_cpu and pixels <= 32**2 and examples >= 5000:
+        return 256
+    return 64 if examples >= 1000 else 32
 
 
 def _budget(values: Values, dataset: Dataset) -> int:

@@ -75,6 +75,7 @@ def evaluate(flags: "EvaluateFlags", features: str, drawing: Values) -> Values |
     originals = outcome.originals
     copies = check_copies(outcome.samples, originals.store.pixels, originals.rows[originals.distinct], flips=True)
     result = outcome.scores | {"copies": copies.share, "samples": len(outcome.samples)} | outcome.description
+    result["device"] = cluster.device.type
 
     if min(result["samples"], result["reference_images"]) < _FEWEST_TO_TRUST:
         cluster.warn(f"With under {_FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")

@@ -46,7 +46,7 @@ def write_samples(flags: "SampleFlags", sampling: Values, weights: WeightFlags, 
     groups = cluster.share_out("drawing", drawing.groups(), draw_and_save)
     if cluster.is_main and wants_grids:
         _write_grids(groups, drawing, flags, out)
-    cluster.say(f"Wrote {drawing.count} image(s) to {out}")
+    cluster.say(f"Wrote {drawing.count} image(s) to {out}, drawn on {cluster.device.type}")
     if (out / f"sample-{drawing.count:06}.png").exists():
         cluster.warn(f"{out} also holds higher-numbered images from before.")
 

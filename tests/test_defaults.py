@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 from ddpm_trainer import load
 from ddpm_trainer.assembly import assemble
+from ddpm_trainer.defaults import _batch_size
 from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, write_pictures
 
 
@@ -62,7 +64,7 @@ def test_the_network_neither_trains_nor_draws_above_the_noise_of_the_handover(tr
     model.network.register_forward_hook(lambda _, inputs, __: times.append(inputs[1] / 1000))
     torch.nn.init.ones_(model.network.head.bias)
     model(trainer._setup.feed.rehearsal()[0][0])
-    handover = (-model.mixture.handover).sigmoid()
+    handover = float((-model.mixture.handover).sigmoid())
     assert handover - 0.01 < times.pop().max() < handover + 0.003
     model.eval().sample(1)
     assert 5 < len(times) < 15 and torch.cat(times).max() <= handover
@@ -78,6 +80,30 @@ def test_a_fine_tune_can_overrule_the_old_mixture_at_any_noise(train):
     succeed("train --data dark.npy --from base --out run --steps 60 --lr 1e-2 --batch-size 16 --num-samples 0")
     first_guesses = [255 * load(out).sample(8, steps=1).mean() for out in ("base", "run")]
     assert first_guesses == pytest.approx([128, 30], abs=25)
+
+
+def test_a_fine_tune_that_keeps_the_handover_begins_as_its_base_and_is_warned(train, capsys):
+    succeed(f"{train} --out base --steps 20")
+    for out, flags in (("kept", "--mixture-first"), ("dropped", "")):
+        succeed(f"{train} --from base --out {out} --steps 1 --lr 1e-12 {flags}")
+        assert ("--no-mixture-first" in capsys.readouterr().err) == (out == "kept")
+    base, kept, dropped = (load(out).sample(2) for out in ("base", "kept", "dropped"))
+    assert (kept - base).abs().max() < 1e-4 < (dropped - base).abs().max()
+
+
+@pytest.mark.parametrize("change", ["--network ddpm-unet", "--network transformer", "--mixture-clusters 0"])
+def test_a_stored_config_gives_up_its_mixture(train, change):
+    succeed(f"{train} --out first --steps 1")
+    succeed(f"train --config first/config.toml --out second {change}")
+    assert load("first").settings["mixture_first"] and load("second").mixture is None
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "expected"), [(999, 8, [32, 32]), (1000, 8, [64, 64]), (5000, 8, [64, 256]), (5000, 33, [64, 64])]
+)
+def test_only_many_small_images_get_a_larger_batch_on_a_gpu(count, side, expected):
+    dataset = SimpleNamespace(stream=range(count), settings={"image_size": [side, side]})
+    assert [_batch_size(dataset, on_cpu) for on_cpu in (True, False)] == expected
 
 
 def test_the_mixture_sees_flips_and_counts_copies_once(capsys):

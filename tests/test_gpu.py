@@ -1,6 +1,7 @@
 """The rest of the suite keeps to the CPU, so each command here has its own process. The CPU is the reference."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def start(command, precision="no", **environment):
 
 def on_gpu(command, precision="no", **environment):
     output = finish(start(command, precision, **environment))
-    assert "failed" not in output and ("on cuda" in output or not command.startswith("train")), output
+    assert "failed" not in output and re.search("(on|device) +cuda", output), output
     return output
 
 

@@ -20,7 +20,7 @@ SMALLEST_CLUSTER = 4
 _MOST_VALUES, _MOST_IMAGES = 2**23, 2**15  # to find the basis in, and to find the centres in
 _CLUSTERED_COMPONENTS, _ITERATIONS, _BLOCK = 64, 6, 512
 _NEVER, _LEAST_VARIANCE = -1e4, 1e-5  # a finite log of 0; twice the variance of rounding to 8 bits
-_FAINT, _LATEST_HANDOVER = 0.4, -0.5  # a ratio of signal to noise, in variance; a level
+_FAINT, _LATEST_HANDOVER = 0.4, -0.5  # the second is a level: a noise of 0.62
 
 Reader = Callable[[range], tuple[Tensor, Tensor]]
 """Places in a fair order -> those images in -1..1, and their class numbers."""
@@ -43,11 +43,7 @@ class Mixture(nn.Module):
         self.mean, self.basis, self.centres = fixed(values), fixed(values, rank), fixed(components, rank)
         self.variances, self.rest_variance = fixed(rank), fixed(1)
         self.log_weights = fixed(classes + 1, components)  # the last row is for any class
-
-    @property
-    def handover(self) -> Tensor:
-        """The level below which noise drowns every difference within a cluster, so that its shape hardly matters."""
-        return ((_FAINT / self.variances.max()).log() / 2).clamp(max=_LATEST_HANDOVER)
+        self.handover = fixed(1)  # the level below which noise drowns the differences within a cluster
 
     def forward(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         """The expected clean image, and the expected centre as an image."""
@@ -97,6 +93,8 @@ class Mixture(nn.Module):
         offsets = points - centres[members]
         variances, rotation = torch.linalg.eigh((offsets.T @ offsets / count).double())  # one covariance for all
         self.variances.copy_(variances.clamp(min=_LEAST_VARIANCE))
+        # There (signal / noise)^2 times the greatest variance is faint, so a cluster's true shape hardly matters.
+        self.handover.copy_(((_FAINT / self.variances.max()).log() / 2).clamp(max=_LATEST_HANDOVER))
         self.basis.copy_(basis @ rotation.float())
         self.centres.copy_(centres @ rotation.float())
 

@@ -7,6 +7,7 @@ from ddpm_trainer.settings import FIXED, Follows, Section, flag, split_commas
 
 _NETWORK = Follows("network")
 _CPU_WIDTHS = ((8, 32, 64), (16, 48, 96), (16, 64, 128))  # of the unet, for each budget
+_NO_MIXTURE = {"mixture_clusters": 0, "mixture_first": False}
 
 Widths = Annotated[
     tuple[Annotated[int, Field(gt=0, multiple_of=8)], ...], Field(min_length=1), BeforeValidator(split_commas)
@@ -32,8 +33,9 @@ class NetworkSettings(Section):
     mixture_clusters: Annotated[NonNegativeInt | None, FIXED, _NETWORK] = None
     """unet, transformer: the clusters of a Gaussian mixture whose guess the network corrects; 0 is none.
     Default for unet: one for every 16 images, from 8 to 1024, for images of up to 128 x 128."""
-    mixture_first: Annotated[bool, FIXED] = False
-    """Leave the highest noise to the mixture alone, and train the network on the rest. Default: on for a new unet."""
+    mixture_first: Annotated[bool | None, FIXED, _NETWORK, Follows("mixture_clusters")] = None
+    """unet, transformer: leave the highest noise to the mixture alone, and train the network on the rest.
+    Default: on for a unet with a mixture, but not with --from."""
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0
@@ -64,7 +66,7 @@ def _default_sizes(given: NetworkSettings, side: float, on_cpu: bool, budget: in
     to_tokens = max(1, halvings(10 if on_cpu else 20))  # about 8 x 8 tokens on a CPU, and up to 20 x 20 elsewhere
     if given.network == "transformer":
         width, depth = (128, 4) if on_cpu else (384, 12)
-        return {"widths": [width], "depth": depth, "patch_size": 2**to_tokens, "mixture_clusters": 0}
+        return {"widths": [width], "depth": depth, "patch_size": 2**to_tokens, **_NO_MIXTURE}
     if given.network == "ddpm-unet":
         widths = [(32 if on_cpu else 128) * min(2**stage, 2) for stage in range(max(2, halvings(7) + 1))]
         return {"widths": widths, "res_blocks": 1 if on_cpu else 2, "attention_stages": []}
@@ -83,7 +85,7 @@ def _default_sizes(given: NetworkSettings, side: float, on_cpu: bool, budget: in
             "res_blocks": 2,
             "depth": 6,
             "token_mixer": "attention",
-            "mixture_clusters": 0,
+            **_NO_MIXTURE,
         }
     finest, middle, bottom = _CPU_WIDTHS[budget]
     finest = middle if patch_size > 1 else finest + 8 * (channels > 1)
@@ -97,5 +99,5 @@ def _default_sizes(given: NetworkSettings, side: float, on_cpu: bool, budget: in
         "res_blocks": 1,
         "depth": depth,
         "token_mixer": token_mixer,
-        "mixture_clusters": 0,
+        **_NO_MIXTURE,
     }

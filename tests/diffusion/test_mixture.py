@@ -45,6 +45,13 @@ def test_fitting_finds_the_shares_the_spread_and_each_classes_mean(blobs):
     torch.testing.assert_close(from_pure_noise, torch.cat([centres, images.mean(0)[None]]), atol=0.05, rtol=0)
 
 
+def test_at_the_handover_the_widest_spread_in_a_cluster_is_faint():
+    torch.manual_seed(0)
+    images = 0.01 * torch.randn(4000, 1, 4, 4)
+    images[:, 0, 0, 0] = 3 * torch.randn(4000)
+    assert float(fitted(images, 1).handover.exp()) ** 2 * 3**2 == pytest.approx(0.4, rel=0.05)
+
+
 def test_no_centre_stands_for_an_outlier_alone(blobs):
     images = blobs[0][:100].clone()
     images[:3] *= 5

@@ -197,6 +197,7 @@ def test_what_cannot_be_fine_tuned_is_refused_by_name(tune, stable, refused, pic
     assert "both --class-data and --class-prompt" in refused(f"{tune} --class-prompt dog")
     assert "multiple of 4" in refused(f"{tune} --image-size 18")
     assert "decides --prediction (v)" in refused(f"{tune} --prediction noise")
+    assert "decides --mixture-first" in refused(f"{tune} --mixture-first")
     assert "to_out.0" in refused(f"{tune} --lora-rank 2 --lora-targets nothing")
     assert "Give --prompt" in refused(f"sample {stable} --out drawn")
     Path("xl").mkdir()
