@@ -9,6 +9,7 @@ To run one again, as after a change to its options, delete its rows from the res
 import argparse
 import json
 import os
+import platform
 import re
 from pathlib import Path
 
@@ -22,12 +23,20 @@ from ddpm_trainer.cores import usable_cores
 from ddpm_trainer.pictures import save_png, to_grid
 
 
+def machine(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    described = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", described.read_text()) if described.exists() else []
+    return names[0] if names else platform.machine()
+
+
 def score(entrant: Entrant, moment: float, work: Path, device: str) -> dict:
     pixels, facts = entrant.draw(moment, work, device)
     np.save(work / entrant.key / f"{moment:g}.npy", pixels)
     save_png(to_grid(to_floats(pixels[:FEW]), 10), work / entrant.key / f"{moment:g}.png")
     row = {key: getattr(entrant, key) for key in ("key", "name", "tool", "images", "seed", "cores", "samples")}
-    row |= {"minutes": moment, "finished": moment == entrant.minutes, **facts}
+    row |= {"minutes": moment, "finished": moment == entrant.minutes, "machine": machine(device), **facts}
     for name in ("classifier", "dinov2"):
         row[name] = judge(name, pixels, entrant.images, work, device)
     return json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.4g}"))
@@ -55,6 +64,8 @@ def main() -> None:
     for entrant in (each for each in read_entrants(flags.device) if re.search(flags.pattern, each.key)):
         done = [row["minutes"] for row in rows() if row["key"] == entrant.key]
         for moment in (moment for moment in reversed(entrant.moments) if moment not in done):
+            if others := {row["machine"] for row in rows()} - {machine(flags.device)}:
+                parser.error(f"The times in {results} are from another machine, {others.pop()}. Give a new --results.")
             torch.set_num_threads(entrant.cores)
             entrant.train(flags.work, flags.device)
             torch.set_num_threads(usable_cores())

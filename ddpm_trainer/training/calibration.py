@@ -19,8 +19,19 @@ _SECONDS = 3.0
 _FEWEST_STEPS = 2
 
 
+def seconds_to_spend(minutes: float | None) -> float:
+    """A second for each minute of the run, within bounds, so that a brief stall cannot halve a long run."""
+    return _SECONDS * min(max((minutes or 0) / 3, 1), 10)
+
+
 def seconds_per_step(
-    model: nn.Module, optimizer: Optimizer, groups: Groups, batches: MicroBatches, cluster: Cluster, precision: str
+    model: nn.Module,
+    optimizer: Optimizer,
+    groups: Groups,
+    batches: MicroBatches,
+    cluster: Cluster,
+    precision: str,
+    seconds: float,
 ) -> float:
     """The slowest process's mean. It leaves out the exchange of gradients, and compiling."""
     frozen = {id(each): each for each in model.parameters() if not each.requires_grad}  # shared with the copy
@@ -36,7 +47,7 @@ def seconds_per_step(
     updater = Updater(Loss(model.train(), cluster, precision, compiled=False), optimizer, groups, unscaled)
     ema = Average(model, ceiling=0.99, power=1)
     times: list[float] = []
-    while all(cluster.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < _SECONDS)):  # a model may communicate
+    while all(cluster.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < seconds)):  # a model may communicate
         began = time.perf_counter()
         updater.accumulate(0, len(times), batches, cluster)
         float(updater.clip(groups, 1.0))  # waits for the device, as a real step does

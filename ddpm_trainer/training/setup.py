@@ -93,10 +93,11 @@ class Setup:
         def seconds_per_step() -> float:
             if start.checkpoint and start.checkpoint["run"]["seconds"]:
                 return start.checkpoint["run"]["seconds"] / start.checkpoint["step"]
-            cluster.say("Timing a few steps on a copy of the model")
+            seconds = calibration.seconds_to_spend(asked.minutes)
+            cluster.say(f"Timing steps for {seconds:.0f} s on a copy of the model")
             with explaining_memory_errors(self.launch.accumulate):
                 return calibration.seconds_per_step(
-                    parts.model, self.optimizer, self.groups, self.feed.rehearsal(), cluster, self.precision
+                    parts.model, self.optimizer, self.groups, self.feed.rehearsal(), cluster, self.precision, seconds
                 )
 
         self.plan: Plan
