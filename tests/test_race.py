@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from benchmarks.race import peers
+from benchmarks.race.__main__ import main
 from benchmarks.race.entrants import Entrant, read_entrants
 from benchmarks.race.sets import Split
 from benchmarks.race.summary import plot, tabulate
@@ -33,3 +34,12 @@ def test_a_peer_trains_and_gets_twenty_evaluations(sampler, tmp_path, monkeypatc
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(type(module).__name__)):
         pixels, facts = entrant.draw(1e-6, tmp_path, "cpu")
     assert pixels.shape == (3, 6, 6, 1) and facts["steps"] == 2 and calls.count("UNet2DModel") == 20
+
+
+def test_times_from_two_machines_are_not_mixed(tmp_path, monkeypatch, capsys):
+    (results := tmp_path / "results.jsonl").write_text(stored := json.dumps(ROWS[0] | {"machine": "an abacus"}))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("sys.argv", ["race", "tiles/", "--results", str(results), "--work", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        main()
+    assert "another machine, an abacus" in capsys.readouterr().err and results.read_text() == stored
