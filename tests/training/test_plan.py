@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn, optim
 
+from ddpm_trainer.training.calibration import seconds_to_spend
 from ddpm_trainer.training.plan import Phase, Plan, rate_factor, shares, steps_in
 from ddpm_trainer.training.settings import ScheduleName
 from tests.helpers import checkpoint, column, names, rows, succeed, write_pictures
@@ -82,6 +83,10 @@ def test_minutes_are_calibrated_once_and_leave_no_trace(tiny, monkeypatch):
     tiny("--out timed --minutes 0.01")
     tiny(f"--out counted --steps {total}")
     assert rows("timed") == rows("counted")
+
+
+def test_a_longer_run_is_timed_for_longer():
+    assert [seconds_to_spend(minutes) for minutes in (None, 1, 16, 600)] == pytest.approx([3, 3, 16, 30])
 
 
 def test_an_inherited_warm_up_shrinks_to_fit_and_then_stays(tiny, tmp_path):
