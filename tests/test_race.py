@@ -15,7 +15,7 @@ ROWS = [json.loads(line) for line in (ROOT / "benchmarks/race/results-cpu.jsonl"
 
 
 def test_the_docs_show_the_stored_results(tmp_path):
-    assert {(row["key"], row["minutes"]) for row in ROWS} <= {
+    assert {(row["key"], row["minutes"]) for row in ROWS} == {
         (entrant.key, moment) for entrant in read_entrants() for moment in entrant.moments
     }
     assert tabulate(ROWS) in (ROOT / "docs/speed.md").read_text()

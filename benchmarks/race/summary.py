@@ -60,11 +60,10 @@ def plot(rows: list[dict], path: Path) -> None:
                 colour = _COLOURS[line[0][0]["tool"]]
                 axes.loglog(list(map(mean, minutes)), list(map(mean, scores)), "o-", color=colour, label=name)
                 for seeds, *each in zip(line, minutes, scores, strict=True):
-                    if seeds[0]["finished"]:
-                        axes.plot(*each, ".", color=colour, markersize=3)
-                    else:  # its rate had not yet decayed
-                        axes.plot(*each, "o", color=colour, markerfacecolor="white")
-            axes.set(title=f"{_SETS[images]}, {title} features", xlabel="minutes of training", xlim=(0.8, 40))
+                    if not seeds[0]["finished"]:  # its rate had not yet decayed
+                        axes.plot(*map(mean, each), "o", color=colour, markerfacecolor="white")
+                    axes.plot(*each, ".", color=colour, markersize=3)
+            axes.set(title=f"{_SETS[images]}, {title} features", xlabel="minutes of training", xlim=(0.7, 40))
             axes.set_ylabel("Frechet distance")
             axes.set_xticks([1, 2, 4, 8, 16, 30])
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
