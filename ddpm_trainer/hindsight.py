@@ -87,8 +87,8 @@ def _own_guide(opened: Opened, asked: int | None) -> Path:
     *earlier, last = _history(opened, "Autoguidance without a path for --guide")
     if candidates := [save for save in earlier if asked in (None, save.milestone)]:
         return min(candidates, key=lambda save: abs(save.updates - GUIDE_SHARE * last.updates)).path
-    wanted = "no earlier milestone" if asked is None else f"no milestone {asked} from before it"
-    raise TrainerError(f"Autoguidance needs a guide, and {opened.place} has {wanted} beside it. Give another --guide.")
+    wanted = "earlier milestone" if asked is None else f"earlier milestone {asked}"
+    raise TrainerError(f"Autoguidance needs a guide, and {opened.place} has no {wanted} beside it. Give a --guide.")
 
 
 def _history(opened: Opened, purpose: str) -> list[_Save]:

@@ -1,6 +1,6 @@
 """Scoring a model as it is asked for, or searching for its best length of average and weight of autoguidance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,9 +8,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from ddpm_trainer.drawing import Drawing
+from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.scoring import draw_bytes
 from ddpm_trainer.hindsight import apply_ema_length, open_guide, with_guide
 from ddpm_trainer.loading import Opened
+from ddpm_trainer.model import DiffusionModel
 from ddpm_trainer.settings import Values
 from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
@@ -52,17 +54,32 @@ class Trials:
 
     def search(self) -> tuple[list[Trial], list[Trial]]:
         """Lengths without guidance, and then weights at the best length. What a flag has fixed is not searched."""
-        asked, model = self.guiding.autoguidance, self.opened.model
-        weights = [each for each in (_WEIGHTS if asked is None else [asked]) if each != 1]
-        guide = open_guide(self.opened, self.guiding.guide) if weights else None  # first, since it may be missing
-        plain, kept = [self._try(self.weights.ema_length, self.drawing)], _copy_of_weights(model)
+        model, (guide, weights) = self.opened.model, self._guide_and_weights()  # first, since it may be missing
+
+        def announced(length: float | None, drawing: Drawing) -> Trial:
+            self.cluster.say(f"Trying --ema-length {length or 'as tracked'}, --autoguidance {drawing.autoguidance:g}")
+            return self._try(length, drawing)
+
+        plain, kept = [announced(self.weights.ema_length, self.drawing)], _copy_of_weights(model)
         for each in _LENGTHS if self.opened.checkpoint and not self.weights.model_fields_set else ():
             apply_ema_length(self.opened, each)
-            plain.append(self._try(each, self.drawing))
+            plain.append(announced(each, self.drawing))
             kept = _copy_of_weights(model) if best(plain) is plain[-1] else kept
         model.load_state_dict(kept)
         length = best(plain).choices["ema_length"]
-        return plain, [self._try(length, replace(self.drawing, guide=guide, autoguidance=each)) for each in weights]
+        return plain, [announced(length, replace(self.drawing, guide=guide, autoguidance=each)) for each in weights]
+
+    def _guide_and_weights(self) -> tuple[DiffusionModel | None, Sequence[float]]:
+        asked = self.guiding.autoguidance
+        if asked == 1:
+            return None, ()
+        try:
+            return open_guide(self.opened, self.guiding.guide), _WEIGHTS if asked is None else [asked]
+        except TrainerError as error:
+            if self.guiding.model_fields_set:
+                raise
+            self.cluster.warn(f"The search leaves out guidance. {error}")
+            return None, ()
 
     def _try(self, length: float | None, drawing: Drawing) -> Trial:
         """The model has the weights of that length already."""

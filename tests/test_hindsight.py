@@ -95,7 +95,7 @@ def test_mistakes(tiny, refused):
     tiny("--out larger --steps 1 --image-size 12")
     succeed("export run --out exported")
     assert "no earlier milestone" in refused("sample run --autoguidance 2 --out drawn")
-    assert "no milestone 7" in refused("sample run --guide 7 --out drawn")
+    assert "no earlier milestone 7" in refused("sample run --guide 7 --out drawn")
     assert "in its size" in refused("sample run --guide larger --out drawn")
     assert "needs a run's checkpoints" in refused("sample exported --ema-length 0.1 --out drawn")
     assert "only one of" in refused("sample run --ema-length 0.1 --weights live --out drawn")

@@ -26,7 +26,7 @@ class EvaluateFlags(Section):
     count: Count = 1000
     """The number of samples."""
     reference_count: Count | None = None
-    """The most real images to use. Default: as many as samples."""
+    """The most real images to use. Default: the same as --count."""
     seed: Seed = 0
     """Decides the noise."""
     search: bool = False

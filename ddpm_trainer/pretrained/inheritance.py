@@ -14,6 +14,8 @@ def inherit(recipe: Values, given: list[Values], base: Values) -> tuple[Values, 
     """What is left of the recipe, which gives way to the base, and the layer that the base puts under all."""
     # The mixture is of the old images, so by default the network is free to overrule it at any noise.
     dictated = _DICTATED - ({"mixture_first"} if base.get("mixture_clusters") else set())
+    if base.get("network") in ("unet", "transformer"):  # which have weights for each position
+        dictated.add("image_size")
     for key, value in (item for layer in given for item in layer.items()):
         if key in dictated and value != base.get(key):
             own = f" ({base[key]})" if key in base else ""

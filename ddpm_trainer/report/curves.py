@@ -52,7 +52,9 @@ def _mean(rows: list[Row]) -> Row:
 
 def overfitting_warning(curves: Curves) -> str | None:
     scored = [row for row in curves.validation if row.get("val/loss") is not None]
-    best = min(scored, key=lambda row: row["val/loss"], default=None)
+    # A decayed rate lowers the loss, so the end of a run is no measure for its extension, where the rate is back up.
+    comparable = (row for row in scored if 2 * row.get("lr", 0) >= scored[-1].get("lr", 0))
+    best = min(comparable, key=lambda row: row["val/loss"], default=None)
     if best is None or scored[-1]["val/loss"] - best["val/loss"] <= (_NOTABLE_RISE - 1) * abs(best["val/loss"]):
         return None
     return (

@@ -27,7 +27,7 @@ _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 1400px; margin: 0 auto; padding: 1rem 1.5rem; overflow-wrap: anywhere }
 main { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(380px, 100%), 1fr)); gap: 1.2rem }
-figure { margin: 0 } figcaption span { margin-left: .5em }
+figure { margin: 0 } figcaption span { margin-left: .5em; white-space: nowrap }
 svg text { font-size: 11px; fill: currentColor; opacity: .75 } polyline { fill: none; stroke-width: 1.6 }
 .rule { stroke: currentColor; opacity: .13 }
 img { height: min(480px, 85vw); max-width: 100%; object-fit: contain; image-rendering: pixelated }

@@ -51,6 +51,14 @@ def test_a_search_reports_guided_scores_apart_and_its_trials_can_be_repeated(tin
         assert scores("again")["frechet"] == pytest.approx(trial["frechet"], rel=1e-5)
 
 
+def test_a_search_needs_a_guide_only_if_guidance_is_asked_for(tiny, features, refused):
+    tiny("--out run --steps 4")
+    command = f"evaluate run --count 4 --sample-steps 2 --search {features}"
+    assert "no earlier milestone" in refused(f"{command} --autoguidance 2")
+    succeed(command)
+    assert [trial["autoguidance"] for trial in scores("run/evaluation")["trials"]] == [1] * 4
+
+
 def test_reference_features_are_cached(features, pictures, monkeypatch):
     counts, of = [], Extractor.of
     monkeypatch.setattr(Extractor, "of", lambda self, batches, count: counts.append(count) or of(self, batches, count))

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pytest
 
-from ddpm_trainer.report.curves import read_curves
+from ddpm_trainer.report.curves import Curves, overfitting_warning, read_curves
 from ddpm_trainer.report.page import write_report
 from ddpm_trainer.run_folder import RunFolder
 from tests.helpers import noise_picture, rows, write_pictures
@@ -40,6 +40,13 @@ def test_a_held_out_loss_that_turns_up_is_warned_of():
     folder = folder_with(8, held_out=lambda step: 1 + abs(step - 4))
     assert "from 1 at step 4 to 5" in write_report(folder, {}, 8)
     assert "has turned up" in folder.report.read_text()
+
+
+@pytest.mark.parametrize(("rate", "loss", "warned"), [(1.0, 1.5, False), (1.0, 2.5, True), (0.01, 1.5, True)])
+def test_a_rate_that_goes_back_up_is_not_taken_for_memorising(rate, loss, warned):
+    milestones = [(1, 1.0, 2.0), (2, 0.01, 1.0), (3, rate, loss)]
+    validation = [dict(zip(("step", "lr", "val/loss"), each, strict=True)) for each in milestones]
+    assert bool(overfitting_warning(Curves([], validation))) == warned
 
 
 def test_the_losses_by_noise_level_average_to_the_held_out_loss(tiny):
