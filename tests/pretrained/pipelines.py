@@ -7,10 +7,10 @@ import torch
 import transformers
 
 
-def unconditional(folder, seed=0):
+def unconditional(folder, seed=0, width=16):
     torch.manual_seed(seed)
     blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
-    unet = diffusers.UNet2DModel(8, block_out_channels=[16, 16], layers_per_block=1, norm_num_groups=4, **blocks)
+    unet = diffusers.UNet2DModel(8, block_out_channels=[width] * 2, layers_per_block=1, norm_num_groups=4, **blocks)
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder)
     return folder
 
