@@ -14,10 +14,10 @@ from denoising_diffusion_pytorch.denoising_diffusion_pytorch import Dataset
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from ddpm_trainer.assembly import assemble
-from ddpm_trainer.cores import usable_cores
+from ddpm_trainer.commands.train import assemble
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.core.cpu import usable_cores
 from ddpm_trainer.data.dataset import open_dataset
-from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.data.stream import TrainingStream
 
 PHOTOS, SIDE, BATCH = 128, 64, 32
@@ -48,10 +48,10 @@ def compare(photos: Path, cache: Path) -> None:
     their_first, their_later = (images_per_second(lambda: list(theirs)) for _ in range(2))
 
     streams = []
-    reading = ReadingSettings(data=str(photos), image_size=(SIDE, SIDE), cache_dir=str(cache))
+    reading = ReadingOptions(data=str(photos), image_size=(SIDE, SIDE), cache_dir=str(cache))
 
     def ours(first_step: int, passes: int) -> None:
-        streams[:] = streams or [open_dataset(reading, UsageSettings(flip=True), False, True, print).stream]
+        streams[:] = streams or [open_dataset(reading, UsageOptions(flip=True), False, True, print).stream]
         for step in range(first_step, first_step + passes * PHOTOS // BATCH):
             streams[0].batch_at(0, step, range(BATCH), BATCH, torch.device("cpu"))
 

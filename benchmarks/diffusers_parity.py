@@ -7,7 +7,7 @@ import diffusers
 import torch
 
 from ddpm_trainer import load
-from ddpm_trainer.randomness import Purpose, child_keys, normal, root_key
+from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 
 NAME, STEPS = "google/ddpm-cifar10-32", 20
 

@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ddpm_trainer.assembly import assemble
+from ddpm_trainer.commands.train import assemble
 
 BY_LENGTH = {
     "`unet`, 1 minute": {"steps": 600},

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from ddpm_trainer.cli.main import main
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data.cache import open_store
-from ddpm_trainer.data.settings import ReadingSettings
 
 TRAIN = "train --from google/ddpm-cifar10-32 --data results/boot-pictures --held-out 0.2 --num-samples 9"
 LORA = "--lora-rank 4 --lora-targets to_q,to_k,to_v,to_out.0,conv1,conv2"
@@ -25,7 +25,7 @@ def held_out_loss(flags: str, out: Path) -> float:
 
 
 if __name__ == "__main__":
-    bundled, folder = open_store(None, ReadingSettings()), Path("results/boot-pictures")
+    bundled, folder = open_store(None, ReadingOptions()), Path("results/boot-pictures")
     folder.mkdir(parents=True, exist_ok=True)
     for row in np.flatnonzero(bundled.labels == bundled.classes.index("ankle-boot"))[:120]:
         Image.fromarray(bundled.pixels[row, ..., 0]).save(folder / f"{row}.png")

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.race.sets import as_folder
 from ddpm_trainer import Hook, Trainer
-from ddpm_trainer.assembly import assemble
+from ddpm_trainer.commands.train import assemble
 
 
 def now() -> float:
@@ -40,7 +40,7 @@ class BareTwin(Hook):
         model, self.optimizer = copy.deepcopy((trainer.model, trainer.optimizer))
         for group in self.optimizer.param_groups:
             group["lr"] = 1e-3
-        batch = trainer._setup.feed.rehearsal()[0][0]
+        batch = trainer._setup.feed.peek()[0][0]
         noisy, levels = torch.randn_like(batch.images), torch.rand(batch.global_size, device=model.device)
         self.losses = {
             "strict": lambda: (model._predict(noisy, levels, None) - batch.images).square().mean(),

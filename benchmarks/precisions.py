@@ -13,10 +13,10 @@ from itertools import pairwise
 import torch
 
 from ddpm_trainer import Hook, Trainer
-from ddpm_trainer.assembly import assemble
-from ddpm_trainer.config_files import read_recipe
-from ddpm_trainer.sections import SECTIONS
-from ddpm_trainer.settings import check
+from ddpm_trainer.commands.train import assemble
+from ddpm_trainer.config.run import SECTIONS
+from ddpm_trainer.config.section import check
+from ddpm_trainer.config.toml import read_recipe
 
 BF16 = {"mixed_precision": "bf16"}
 JOBS = {

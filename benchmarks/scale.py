@@ -40,12 +40,12 @@ def private_megabytes() -> float:
 
 
 def build(data: Path, cache: Path) -> str:
+    from ddpm_trainer.config.data import ReadingOptions
     from ddpm_trainer.data.cache import open_store
-    from ddpm_trainer.data.settings import ReadingSettings
 
     began = time.perf_counter()
     with redirect_stdout(io.StringIO()):
-        count = len(open_store(str(data), ReadingSettings(image_size=16, channels=3, cache_dir=str(cache))))
+        count = len(open_store(str(data), ReadingOptions(image_size=16, channels=3, cache_dir=str(cache))))
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     return f"build {seconds:.1f} s ({1e6 * seconds / count:.0f} us a file, peak {peak:.0f} MB)"
 
@@ -54,8 +54,8 @@ def train(data: Path, cache: Path, out: Path) -> str:
     import torch._dynamo  # noqa: F401 - so that this import is not timed as part of the start
 
     from ddpm_trainer import Hook
-    from ddpm_trainer.assembly import assemble
-    from ddpm_trainer.config_files import read_recipe
+    from ddpm_trainer.commands.train import assemble
+    from ddpm_trainer.config.toml import read_recipe
 
     class Timing(Hook):
         def after_step(self, trainer: object) -> None:

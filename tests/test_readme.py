@@ -1,8 +1,8 @@
 import re
 import tomllib
 
-from ddpm_trainer.sections import SECTIONS
-from ddpm_trainer.settings import check
+from ddpm_trainer.config.run import SECTIONS
+from ddpm_trainer.config.section import check
 from tests.helpers import ROOT, names
 
 PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *(ROOT / "docs").glob("*.md")]

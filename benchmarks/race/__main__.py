@@ -19,8 +19,8 @@ import torch
 from benchmarks.race.entrants import Entrant, read_entrants
 from benchmarks.race.judges import FEW, judge
 from benchmarks.race.sets import to_floats
-from ddpm_trainer.cores import usable_cores
-from ddpm_trainer.pictures import save_png, to_grid
+from ddpm_trainer.core.cpu import usable_cores
+from ddpm_trainer.core.images import save_png, to_grid
 
 
 def machine(device: str) -> str:

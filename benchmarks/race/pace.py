@@ -13,7 +13,7 @@ import torch
 from benchmarks.race.entrants import read_entrants
 from benchmarks.race.peers import PEERS, Stopwatch
 from benchmarks.race.sets import FASHION
-from ddpm_trainer.assembly import assemble
+from ddpm_trainer.commands.train import assemble
 
 TURNS, MINUTES = 4, 0.08
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.console import say
-from ddpm_trainer.data.settings import ReadingSettings
+from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.section import PathText, Section, check, select
+from ddpm_trainer.core.console import say
+from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.files import atomic_write, make_folder
-from ddpm_trainer.settings import PathText, Section, check, select
 
 
 class PictureFlags(Section):
@@ -21,7 +21,7 @@ class PictureFlags(Section):
 
 
 def run(arguments: Sequence[str]) -> None:
-    sections = (ReadingSettings, PictureFlags)
+    sections = (ReadingOptions, PictureFlags)
     flags = check(parse("check-data", __doc__, sections, arguments, ("data", "anything that --data takes")), sections)
     reading, pictures = (select(flags, section) for section in sections)
     for path in pictures.values():
@@ -30,7 +30,7 @@ def run(arguments: Sequence[str]) -> None:
 
     from ddpm_trainer.data import cache, inspection
 
-    store = cache.open_store(flags["data"], ReadingSettings(**reading))
+    store = cache.open_store(flags["data"], ReadingOptions(**reading))
     for line in inspection.describe(store):
         say(line)
     if not len(store):

@@ -6,13 +6,13 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.console import say
-from ddpm_trainer.data.settings import Size
-from ddpm_trainer.diffusion.settings import SamplingSettings
-from ddpm_trainer.evaluation.settings import FEWEST_IMAGES, FeatureSettings
-from ddpm_trainer.settings import PathText, Section, Values, check, flag, select
-from ddpm_trainer.training.settings import Seed
-from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
+from ddpm_trainer.config.data import Size
+from ddpm_trainer.config.evaluation import FEWEST_IMAGES, FeatureSettings
+from ddpm_trainer.config.objectives import SamplingSettings
+from ddpm_trainer.config.section import PathText, Section, Values, check, flag, select
+from ddpm_trainer.config.training import Seed
+from ddpm_trainer.core.console import say
+from ddpm_trainer.weights.options import GuideFlags, WeightFlags
 
 Count = Annotated[int, Field(ge=FEWEST_IMAGES)]
 
@@ -48,8 +48,8 @@ def run(arguments: Sequence[str]) -> None:
     values = check(parse("evaluate", __doc__, sections, arguments, source), sections)
     flags, features = EvaluateFlags(**select(values, EvaluateFlags)), FeatureSettings(**select(values, FeatureSettings))
 
-    from ddpm_trainer.evaluating import evaluate
-    from ddpm_trainer.training.cluster import leaving_together
+    from ddpm_trainer.commands.evaluate import evaluate
+    from ddpm_trainer.core.distributed import leaving_together
 
     with leaving_together():
         result = evaluate(flags, features.features, select(values, *of_a_model))

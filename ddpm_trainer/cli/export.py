@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Literal
 
 from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.console import say
+from ddpm_trainer.config.section import PathText, Section, check, select
+from ddpm_trainer.core.console import say
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.settings import PathText, Section, check, select
-from ddpm_trainer.weight_flags import WeightFlags
+from ddpm_trainer.weights.options import WeightFlags
 
 
 class ExportFlags(Section):
@@ -28,8 +28,8 @@ def run(arguments: Sequence[str]) -> None:
     if flags.out is None:
         raise TrainerError("Say where to write, with --out DIR.")
 
-    from ddpm_trainer.exporting import export
-    from ddpm_trainer.hindsight import open_chosen
+    from ddpm_trainer.weights.autoguidance import open_chosen
+    from ddpm_trainer.weights.export import export
 
     model, place, _ = open_chosen(flags.run, weights)
     length = f", at an EMA length of {weights.ema_length:g}" if weights.ema_length else ""

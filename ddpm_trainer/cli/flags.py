@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from ddpm_trainer.config.section import DERIVED, Section, Values, flag
 from ddpm_trainer.errors import TrainerError, did_you_mean
-from ddpm_trainer.settings import DERIVED, Section, Values, flag
 
 
 class _Parser(argparse.ArgumentParser):

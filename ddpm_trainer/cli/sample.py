@@ -7,11 +7,11 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.diffusion.settings import SamplingSettings
+from ddpm_trainer.config.objectives import SamplingSettings
+from ddpm_trainer.config.section import PathText, Section, check, flag, select
+from ddpm_trainer.config.training import Seed
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.settings import PathText, Section, check, flag, select
-from ddpm_trainer.training.settings import Seed
-from ddpm_trainer.weight_flags import GuideFlags, WeightFlags
+from ddpm_trainer.weights.options import GuideFlags, WeightFlags
 
 
 class SampleFlags(Section):
@@ -63,8 +63,8 @@ def run(arguments: Sequence[str]) -> None:
         raise TrainerError(f"{flag(key)} needs --image.")
     sampling = select(values, SamplingSettings) | ({"sample_steps": flags.steps} if flags.steps else {})
 
-    from ddpm_trainer.gallery import write_samples
-    from ddpm_trainer.training.cluster import leaving_together
+    from ddpm_trainer.commands.sample import write_samples
+    from ddpm_trainer.core.distributed import leaving_together
 
     with leaving_together():
         write_samples(

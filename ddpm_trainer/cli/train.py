@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.config_files import read_config, read_recipe
-from ddpm_trainer.sections import SECTIONS
-from ddpm_trainer.settings import PathText, Section, check, select
+from ddpm_trainer.config.run import SECTIONS
+from ddpm_trainer.config.section import PathText, Section, check, select
+from ddpm_trainer.config.toml import read_config, read_recipe
 
 
 class LayerFlags(Section):
@@ -30,8 +30,8 @@ def run(arguments: Sequence[str]) -> None:
         check(select(flags, *SECTIONS), SECTIONS),
     ]
 
-    from ddpm_trainer.assembly import assemble  # only now, so that a mistake above does not wait for torch
-    from ddpm_trainer.training.cluster import leaving_together
+    from ddpm_trainer.commands.train import assemble  # only now, so that a mistake above does not wait for torch
+    from ddpm_trainer.core.distributed import leaving_together
 
     with leaving_together():
         assemble(given, lowest).train()

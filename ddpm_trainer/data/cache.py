@@ -13,17 +13,18 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ddpm_trainer.console import ProgressBar
-from ddpm_trainer.data.decoding import our_pillow_rules, reads_heic
-from ddpm_trainer.data.downloads import fetch, is_name
-from ddpm_trainer.data.entries import Columns, Findings, Part, Unusable
-from ddpm_trainer.data.fitting import Target, fit_entry, measure_entry
-from ddpm_trainer.data.settings import ReadingSettings
-from ddpm_trainer.data.sources import read_parts
+from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.core.console import ProgressBar
+from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
+from ddpm_trainer.core.locations import is_dataset_name
+from ddpm_trainer.data.entries import Columns, Container, Findings, Unusable
+from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
+from ddpm_trainer.data.images.resize import Target, measure_entry, resize_entry
+from ddpm_trainer.data.sources.discover import read_parts
+from ddpm_trainer.data.sources.downloads import fetch
+from ddpm_trainer.data.sources.listing import File, list_files
 from ddpm_trainer.data.store import Store, write_store
-from ddpm_trainer.data.walking import File, list_files
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 
 BUNDLED = Path(__file__).parent / "bundled"
 
@@ -38,7 +39,7 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "ddpm-trainer"
 
 
-def open_store(location: str | None, settings: ReadingSettings, keep: bool = True) -> Store:
+def open_store(location: str | None, settings: ReadingOptions, keep: bool = True) -> Store:
     """Without `keep`, nothing is left in the cache folder."""
     source = _Source(location or str(BUNDLED), settings, keep)
     size, channels = settings.image_size, settings.channels
@@ -56,12 +57,12 @@ def _hash(*things: object) -> str:
 class _Source:
     """An entry in the cache is called <what it is of>-<the state of the files>, so a new one can evict the stale."""
 
-    def __init__(self, location: str, settings: ReadingSettings, keep: bool) -> None:
+    def __init__(self, location: str, settings: ReadingOptions, keep: bool) -> None:
         self._location, self._keep = location, keep
         self._root = Path(settings.cache_dir or default_cache_dir()).resolve()
         self._columns, self._findings = Columns(settings.label_column, settings.caption_column), Findings()
-        self._identity = location if is_name(location) else str(Path(location).resolve())
-        if not is_name(location) and self._root.is_relative_to(self._identity):
+        self._identity = location if is_dataset_name(location) else str(Path(location).resolve())
+        if not is_dataset_name(location) and self._root.is_relative_to(self._identity):
             raise TrainerError(f"The cache {self._root} would be inside the data. Choose another --cache-dir.")
         state = hashlib.sha256(ascii((_DECODER_VERSION, reads_heic())).encode())
         for file in self._files():
@@ -69,10 +70,10 @@ class _Source:
         self._state = state.hexdigest()[:16]
 
     def _files(self) -> Iterable[File]:
-        return fetch(self._location, self._root) if is_name(self._location) else list_files(self._location)
+        return fetch(self._location, self._root) if is_dataset_name(self._location) else list_files(self._location)
 
     @cached_property
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[Container]:
         return read_parts(self._files(), self._columns, self._findings)
 
     def natural_shape(self) -> tuple[int, int, int]:
@@ -98,7 +99,7 @@ class _Source:
                     size, grey = measure_entry(entry, _DEFAULT_SIDE if len(sizes) < 2 else 0)
                     adds = {size} if max(size) <= _DEFAULT_SIDE else {size, large}
                     if (len(sizes) < 2 and not adds <= sizes) or (all_grey and not grey):
-                        fit_entry(entry, Target(1, 1, 1))  # a file that will be skipped must not decide
+                        resize_entry(entry, Target(1, 1, 1))  # a file that will be skipped must not decide
                         sizes, all_grey = sizes | adds, all_grey and grey
                 if len(sizes) > 1 and not all_grey:
                     break

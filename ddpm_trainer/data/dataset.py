@@ -3,17 +3,16 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.section import Values
+from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import open_store
-from ddpm_trainer.data.downloads import is_name
-from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, HeldOutBatches, TrainingStream
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.settings import Values
 
 _FAULTS_SHOWN = 20
 
@@ -32,11 +31,11 @@ class Dataset:
         return HeldOutBatches(self.held_out, seed, batch_size) if self.held_out else None
 
 
-def usable_store(location: str | None, reading: ReadingSettings, keep: bool, warn: Callable[[str], None]) -> Store:
+def usable_store(location: str | None, reading: ReadingOptions, keep: bool, warn: Callable[[str], None]) -> Store:
     """Names what was skipped, and refuses data that cannot be trained on."""
     store = open_store(location, reading, keep)
     faults = [f"{name} {reason}" for name, reason in store.findings.skipped]
-    where = absolute(location) or "the bundled data"
+    where = (location and absolute_data(location)) or "the bundled data"
     more = f", and {len(faults) - 1} more; `ddpm-trainer check-data` lists them" if len(faults) > 1 else ""
     if not len(store):
         raise TrainerError(f"No usable image in {where}: {faults[0]}{more}." if faults else f"No images in {where}.")
@@ -49,12 +48,8 @@ def usable_store(location: str | None, reading: ReadingSettings, keep: bool, war
     return store
 
 
-def absolute(location: str | None) -> str | None:
-    return location if location is None or is_name(location) else str(Path(location).absolute())
-
-
 def open_dataset(
-    reading: ReadingSettings, usage: UsageSettings, with_captions: bool, keep: bool, warn: Callable[[str], None]
+    reading: ReadingOptions, usage: UsageOptions, with_captions: bool, keep: bool, warn: Callable[[str], None]
 ) -> Dataset:
     store = usable_store(reading.data, reading, keep, warn)
     height, width, channels = store.pixels.shape[1:]
@@ -81,7 +76,10 @@ def open_dataset(
         held_out = Examples(other, np.ones(len(other), bool), classes, with_captions)
 
     resolved = {"held_out": share, "fingerprint": _fingerprint(training), "classes": classes}
-    paths = {"data": absolute(reading.data)}, {"val_data": absolute(usage.val_data)}
+    paths = (
+        {"data": (reading.data and absolute_data(reading.data))},
+        {"val_data": (usage.val_data and absolute_data(usage.val_data))},
+    )
     settings = reading.model_copy(update=paths[0]).stored() | usage.model_copy(update=resolved | paths[1]).stored()
     in_classes = f" in {len(classes)} classes" if classes else ""
     summary = (

@@ -63,7 +63,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Part:
+class Container:
     """A folder's loose files, or one container."""
 
     count: int

@@ -10,8 +10,8 @@ import numpy as np
 from einops import rearrange
 from PIL import Image
 
+from ddpm_trainer.core.files import explaining_write_errors
 from ddpm_trainer.data.store import Store
-from ddpm_trainer.files import explaining_write_errors
 
 _SHOWN = 10
 _LONGEST_FILE_NAME = 255  # bytes

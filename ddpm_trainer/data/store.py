@@ -10,11 +10,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from ddpm_trainer.console import ProgressBar
-from ddpm_trainer.data.decoding import NotAnImage, our_pillow_rules
-from ddpm_trainer.data.entries import Findings, Part
-from ddpm_trainer.data.fitting import Fitted, Target
-from ddpm_trainer.data.parallel import fit_in_parallel
+from ddpm_trainer.core.console import ProgressBar
+from ddpm_trainer.data.entries import Container, Findings
+from ddpm_trainer.data.images.decode import NotAnImage, our_pillow_rules
+from ddpm_trainer.data.images.resize import Resized, Target
+from ddpm_trainer.data.images.workers import resize_in_parallel
 from ddpm_trainer.errors import TrainerError
 
 _INDEX = ("digest", "label", "held_out", "height", "width", "caption_end")
@@ -49,7 +49,7 @@ def _map(path: Path, kind: type) -> np.ndarray:
     return np.asarray(np.memmap(path, kind, "r")) if path.stat().st_size else np.empty(0, kind)
 
 
-def write_store(folder: Path, parts: list[Part], target: Target, findings: Findings) -> None:
+def write_store(folder: Path, parts: list[Container], target: Target, findings: Findings) -> None:
     count, image_bytes = sum(part.count for part in parts), target.height * target.width * target.channels
     needed, free = count * (image_bytes + 200), shutil.disk_usage(folder).free
     if needed > free:
@@ -66,8 +66,8 @@ def write_store(folder: Path, parts: list[Part], target: Target, findings: Findi
         ProgressBar("decoding", count, "file") as bar,
         our_pillow_rules(),
     ):
-        for entry, outcome in fit_in_parallel((entry for part in parts for entry in part.entries()), target):
-            if isinstance(outcome, Fitted):
+        for entry, outcome in resize_in_parallel((entry for part in parts for entry in part.entries()), target):
+            if isinstance(outcome, Resized):
                 pixels.write(outcome.pixels.tobytes())
                 captions.write(entry.caption.encode(errors="replace"))
                 names.write(json.dumps(entry.name).encode() + b"\n")

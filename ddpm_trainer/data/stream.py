@@ -8,9 +8,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ddpm_trainer.batch import Batch
+from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key, uniform
 from ddpm_trainer.data.store import Store
-from ddpm_trainer.randomness import Purpose, child_keys, permutation, root_key, uniform
 
 _MOST_VALIDATED = 256
 
@@ -70,7 +70,7 @@ class TrainingStream:
         key = root_key(seed, Purpose.EXAMPLE, step)
         return self._augmented(self.examples.batch(indices, key, positions, batch_size, step, device))
 
-    def survey(self, places: range) -> tuple[Tensor, Tensor]:
+    def read_unique(self, places: range) -> tuple[Tensor, Tensor]:
         """Some of the distinct images as training would show them, with their labels. No seed affects them."""
         indices = self.examples.distinct[places.start : places.stop]
         batch = self._augmented(self.examples.batch(indices, 0, places, len(places), 0, torch.device("cpu")))
@@ -97,16 +97,17 @@ class HeldOutBatches:
 
 def example_indices(seed: int, examples: int, first: int, count: int) -> np.ndarray:
     """Places first, first + 1, ... of an endless sequence in which each pass is a fresh permutation."""
-    laps = range(first // examples, (first + count - 1) // examples + 1)
+    epochs = range(first // examples, (first + count - 1) // examples + 1)
     pieces = [
-        _order(seed, examples, lap)[max(0, first - lap * examples) : first + count - lap * examples] for lap in laps
+        _order(seed, examples, epoch)[max(0, first - epoch * examples) : first + count - epoch * examples]
+        for epoch in epochs
     ]
     return np.concatenate(pieces)
 
 
 @lru_cache(maxsize=2)
-def _order(seed: int, examples: int, lap: int) -> np.ndarray:
-    return permutation(root_key(seed, Purpose.ORDER, lap), examples).numpy()
+def _order(seed: int, examples: int, epoch: int) -> np.ndarray:
+    return permutation(root_key(seed, Purpose.ORDER, epoch), examples).numpy()
 
 
 def augment(images: Tensor, keys: Tensor, flip: bool, shift: int) -> Tensor:

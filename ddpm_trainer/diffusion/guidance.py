@@ -5,7 +5,9 @@ from torch import Tensor
 from ddpm_trainer.diffusion.process import Denoiser
 
 
-def guided(strong: Denoiser, weak: Denoiser, weight: float, interval: tuple[float, float] = (0.0, 1.0)) -> Denoiser:
+def apply_guidance(
+    strong: Denoiser, weak: Denoiser, weight: float, interval: tuple[float, float] = (0.0, 1.0)
+) -> Denoiser:
     """Push away from `weak`. If that is unconditional, this is classifier-free guidance; if less trained, autoguidance.
 
     Ho and Salimans, 2022, arXiv 2207.12598, equation 6, where w = weight - 1; Karras et al., 2024, arXiv 2406.02507.
@@ -20,11 +22,11 @@ def guided(strong: Denoiser, weak: Denoiser, weight: float, interval: tuple[floa
     return strong if weight == 1 else denoise
 
 
-def clipped(inner: Denoiser) -> Denoiser:
+def clip_to_pixels(inner: Denoiser) -> Denoiser:
     return lambda noisy, level: inner(noisy, level).clamp(-1, 1)
 
 
-def pinned(inner: Denoiser, known: Tensor, mask: Tensor) -> Denoiser:
+def inpaint(inner: Denoiser, known: Tensor, mask: Tensor) -> Denoiser:
     """Inpaint: where `mask` is 0 the clean image is `known`, and where it is 1 the network decides.
 
     A sampler then carries the known part through every level as the forward process would, which is the

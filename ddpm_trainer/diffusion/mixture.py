@@ -26,11 +26,6 @@ Reader = Callable[[range], tuple[Tensor, Tensor]]
 """Places in a fair order -> those images in -1..1, and their class numbers."""
 
 
-def default_components(examples: int, side: float) -> int:
-    """None for large images, of which a basis of a bearable size says little."""
-    return min(1024, examples // 16) if examples >= 128 and side <= 128 else 0
-
-
 class Mixture(nn.Module):
     def __init__(self, values: int, components: int, classes: int) -> None:
         """`values` is the number in one image. Nothing here trains."""
@@ -44,6 +39,11 @@ class Mixture(nn.Module):
         self.variances, self.rest_variance = fixed(rank), fixed(1)
         self.log_weights = fixed(classes + 1, components)  # the last row is for any class
         self.handover = fixed(1)  # the level below which noise drowns the differences within a cluster
+
+    @property
+    def switch_half_logsnr(self) -> Tensor:
+        """[1]. Below this, noise drowns the differences within a cluster. Checkpoints call it `handover`."""
+        return self.handover
 
     def forward(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         """The expected clean image, and the expected centre as an image."""

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.diffusion.process import Denoiser, add_noise, clean_from, coefficients, deviation
+from ddpm_trainer.config.objectives import ObjectiveSettings
+from ddpm_trainer.core.randomness import normal_quantile
+from ddpm_trainer.diffusion.process import Denoiser, add_noise, alpha_sigma, clean_from, noisy_std
 from ddpm_trainer.diffusion.schedules import alpha_bars
-from ddpm_trainer.diffusion.settings import ObjectiveSettings
-from ddpm_trainer.randomness import normal_quantile
 
 Network = Callable[[Tensor, Tensor], Tensor]
 """(noisy images, levels) -> the objective's target. Conditions are bound in beforehand."""
@@ -18,11 +18,11 @@ Network = Callable[[Tensor, Tensor], Tensor]
 
 class Objective(nn.Module, ABC):
     @abstractmethod
-    def training_levels(self, quantile: Tensor) -> Tensor:
+    def training_half_logsnr(self, quantile: Tensor) -> Tensor:
         """The inverse distribution function of the training levels, on (0, 1)."""
 
     @abstractmethod
-    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
+    def sampling_half_logsnrs(self, steps: int, final_noise: float = 0.0) -> list[float]:
         """The level at which each step begins, rising strictly, and then +inf. Only flow takes a `final_noise`."""
 
     @abstractmethod
@@ -68,10 +68,10 @@ class Flow(Objective):
         super().__init__()
         self._offset, self._clamp, self._huber = -math.log(shift), clamp, huber
 
-    def training_levels(self, quantile: Tensor) -> Tensor:
+    def training_half_logsnr(self, quantile: Tensor) -> Tensor:
         return self._LEVEL_MEAN + self._LEVEL_DEVIATION * normal_quantile(quantile) + self._offset
 
-    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
+    def sampling_half_logsnrs(self, steps: int, final_noise: float = 0.0) -> list[float]:
         """The last step starts from a time of `final_noise`, or of 1 / steps before the shift if that is more.
 
         The first steps are the shortest: a photograph's overall colour is decided while the signal is a few percent.
@@ -89,7 +89,7 @@ class Flow(Objective):
         return -one, one  # the velocity, d noisy / d time
 
     def _penalty(self, difference: Tensor, clean: Tensor, level: Tensor) -> Tensor:
-        signal, noise = coefficients(level)
+        signal, noise = alpha_sigma(level)
         if self._clamp:
             # A pixel at the end of its range is then matched exactly by any estimate beyond it. The gradient passes
             # as if nothing were clamped, so the optimum is still the mean, and a wrong estimate can come back.
@@ -114,10 +114,10 @@ class Ddpm(Objective):
         self.alpha_bar, self.prediction, self._min_snr = alpha_bar, prediction, min_snr
         self.register_buffer("levels", (alpha_bar.double().logit() / 2).float(), persistent=False)
 
-    def training_levels(self, quantile: Tensor) -> Tensor:
+    def training_half_logsnr(self, quantile: Tensor) -> Tensor:
         return self.levels[((1 - quantile) * len(self.levels)).long().clamp(max=len(self.levels) - 1)]
 
-    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
+    def sampling_half_logsnrs(self, steps: int, final_noise: float = 0.0) -> list[float]:
         """Evenly spaced timesteps from the very last (Lin et al., 2023, arXiv 2305.08891: "trailing").
 
         The network knows no levels between its timesteps, so more steps than those are not taken.
@@ -130,10 +130,10 @@ class Ddpm(Objective):
     def network_inputs(self, noisy: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
         midpoints = (self.levels[1:] + self.levels[:-1]) / 2
         timestep = (level[:, None] <= midpoints).sum(1)  # the nearest one; levels fall as timesteps rise
-        return noisy / deviation(level), timestep.to(noisy.dtype)
+        return noisy / noisy_std(level), timestep.to(noisy.dtype)
 
     def target_mix(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        alpha, sigma = (coefficient / deviation(level) for coefficient in coefficients(level))
+        alpha, sigma = (coefficient / noisy_std(level) for coefficient in alpha_sigma(level))
         zero, one = torch.zeros_like(alpha), torch.ones_like(alpha)
         # v is from Salimans and Ho, 2022, arXiv 2202.00512, section 4.
         return {"noise": (zero, one), "clean": (one, zero), "v": (-sigma, alpha)}[self.prediction]
@@ -157,10 +157,10 @@ class Edm(Objective):
         super().__init__()
         self._data_deviation = data_deviation
 
-    def training_levels(self, quantile: Tensor) -> Tensor:
+    def training_half_logsnr(self, quantile: Tensor) -> Tensor:
         return self._LOG_SIGMA_DEVIATION * normal_quantile(quantile) - self._LOG_SIGMA_MEAN
 
-    def sampling_levels(self, steps: int, final_noise: float = 0.0) -> list[float]:
+    def sampling_half_logsnrs(self, steps: int, final_noise: float = 0.0) -> list[float]:
         ends = (self._SIGMA_MAX ** (1 / self._RHO), self._SIGMA_MIN ** (1 / self._RHO))  # equation 5
         return [*(-self._RHO * torch.linspace(*ends, steps, dtype=torch.float64).log()).tolist(), math.inf]
 
@@ -170,11 +170,11 @@ class Edm(Objective):
 
     def target_mix(self, level: Tensor) -> tuple[Tensor, Tensor]:
         """(clean - c_skip x) / c_out, whose loss weight is 1 (equation 8)."""
-        (signal, noise), total = coefficients(level), self._deviation(level)
+        (signal, noise), total = alpha_sigma(level), self._deviation(level)
         return noise / (self._data_deviation * total), -self._data_deviation * signal / total
 
     def _deviation(self, level: Tensor) -> Tensor:
-        signal, noise = coefficients(level)
+        signal, noise = alpha_sigma(level)
         return ((signal * self._data_deviation) ** 2 + noise**2).sqrt()
 
 

@@ -17,20 +17,20 @@ Denoiser = Callable[[Tensor, Tensor], Tensor]
 """(noisy images, levels) -> estimate of the clean images. Conditions are bound in beforehand."""
 
 
-def coefficients(level: Tensor) -> tuple[Tensor, Tensor]:
+def alpha_sigma(level: Tensor) -> tuple[Tensor, Tensor]:
     """(signal, noise), shaped to multiply images."""
     level = level.reshape(-1, 1, 1, 1)
     return level.sigmoid(), (-level).sigmoid()
 
 
-def deviation(level: Tensor) -> Tensor:
+def noisy_std(level: Tensor) -> Tensor:
     """Of a noisy image whose clean one has variance 1. Dividing by it gives DDPM's variance-preserving form."""
-    signal, noise = coefficients(level)
+    signal, noise = alpha_sigma(level)
     return (signal**2 + noise**2).sqrt()
 
 
 def add_noise(clean: Tensor, epsilon: Tensor, level: Tensor) -> Tensor:
-    signal, noise = coefficients(level)
+    signal, noise = alpha_sigma(level)
     return signal * clean + noise * epsilon
 
 
@@ -39,5 +39,5 @@ def clean_from(target: Tensor, mix: tuple[Tensor, Tensor], noisy: Tensor, level:
 
     Noise, the clean image, v, velocity and EDM's output are all such targets, so this is the only conversion.
     """
-    (a, b), (signal, noise) = mix, coefficients(level)
+    (a, b), (signal, noise) = mix, alpha_sigma(level)
     return (b * noisy - noise * target) / (b * signal - a * noise)

@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from PIL import Image
 
-from ddpm_trainer.pictures import to_grid
+from ddpm_trainer.core.images import to_grid
 
 _VALUES_AT_ONCE = 2**24
 _PAIRS_SHOWN = 24

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from ddpm_trainer.console import ProgressBar
+from ddpm_trainer.core.console import ProgressBar
+from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
-from ddpm_trainer.files import atomic_write, make_folder
 
 _DINOV2, _DINOV2_SIDE = "facebook/dinov2-small", 224
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

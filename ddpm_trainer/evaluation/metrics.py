@@ -44,7 +44,7 @@ def _squared_discrepancy(x: Tensor, y: Tensor) -> Tensor:
     return sum(within) - 2 * kernel(x, y).mean()
 
 
-def share_within_reach(queries: Tensor, others: Tensor, neighbours: int = 3) -> float:
+def knn_coverage(queries: Tensor, others: Tensor, neighbours: int = 3) -> float:
     """The share of queries that lie as near to some other as its own third-nearest neighbour does.
 
     Of samples among real images this is precision, and the other way round it is recall
@@ -62,6 +62,6 @@ def compare(samples: Tensor, reference: Tensor) -> dict[str, float | None]:
         "frechet": frechet_distance(samples, reference),
         "kid": kid,
         "kid_error": kid_error,
-        "precision": share_within_reach(samples, reference),
-        "recall": share_within_reach(reference, samples),
+        "precision": knn_coverage(samples, reference),
+        "recall": knn_coverage(reference, samples),
     }

@@ -1,8 +1,8 @@
 from torch import nn
 
+from ddpm_trainer.config.networks import NetworkSettings
 from ddpm_trainer.networks.ddpm_unet import DdpmUNet
 from ddpm_trainer.networks.layers import Block
-from ddpm_trainer.networks.settings import NetworkSettings
 from ddpm_trainer.networks.transformer import Transformer
 from ddpm_trainer.networks.unet import UNet
 

@@ -6,10 +6,10 @@ from typing import Any
 from safetensors.torch import save
 
 from ddpm_trainer.errors import TrainerError, import_extra
-from ddpm_trainer.model import DiffusionModel
+from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.pretrained.convert import to_pipeline
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import PipelineModel
-from ddpm_trainer.pretrained.translation import to_pipeline
 
 _LOAD = 'from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained("{}")\n'
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from ddpm_trainer.config.fine_tuning import FineTuningSettings
 from ddpm_trainer.errors import TrainerError, import_extra
-from ddpm_trainer.model import DiffusionModel
-from ddpm_trainer.pretrained.settings import FineTuningSettings
+from ddpm_trainer.models.diffusion_model import DiffusionModel
 
 _ATTENTION = [
     *("to_q", "to_k", "to_v", "to_out.0"),  # diffusers

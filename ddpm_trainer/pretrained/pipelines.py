@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.batch import Batch
+from ddpm_trainer.config.section import Values
+from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.core.randomness import Purpose, normal
 from ddpm_trainer.diffusion.objectives import Ddpm, Network
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
-from ddpm_trainer.model import DiffusionModel
-from ddpm_trainer.randomness import Purpose, normal
-from ddpm_trainer.settings import Values
+from ddpm_trainer.models.diffusion_model import DiffusionModel
 
 PREDICTIONS = {"epsilon": "noise", "sample": "clean", "v_prediction": "v"}
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline")

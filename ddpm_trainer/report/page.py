@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from html import escape
 from pathlib import Path
@@ -11,11 +11,10 @@ from typing import TypeVar
 
 from PIL import Image
 
-from ddpm_trainer.files import atomic_write
+from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.report.charts import Points, chart
 from ddpm_trainer.report.curves import Curves, Row, overfitting_warning, read_curves
-from ddpm_trainer.run_folder import RunFolder
-from ddpm_trainer.settings import Values
+from ddpm_trainer.storage.run_folder import RunFolder
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ slider.oninput = () => grids.forEach((grid, index) => grid.hidden = index != sli
 """
 
 
-def write_report(folder: RunFolder, settings: Values, step: int) -> str | None:
+def write_report(folder: RunFolder, settings: Mapping[str, object], step: int) -> str | None:
     """Returns the warning that the page shows, if any."""
     curves, name = read_curves(folder.log), escape(folder.path.resolve().name)
     warning = overfitting_warning(curves)
@@ -113,7 +112,7 @@ def _scores(path: Path) -> str:
     return ""
 
 
-def _table(values: Values) -> str:
+def _table(values: Mapping[str, object]) -> str:
     cells = ((key, f"{value:.5g}" if isinstance(value, float) else str(value)[:1000]) for key, value in values.items())
     return f"<table>{''.join(f'<tr><th>{escape(key)}<td>{escape(text)}' for key, text in cells)}</table>"
 

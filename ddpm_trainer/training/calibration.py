@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError, first_line
-from ddpm_trainer.training.cluster import Cluster
-from ddpm_trainer.training.ema import Average
+from ddpm_trainer.training.ema import PowerEma
 from ddpm_trainer.training.feeds import MicroBatches
 from ddpm_trainer.training.optimizers import Groups
-from ddpm_trainer.training.updater import Loss, Updater
+from ddpm_trainer.training.replica import Loss, Updater
 
 _SECONDS = 3.0
 _FEWEST_STEPS = 2
@@ -29,7 +29,7 @@ def seconds_per_step(
     optimizer: Optimizer,
     groups: Groups,
     batches: MicroBatches,
-    cluster: Cluster,
+    distributed: Distributed,
     precision: str,
     seconds: float,
 ) -> float:
@@ -43,15 +43,15 @@ def seconds_per_step(
         ) from error
     for group in optimizer.param_groups:
         group["lr"] = 1e-6
-    unscaled = torch.amp.GradScaler(cluster.device.type, enabled=False)
-    updater = Updater(Loss(model.train(), cluster, precision, compiled=False), optimizer, groups, unscaled)
-    ema = Average(model, ceiling=0.99, power=1)
+    unscaled = torch.amp.GradScaler(distributed.device.type, enabled=False)
+    updater = Updater(Loss(model.train(), distributed, precision, compiled=False), optimizer, groups, unscaled)
+    ema = PowerEma(model, ceiling=0.99, power=1)
     times: list[float] = []
-    while all(cluster.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < seconds)):  # a model may communicate
+    while all(distributed.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < seconds)):  # a model may communicate
         began = time.perf_counter()
-        updater.accumulate(0, len(times), batches, cluster)
+        updater.accumulate(0, len(times), batches, distributed)
         float(updater.clip(groups, 1.0))  # waits for the device, as a real step does
         updater.apply()
         ema.update()
         times.append(time.perf_counter() - began)
-    return max(cluster.gather(statistics.mean(times[1:])))
+    return max(distributed.gather(statistics.mean(times[1:])))

@@ -9,7 +9,7 @@ from ema_pytorch import EMA
 from torch import Tensor, nn
 
 
-class Average(EMA):
+class PowerEma(EMA):
     """Holds no frozen tensor and no buffer, so a large base model is never copied. See `swapped_in`."""
 
     def __init__(self, model: nn.Module, ceiling: float, power: float) -> None:

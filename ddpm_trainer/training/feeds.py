@@ -8,10 +8,10 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from ddpm_trainer.batch import Stream
+from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.training.cluster import Cluster
-from ddpm_trainer.training.plan import shares, steps_in_epoch
+from ddpm_trainer.training.schedule import shares, steps_in_epoch
 
 MicroBatches = list[tuple[Any, float]]
 """Each batch with its share of the step's loss. The shares of all processes sum to 1."""
@@ -26,7 +26,7 @@ class Feed(ABC):
     def steps_after(self, step: int) -> Iterator[MicroBatches]:
         """Endless."""
 
-    def rehearsal(self) -> MicroBatches:
+    def peek(self) -> MicroBatches:
         """The first step's batches, without using them up."""
         return next(self.steps_after(0))
 
@@ -39,16 +39,16 @@ class Feed(ABC):
 
 
 class StreamFeed(Feed):
-    def __init__(self, stream: Stream, cluster: Cluster, batch_size: int, accumulate: int, seed: int) -> None:
-        parts = cluster.size * accumulate
+    def __init__(self, stream: Stream, distributed: Distributed, batch_size: int, accumulate: int, seed: int) -> None:
+        parts = distributed.size * accumulate
         if batch_size < parts:
             raise TrainerError(
-                f"--batch-size {batch_size} is too small to give an example to each of {cluster.size} "
+                f"--batch-size {batch_size} is too small to give an example to each of {distributed.size} "
                 f"process(es) x --accumulate {accumulate}."
             )
         self.batch_size, self.epoch_length = batch_size, steps_in_epoch(len(stream), batch_size)
-        self._stream, self._size, self._seed, self._device = stream, batch_size, seed, cluster.device
-        self._shares = shares(batch_size, parts)[cluster.rank * accumulate : (cluster.rank + 1) * accumulate]
+        self._stream, self._size, self._seed, self._device = stream, batch_size, seed, distributed.device
+        self._shares = shares(batch_size, parts)[distributed.rank * accumulate : (distributed.rank + 1) * accumulate]
 
     def steps_after(self, step: int) -> Iterator[MicroBatches]:
         while True:
@@ -59,11 +59,11 @@ class StreamFeed(Feed):
             ]
 
 
-def weigh(batches: Sequence[Any], cluster: Cluster) -> MicroBatches:
+def weigh(batches: Sequence[Any], distributed: Distributed) -> MicroBatches:
     """Within a process, by their examples. Processes count equally, since they do not know each other's sizes."""
     counts = [count_examples(batch) or 1 for batch in batches]
     return [
-        (to_device(batch, cluster.device), count / sum(counts) / cluster.size)
+        (to_device(batch, distributed.device), count / sum(counts) / distributed.size)
         for batch, count in zip(batches, counts, strict=True)
     ]
 

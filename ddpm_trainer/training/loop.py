@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import torch
 
+from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.training.cluster import Cluster
+from ddpm_trainer.storage.metrics_log import Row
+from ddpm_trainer.training.checkpointer import Checkpointer
 from ddpm_trainer.training.feeds import MicroBatches, count_examples
-from ddpm_trainer.training.journal import Row
 from ddpm_trainer.training.optimizers import effective_rate
-from ddpm_trainer.training.recorder import Recorder
+from ddpm_trainer.training.replica import Updater
 from ddpm_trainer.training.setup import Setup
+from ddpm_trainer.training.signals import StopSignals
 from ddpm_trainer.training.state import State
-from ddpm_trainer.training.stops import StopSignals
-from ddpm_trainer.training.updater import Updater
 
 
-class Wishes(NamedTuple):
+class StopFlags(NamedTuple):
     """What a process would like to happen after this step. The greatest of each is done by all."""
 
     signal: int
@@ -33,8 +33,8 @@ class Loop:
     setup: Setup
     state: State
     updater: Updater
-    cluster: Cluster
-    recorder: Recorder | None
+    distributed: Distributed
+    recorder: Checkpointer | None
     """On the main process only."""
     signals: StopSignals
     wants_pause: Callable[[], bool]
@@ -53,13 +53,13 @@ class Loop:
             seconds = time.perf_counter() - began
             state.record.seconds += seconds
 
-            examples = self.setup.feed.batch_size or self.cluster.size * sum(
+            examples = self.setup.feed.batch_size or self.distributed.size * sum(
                 count_examples(b) for b, _ in micro_batches
             )
             stopping = bool(wishes.signal or wishes.pause or state.step == last_step)
             saved = self._record(row, scalars, examples / seconds, wishes, save=stopping or wishes.save)
-            if not stopping and (saved or self.cluster.size == 1):  # then asking again costs nothing
-                wishes = self._agree(self.cluster.gather(self._wishes()))
+            if not stopping and (saved or self.distributed.size == 1):  # then asking again costs nothing
+                wishes = self._reduce_max(self.distributed.gather(self._wishes()))
                 stopping = bool(wishes.signal or wishes.pause)
                 if stopping and not saved:
                     self.save()
@@ -67,16 +67,16 @@ class Loop:
                 return wishes.signal
         return 0
 
-    def _update(self, micro_batches: MicroBatches) -> tuple[Row, list[str], Wishes]:
+    def _update(self, micro_batches: MicroBatches) -> tuple[Row, list[str], StopFlags]:
         state, settings = self.state, self.setup.update
         rates = self.setup.plan.rates(state.step)
         row = self._set_rates(rates)
-        parts = self.updater.accumulate(state.settings["seed"], state.step, micro_batches, self.cluster)
+        parts = self.updater.accumulate(state.settings["seed"], state.step, micro_batches, self.distributed)
         norm = self.updater.clip(rates.keys(), settings.clip_grad)
 
         # The step's one wait for the device, and its one message between processes besides the gradients.
         grad_norm, *values = torch.stack([norm.float(), *parts.values()]).tolist()
-        reports = self.cluster.gather((dict(zip(parts, values, strict=True)), self._wishes()))
+        reports = self.distributed.gather((dict(zip(parts, values, strict=True)), self._wishes()))
         scalars = {name: sum(part.get(name, 0.0) for part, _ in reports) for name in parts if name not in row}
         row = {"step": state.step, **scalars, **row, "grad_norm": grad_norm}
 
@@ -96,7 +96,7 @@ class Loop:
             row |= dict.fromkeys([*scalars, "grad_norm"]) | {"skipped": True}
         if state.scheduler:
             state.scheduler.step()
-        return row, list(scalars), self._agree([wishes for _, wishes in reports])
+        return row, list(scalars), self._reduce_max([wishes for _, wishes in reports])
 
     def _set_rates(self, rates: dict[str, float]) -> Row:
         """Returns them for the log. A user's scheduler has set its own."""
@@ -111,14 +111,14 @@ class Loop:
         effective = effective_rate(self.state.optimizer.param_groups[0])
         return row if effective is None else row | {"lr_effective": effective}
 
-    def _record(self, row: Row, scalars: list[str], speed: float, wishes: Wishes, save: bool) -> bool:
+    def _record(self, row: Row, scalars: list[str], speed: float, wishes: StopFlags, save: bool) -> bool:
         """Log, save and draw. Returns whether the step was saved; then all have waited for the main process."""
         step, every = self.state.step, self.setup.output.sample_every
         diverged = self.state.record.streak >= self.setup.update.max_skips
         milestone = self.setup.plan.is_milestone(step) and not diverged
         preview = every > 0 and step % every == 0
         save = (save or milestone or preview) and not diverged  # a signal cannot be answered while a grid is drawn
-        loaders = self.cluster.gather(self.setup.feed.state_dict()) if save else []
+        loaders = self.distributed.gather(self.setup.feed.state_dict()) if save else []
 
         def on_main() -> None:
             recorder, record = self.recorder, self.state.record
@@ -139,18 +139,18 @@ class Loop:
             self.call_hooks("on_log", logged)
 
         if save or diverged:
-            self.cluster.on_main(on_main)
-        elif self.cluster.is_main:
+            self.distributed.on_main(on_main)
+        elif self.distributed.is_main:
             on_main()
         return save
 
     def save(self, as_milestone: bool = False) -> None:
-        loaders = self.cluster.gather(self.setup.feed.state_dict())
-        self.cluster.on_main(lambda: self.recorder and self.recorder.save(loaders, as_milestone))
+        loaders = self.distributed.gather(self.setup.feed.state_dict())
+        self.distributed.on_main(lambda: self.recorder and self.recorder.save(loaders, as_milestone))
 
-    def _wishes(self) -> Wishes:
-        return Wishes(self.signals.received, self.wants_pause(), bool(self.recorder and self.recorder.save_is_due))
+    def _wishes(self) -> StopFlags:
+        return StopFlags(self.signals.received, self.wants_pause(), bool(self.recorder and self.recorder.save_is_due))
 
     @staticmethod
-    def _agree(everyones: list[Wishes]) -> Wishes:
-        return Wishes(*map(max, zip(*everyones, strict=True)))
+    def _reduce_max(everyones: list[StopFlags]) -> StopFlags:
+        return StopFlags(*map(max, zip(*everyones, strict=True)))

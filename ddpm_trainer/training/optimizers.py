@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ddpm_trainer.config.training import UpdateSettings
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.training.muon import Muon, hidden_matrices
-from ddpm_trainer.training.plan import Plan
-from ddpm_trainer.training.settings import UpdateSettings
+from ddpm_trainer.training.schedule import Plan
 
 Groups = dict[str, list[nn.Parameter]]
 

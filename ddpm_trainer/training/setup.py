@@ -12,21 +12,21 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ddpm_trainer.batch import Stream
-from ddpm_trainer.console import duration
+from ddpm_trainer.config.schedule import LENGTHS, resolve_plan
+from ddpm_trainer.config.section import Layers, Section, Values
+from ddpm_trainer.config.training import SECTIONS, LaunchSettings, OutputSettings, PlanSettings, UpdateSettings
+from ddpm_trainer.core.allocator import keep_freed_memory
+from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.core.console import duration
+from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError, import_extra
-from ddpm_trainer.settings import Layers, Section, Values
+from ddpm_trainer.storage.resume import Start, describe_changes, refuse_fixed_changes
 from ddpm_trainer.training import calibration, optimizers
-from ddpm_trainer.training.allocator import keep_freed_memory
-from ddpm_trainer.training.cluster import Cluster
 from ddpm_trainer.training.feeds import Feed, StreamFeed
 from ddpm_trainer.training.loaders import feed_for
 from ddpm_trainer.training.optimizers import Groups
-from ddpm_trainer.training.plan import Plan
-from ddpm_trainer.training.planning import LENGTHS, resolve_plan
-from ddpm_trainer.training.resume import Start, describe_changes, refuse_fixed_changes
-from ddpm_trainer.training.settings import SECTIONS, LaunchSettings, OutputSettings, PlanSettings, UpdateSettings
-from ddpm_trainer.training.updater import explaining_memory_errors
+from ddpm_trainer.training.replica import explaining_memory_errors
+from ddpm_trainer.training.schedule import Plan
 
 
 @dataclass
@@ -36,11 +36,11 @@ class Request:
     given: list[Values]
     """Checked layers, lowest first."""
     sections: tuple[type[Section], ...] = SECTIONS
-    companions: Values = field(default_factory=dict)
+    extra_settings: Values = field(default_factory=dict)
     """The resolved settings of the model and the data, which are stored beside the loop's own."""
     defaults: Values = field(default_factory=dict)
     """Under every layer, the stored run included."""
-    keepsake: Path | None = None
+    base_checkpoint: Path | None = None
     """A file that a new run cannot do without, to be copied into its folder."""
     rate_scale: float = 1.0
     """Multiplies an optimizer's default rate."""
@@ -66,14 +66,14 @@ class Parts:
 
 
 class Setup:
-    def __init__(self, parts: Parts, request: Request, start: Start, cluster: Cluster) -> None:
+    def __init__(self, parts: Parts, request: Request, start: Start, distributed: Distributed) -> None:
         layers = request.over(start.stored)
         refuse_fixed_changes(start, layers.given, request.sections, complete=False)
         self.launch, self.output = layers.resolve(LaunchSettings), layers.resolve(OutputSettings, **request.defaults)
-        self.precision = self.launch.mixed_precision or str(cluster.accelerator.mixed_precision)
+        self.precision = self.launch.mixed_precision or str(distributed.accelerator.mixed_precision)
         self.guide_share = request.guide_share
-        self._prepare_machine(cluster)
-        parts.model.to(cluster.device)
+        self._prepare_machine(distributed)
+        parts.model.to(distributed.device)
 
         self.update = _update_settings(parts, layers, request)
         self.groups: Groups = (
@@ -86,7 +86,7 @@ class Setup:
         name = self.update.optimizer or "adamw"
         rate = optimizers.DEFAULT_RATES[name] * (1 if name in optimizers.ADAPTIVE else request.rate_scale)
         asked = layers.resolve(PlanSettings, lr=rate, **request.defaults)
-        self.feed = _feed(parts.data, layers, asked, cluster, self.launch.accumulate)
+        self.feed = _feed(parts.data, layers, asked, distributed, self.launch.accumulate)
         asked = asked.model_copy(update={"batch_size": self.feed.batch_size})
 
         @cache
@@ -94,16 +94,16 @@ class Setup:
             if start.checkpoint and start.checkpoint["run"]["seconds"]:
                 return start.checkpoint["run"]["seconds"] / start.checkpoint["step"]
             seconds = calibration.seconds_to_spend(asked.minutes)
-            cluster.say(f"Timing steps for {seconds:.0f} s on a copy of the model")
+            distributed.say(f"Timing steps for {seconds:.0f} s on a copy of the model")
             with explaining_memory_errors(self.launch.accumulate):
                 return calibration.seconds_per_step(
-                    parts.model, self.optimizer, self.groups, self.feed.rehearsal(), cluster, self.precision, seconds
+                    parts.model, self.optimizer, self.groups, self.feed.peek(), distributed, self.precision, seconds
                 )
 
         self.plan: Plan
         self.plan, planned = resolve_plan(layers, asked, self.feed.epoch_length, list(self.groups), seconds_per_step)
         self.settings = (
-            request.companions | self.output.stored() | planned | self.update.stored() | self.launch.stored()
+            request.extra_settings | self.output.stored() | planned | self.update.stored() | self.launch.stored()
         )
         refuse_fixed_changes(start, self.settings, request.sections, complete=True)
         self.changes = describe_changes(start, self.settings, request.sections)
@@ -122,34 +122,34 @@ class Setup:
         timed = not done and (unasked or asked.minutes is not None)
         self.estimate = f", about {duration(seconds_per_step() * self.plan.total)}" if timed else ""
 
-    def _prepare_machine(self, cluster: Cluster) -> None:
+    def _prepare_machine(self, distributed: Distributed) -> None:
         if self.precision not in ("no", "bf16", "fp16"):
             raise TrainerError(f"Mixed precision {self.precision} is not supported; there are bf16 and fp16.")
         if self.output.tensorboard:
             import_extra("tensorboard", "tensorboard")
-        cluster.use_threads(self.launch.threads)
-        if cluster.device.type == "cpu":
+        distributed.use_threads(self.launch.threads)
+        if distributed.device.type == "cpu":
             keep_freed_memory()
-        if cluster.device.type == "cuda":
+        if distributed.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
             torch.backends.cudnn.benchmark = not self.launch.deterministic
         if self.launch.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
 
-    def describe(self, cluster: Cluster) -> list[str]:
+    def describe(self, distributed: Distributed) -> list[str]:
         count = sum(parameter.numel() for group in self.groups.values() for parameter in group)
         first, batch = self.plan.phases[0], self.feed.batch_size
         optimizer = self.update.own_optimizer or self.update.optimizer
         schedule = self.update.own_scheduler or f"{first.schedule} after {first.warmup_steps} warm-up steps"
         phases = f" in {len(self.plan.phases)} phases" if len(self.plan.phases) > 1 else ""
-        threads = f", {torch.get_num_threads()} thread(s) each" if cluster.device.type == "cpu" else ""
+        threads = f", {torch.get_num_threads()} thread(s) each" if distributed.device.type == "cpu" else ""
         return [
             f"Plan: {self.plan.total} steps{phases}{f' of {batch} examples' if batch else ''}{self.estimate}; "
             f"a milestone every {self.plan.save_every}",
             f"Update: {count:,} parameters; {optimizer} at {next(iter(first.peak_rates.values())):g}, {schedule}",
-            f"Layout: {cluster.size} process(es) on {cluster.device.type} x {self.launch.accumulate} micro-batch(es)"
-            f"{threads}; precision {'fp32' if self.precision == 'no' else self.precision}",
+            f"Layout: {distributed.size} process(es) on {distributed.device.type} x "
+            f"{self.launch.accumulate} micro-batch(es){threads}; precision {'fp32' if self.precision == 'no' else self.precision}",
         ]
 
 
@@ -188,11 +188,11 @@ def _update_settings(parts: Parts, layers: Layers, request: Request) -> UpdateSe
     return settings.model_copy(update=own | {"betas": betas})
 
 
-def _feed(data: Any, layers: Layers, asked: PlanSettings, cluster: Cluster, accumulate: int) -> Feed:
+def _feed(data: Any, layers: Layers, asked: PlanSettings, distributed: Distributed, accumulate: int) -> Feed:
     if isinstance(data, Stream):
         assert asked.batch_size, "a stream comes with a default"
-        return StreamFeed(data, cluster, asked.batch_size, accumulate, asked.seed)
-    feed = feed_for(data, cluster, accumulate, asked.seed)
+        return StreamFeed(data, distributed, asked.batch_size, accumulate, asked.seed)
+    feed = feed_for(data, distributed, accumulate, asked.seed)
     if "batch_size" in layers.given and feed.batch_size not in (None, asked.batch_size):
         raise TrainerError(
             f"batch_size is {asked.batch_size}, but the loader's x processes x accumulate is {feed.batch_size}."

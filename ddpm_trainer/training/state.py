@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpm_trainer.checkpoints import Checkpoint, from_plain, load_weights
+from ddpm_trainer.config.section import Values
 from ddpm_trainer.errors import TrainerError, first_line
-from ddpm_trainer.settings import Values
-from ddpm_trainer.training.ema import Average
+from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, load_weights
+from ddpm_trainer.training.ema import PowerEma
 
 
 @dataclass
-class Record:
+class RunMetadata:
     """A checkpoint's `run` entry."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -44,11 +44,11 @@ class State:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     scaler: torch.amp.GradScaler
-    ema: Average | None
+    ema: PowerEma | None
     """On the main process only."""
     settings: Values
     step: int = 0
-    record: Record = field(default_factory=Record)
+    record: RunMetadata = field(default_factory=RunMetadata)
 
     def checkpoint(self) -> Checkpoint:
         assert self.ema is not None
@@ -82,7 +82,7 @@ class State:
             self.scheduler.load_state_dict(from_plain(checkpoint["scheduler"]))
         if self.scaler.is_enabled() and checkpoint["scaler"]:  # the precision may have changed
             self.scaler.load_state_dict(checkpoint["scaler"])
-        self.step, self.record = checkpoint["step"], Record(**checkpoint["run"])
+        self.step, self.record = checkpoint["step"], RunMetadata(**checkpoint["run"])
 
     def is_finite(self) -> bool:
         averages = self.ema.ema_model.parameters() if self.ema is not None else ()

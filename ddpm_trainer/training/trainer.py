@@ -16,28 +16,28 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpm_trainer.checkpoints import from_plain, to_plain
-from ddpm_trainer.config_files import write_config
-from ddpm_trainer.console import duration
+from ddpm_trainer.config.section import check
+from ddpm_trainer.config.toml import write_config
+from ddpm_trainer.config.training import SECTIONS, LaunchSettings
+from ddpm_trainer.core.console import duration
+from ddpm_trainer.core.distributed import Distributed
+from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.files import atomic_write
-from ddpm_trainer.run_folder import RunFolder
-from ddpm_trainer.settings import check
-from ddpm_trainer.training import housekeeping
-from ddpm_trainer.training.cluster import Cluster
-from ddpm_trainer.training.ema import Average
+from ddpm_trainer.storage import retention
+from ddpm_trainer.storage.checkpoints import from_plain, to_plain
+from ddpm_trainer.storage.lucidrains import drop_frozen, is_foreign
+from ddpm_trainer.storage.resume import Start, find_start, list_checkpoints
+from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.training.checkpointer import Checkpointer
+from ddpm_trainer.training.ema import PowerEma
 from ddpm_trainer.training.hooks import Hook
 from ddpm_trainer.training.loaders import shield_workers
 from ddpm_trainer.training.loop import Loop
-from ddpm_trainer.training.migration import drop_frozen, is_foreign
-from ddpm_trainer.training.observer import Observer
-from ddpm_trainer.training.recorder import Recorder
-from ddpm_trainer.training.resume import Start, find_start, list_checkpoints
-from ddpm_trainer.training.settings import SECTIONS, LaunchSettings
+from ddpm_trainer.training.replica import Loss, Updater, explaining_memory_errors
 from ddpm_trainer.training.setup import Parts, Request, Setup, own_settings
-from ddpm_trainer.training.state import Record, State
-from ddpm_trainer.training.stops import StopSignals
-from ddpm_trainer.training.updater import Loss, Updater, explaining_memory_errors
+from ddpm_trainer.training.signals import StopSignals
+from ddpm_trainer.training.state import RunMetadata, State
+from ddpm_trainer.training.validator import Validator
 
 
 class Trainer:
@@ -73,10 +73,10 @@ class Trainer:
         parts = Parts(model, data, optimizer, scheduler, listed, validation)
         given = check(settings, SECTIONS, "Trainer()")
         request = Request([own_settings(parts, given) | given])
-        cluster = Cluster(request.over({}).resolve(LaunchSettings).timeout, accelerator)
+        distributed = Distributed(request.over({}).resolve(LaunchSettings).timeout, accelerator)
         folder = RunFolder(Path(out).expanduser())
-        start = cluster.on_main(lambda: find_start(folder, given, SECTIONS))
-        self._begin(parts, request, folder, start, cluster, hooks)
+        start = distributed.on_main(lambda: find_start(folder, given, SECTIONS))
+        self._begin(parts, request, folder, start, distributed, hooks)
 
     @classmethod
     def _assembled(cls, *arguments: Any, **options: Any) -> "Trainer":
@@ -91,10 +91,10 @@ class Trainer:
         request: Request,
         folder: RunFolder,
         start: Start,
-        cluster: Cluster,
+        distributed: Distributed,
         hooks: Iterable[Hook] = (),
     ) -> None:
-        self._parts, self._request, self._folder, self._cluster = parts, request, folder, cluster
+        self._parts, self._request, self._folder, self._distributed = parts, request, folder, distributed
         self._hooks = list(hooks) if isinstance(hooks, Iterable) else [hooks]
         for hook in self._hooks:
             if not isinstance(hook, Hook):
@@ -104,19 +104,19 @@ class Trainer:
         self._set_up(start)
 
     def _set_up(self, start: Start) -> None:
-        model, cluster = self._parts.model, self._cluster
-        self._start, self._setup = start, Setup(self._parts, self._request, start, cluster)
+        model, distributed = self._parts.model, self._distributed
+        self._start, self._setup = start, Setup(self._parts, self._request, start, distributed)
         setup = self._setup
-        scaler = torch.amp.GradScaler(cluster.device.type, enabled=setup.precision == "fp16")
-        if setup.precision == "fp16" and cluster.accelerator.scaler is not None:
-            scaler = cluster.accelerator.scaler
-        ema = Average(model, setup.update.ema_decay, setup.update.ema_power) if cluster.is_main else None
+        scaler = torch.amp.GradScaler(distributed.device.type, enabled=setup.precision == "fp16")
+        if setup.precision == "fp16" and distributed.accelerator.scaler is not None:
+            scaler = distributed.accelerator.scaler
+        ema = PowerEma(model, setup.update.ema_decay, setup.update.ema_power) if distributed.is_main else None
         self._state = State(model, setup.optimizer, self._parts.scheduler, scaler, ema, setup.settings)
         if start.checkpoint and start.path:
             if is_foreign(start.checkpoint):
                 drop_frozen(start.checkpoint, model, sum(map(len, setup.groups.values())))
             self._state.load(start.checkpoint, start.path)
-        elif cluster.is_main:
+        elif distributed.is_main:
             to_plain(self._state.checkpoint())  # better to learn now that something cannot be saved
 
     @property
@@ -129,7 +129,7 @@ class Trainer:
 
     @property
     def accelerator(self) -> Accelerator:
-        return self._cluster.accelerator
+        return self._distributed.accelerator
 
     @property
     def out(self) -> Path:
@@ -156,58 +156,58 @@ class Trainer:
 
     def train(self) -> None:
         """Go on to the end or to a pause. After a stop signal it saves, and raises SystemExit(128 + signal)."""
-        cluster = self._cluster
+        distributed = self._distributed
         if self._setup.launch.dry_run:
             self._announce()
             return
         with ExitStack() as closing:
             signals = closing.enter_context(StopSignals())
-            if cluster.on_main(lambda: self._lock_and_look(closing)):
+            if distributed.on_main(lambda: self._lock_and_look(closing)):
                 given = self._request.over({}).given
-                self._set_up(cluster.on_main(lambda: find_start(self._folder, given, self._request.sections)))
+                self._set_up(distributed.on_main(lambda: find_start(self._folder, given, self._request.sections)))
             self._used, self._pause_requested = True, False
             self._announce()
             if self.step == self.total_steps:
-                cluster.say("The run has reached its length. To train further, give a longer one.")
+                distributed.say("The run has reached its length. To train further, give a longer one.")
             with explaining_memory_errors(self._setup.launch.accumulate):
                 stopped_by = self._open_loop(signals, closing).run()
         self._sign_off(stopped_by)
 
     def _lock_and_look(self, closing: ExitStack) -> bool:
         """Returns whether the starting point must be found again."""
-        closing.callback(housekeeping.lock(self._folder).release)
+        closing.callback(retention.lock(self._folder).release)
         return self._used or list_checkpoints(self._folder) != self._start.listing
 
     def _open_loop(self, signals: StopSignals, closing: ExitStack) -> Loop:
-        cluster, setup, state, start = self._cluster, self._setup, self._state, self._start
-        observer, recorders = Observer(state, self._parts, cluster.device), []
+        distributed, setup, state, start = self._distributed, self._setup, self._state, self._start
+        observer, recorders = Validator(state, self._parts, distributed.device), []
         state.record.changes += setup.changes.values()
         state.record.origin = start.origin or state.record.origin
         if start.imported:
-            state.record.id, state.record.first_own_milestone = Record().id, state.record.milestone + 1
+            state.record.id, state.record.first_own_milestone = RunMetadata().id, state.record.milestone + 1
             state.record.best, state.record.guide = {}, 0
 
         def take_over_the_folder() -> None:
-            housekeeping.set_aside_later_work(self._folder, start)
-            if self._request.keepsake:
-                with self._request.keepsake.open("rb") as source, atomic_write(self._folder.base) as copy:
+            retention.set_aside_later_work(self._folder, start)
+            if self._request.base_checkpoint:
+                with self._request.base_checkpoint.open("rb") as source, atomic_write(self._folder.base) as copy:
                     shutil.copyfileobj(source, copy)
             write_config(self._folder.config, setup.settings, state.record.changes)
             if start.checkpoint and start.path and observer.redraw_missing(self._folder):
                 state.load_weights(start.checkpoint, start.path)
-            recorders.append(Recorder(state, self._folder, setup, observer, closing))
+            recorders.append(Checkpointer(state, self._folder, setup, observer, closing))
             recorders[0].last_good = start.path
             if state.record.milestone:  # it may be missing, or show what has just been set aside
                 recorders[0].write_report()
 
-        cluster.on_main(take_over_the_folder)
+        distributed.on_main(take_over_the_folder)
         if start.checkpoint and (note := setup.feed.restore(from_plain(start.checkpoint.get("loader")))):
-            cluster.warn(note)
+            distributed.warn(note)
         start.checkpoint = None  # as large as the model, three times over
 
-        loss = Loss(self.model.train(), cluster, setup.precision, setup.launch.compile)
+        loss = Loss(self.model.train(), distributed, setup.precision, setup.launch.compile)
         updater = Updater(loss, state.optimizer, setup.groups, state.scaler)
-        updater.connect(cluster)
+        updater.connect(distributed)
         deadline = time.monotonic() + 60 * (setup.launch.stop_after_minutes or float("inf"))
 
         def wants_pause() -> bool:
@@ -218,26 +218,26 @@ class Trainer:
                 getattr(hook, name)(self, *arguments)
 
         recorder = recorders[0] if recorders else None
-        loop = Loop(setup, state, updater, cluster, recorder, signals, wants_pause, call_hooks)
+        loop = Loop(setup, state, updater, distributed, recorder, signals, wants_pause, call_hooks)
         if start.imported:  # from now on the folder stands by itself
             loop.save()
         elif start.path == self._folder.rolling_save and state.step == setup.plan.total:  # cut short at a pause
             loop.save(as_milestone=True)
-            cluster.on_main(lambda: bool(recorders[0].present_milestone({})))
+            distributed.on_main(lambda: bool(recorders[0].present_milestone({})))
         return loop
 
     def _announce(self) -> None:
-        cluster, setup, start = self._cluster, self._setup, self._start
-        for line in setup.describe(cluster):
-            cluster.say(line)
+        distributed, setup, start = self._distributed, self._setup, self._start
+        for line in setup.describe(distributed):
+            distributed.say(line)
         for warning in filter(None, [*start.warnings, setup.warning]):
-            cluster.warn(warning)
-        cluster.say(f"Resuming from {start.path} at step {self.step}" if start.path else f"New run in {self.out}")
+            distributed.warn(warning)
+        distributed.say(f"Resuming from {start.path} at step {self.step}" if start.path else f"New run in {self.out}")
         for change in setup.changes.values():
-            cluster.say(change[0].upper() + change[1:])
+            distributed.say(change[0].upper() + change[1:])
 
     def _sign_off(self, stopped_by: int) -> None:
-        record, say = self._state.record, self._cluster.say
+        record, say = self._state.record, self._distributed.say
         skipped = f", {record.skipped} skipped as not finite" if record.skipped else ""
         if self.step >= self.total_steps:
             say(f"Finished: {self.step} steps in {duration(record.seconds)}{skipped}, in {shlex.quote(str(self.out))}")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ddpm_trainer.config_files import read_config, recipe_names
+from ddpm_trainer.config.toml import read_config, recipe_names
 from tests.helpers import checkpoint, names, noise_picture, pixels, run, succeed, write_pictures
 
 

@@ -9,13 +9,13 @@ import pytest
 from PIL import Image
 
 from ddpm_trainer import TrainerError
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data import cache
-from ddpm_trainer.data.settings import ReadingSettings
 from tests.helpers import names, noise_picture, succeed, write_pictures
 
 
 def store(**settings):
-    return cache.open_store("data", ReadingSettings(**{"cache_dir": "cache"} | settings))
+    return cache.open_store("data", ReadingOptions(**{"cache_dir": "cache"} | settings))
 
 
 @pytest.fixture

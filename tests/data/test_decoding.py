@@ -11,9 +11,9 @@ import png
 import pytest
 from PIL import Image, ImageCms
 
-from ddpm_trainer.data.decoding import our_pillow_rules
 from ddpm_trainer.data.entries import Entry, Unusable
-from ddpm_trainer.data.fitting import Target, fit_entry
+from ddpm_trainer.data.images.decode import our_pillow_rules
+from ddpm_trainer.data.images.resize import Target, resize_entry
 from tests.helpers import pixels, succeed
 
 pillow_heif.register_heif_opener()
@@ -34,7 +34,7 @@ def saved(image, format, **options):
 
 def read(content, name="picture", size=(16, 16), channels=3, **options):
     with our_pillow_rules():
-        return fit_entry(Entry(name, content), Target(*size, channels, **options)).pixels.astype(int)
+        return resize_entry(Entry(name, content), Target(*size, channels, **options)).pixels.astype(int)
 
 
 def assert_quadrants(image, expected, tolerance=8):
@@ -98,7 +98,7 @@ def test_exif_orientation(orientation, format):
     exif[0x0112] = orientation
     content = saved(stored.transpose(1, 0, 2) if orientation > 4 else stored, format, exif=exif.tobytes())
     assert_quadrants(read(content, size=(16, 32), fit="pad"), COLOURS)
-    assert fit_entry(Entry("", content), Target(8, 8, 3)).source_size == (64, 128)
+    assert resize_entry(Entry("", content), Target(8, 8, 3)).source_size == (64, 128)
 
 
 def test_a_colour_profile_is_applied():
@@ -151,7 +151,7 @@ def test_too_many_pixels_are_refused_from_the_header():
 
 
 def test_heic_without_the_extra_names_it(monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.data.decoding._formats", lambda: ["JPEG"])
+    monkeypatch.setattr("ddpm_trainer.data.images.decode._formats", lambda: ["JPEG"])
     with pytest.raises(Unusable, match=r"\.\[heic\]"):
         read(saved(enlarged(COLOURS), "HEIF"))
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data.cache import open_store
-from ddpm_trainer.data.settings import ReadingSettings
 from tests.helpers import noise_picture
 
 CSV = 'file_name,label,text\na.png,1,"red, round"\nsub/caf\u00e9.png,2,cr\u00e8me\n'
@@ -16,7 +16,7 @@ def read(name, content, **settings):
     noise_picture(0).save("data/a.png")
     noise_picture(1).save("data/sub/cafe\u0301.png")  # as macOS spells it
     Path("data", name).write_bytes(content.encode() if isinstance(content, str) else content)
-    store = open_store("data", ReadingSettings(**settings))
+    store = open_store("data", ReadingOptions(**settings))
     return [([*store.classes, None][store.labels[row]], store.caption(row)) for row in range(2)], store.findings.skipped
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from ddpm_trainer import TrainerError
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data.cache import open_store
-from ddpm_trainer.data.settings import ReadingSettings
 from tests.helpers import names, noise_picture, succeed
 
 IMAGES = np.stack([noise_picture(seed, (6, 8)) for seed in range(4)])
@@ -47,7 +47,7 @@ def idx(values):
 
 
 def store_of(location, **settings):
-    return open_store(location, ReadingSettings(**settings))
+    return open_store(location, ReadingOptions(**settings))
 
 
 def contents(location, **settings):
@@ -203,7 +203,7 @@ def test_archive_limits_and_damage(monkeypatch):
     Path("cut.tar").write_bytes(Path("cut.tar").read_bytes()[: 3 * 1024 + 600])
     assert len(store_of("cut.tar")) == 3 and store_of("cut.tar").findings.skipped
 
-    monkeypatch.setattr("ddpm_trainer.data.archives.MOST_MEMBERS", 1)
+    monkeypatch.setattr("ddpm_trainer.data.sources.archives.MOST_MEMBERS", 1)
     assert "limit of 1 members" in store_of(write("many.zip", {"a": b"", "b": b""})).findings.skipped[0][1]
 
 

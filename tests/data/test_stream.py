@@ -3,17 +3,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import open_dataset
-from ddpm_trainer.data.settings import ReadingSettings, UsageSettings
 from ddpm_trainer.data.stream import augment, example_indices
-from ddpm_trainer.training.plan import shares
+from ddpm_trainer.training.schedule import shares
 from tests.helpers import assert_identical, column, write_pictures
 
 CPU = torch.device("cpu")
 
 
 def dataset(location, **usage):
-    return open_dataset(ReadingSettings(data=str(location)), UsageSettings(**usage), False, True, print)
+    return open_dataset(ReadingOptions(data=str(location)), UsageOptions(**usage), False, True, print)
 
 
 @given(st.integers(0, 2**40), st.integers(1, 60), st.integers(1, 90), st.integers(1, 12))

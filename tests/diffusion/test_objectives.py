@@ -5,10 +5,10 @@ import torch
 from diffusers import DDPMScheduler
 
 from ddpm_trainer import TrainerError
+from ddpm_trainer.config.objectives import ObjectiveSettings
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow, build_objective
-from ddpm_trainer.diffusion.process import add_noise, coefficients
+from ddpm_trainer.diffusion.process import add_noise, alpha_sigma
 from ddpm_trainer.diffusion.schedules import alpha_bars
-from ddpm_trainer.diffusion.settings import ObjectiveSettings
 
 CLEAN, EPSILON = torch.randn(2, 6, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -40,7 +40,7 @@ def test_edm_is_table_1_of_its_paper():
 
 
 def test_the_flow_shift_is_that_of_its_paper():
-    plain, shifted = (coefficients(torch.tensor(Flow(shift).sampling_levels(4)))[1].flatten() for shift in (1, 3))
+    plain, shifted = (alpha_sigma(torch.tensor(Flow(shift).sampling_half_logsnrs(4)))[1].flatten() for shift in (1, 3))
     torch.testing.assert_close(shifted, 3 * plain / (1 + 2 * plain))
 
 
@@ -48,13 +48,13 @@ def test_the_flow_shift_is_that_of_its_paper():
     ("shift", "steps", "final_noise", "last"), [(1, 20, 0, 0.05), (2, 20, 0.12, 0.12), (1, 4, 0.12, 0.25)]
 )
 def test_the_last_step_starts_from_the_final_noise(shift, steps, final_noise, last):
-    times = coefficients(torch.tensor(Flow(shift).sampling_levels(steps, final_noise)))[1].flatten().tolist()
+    times = alpha_sigma(torch.tensor(Flow(shift).sampling_half_logsnrs(steps, final_noise)))[1].flatten().tolist()
     assert len(times) == steps + 1 and [times[0], *times[-2:]] == pytest.approx([1, last, 0])
 
 
 def penalty_of_estimates(objective, estimates, clean, level):
     level = torch.full([len(clean)], level)
-    (_, noise), clean = coefficients(level), clean.reshape(-1, 1, 1, 1)
+    (_, noise), clean = alpha_sigma(level), clean.reshape(-1, 1, 1, 1)
     return objective.errors(lambda noisy, _: (noisy - estimates) / noise, clean, torch.ones_like(clean), level).mean()
 
 
@@ -96,6 +96,6 @@ def test_every_combination_is_finite_or_refused(timesteps):
                 settings.completed(32)
             continue
         objective = build_objective(settings.completed(32))
-        level = objective.training_levels(torch.linspace(0, 1, 6))
+        level = objective.training_half_logsnr(torch.linspace(0, 1, 6))
         assert (objective.weight(level) * objective.errors(lambda x, _: x, CLEAN, EPSILON, level)).isfinite().all()
         assert objective.denoiser(lambda x, _: x)(EPSILON, level).isfinite().all(), choice

@@ -6,13 +6,13 @@ from typing import get_args
 import pytest
 import torch
 
-from ddpm_trainer.diffusion.guidance import guided, pinned
+from ddpm_trainer.config.objectives import SamplerName
+from ddpm_trainer.core.randomness import normal_quantile
+from ddpm_trainer.diffusion.guidance import apply_guidance, inpaint
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow
-from ddpm_trainer.diffusion.process import coefficients, deviation
+from ddpm_trainer.diffusion.process import alpha_sigma, noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
 from ddpm_trainer.diffusion.schedules import alpha_bars
-from ddpm_trainer.diffusion.settings import SamplerName
-from ddpm_trainer.randomness import normal_quantile
 
 WEIGHTS, MEANS, DEVIATIONS = torch.tensor([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]], dtype=torch.float64)
 OBJECTIVES = {
@@ -26,7 +26,7 @@ OBJECTIVES = {
 
 
 def components(level):
-    signal, noise = coefficients(level)
+    signal, noise = alpha_sigma(level)
     return signal, signal * MEANS, ((signal * DEVIATIONS) ** 2 + noise**2).sqrt()
 
 
@@ -40,7 +40,7 @@ def through(objective):
     """The denoiser that a perfectly trained network of this objective gives."""
 
     def denoise(noisy, level):
-        (signal, noise), (a, b), clean = coefficients(level), objective.target_mix(level), exact(noisy, level)
+        (signal, noise), (a, b), clean = alpha_sigma(level), objective.target_mix(level), exact(noisy, level)
         return objective.denoiser(lambda *_: a * clean + b * (noisy - signal * clean) / noise)(noisy, level)
 
     return denoise
@@ -57,7 +57,7 @@ def even_noise(count):
 
 def sample(name, denoise, levels, epsilon, eta=0.0):
     generator = torch.Generator().manual_seed(0)
-    noisy = epsilon * deviation(torch.tensor([levels[0]]))
+    noisy = epsilon * noisy_std(torch.tensor([levels[0]]))
 
     def fresh(step):
         return torch.randn(noisy.shape, generator=generator, dtype=noisy.dtype)
@@ -71,7 +71,7 @@ def sample(name, denoise, levels, epsilon, eta=0.0):
 def test_each_sampler_reaches_the_moments_with_each_objective(sampler, objective):
     objective = OBJECTIVES[objective]
     steps = 250 if sampler in ("ancestral", "ddim", "euler") else 80
-    drawn = sample(sampler, through(objective), objective.sampling_levels(steps), even_noise(4000), eta=0.5)
+    drawn = sample(sampler, through(objective), objective.sampling_half_logsnrs(steps), even_noise(4000), eta=0.5)
     mean = (WEIGHTS * MEANS).sum()
     assert abs(drawn.mean() - mean) < 0.025
     assert abs(drawn.std() - ((WEIGHTS * (DEVIATIONS**2 + MEANS**2)).sum() - mean**2).sqrt()) < 0.02
@@ -84,7 +84,7 @@ def test_each_sampler_reaches_the_moments_with_each_objective(sampler, objective
 def test_order_of_convergence(sampler, order):
     """In one dimension the probability flow keeps each point's quantile."""
     epsilon = even_noise(50)
-    start = distribution_function(epsilon * deviation(torch.tensor([-3.0])), -3.0)
+    start = distribution_function(epsilon * noisy_std(torch.tensor([-3.0])), -3.0)
 
     def error(steps):
         end = sample(sampler, exact, torch.linspace(-3, 3, steps + 1, dtype=torch.float64).tolist(), epsilon)
@@ -96,21 +96,21 @@ def test_order_of_convergence(sampler, order):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("steps", [1, 2, 7, 5000])
 def test_any_step_count_is_finite_and_rises_strictly(objective, steps):
-    levels = OBJECTIVES[objective].sampling_levels(steps)
+    levels = OBJECTIVES[objective].sampling_half_logsnrs(steps)
     assert levels == sorted(set(levels)) and levels[-1] == math.inf
     for sampler in get_args(SamplerName) if steps < 10 else ():
         assert sample(sampler, through(OBJECTIVES[objective]), levels, even_noise(8).float()).isfinite().all()
 
 
 def test_guidance_extrapolates_inside_its_interval_only():
-    denoise = guided(lambda x, _: x + 3, lambda x, _: x + 1, weight=2.5, interval=(0.2, 0.6))
+    denoise = apply_guidance(lambda x, _: x + 3, lambda x, _: x + 1, weight=2.5, interval=(0.2, 0.6))
     assert [denoise(torch.zeros(1), torch.tensor([level])).item() for level in (-2.0, 0.0, 2.0)] == [3, 6, 3]
 
 
 def test_pinned_pixels_end_at_their_known_values():
     mask = torch.tensor([0.0, 1.0], dtype=torch.float64).reshape(2, 1, 1, 1)
     free, held = (
-        sample("heun", denoise, Flow().sampling_levels(10), even_noise(2))
-        for denoise in (exact, pinned(exact, torch.full_like(mask, 0.9), mask))
+        sample("heun", denoise, Flow().sampling_half_logsnrs(10), even_noise(2))
+        for denoise in (exact, inpaint(exact, torch.full_like(mask, 0.9), mask))
     )
     assert held.flatten().tolist() == pytest.approx([0.9, free[1].item()])

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from ddpm_trainer.config.networks import NetworkSettings
 from ddpm_trainer.networks.build import build_network
-from ddpm_trainer.networks.settings import NetworkSettings
 
 KINDS = ["unet", "ddpm-unet", "transformer"]
 

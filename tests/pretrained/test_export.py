@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from ddpm_trainer import load
-from ddpm_trainer.building import build_model
-from ddpm_trainer.config_files import read_recipe
-from ddpm_trainer.diffusion.process import deviation
+from ddpm_trainer.config.toml import read_recipe
+from ddpm_trainer.diffusion.process import noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
-from ddpm_trainer.pretrained.translation import to_pipeline
+from ddpm_trainer.pretrained.convert import to_pipeline
+from ddpm_trainer.weights.build import build_model
 from tests.helpers import names, succeed
 from tests.pretrained import pipelines
 
@@ -23,7 +23,7 @@ def ours(model, sampler, levels, generator, clip=False):
         return torch.randn(2, *model.shape, generator=generator)
 
     denoise = model.objective.denoiser(model.conditioned(None, [], None))
-    noisy = fresh() * deviation(torch.tensor(levels[:1]))
+    noisy = fresh() * noisy_std(torch.tensor(levels[:1]))
     with torch.no_grad():
         *_, last = build_sampler(sampler)(
             (lambda *given: denoise(*given).clamp(-1, 1)) if clip else denoise, noisy, levels, fresh
@@ -56,7 +56,9 @@ def test_a_stock_pipeline_draws_what_we_draw(tiny, objective):
     model, pipeline = load("run"), diffusers.DiffusionPipeline.from_pretrained("exported")
     theirs = pipeline(2, torch.Generator().manual_seed(0), num_inference_steps=10, output_type="np").images
     flow = "flow" in objective
-    levels = (-pipeline.scheduler.sigmas.double().logit()).tolist() if flow else model.objective.sampling_levels(10)
+    levels = (
+        (-pipeline.scheduler.sigmas.double().logit()).tolist() if flow else model.objective.sampling_half_logsnrs(10)
+    )
     drawn = ours(model, "euler" if flow else "ancestral", levels, torch.Generator().manual_seed(0), clip=not flow)
     torch.testing.assert_close(
         (drawn / 2 + 0.5).clamp(0, 1), torch.tensor(theirs).permute(0, 3, 1, 2), atol=1e-3, rtol=0
@@ -74,7 +76,7 @@ def test_our_samplers_match_diffusers_on_an_imported_model(sampler, kind, option
     theirs = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     for time in scheduler.timesteps:
         theirs = scheduler.step(model.network(theirs, time).sample.detach(), time, theirs).prev_sample
-    drawn = ours(model, sampler, model.objective.sampling_levels(20), torch.Generator().manual_seed(0))
+    drawn = ours(model, sampler, model.objective.sampling_half_logsnrs(20), torch.Generator().manual_seed(0))
     assert (drawn - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
 

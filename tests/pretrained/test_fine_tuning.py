@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ddpm_trainer import load
-from ddpm_trainer.assembly import assemble
+from ddpm_trainer.commands.train import assemble
 from tests.helpers import (
     ROOT,
     assert_same_run,
@@ -154,7 +154,7 @@ def test_text_to_image_exports_draw_in_stock_pipelines_what_we_draw(tune, stable
         stock.append(diffusers.DiffusionPipeline.from_pretrained(stable))
         stock[-1].load_lora_weights("adapter", weight_name="pytorch_lora_weights.safetensors")
 
-    from ddpm_trainer.randomness import Purpose, child_keys, normal, root_key
+    from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 
     latents = normal(child_keys(root_key(0, Purpose.SAMPLE), torch.arange(1)), Purpose.NOISE, (4, 8, 8))
     errors = []

@@ -9,7 +9,7 @@ import pytest
 
 from ddpm_trainer.report.curves import Curves, overfitting_warning, read_curves
 from ddpm_trainer.report.page import write_report
-from ddpm_trainer.run_folder import RunFolder
+from ddpm_trainer.storage.run_folder import RunFolder
 from tests.helpers import noise_picture, rows, write_pictures
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\">"

@@ -1,0 +1,1 @@
+"""Private. What each command does, once its flags have been parsed."""

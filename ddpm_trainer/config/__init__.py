@@ -1,0 +1,1 @@
+"""Private. From flags and files to typed, frozen specs. Nothing here imports torch."""

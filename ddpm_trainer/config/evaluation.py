@@ -1,0 +1,27 @@
+from typing import Annotated
+
+from pydantic import AfterValidator, NonNegativeInt
+
+from ddpm_trainer.config.section import Section
+
+FEWEST_IMAGES = 4  # precision and recall need a third-nearest neighbour
+
+
+def _check_count(count: int) -> int:
+    if 0 < count < FEWEST_IMAGES:
+        raise ValueError(f"scores need at least {FEWEST_IMAGES} images")
+    return count
+
+
+class FeatureSettings(Section):
+    """Features for scores"""
+
+    features: str = "dinov2"
+    """dinov2, inception (the standard FID's network), or another DINOv2 model by name or path."""
+
+
+class MilestoneScoreSettings(Section):
+    """Scores during training"""
+
+    score_samples: Annotated[NonNegativeInt, AfterValidator(_check_count)] = 0
+    """Score this many samples at each milestone; 0 is none. It is slow, so an estimate is printed."""

@@ -1,0 +1,1 @@
+"""Private. Folders, archives, arrays and tables, each read as a sequence of entries."""

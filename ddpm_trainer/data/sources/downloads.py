@@ -1,0 +1,54 @@
+"""Data by name. It is fetched once, and is then files like any other."""
+
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from ddpm_trainer.core.files import atomic_write, make_folder
+from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, TORCHVISION_DATASETS
+from ddpm_trainer.data.sources.listing import File, list_files
+from ddpm_trainer.errors import TrainerError, first_line, import_extra
+
+
+def fetch(name: str, cache: Path) -> list[File]:
+    if name.startswith(HUB_DATASET_PREFIX):
+        return _from_hugging_face(name.removeprefix(HUB_DATASET_PREFIX))
+    path = cache / "downloads" / f"{name}.npz"
+    make_folder(path.parent)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            _from_torchvision(name, path)
+    return list(list_files(str(path)))
+
+
+def _from_torchvision(name: str, path: Path) -> None:
+    import torchvision
+
+    kind = getattr(torchvision.datasets, TORCHVISION_DATASETS[name])
+    arrays: dict[str, object] = {}
+    for split in ("train", "test"):
+        try:
+            dataset = kind(path.parent, train=split == "train", download=True)
+        except (OSError, RuntimeError) as error:
+            raise TrainerError(
+                f"Cannot download {name} ({first_line(error)}). If this machine is offline, give --data a folder of "
+                f"its images, or copy {path.parent} from a machine that is not."
+            ) from error
+        arrays |= {f"x_{split}": dataset.data, f"y_{split}": dataset.targets, "classes": dataset.classes}
+    with atomic_write(path) as file:
+        np.savez(file, **{key: np.asarray(array) for key, array in arrays.items()})  # type: ignore[arg-type]
+
+
+def _from_hugging_face(name: str) -> list[File]:
+    datasets = import_extra("datasets", "datasets")
+    try:
+        splits = datasets.load_dataset(name)
+    except Exception as error:  # the library has a class of its own for each cause
+        raise TrainerError(f"Cannot load the dataset {name}; is this machine offline? {first_line(error)}") from error
+    return [
+        file._replace(name=f"{split}/{index}.arrow")
+        for split, dataset in splits.items()
+        for index, cached in enumerate(dataset.cache_files)
+        for file in list_files(cached["filename"])
+    ]

@@ -1,0 +1,1 @@
+"""Private. Building a model from its spec, loading its weights, and exporting them."""

@@ -1,0 +1,122 @@
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from ddpm_trainer import load
+from ddpm_trainer.commands.train import assemble
+from ddpm_trainer.config.defaults import _batch_size
+from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, write_pictures
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """On enough images for a mixture."""
+    many = write_pictures(tmp_path_factory.mktemp("many") / "pictures", 130)
+    return f"train --data {many} --batch-size 4 --num-samples 0"
+
+
+def test_the_network_grows_with_the_length_in_any_unit(train, capsys):
+    def widths(length):
+        succeed(f"{train} {length} --dry-run")
+        return re.search(r"unet ([\d,]+),", capsys.readouterr().out)[1]
+
+    assert [widths(f"--steps {steps}") for steps in (10, 50_000, 500_000)] == ["16,64", "24,96", "24,128"]
+    assert widths("--epochs 1500") == widths("--minutes 4") == "24,96"
+
+
+def test_a_run_keeps_its_mixture_and_its_network_on_any_threads_and_at_any_length(train):
+    succeed(f"{train} --out whole --steps 4 --threads 1")
+    succeed(f"{train} --out broken --steps 4 --threads 1 --stop-at-step 2")
+    succeed("train --out broken")
+    assert_same_run("whole", "broken")
+    succeed(f"{train} --out other --steps 1 --threads 2 --seed 1")
+    torch.set_num_threads(1)
+    assert_identical(load("whole").mixture.state_dict(), load("other").mixture.state_dict())
+    succeed("train --out whole --steps 500000 --stop-at-step 5")
+    assert checkpoint("whole/model-last.pt")["settings"]["widths"] == [16, 64]
+
+
+@pytest.mark.parametrize("objective", ["flow", "edm", "ddpm --prediction clean", "ddpm --prediction noise"])
+def test_an_untrained_model_draws_the_kinds_of_its_data(objective):
+    shades = np.tile([40, 200, 200, 200], 40)[:, None, None]
+    np.save("two.npy", (shades + np.random.default_rng(0).integers(-5, 6, (160, 8, 8))).astype(np.uint8))
+    succeed(f"train --data two.npy --out run --steps 1 --lr 1e-12 --num-samples 0 --objective {objective}")
+    drawn = 255 * load("run").sample(128).flatten(1)
+    dark, light = ((drawn - shade).abs().amax(1).lt(20).float().mean() for shade in (40, 200))
+    assert dark + light > 0.97 and dark == pytest.approx(0.25, abs=0.1)
+
+
+@pytest.mark.parametrize("flags", ["--lora-rank 2", "--no-class-conditional"])
+def test_a_fine_tune_and_its_export_keep_the_mixture(train, pictures, flags):
+    succeed(f"{train} --out base --steps 2 --class-conditional")
+    succeed(f"train --data {pictures} --from base --out run --steps 1 --num-samples 0 {flags}")
+    succeed("export run --out exported")
+    assert torch.equal(load("exported").mixture.centres, load("base").mixture.centres)
+    torch.testing.assert_close(load("exported").sample(2), load("run").sample(2), atol=1e-4, rtol=0)
+
+
+def test_the_network_neither_trains_nor_draws_above_the_noise_of_the_handover(train):
+    trainer = assemble([{"data": train.split()[2], "steps": 1, "batch_size": 256}])
+    model, times = trainer.model, []
+    model.network.register_forward_hook(lambda _, inputs, __: times.append(inputs[1] / 1000))
+    torch.nn.init.ones_(model.network.head.bias)
+    model(trainer._setup.feed.peek()[0][0])
+    handover = float((-model.mixture.handover).sigmoid())
+    assert handover - 0.01 < times.pop().max() < handover + 0.003
+    model.eval().sample(1)
+    assert 5 < len(times) < 15 and torch.cat(times).max() <= handover
+    # In a batch of both kinds, each image is treated as it would be alone.
+    noisy, levels = torch.randn(2, 3, 8, 8), model.mixture.handover + torch.tensor([-0.1, 0.1])
+    alone = [model._predict(noisy[[n]], levels[[n]], None) for n in range(2)]
+    torch.testing.assert_close(model._predict(noisy, levels, None), torch.cat(alone))
+
+
+def test_a_fine_tune_can_overrule_the_old_mixture_at_any_noise(train):
+    succeed(f"{train} --out base --steps 1")
+    np.save("dark.npy", np.full((4, 8, 8, 3), 30, np.uint8))
+    succeed("train --data dark.npy --from base --out run --steps 60 --lr 1e-2 --batch-size 16 --num-samples 0")
+    first_guesses = [255 * load(out).sample(8, steps=1).mean() for out in ("base", "run")]
+    assert first_guesses == pytest.approx([128, 30], abs=25)
+
+
+def test_a_fine_tune_that_keeps_the_handover_begins_as_its_base_and_is_warned(train, capsys):
+    succeed(f"{train} --out base --steps 20")
+    for out, flags in (("kept", "--mixture-first"), ("dropped", "")):
+        succeed(f"{train} --from base --out {out} --steps 1 --lr 1e-12 {flags}")
+        assert ("--no-mixture-first" in capsys.readouterr().err) == (out == "kept")
+    base, kept, dropped = (load(out).sample(2) for out in ("base", "kept", "dropped"))
+    assert (kept - base).abs().max() < 1e-4 < (dropped - base).abs().max()
+
+
+@pytest.mark.parametrize("change", ["--network ddpm-unet", "--network transformer", "--mixture-clusters 0"])
+def test_a_stored_config_gives_up_its_mixture(train, change):
+    succeed(f"{train} --out first --steps 1")
+    succeed(f"train --config first/config.toml --out second {change}")
+    assert load("first").settings["mixture_first"] and load("second").mixture is None
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "expected"), [(999, 8, [32, 32]), (1000, 8, [64, 64]), (5000, 8, [64, 256]), (5000, 33, [64, 64])]
+)
+def test_only_many_small_images_get_a_larger_batch_on_a_gpu(count, side, expected):
+    dataset = SimpleNamespace(stream=range(count), settings={"image_size": [side, side]})
+    assert [_batch_size(dataset, on_cpu) for on_cpu in (True, False)] == expected
+
+
+def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
+    images = np.random.default_rng(0).integers(0, 50, (160, 8, 8), np.uint8)
+    images[:, :, :4] += 200
+    np.save("left.npy", images.repeat(3, 0))
+    succeed("train --data left.npy --flip --out run --steps 1 --num-samples 0")
+    assert "10 clusters" in capsys.readouterr().out and load("run").mixture.mean.abs().max() < 0.2
+
+
+def test_mistakes(train, refused):
+    assert "4 images to a cluster" in refused(f"{train} --mixture-clusters 33")
+    assert "has no --mixture-clusters" in refused(f"{train} --mixture-clusters 8 --network ddpm-unet")
+    assert "needs a mixture" in refused(f"{train} --mixture-clusters 0 --mixture-first")
+    assert "--huber-delta belongs" in refused(f"{train} --huber-delta 1 --objective edm")
+    assert "--final-noise belongs" in refused(f"{train} --final-noise 0.1 --objective edm")
