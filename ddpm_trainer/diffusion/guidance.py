@@ -8,28 +8,35 @@ from ddpm_trainer.diffusion.process import Denoiser
 def apply_guidance(
     strong: Denoiser, weak: Denoiser, weight: float, interval: tuple[float, float] = (0.0, 1.0)
 ) -> Denoiser:
-    """Push away from `weak`. If that is unconditional, this is classifier-free guidance; if less trained, autoguidance.
+    """Return a denoiser that extrapolates from `weak` through `strong`, wherever sigma lies in `interval`.
 
-    Ho and Salimans, 2022, arXiv 2207.12598, equation 6, where w = weight - 1; Karras et al., 2024, arXiv 2406.02507.
-    The interval, on the noise coefficient, is from Kynkaanniemi et al., 2024, arXiv 2404.07724.
+    If `weak` is unconditional, this is classifier-free guidance (Ho and Salimans, 2022, arXiv 2207.12598, equation 6,
+    where w = weight - 1). If it is less trained, this is autoguidance (Karras et al., 2024, arXiv 2406.02507).
+    The interval is from Kynkaanniemi et al., 2024, arXiv 2404.07724.
     """
+    if weight == 1:
+        return strong
+    lowest_sigma, highest_sigma = interval
 
-    def denoise(noisy: Tensor, level: Tensor) -> Tensor:
-        clean = strong(noisy, level)
-        noise = float((-level[0]).sigmoid())  # a sampler keeps all its images at one level
-        return weak(noisy, level).lerp(clean, weight) if interval[0] <= noise <= interval[1] else clean
+    def denoise(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
+        clean = strong(noisy, half_logsnr)
+        sigma = float((-half_logsnr[0]).sigmoid())  # a sampler keeps all its images at one noise level
+        if lowest_sigma <= sigma <= highest_sigma:
+            return weak(noisy, half_logsnr).lerp(clean, weight)
+        return clean
 
-    return strong if weight == 1 else denoise
+    return denoise
 
 
 def clip_to_pixels(inner: Denoiser) -> Denoiser:
-    return lambda noisy, level: inner(noisy, level).clamp(-1, 1)
+    """Return a denoiser whose estimates are clamped to -1..1."""
+    return lambda noisy, half_logsnr: inner(noisy, half_logsnr).clamp(-1, 1)
 
 
 def inpaint(inner: Denoiser, known: Tensor, mask: Tensor) -> Denoiser:
-    """Inpaint: where `mask` is 0 the clean image is `known`, and where it is 1 the network decides.
+    """Return a denoiser whose estimate is `known` where `mask` is 0, and the network's where it is 1.
 
-    A sampler then carries the known part through every level as the forward process would, which is the
+    A sampler then carries the known part through every noise level as the forward process would, which is the
     replacement method of Song et al., 2021, arXiv 2011.13456, appendix I.2.
     """
-    return lambda noisy, level: known.lerp(inner(noisy, level), mask)
+    return lambda noisy, half_logsnr: known.lerp(inner(noisy, half_logsnr), mask)

@@ -5,7 +5,8 @@ there are, how common each is, and how distant pixels move together. The network
 
     image = mean + basis @ (centre_k + z) + rest,    z ~ N(0, diag(variances)),    rest ~ N(0, rest_variance I)
 
-The basis spans the leading principal components, and `rest` lies outside of it.
+The basis spans the leading principal components, and `rest` lies outside of it. Below, a *point* is an image's
+coordinates in the basis, `rank` is their number, and `values` is the number of values in one image.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,96 +18,150 @@ from torch import Tensor, nn
 SMALLEST_CLUSTER = 4
 """The centre of fewer images would be much like a copy of one."""
 
-_MOST_VALUES, _MOST_IMAGES = 2**23, 2**15  # to find the basis in, and to find the centres in
-_CLUSTERED_COMPONENTS, _ITERATIONS, _BLOCK = 64, 6, 512
-_NEVER, _LEAST_VARIANCE = -1e4, 1e-5  # a finite log of 0; twice the variance of rounding to 8 bits
-_FAINT, _LATEST_HANDOVER = 0.4, -0.5  # the second is a level: a noise of 0.62
+# Finding the basis.
+_MOST_RANK = 256
+_MOST_BASIS_VALUES = 2**22
+_MOST_VALUES_READ = 2**23  # at once
+_LEAST_IMAGES_PER_RANK = 4  # overrules the line above
+_SUBSPACE_ITERATIONS = 3
+
+# Finding the centres.
+_MOST_IMAGES = 2**15
+_LEAST_IMAGES_PER_CLUSTER = 16  # overrules the line above
+_CLUSTERED_COMPONENTS = 64  # k-means sees only these leading coordinates
+_KMEANS_ITERATIONS = 6
+_BLOCK = 512  # images or points at a time
+
+_LOG_OF_ZERO = -1e4  # kept finite
+_LEAST_VARIANCE = 1e-5  # twice the variance of rounding to 8 bits
+_ANY_CLASS_DIVISOR = 100  # a hundredth of each class's weight is spread as for any class
+_FAINT_SNR = 0.4
+_LATEST_SWITCH = -0.5  # a half_logsnr, where sigma is 0.62
 
 Reader = Callable[[range], tuple[Tensor, Tensor]]
 """Places in a fair order -> those images in -1..1, and their class numbers."""
 
 
 class Mixture(nn.Module):
+    """A mixture of `components` Gaussians with one covariance, and with weights for each class.
+
+    `values` is the number in one image. Nothing here trains: `fit` sets every parameter.
+    """
+
     def __init__(self, values: int, components: int, classes: int) -> None:
-        """`values` is the number in one image. Nothing here trains."""
         super().__init__()
-        rank = max(1, min(256, 2 * components, values // 2, 2**22 // values))
-
-        def fixed(*shape: int) -> nn.Parameter:  # DDP would send a buffer again before every step
-            return nn.Parameter(torch.zeros(shape), requires_grad=False)
-
-        self.mean, self.basis, self.centres = fixed(values), fixed(values, rank), fixed(components, rank)
-        self.variances, self.rest_variance = fixed(rank), fixed(1)
-        self.log_weights = fixed(classes + 1, components)  # the last row is for any class
-        self.handover = fixed(1)  # the level below which noise drowns the differences within a cluster
+        rank = max(1, min(_MOST_RANK, 2 * components, values // 2, _MOST_BASIS_VALUES // values))
+        # Checkpoints depend on these names and their order.
+        self.mean = _frozen_zeros(values)
+        self.basis = _frozen_zeros(values, rank)
+        self.centres = _frozen_zeros(components, rank)
+        self.variances = _frozen_zeros(rank)
+        self.rest_variance = _frozen_zeros(1)
+        self.log_weights = _frozen_zeros(classes + 1, components)  # the last row is for any class
+        self.handover = _frozen_zeros(1)  # see switch_half_logsnr
 
     @property
     def switch_half_logsnr(self) -> Tensor:
-        """[1]. Below this, noise drowns the differences within a cluster. Checkpoints call it `handover`."""
+        """The noise level, [1], below which noise drowns the differences within a cluster.
+
+        Checkpoints call it `handover`.
+        """
         return self.handover
 
-    def forward(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The expected clean image, and the expected centre as an image."""
-        with _in_full_precision(noisy.device):  # the scores are small differences of large numbers
-            return self._expect(noisy, level, labels)
+    def forward(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the expected clean image, and the expected centre as an image."""
+        with _in_full_precision(noisy.device):  # the log-likelihoods are small differences of large numbers
+            return self._posterior_means(noisy, half_logsnr, labels)
 
-    def _expect(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
-        signal, noise = level.sigmoid()[:, None], (-level).sigmoid()[:, None]
-        centred = noisy.flatten(1) - signal * self.mean
-        seen = centred @ self.basis  # [n, rank], which given k is N(signal centre_k, 1 / precision)
-        precision = 1 / (signal**2 * self.variances + noise**2)
-        scores = (signal * precision * seen) @ self.centres.T - (signal**2 * precision / 2) @ self.centres.square().T
-        centre = (scores + self.log_weights[-1 if labels is None else labels]).softmax(1) @ self.centres
-        inside = centre + signal * self.variances * precision * (seen - signal * centre)
-        gain = signal * self.rest_variance / (signal**2 * self.rest_variance + noise**2)
-        clean = self.mean + gain * centred + (inside - gain * seen) @ self.basis.T
-        return clean.view_as(noisy), (self.mean + centre @ self.basis.T).view_as(noisy)
+    def _posterior_means(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        alpha = half_logsnr.sigmoid()[:, None]
+        sigma = (-half_logsnr).sigmoid()[:, None]
+        centred = noisy.flatten(1) - alpha * self.mean
+        noisy_point = centred @ self.basis  # [n, rank], which given k is N(alpha centre_k, 1 / precision)
+        precision = 1 / (alpha**2 * self.variances + sigma**2)
+
+        # The posterior over the clusters, [n, components]. Terms that are the same for every cluster are left out.
+        cross_term = (alpha * precision * noisy_point) @ self.centres.T
+        square_term = (alpha**2 * precision / 2) @ self.centres.square().T
+        log_prior = self.log_weights[-1 if labels is None else labels]
+        posterior = (cross_term - square_term + log_prior).softmax(1)
+        centre = posterior @ self.centres
+
+        # A Wiener filter inside the basis, and another outside of it. The second is applied to the whole image, so
+        # what it adds inside the basis is taken off again.
+        clean_point = centre + alpha * self.variances * precision * (noisy_point - alpha * centre)
+        rest_gain = alpha * self.rest_variance / (alpha**2 * self.rest_variance + sigma**2)
+        clean = self.mean + rest_gain * centred + (clean_point - rest_gain * noisy_point) @ self.basis.T
+        centre_image = self.mean + centre @ self.basis.T
+        return clean.view_as(noisy), centre_image.view_as(noisy)
 
     @torch.no_grad()
     def fit(self, read: Reader, examples: int) -> None:
-        """On one thread, since other rounding would move images between clusters, and make another run."""
+        """Fit the mixture to the images that `read` gives, of which there are `examples`.
+
+        It runs on one thread, since other rounding would move images between clusters, and make another run.
+        """
+        most_images = max(_MOST_IMAGES, _LEAST_IMAGES_PER_CLUSTER * len(self.centres))
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            self._fit(read, min(examples, max(_MOST_IMAGES, 16 * len(self.centres))))
+            self._fit(read, min(examples, most_images))
         finally:
             torch.set_num_threads(threads)
 
     def _fit(self, read: Reader, count: int) -> None:
         values, rank = self.basis.shape
-        some = read(range(min(count, max(_MOST_VALUES // values, 4 * rank))))[0].flatten(1)
-        self.mean.copy_(some.mean(0))
-        basis = _leading_components(some - self.mean, rank)
+        components = len(self.centres)
 
-        blocks, energy, size = [], 0.0, max(1, min(_BLOCK, _MOST_VALUES // values))
-        for first in range(0, count, size):
-            images, labels = read(range(first, min(count, first + size)))
-            centred = images.flatten(1) - self.mean
-            blocks.append((centred @ basis, labels))
-            energy += float(centred.square().sum())
-        points, labels = map(torch.cat, zip(*blocks, strict=True))
-        rest = (energy - float(points.square().sum())) / (count * max(1, values - rank))
-        self.rest_variance.fill_(max(rest, _LEAST_VARIANCE))
+        # The mean and the basis come from the first images.
+        most_images = max(_MOST_VALUES_READ // values, _LEAST_IMAGES_PER_RANK * rank)
+        first_images = read(range(min(count, most_images)))[0].flatten(1)
+        self.mean.copy_(first_images.mean(0))
+        basis = _leading_components(first_images - self.mean, rank)
 
-        members = _cluster(points[:, :_CLUSTERED_COMPONENTS].contiguous(), len(self.centres))
-        centres, sizes = _means(points, members, len(self.centres))
-        offsets = points - centres[members]
-        variances, rotation = torch.linalg.eigh((offsets.T @ offsets / count).double())  # one covariance for all
+        # What the basis misses is the rest.
+        points, labels, energy = _project(read, count, self.mean, basis)
+        rest_energy = energy - float(points.square().sum())
+        rest_variance = rest_energy / (count * max(1, values - rank))
+        self.rest_variance.fill_(max(rest_variance, _LEAST_VARIANCE))
+
+        # All clusters share one covariance, and the basis is turned to make it diagonal.
+        assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), components)
+        centres, sizes = _cluster_means(points, assignments, components)
+        offsets = points - centres[assignments]
+        covariance = offsets.T @ offsets / count
+        variances, rotation = torch.linalg.eigh(covariance.double())
         self.variances.copy_(variances.clamp(min=_LEAST_VARIANCE))
-        # There (signal / noise)^2 times the greatest variance is faint, so a cluster's true shape hardly matters.
-        self.handover.copy_(((_FAINT / self.variances.max()).log() / 2).clamp(max=_LATEST_HANDOVER))
         self.basis.copy_(basis @ rotation.float())
         self.centres.copy_(centres @ rotation.float())
 
-        # A hundredth of each class's weight is spread as for any class, so that none is left without a centre.
-        by_class = torch.zeros_like(self.log_weights).index_put_((labels, members), torch.ones(count), accumulate=True)
-        weights = by_class / by_class.sum(1, keepdim=True).clamp(min=1) + sizes / (100 * count)
-        self.log_weights.copy_(weights.log().clamp(min=_NEVER))
+        # At the switch, (alpha / sigma)^2 times the greatest variance is faint: a cluster's true shape hardly matters.
+        faint_half_logsnr = (_FAINT_SNR / self.variances.max()).log() / 2
+        self.handover.copy_(faint_half_logsnr.clamp(max=_LATEST_SWITCH))
+
+        self._fit_weights(labels, assignments, sizes)
+
+    def _fit_weights(self, labels: Tensor, assignments: Tensor, sizes: Tensor) -> None:
+        """Set how common each cluster is in each class.
+
+        A little of each class's weight is spread as for any class, so that none is left without a centre.
+        """
+        count = len(labels)
+        counts = torch.zeros_like(self.log_weights)  # [classes + 1, components]
+        counts.index_put_((labels, assignments), torch.ones(count), accumulate=True)
+        shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
+        weights = shares + sizes / (_ANY_CLASS_DIVISOR * count)
+        self.log_weights.copy_(weights.log().clamp(min=_LOG_OF_ZERO))
+
+
+def _frozen_zeros(*shape: int) -> nn.Parameter:
+    """Return a parameter that does not train. DDP would send a buffer again before every step."""
+    return nn.Parameter(torch.zeros(shape), requires_grad=False)
 
 
 @contextmanager
 def _in_full_precision(device: torch.device) -> Iterator[None]:
-    """Without autocast and TF32."""
+    """Turn autocast and TF32 off inside the block."""
     before = torch.get_float32_matmul_precision() if device.type == "cuda" else None
     try:
         if before:
@@ -119,32 +174,59 @@ def _in_full_precision(device: torch.device) -> Iterator[None]:
 
 
 def _leading_components(centred: Tensor, rank: int) -> Tensor:
-    """[values, rank], by subspace iteration from a fixed start (Halko et al., 2009, arXiv 0909.4061)."""
+    """Return the leading principal components of [n, values] as [values, rank], the largest first.
+
+    They are found by subspace iteration from a fixed start (Halko et al., 2009, arXiv 0909.4061).
+    """
     basis = torch.randn(centred.shape[1], rank, generator=torch.Generator().manual_seed(0))
-    for _ in range(3):
+    for _ in range(_SUBSPACE_ITERATIONS):
         basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
     points = centred @ basis
-    return basis @ torch.linalg.eigh((points.T @ points).double()).eigenvectors.flip(1).float()
+    smallest_first = torch.linalg.eigh((points.T @ points).double()).eigenvectors
+    return basis @ smallest_first.flip(1).float()
 
 
-def _cluster(points: Tensor, count: int) -> Tensor:
-    """Each point's cluster, by k-means. A cluster that is too small gives its points to the others."""
-    members = _nearest(points, points[:count])
-    for iteration in reversed(range(_ITERATIONS)):
-        centres, sizes = _means(points, members, count)
-        large = sizes >= SMALLEST_CLUSTER
-        moving = ~large[members] if iteration == 0 else slice(None)  # at last, so that no large one shrinks again
-        members[moving] = large.nonzero()[:, 0][_nearest(points[moving], centres[large])]
-    return members
+def _project(read: Reader, count: int, mean: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, float]:
+    """Return the points of the first `count` images, their labels, and the centred images' sum of squares."""
+    block_size = max(1, min(_BLOCK, _MOST_VALUES_READ // len(mean)))
+    point_blocks = []
+    label_blocks = []
+    energy = 0.0
+    for first in range(0, count, block_size):
+        images, labels = read(range(first, min(count, first + block_size)))
+        centred = images.flatten(1) - mean
+        point_blocks.append(centred @ basis)
+        label_blocks.append(labels)
+        energy += float(centred.square().sum())
+    return torch.cat(point_blocks), torch.cat(label_blocks), energy
+
+
+def _kmeans(points: Tensor, clusters: int) -> Tensor:
+    """Return each point's cluster, by k-means. A cluster that is too small gives its points to the others."""
+    assignments = _nearest(points, points[:clusters])
+    for iteration in range(_KMEANS_ITERATIONS):
+        centres, sizes = _cluster_means(points, assignments, clusters)
+        is_large = sizes >= SMALLEST_CLUSTER
+        large_clusters = is_large.nonzero()[:, 0]
+        # In the last iteration only the points of small clusters move, so that no large one shrinks again.
+        is_last = iteration == _KMEANS_ITERATIONS - 1
+        moving = ~is_large[assignments] if is_last else slice(None)
+        assignments[moving] = large_clusters[_nearest(points[moving], centres[is_large])]
+    return assignments
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    """Return the index of each point's nearest centre, which has the greatest point . centre - |centre|^2 / 2."""
     bias = -centres.square().sum(1) / 2
-    nearness = (torch.addmm(bias, block, centres.T) for block in points.split(_BLOCK))
-    return torch.cat([torch.from_numpy(each.numpy().argmax(1)) for each in nearness])  # NumPy's is much the faster
+    indices = []
+    for block in points.split(_BLOCK):
+        nearness = torch.addmm(bias, block, centres.T)
+        indices.append(torch.from_numpy(nearness.numpy().argmax(1)))  # NumPy's argmax is much the faster
+    return torch.cat(indices)
 
 
-def _means(points: Tensor, members: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Of each cluster, with its size."""
-    sizes = members.bincount(minlength=count)
-    return points.new_zeros(count, points.shape[1]).index_add_(0, members, points) / sizes.clamp(min=1)[:, None], sizes
+def _cluster_means(points: Tensor, assignments: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
+    """Return the mean and the size of each cluster. An empty one has a mean of 0."""
+    sizes = assignments.bincount(minlength=clusters)
+    sums = points.new_zeros(clusters, points.shape[1]).index_add_(0, assignments, points)
+    return sums / sizes.clamp(min=1)[:, None], sizes

@@ -1,7 +1,7 @@
-"""Samplers: each carries a noisy image along rising levels, and needs nothing but a denoiser.
+"""Samplers: each carries a noisy image along rising `half_logsnrs`, and needs nothing but a denoiser.
 
-A sampler yields the image after each step, and the last one is the sample. Below, `time` is the noise coefficient,
-in which the probability flow is d noisy / d time = (noisy - clean) / time, and `h` is a step's length in levels.
+A sampler yields the image after each step, and the last one is the sample. With sigma as time, the probability flow
+is d noisy / d sigma = (noisy - clean) / sigma. As in DPM-Solver, `h` is a step's length in `half_logsnr`.
 """
 
 import math
@@ -17,68 +17,94 @@ FreshNoise = Callable[[int], Tensor]
 """The number of a step -> standard normal noise of the images' shape."""
 
 Sampler = Callable[[Denoiser, Tensor, Sequence[float], FreshNoise], Iterator[Tensor]]
+"""(denoiser, noisy images, half_logsnrs, fresh noise) -> the images after each step."""
+
+_LARGEST_EXPONENT = 700  # math.exp overflows a little above this
 
 
 def sample_ddim(
-    denoise: Denoiser, noisy: Tensor, levels: Sequence[float], fresh: FreshNoise, eta: float = 0.0
+    denoise: Denoiser, noisy: Tensor, half_logsnrs: Sequence[float], fresh_noise: FreshNoise, eta: float = 0.0
 ) -> Iterator[Tensor]:
-    """Song, Meng and Ermon, 2020, arXiv 2010.02502, equations 12 and 16. First order.
+    """Sample by DDIM (Song, Meng and Ermon, 2020, arXiv 2010.02502, equations 12 and 16). First order.
 
     With eta = 1 this is ancestral sampling from DDPM's posterior (Ho et al., equation 7). With eta = 0 it is
     Euler's method, in flow matching's variables and in EDM's alike.
     """
-    for index, (level, following) in enumerate(pairwise(levels)):
-        renewed = eta**2 * -math.expm1(-2 * (following - level))
-        noisy = _jump(noisy, _estimate(denoise, noisy, level), level, following, renewed, partial(fresh, index))
+    for step, (half_logsnr, next_half_logsnr) in enumerate(pairwise(half_logsnrs)):
+        h = next_half_logsnr - half_logsnr
+        clean = _estimate_clean(denoise, noisy, half_logsnr)
+        fresh_share = eta**2 * -math.expm1(-2 * h)
+        noisy = _ddim_step(noisy, clean, half_logsnr, next_half_logsnr, fresh_share, partial(fresh_noise, step))
         yield noisy
 
 
 def sample_dpmpp_2m(
-    denoise: Denoiser, noisy: Tensor, levels: Sequence[float], fresh: FreshNoise, stochastic: bool = False
+    denoise: Denoiser,
+    noisy: Tensor,
+    half_logsnrs: Sequence[float],
+    fresh_noise: FreshNoise,
+    *,
+    stochastic: bool = False,
 ) -> Iterator[Tensor]:
-    """Lu et al., 2022, arXiv 2211.01095: algorithm 2, or the midpoint form of their SDE solver. Second order.
+    """Sample by DPM-Solver++(2M) (Lu et al., 2022, arXiv 2211.01095, algorithm 2). Second order.
 
-    Both are a DDIM step toward the clean estimate as extrapolated to the middle of the step.
+    With `stochastic` it is the midpoint form of their SDE solver. Both are a DDIM step toward the clean estimate as
+    extrapolated to the middle of the step.
     """
-    earlier, earlier_h = noisy, math.inf
-    for index, (level, following) in enumerate(pairwise(levels)):
-        clean, h = _estimate(denoise, noisy, level), following - level
-        # No line can be drawn through an infinite level, so the steps at either end are first order.
-        middle = clean + h / (2 * earlier_h) * (clean - earlier) if math.isfinite(h) else clean
-        renewed = -math.expm1(-2 * h) if stochastic else 0.0
-        noisy = _jump(noisy, middle, level, following, renewed, partial(fresh, index))
-        earlier, earlier_h = clean, h
+    previous_clean = noisy  # a placeholder, which the infinite previous_h gives no weight
+    previous_h = math.inf
+    for step, (half_logsnr, next_half_logsnr) in enumerate(pairwise(half_logsnrs)):
+        h = next_half_logsnr - half_logsnr
+        clean = _estimate_clean(denoise, noisy, half_logsnr)
+        # No line passes through an infinite half_logsnr, so the steps at either end are first order.
+        midpoint = clean + h / (2 * previous_h) * (clean - previous_clean) if math.isfinite(h) else clean
+        fresh_share = -math.expm1(-2 * h) if stochastic else 0.0
+        noisy = _ddim_step(noisy, midpoint, half_logsnr, next_half_logsnr, fresh_share, partial(fresh_noise, step))
+        previous_clean = clean
+        previous_h = h
         yield noisy
 
 
-def sample_heun(denoise: Denoiser, noisy: Tensor, levels: Sequence[float], fresh: FreshNoise) -> Iterator[Tensor]:
-    """Karras et al., 2022, arXiv 2206.00364, algorithm 1, in `time`. Second order, at two evaluations a step."""
-    for level, following in pairwise(levels):
-        span = _time(following) - _time(level)
-        velocity = _velocity(denoise, noisy, level)
-        if following < math.inf:
-            velocity = (velocity + _velocity(denoise, noisy + span * velocity, following)) / 2
-        noisy = noisy + span * velocity
+def sample_heun(
+    denoise: Denoiser, noisy: Tensor, half_logsnrs: Sequence[float], fresh_noise: FreshNoise
+) -> Iterator[Tensor]:
+    """Sample by Heun's method in sigma (Karras et al., 2022, arXiv 2206.00364, algorithm 1).
+
+    Second order, at two evaluations a step.
+    """
+    for half_logsnr, next_half_logsnr in pairwise(half_logsnrs):
+        d_sigma = _sigma(next_half_logsnr) - _sigma(half_logsnr)
+        velocity = _velocity(denoise, noisy, half_logsnr)
+        if next_half_logsnr < math.inf:
+            next_velocity = _velocity(denoise, noisy + d_sigma * velocity, next_half_logsnr)
+            velocity = (velocity + next_velocity) / 2
+        noisy = noisy + d_sigma * velocity
         yield noisy
 
 
 def sample_adams_bashforth(
-    denoise: Denoiser, noisy: Tensor, levels: Sequence[float], fresh: FreshNoise
+    denoise: Denoiser, noisy: Tensor, half_logsnrs: Sequence[float], fresh_noise: FreshNoise
 ) -> Iterator[Tensor]:
-    """The two-step method for uneven steps, in `time`. Second order, at one evaluation a step."""
-    earlier, earlier_span = noisy, math.inf
-    for level, following in pairwise(levels):
-        span = _time(following) - _time(level)
-        velocity = _velocity(denoise, noisy, level)
+    """Sample by the two-step Adams-Bashforth method for uneven steps, in sigma.
+
+    Second order, at one evaluation a step.
+    """
+    previous_velocity = noisy  # a placeholder, which the infinite previous_d_sigma gives no weight
+    previous_d_sigma = math.inf
+    for half_logsnr, next_half_logsnr in pairwise(half_logsnrs):
+        d_sigma = _sigma(next_half_logsnr) - _sigma(half_logsnr)
+        velocity = _velocity(denoise, noisy, half_logsnr)
         # Extrapolating far past the step before magnifies the network's errors, as on EDM's first steps.
         # After the last step nothing would remove them.
-        reach = min(span / (2 * earlier_span), 1.0) if following < math.inf else 0.0
-        noisy = noisy + span * (velocity + reach * (velocity - earlier))
-        earlier, earlier_span = velocity, span
+        extrapolation = min(d_sigma / (2 * previous_d_sigma), 1.0) if next_half_logsnr < math.inf else 0.0
+        noisy = noisy + d_sigma * (velocity + extrapolation * (velocity - previous_velocity))
+        previous_velocity = velocity
+        previous_d_sigma = d_sigma
         yield noisy
 
 
 def build_sampler(name: str, eta: float = 0.0) -> Sampler:
+    """Return the sampler that --sampler calls `name`. Only "ddim" uses `eta`."""
     samplers: dict[str, Sampler] = {
         "adams-bashforth": sample_adams_bashforth,
         "ancestral": partial(sample_ddim, eta=1.0),
@@ -91,23 +117,33 @@ def build_sampler(name: str, eta: float = 0.0) -> Sampler:
     return samplers[name]
 
 
-def _time(level: float) -> float:
-    return 1 / (1 + math.exp(level)) if level < 700 else 0.0
+def _sigma(half_logsnr: float) -> float:
+    return 1 / (1 + math.exp(half_logsnr)) if half_logsnr < _LARGEST_EXPONENT else 0.0
 
 
-def _estimate(denoise: Denoiser, noisy: Tensor, level: float) -> Tensor:
-    return denoise(noisy, noisy.new_full((len(noisy),), level))
+def _alpha(half_logsnr: float) -> float:
+    return _sigma(-half_logsnr)
 
 
-def _velocity(denoise: Denoiser, noisy: Tensor, level: float) -> Tensor:
-    return (noisy - _estimate(denoise, noisy, level)) / _time(level)
+def _estimate_clean(denoise: Denoiser, noisy: Tensor, half_logsnr: float) -> Tensor:
+    return denoise(noisy, noisy.new_full((len(noisy),), half_logsnr))
 
 
-def _jump(
-    noisy: Tensor, clean: Tensor, level: float, following: float, renewed: float, fresh: Callable[[], Tensor]
+def _velocity(denoise: Denoiser, noisy: Tensor, half_logsnr: float) -> Tensor:
+    """Return d noisy / d sigma of the probability flow."""
+    return (noisy - _estimate_clean(denoise, noisy, half_logsnr)) / _sigma(half_logsnr)
+
+
+def _ddim_step(
+    noisy: Tensor,
+    clean: Tensor,
+    half_logsnr: float,
+    next_half_logsnr: float,
+    fresh_share: float,
+    fresh_noise: Callable[[], Tensor],
 ) -> Tensor:
-    """Remix `clean` at the following level, with the share `renewed` of the noise's variance drawn afresh."""
-    epsilon = (noisy - _time(-level) * clean) / _time(level)
-    if renewed:
-        epsilon = math.sqrt(1 - renewed) * epsilon + math.sqrt(renewed) * fresh()
-    return _time(-following) * clean + _time(following) * epsilon
+    """Remix `clean` at the next noise level, with `fresh_share` of the noise's variance sampled afresh."""
+    epsilon = (noisy - _alpha(half_logsnr) * clean) / _sigma(half_logsnr)
+    if fresh_share:
+        epsilon = math.sqrt(1 - fresh_share) * epsilon + math.sqrt(fresh_share) * fresh_noise()
+    return _alpha(next_half_logsnr) * clean + _sigma(next_half_logsnr) * epsilon

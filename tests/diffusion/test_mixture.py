@@ -17,22 +17,29 @@ def fitted(images, components, labels=None):
 def blobs():
     """Three far-apart kinds of image, in the shares 1/2, 1/4 and 1/4."""
     torch.manual_seed(0)
-    centres, kinds = torch.randn(3, 1, 4, 4), torch.tensor([0, 1, 2, 0]).repeat(200)
+    centres = torch.randn(3, 1, 4, 4)
+    kinds = torch.tensor([0, 1, 2, 0]).repeat(200)
     return centres[kinds] + 0.1 * torch.randn(800, 1, 4, 4), kinds, centres
 
 
-@pytest.mark.parametrize("level", [-3.0, -1.0, 0.0, 4.0])
-def test_the_estimate_is_the_posterior_mean_by_dense_algebra(blobs, level):
+@pytest.mark.parametrize("half_logsnr", [-3.0, -1.0, 0.0, 4.0])
+def test_the_estimate_is_the_posterior_mean_by_dense_algebra(blobs, half_logsnr):
     mixture = fitted(blobs[0], 3).double()
-    basis, eye, level = mixture.basis, torch.eye(16).double(), torch.full([5], level).double()
+    half_logsnr = torch.full([5], half_logsnr).double()
+    alpha = half_logsnr[0].sigmoid()
+    sigma = (-half_logsnr[0]).sigmoid()
+    basis = mixture.basis
+    eye = torch.eye(16).double()
     covariance = basis * mixture.variances @ basis.T + mixture.rest_variance * (eye - basis @ basis.T)
-    means, signal, noise = mixture.mean + mixture.centres @ basis.T, level[0].sigmoid(), (-level[0]).sigmoid()
-    noisy = signal * blobs[0][:5].double() + noise * torch.randn(5, 1, 4, 4)
-    total, flat = signal**2 * covariance + noise**2 * eye, noisy.flatten(1)[:, None]
-    posterior = (MultivariateNormal(signal * means, total).log_prob(flat) + mixture.log_weights[-1]).softmax(1)
-    each = means + (flat - signal * means) @ torch.linalg.solve(total, signal * covariance)
-    clean, centre = mixture(noisy, level, None)
-    torch.testing.assert_close(clean.flatten(1), (posterior[..., None] * each).sum(1), atol=1e-4, rtol=0)
+    means = mixture.mean + mixture.centres @ basis.T
+    noisy = alpha * blobs[0][:5].double() + sigma * torch.randn(5, 1, 4, 4)
+    noisy_covariance = alpha**2 * covariance + sigma**2 * eye
+    flat = noisy.flatten(1)[:, None]
+    log_likelihood = MultivariateNormal(alpha * means, noisy_covariance).log_prob(flat)
+    posterior = (log_likelihood + mixture.log_weights[-1]).softmax(1)
+    clean_by_cluster = means + (flat - alpha * means) @ torch.linalg.solve(noisy_covariance, alpha * covariance)
+    clean, centre = mixture(noisy, half_logsnr, None)
+    torch.testing.assert_close(clean.flatten(1), (posterior[..., None] * clean_by_cluster).sum(1), atol=1e-4, rtol=0)
     torch.testing.assert_close(centre.flatten(1), posterior @ means, atol=1e-4, rtol=0)
 
 
@@ -45,11 +52,11 @@ def test_fitting_finds_the_shares_the_spread_and_each_classes_mean(blobs):
     torch.testing.assert_close(from_pure_noise, torch.cat([centres, images.mean(0)[None]]), atol=0.05, rtol=0)
 
 
-def test_at_the_handover_the_widest_spread_in_a_cluster_is_faint():
+def test_at_the_switch_the_widest_spread_in_a_cluster_is_faint():
     torch.manual_seed(0)
     images = 0.01 * torch.randn(4000, 1, 4, 4)
     images[:, 0, 0, 0] = 3 * torch.randn(4000)
-    assert float(fitted(images, 1).handover.exp()) ** 2 * 3**2 == pytest.approx(0.4, rel=0.05)
+    assert float(fitted(images, 1).switch_half_logsnr.exp()) ** 2 * 3**2 == pytest.approx(0.4, rel=0.05)
 
 
 def test_no_centre_stands_for_an_outlier_alone(blobs):

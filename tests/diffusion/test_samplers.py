@@ -14,7 +14,7 @@ from ddpm_trainer.diffusion.process import alpha_sigma, noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
 from ddpm_trainer.diffusion.schedules import alpha_bars
 
-WEIGHTS, MEANS, DEVIATIONS = torch.tensor([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]], dtype=torch.float64)
+WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]], dtype=torch.float64)
 OBJECTIVES = {
     "flow": Flow(),
     "shifted flow": Flow(2),
@@ -25,29 +25,31 @@ OBJECTIVES = {
 }
 
 
-def components(level):
-    signal, noise = alpha_sigma(level)
-    return signal, signal * MEANS, ((signal * DEVIATIONS) ** 2 + noise**2).sqrt()
+def components(half_logsnr):
+    alpha, sigma = alpha_sigma(half_logsnr)
+    return alpha, alpha * MEANS, ((alpha * STDS) ** 2 + sigma**2).sqrt()
 
 
-def exact(noisy, level):
-    signal, centres, spreads = components(level)
+def exact(noisy, half_logsnr):
+    alpha, centres, spreads = components(half_logsnr)
     posterior = (WEIGHTS.log() - spreads.log() - ((noisy - centres) / spreads) ** 2 / 2).softmax(3)
-    return (posterior * (MEANS + signal * DEVIATIONS**2 / spreads**2 * (noisy - centres))).sum(3, keepdim=True)
+    return (posterior * (MEANS + alpha * STDS**2 / spreads**2 * (noisy - centres))).sum(3, keepdim=True)
 
 
 def through(objective):
     """The denoiser that a perfectly trained network of this objective gives."""
 
-    def denoise(noisy, level):
-        (signal, noise), (a, b), clean = alpha_sigma(level), objective.target_mix(level), exact(noisy, level)
-        return objective.denoiser(lambda *_: a * clean + b * (noisy - signal * clean) / noise)(noisy, level)
+    def denoise(noisy, half_logsnr):
+        alpha, sigma = alpha_sigma(half_logsnr)
+        a, b = objective.target_mix(half_logsnr)
+        clean = exact(noisy, half_logsnr)
+        return objective.denoiser(lambda *_: a * clean + b * (noisy - alpha * clean) / sigma)(noisy, half_logsnr)
 
     return denoise
 
 
-def distribution_function(noisy, level):
-    _, centres, spreads = components(torch.full([len(noisy)], level, dtype=torch.float64))
+def distribution_function(noisy, half_logsnr):
+    _, centres, spreads = components(torch.full([len(noisy)], half_logsnr, dtype=torch.float64))
     return (WEIGHTS * torch.special.ndtr((noisy - centres) / spreads)).sum(3)
 
 
@@ -55,14 +57,14 @@ def even_noise(count):
     return normal_quantile((torch.arange(count, dtype=torch.float64) + 0.5) / count).reshape(-1, 1, 1, 1)
 
 
-def sample(name, denoise, levels, epsilon, eta=0.0):
+def sample(name, denoise, half_logsnrs, epsilon, eta=0.0):
     generator = torch.Generator().manual_seed(0)
-    noisy = epsilon * noisy_std(torch.tensor([levels[0]]))
+    noisy = epsilon * noisy_std(torch.tensor([half_logsnrs[0]]))
 
     def fresh(step):
         return torch.randn(noisy.shape, generator=generator, dtype=noisy.dtype)
 
-    *_, last = build_sampler(name, eta)(denoise, noisy, levels, fresh)
+    *_, last = build_sampler(name, eta)(denoise, noisy, half_logsnrs, fresh)
     return last
 
 
@@ -71,11 +73,11 @@ def sample(name, denoise, levels, epsilon, eta=0.0):
 def test_each_sampler_reaches_the_moments_with_each_objective(sampler, objective):
     objective = OBJECTIVES[objective]
     steps = 250 if sampler in ("ancestral", "ddim", "euler") else 80
-    drawn = sample(sampler, through(objective), objective.sampling_half_logsnrs(steps), even_noise(4000), eta=0.5)
+    samples = sample(sampler, through(objective), objective.sampling_half_logsnrs(steps), even_noise(4000), eta=0.5)
     mean = (WEIGHTS * MEANS).sum()
-    assert abs(drawn.mean() - mean) < 0.025
-    assert abs(drawn.std() - ((WEIGHTS * (DEVIATIONS**2 + MEANS**2)).sum() - mean**2).sqrt()) < 0.02
-    assert abs((drawn < -0.2).double().mean() - 0.3046) < 0.025
+    assert abs(samples.mean() - mean) < 0.025
+    assert abs(samples.std() - ((WEIGHTS * (STDS**2 + MEANS**2)).sum() - mean**2).sqrt()) < 0.02
+    assert abs((samples < -0.2).double().mean() - 0.3046) < 0.025
 
 
 @pytest.mark.parametrize(
@@ -95,19 +97,29 @@ def test_order_of_convergence(sampler, order):
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("steps", [1, 2, 7, 5000])
-def test_any_step_count_is_finite_and_rises_strictly(objective, steps):
-    levels = OBJECTIVES[objective].sampling_half_logsnrs(steps)
-    assert levels == sorted(set(levels)) and levels[-1] == math.inf
-    for sampler in get_args(SamplerName) if steps < 10 else ():
-        assert sample(sampler, through(OBJECTIVES[objective]), levels, even_noise(8).float()).isfinite().all()
+def test_the_half_logsnrs_of_any_step_count_rise_strictly(objective, steps):
+    half_logsnrs = OBJECTIVES[objective].sampling_half_logsnrs(steps)
+    assert half_logsnrs == sorted(set(half_logsnrs)) and half_logsnrs[-1] == math.inf
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("steps", [1, 2, 7])
+def test_very_few_steps_give_finite_samples(objective, steps):
+    half_logsnrs = OBJECTIVES[objective].sampling_half_logsnrs(steps)
+    for sampler in get_args(SamplerName):
+        assert sample(sampler, through(OBJECTIVES[objective]), half_logsnrs, even_noise(8).float()).isfinite().all()
 
 
 def test_guidance_extrapolates_inside_its_interval_only():
     denoise = apply_guidance(lambda x, _: x + 3, lambda x, _: x + 1, weight=2.5, interval=(0.2, 0.6))
-    assert [denoise(torch.zeros(1), torch.tensor([level])).item() for level in (-2.0, 0.0, 2.0)] == [3, 6, 3]
+    assert [denoise(torch.zeros(1), torch.tensor([half_logsnr])).item() for half_logsnr in (-2.0, 0.0, 2.0)] == [
+        3,
+        6,
+        3,
+    ]
 
 
-def test_pinned_pixels_end_at_their_known_values():
+def test_inpainting_ends_at_the_known_pixels():
     mask = torch.tensor([0.0, 1.0], dtype=torch.float64).reshape(2, 1, 1, 1)
     free, held = (
         sample("heun", denoise, Flow().sampling_half_logsnrs(10), even_noise(2))
