@@ -7,15 +7,15 @@ from torch import nn
 from ddpm_trainer.training.muon import Muon, _iterate, hidden_matrices, orthogonalise
 
 
-def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
+@pytest.mark.parametrize("shape", [(3, 16, 40), (3, 40, 16), (3, 16, 28)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
     torch.manual_seed(0)
-    for shape in ((3, 16, 40), (3, 40, 16), (3, 16, 28)):
-        matrices = 1e-4 * torch.randn(shape)
-        left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-        values = left.mT @ orthogonalise(matrices) @ right.mT
-        diagonal = values.diagonal(dim1=1, dim2=2)
-        torch.testing.assert_close(values, diagonal.diag_embed(), atol=1e-4, rtol=0)
-        assert diagonal.min() > 0.65 and diagonal.max() < 1.25
+    matrices = 1e-4 * torch.randn(shape)
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    values = left.mT @ orthogonalise(matrices) @ right.mT
+    diagonal = values.diagonal(dim1=1, dim2=2)
+    torch.testing.assert_close(values, diagonal.diag_embed(), atol=1e-4, rtol=0)
+    assert diagonal.min() > 0.65 and diagonal.max() < 1.25
 
 
 @pytest.mark.parametrize("rank", [1, 5, 32])
@@ -35,9 +35,9 @@ def test_matrices_follow_torchs_muon_and_the_rest_its_adamw(fused, layout):
     for layer in theirs[1:3]:
         layer.weight = nn.Parameter(layer.weight.flatten(1))
     matrices = [layer.weight for layer in theirs[1:3]]
-    rest = [each for each in theirs.parameters() if all(each is not matrix for matrix in matrices)]
+    rest = [parameter for parameter in theirs.parameters() if all(parameter is not matrix for matrix in matrices)]
     optimizers = [
-        Muon([{"params": list(ours.parameters())}], hidden_matrices(ours), 0.01, (0.9, 0.99), 0.1, fused),
+        Muon([{"params": list(ours.parameters())}], hidden_matrices(ours), 0.01, (0.9, 0.99), 0.1, fused=fused),
         torch.optim.Muon(matrices, 0.01, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(rest, 0.01, (0.9, 0.99), weight_decay=0.1),
     ]
