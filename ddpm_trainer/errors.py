@@ -6,23 +6,26 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
+_LEAST_SIMILARITY = 0.6  # by difflib, from 0 to 1
+_LONGEST_QUOTE = 300  # characters
+
 
 class TrainerError(Exception):
     """A problem with the settings, the data or the machine. The message names the cause and the way forward."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the nearest choice, or nothing if none is near."""
+    """Return a sentence that names the nearest choice, with a space before it, or "" if none is near."""
     choices = list(choices)
     initials = re.sub(r"(?<=[a-z])[a-z]*[-_]?", "", word)  # learning_rate is lr
-    nearest = [initials] if initials in choices else get_close_matches(word, choices, n=1, cutoff=0.6)
+    nearest = [initials] if initials in choices else get_close_matches(word, choices, n=1, cutoff=_LEAST_SIMILARITY)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut down to fit inside one of our messages."""
+    """Return another library's error, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return lines[0][:_LONGEST_QUOTE] if lines else type(error).__name__
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -8,17 +8,23 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 15
+_SECONDS_BEFORE_A_BAR = 0.5
+_TIME_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
+_LEAST_OF_A_UNIT = 1.5  # less than this is told in the next smaller unit
 
 
 def say(message: str) -> None:
+    """Print a line to stdout, above any progress bar."""
     _write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
+    """Print a warning to stderr, above any progress bar."""
     _write(f"warning: {message}", sys.stderr)
 
 
 def _write(message: str, stream: TextIO) -> None:
+    """Print a line without ever failing. A stream that has broken is pointed at the null device."""
     encoding = stream.encoding or "utf-8"  # file names may hold bytes that no encoding prints
     try:
         tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
@@ -29,8 +35,9 @@ def _write(message: str, stream: TextIO) -> None:
 
 
 def duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * size:
+    """Return a length of time as text, such as "40 s" or "2.5 h"."""
+    for unit, size in _TIME_UNITS:
+        if seconds >= _LEAST_OF_A_UNIT * size:
             return f"{seconds / size:.1f} {unit}"
     return f"{seconds:.0f} s"
 
@@ -43,8 +50,12 @@ class ProgressBar:
 
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
         self._live = sys.stdout.isatty()
-        self._title, self._total, self._unit, self._first, self._done = title, total, unit, done, done
-        self._began = self._last_line = time.monotonic()
+        self._title = title
+        self._total = total
+        self._done = done
+        self._done_at_start = done
+        self._start_time = time.monotonic()
+        self._last_line_time = self._start_time
         self._bar = tqdm(
             desc=title,
             total=total,
@@ -53,23 +64,33 @@ class ProgressBar:
             file=sys.stdout,
             disable=not self._live,
             dynamic_ncols=True,
-            delay=0.5,
+            delay=_SECONDS_BEFORE_A_BAR,
             bar_format="{desc} {n}/{total} |{bar}| {remaining} left{postfix}" if total else None,
         )
 
     def advance(self, count: int = 1, note: str = "") -> None:
+        """Count `count` more units as done, and show `note` beside the count."""
         self._done += count
-        now = time.monotonic()
         if self._live:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(count)
-        elif now - self._last_line > _SECONDS_BETWEEN_LINES or (note and self._done == self._total):
-            self._last_line = now
-            parts = [f"{self._title} {self._done}/{self._total or '?'}", note]
-            if self._total:
-                left = (now - self._began) / (self._done - self._first) * (self._total - self._done)
-                parts.append(f"{duration(left)} left")
-            say(", ".join(filter(None, parts)))
+            return
+        now = time.monotonic()
+        line_is_due = now - self._last_line_time > _SECONDS_BETWEEN_LINES
+        if line_is_due or (note and self._done == self._total):
+            self._last_line_time = now
+            say(self._line(now, note))
+
+    def _line(self, now: float, note: str) -> str:
+        """Return a line for a log file: the count, the note and the time left."""
+        phrases = [f"{self._title} {self._done}/{self._total or '?'}"]
+        if note:
+            phrases.append(note)
+        if self._total:
+            seconds_per_unit = (now - self._start_time) / (self._done - self._done_at_start)
+            seconds_left = seconds_per_unit * (self._total - self._done)
+            phrases.append(f"{duration(seconds_left)} left")
+        return ", ".join(phrases)
 
     def __enter__(self) -> "ProgressBar":
         return self

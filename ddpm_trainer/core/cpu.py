@@ -9,10 +9,11 @@ import psutil
 
 
 def usable_cores() -> int:
-    """The least of the physical cores, the affinity mask and a container's quota."""
+    """Return the least of the physical cores, the affinity mask and a container's quota."""
     logical = psutil.cpu_count() or 1
+    physical = psutil.cpu_count(logical=False) or logical
     # Sibling threads of a core only slow matrix products down, but a small virtual machine may report one core.
-    limits = [logical, max(2, psutil.cpu_count(logical=False) or logical)]
+    limits = [logical, max(2, physical)]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):  # "max" stands for no quota

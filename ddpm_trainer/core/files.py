@@ -13,6 +13,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def explaining_write_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError inside the block into a TrainerError that names `path`."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -54,5 +55,6 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
+    """Create `folder` and its parents if they are missing, or raise a TrainerError."""
     with explaining_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)

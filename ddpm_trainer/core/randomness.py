@@ -19,9 +19,14 @@ from torch import Tensor
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
+_UNIFORM_BITS = 23  # float32 holds 24, and the last is for the half that keeps a value off 0 and 1
+
 
 class Purpose(IntEnum):
-    """Stored runs depend on these values: add to them, and never renumber."""
+    """What a random number is for, which keeps the uses of one key independent.
+
+    Stored runs depend on these values: add to them, and never renumber.
+    """
 
     ORDER = 1
     EXAMPLE = 2
@@ -40,12 +45,13 @@ class Purpose(IntEnum):
 
 
 def root_key(seed: int, purpose: Purpose, counter: int = 0) -> int:
+    """Return the key of a seed and a purpose. `counter` tells steps or epochs apart."""
     digest = hashlib.blake2b(f"{seed}/{purpose.value}/{counter}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
 def child_keys(parent: int | Tensor, indices: int | Tensor) -> Tensor:
-    """Output number `indices` (from 0) of the generator seeded with `parent`. The two broadcast."""
+    """Return output number `indices` (from 0) of the generator seeded with `parent`. The two broadcast."""
     if isinstance(indices, int):
         indices = torch.full_like(torch.as_tensor(parent), indices)
     bits = parent + (indices + 1) * _GOLDEN
@@ -55,31 +61,37 @@ def child_keys(parent: int | Tensor, indices: int | Tensor) -> Tensor:
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
+    """Shift as if the bits were unsigned."""
     return (bits >> count) & ((1 << (64 - count)) - 1)  # the mask undoes the sign extension
 
 
 def uniform(keys: Tensor, purpose: Purpose, shape: Sequence[int] = ()) -> Tensor:
-    """[len(keys), *shape] float32, strictly inside (0, 1). Row i depends on keys[i] alone."""
+    """Return uniform [len(keys), *shape] float32, strictly inside (0, 1). Row i depends on keys[i] alone."""
     counters = torch.arange(math.prod(shape), device=keys.device)
-    bits = child_keys(child_keys(keys, int(purpose))[:, None], counters)
-    return ((_shift_right(bits, 41).float() + 0.5) / 2**23).reshape(len(keys), *shape)
+    purpose_keys = child_keys(keys, int(purpose))
+    bits = child_keys(purpose_keys[:, None], counters)
+    top_bits = _shift_right(bits, 64 - _UNIFORM_BITS)
+    values = (top_bits.float() + 0.5) / 2**_UNIFORM_BITS
+    return values.reshape(len(keys), *shape)
 
 
 def normal(keys: Tensor, purpose: Purpose, shape: Sequence[int] = ()) -> Tensor:
-    """As `uniform`, but standard normal. With 23 bits the tails end at 5.3."""
+    """Return standard normal values, shaped and keyed as by `uniform`. With 23 bits the tails end at 5.3."""
     return normal_quantile(uniform(keys, purpose, shape))
 
 
 def normal_quantile(probability: Tensor) -> Tensor:
+    """Return the inverse of the standard normal distribution function."""
     return math.sqrt(2) * torch.erfinv(2 * probability - 1)
 
 
 def permutation(key: int, count: int) -> Tensor:
+    """Return 0..count-1 in an order that depends on `key` alone."""
     return child_keys(key, torch.arange(count)).argsort()  # the hash is a bijection, so there are no ties
 
 
 def seed_globals(seed: int, purpose: Purpose, counter: int = 0, device: torch.device | None = None) -> None:
-    """Reseed the generators that dropout and other people's code draw from."""
+    """Reseed the generators that dropout and other people's code sample from."""
     # torch's CPU generator reads 32 bits of its seed. Counting never repeats within them, where hashing would.
     value = (root_key(seed, purpose) + counter) % 2**32
     random.seed(value)
@@ -91,10 +103,12 @@ def seed_globals(seed: int, purpose: Purpose, counter: int = 0, device: torch.de
 
 @contextmanager
 def keeping_globals() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+    """Restore the global generators of Python, NumPy and torch on the CPU after the block."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
