@@ -1,41 +1,69 @@
-"""Does the model copy its training images? Good scores do not say, since copies score best of all."""
+"""A check for samples that copy training images. Good scores do not show it, since copies score best of all."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from einops import rearrange
 from PIL import Image
+from torch import Tensor
 
 from ddpm_trainer.core.images import to_grid
 
+_COPY_RATIO = 1 / 3
 _VALUES_AT_ONCE = 2**24
+_MID_GREY = 128
 _PAIRS_SHOWN = 24
+_SHEET_COLUMNS = 8
 
 
 class CopyCheck(NamedTuple):
+    """What `check_copies` found."""
+
     share: float
+    """The share of the samples that are copies."""
     sheet: Image.Image
     """The most suspect samples, each with its nearest training image on its right."""
 
 
-def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, flips: bool) -> CopyCheck:
-    """A copy is under a third as far from its nearest training image as from the next, in pixels.
+def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, flips: bool) -> CopyCheck:
+    """Find the samples that copy one of `pixels[rows]`, or with `flips` its mirror image.
 
-    That rule is from Yoon et al., 2023, "Diffusion probabilistic models generalize when they fail to memorize".
-    `rows` must hold no image twice.
+    A copy is under a third as far from its nearest training image as from the next, in pixels. That rule is from
+    Yoon et al., 2023, "Diffusion probabilistic models generalize when they fail to memorize".
+    Images are uint8 [n, height, width, channels], and `rows` must hold no image twice.
     """
-    views = [samples, samples[:, :, ::-1]] if flips else [samples]
-    queries = [torch.tensor(view.reshape(len(view), -1).copy()).float() - 128 for view in views]
-    distances, nearest = torch.full((len(samples), 2), torch.inf), torch.zeros(len(samples), 2, dtype=torch.long)
-    for block in np.array_split(rows, -(-len(rows) * max(samples[0].size, len(samples)) // _VALUES_AT_ONCE)):
-        if len(block):
-            images = torch.tensor(pixels[block]).flatten(1).float() - 128
-            apart = torch.stack([torch.cdist(each, images) for each in queries]).amin(0)
-            distances, chosen = torch.cat([distances, apart], 1).topk(2, largest=False)
-            nearest = torch.cat([nearest, torch.tensor(block).expand(len(samples), -1)], 1).gather(1, chosen)
+    distances, nearest_rows = _two_nearest(samples, pixels, rows, flips=flips)
     ratios = (distances[:, 0] / distances[:, 1]).nan_to_num(0)
+    share = float((ratios < _COPY_RATIO).double().mean())
+
     suspects = ratios.argsort(stable=True)[:_PAIRS_SHOWN].numpy()
-    pairs = np.stack([samples[suspects], pixels[nearest[:, 0].numpy()[suspects]]], axis=1)
-    sheet = to_grid(rearrange(torch.tensor(pairs), "n two h w c -> (n two) c h w") / 255, columns=8)
-    return CopyCheck(float((ratios < 1 / 3).double().mean()), sheet)
+    original_rows = nearest_rows[:, 0].numpy()[suspects]
+    pairs = np.stack([samples[suspects], pixels[original_rows]], axis=1)
+    tiles = rearrange(torch.tensor(pairs), "n two h w c -> (n two) c h w") / 255
+    return CopyCheck(share, to_grid(tiles, columns=_SHEET_COLUMNS))
+
+
+def _two_nearest(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, flips: bool) -> tuple[Tensor, Tensor]:
+    """Return the distances from each sample to its two nearest training images, and their rows. Both are [n, 2]."""
+    count = len(samples)
+    views = [samples]
+    if flips:
+        views.append(samples[:, :, ::-1])
+    queries = [torch.tensor(view.reshape(count, -1).copy()).float() - _MID_GREY for view in views]
+
+    distances = torch.full((count, 2), torch.inf)
+    nearest_rows = torch.zeros(count, 2, dtype=torch.long)
+    values_per_row = max(samples[0].size, count)  # its pixels, or its distances to the samples
+    blocks = math.ceil(len(rows) * values_per_row / _VALUES_AT_ONCE)
+    for block in np.array_split(rows, blocks):
+        if not len(block):
+            continue
+        images = torch.tensor(pixels[block]).flatten(1).float() - _MID_GREY
+        block_distances = torch.stack([torch.cdist(query, images) for query in queries]).amin(0)
+        block_rows = torch.tensor(block).expand(count, -1)
+        # The best two so far compete with the block.
+        distances, winners = torch.cat([distances, block_distances], 1).topk(2, largest=False)
+        nearest_rows = torch.cat([nearest_rows, block_rows], 1).gather(1, winners)
+    return distances, nearest_rows

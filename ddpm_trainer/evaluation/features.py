@@ -1,6 +1,7 @@
 """Pretrained networks that turn images into features. Images are uint8 [n, height, width, channels]."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,29 +16,47 @@ from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
-_DINOV2, _DINOV2_SIDE = "facebook/dinov2-small", 224
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BATCH = 16
+"""Images that go through the network at a time."""
+
+_DINOV2 = "facebook/dinov2-small"
+_DINOV2_SIDE = 224
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+_HASH_DIGITS = 32  # in the name of a cached file
+
+_Forward = Callable[[Tensor], Tensor]
+"""Float [n, 3, height, width] in 0..255 -> features [n, dimensions]."""
 
 
 class Extractor:
+    """A feature network: "inception", "dinov2", or the name or folder of another DINOv2 model.
+
+    DINOv2 sees the images enlarged to `side` pixels.
+    """
+
     def __init__(self, name: str, device: torch.device, side: int = _DINOV2_SIDE) -> None:
-        """DINOv2 sees the images enlarged to `side` pixels."""
-        self.name, self._device, self._side = _DINOV2 if name == "dinov2" else name, device, side
+        self.name = _DINOV2 if name == "dinov2" else name
+        self._device = device
+        self._side = side
         try:
-            self._network, self._apply = _inception() if name == "inception" else _dinov2(self.name, side)
+            self._network, self._forward = _load_inception() if name == "inception" else _load_dinov2(self.name, side)
         except (OSError, ValueError) as error:
             raise TrainerError(f"Cannot load {self.name}; is this machine offline? {first_line(error)}") from error
         self._network.to(device).eval()
 
     @torch.no_grad()
     def of_batch(self, images: np.ndarray) -> Tensor:
+        """Return the features of one batch, [n, dimensions] on the CPU. Transparent images are laid on white."""
         pixels = rearrange(torch.tensor(images, device=self._device), "n h w c -> n c h w").float()
         if pixels.shape[1] == 4:
-            pixels = torch.full_like(pixels[:, :3], 255).lerp(pixels[:, :3], pixels[:, 3:] / 255)
-        return self._apply(pixels.expand(-1, 3, -1, -1)).float().cpu()
+            colour = pixels[:, :3]
+            opacity = pixels[:, 3:] / 255
+            pixels = torch.full_like(colour, 255).lerp(colour, opacity)
+        return self._forward(pixels.expand(-1, 3, -1, -1)).float().cpu()
 
     def of(self, batches: Iterable[np.ndarray], count: int) -> Tensor:
+        """Return the features of all the batches. `count` is their number of images, for the progress bar."""
         features = []
         with ProgressBar("features", count, "image") as bar:
             for images in batches:
@@ -46,14 +65,9 @@ class Extractor:
         return torch.cat(features)
 
     def of_stored(self, pixels: np.ndarray, rows: np.ndarray, cache: Path) -> Tensor:
-        """Kept in the cache folder, under a hash of the pixels and of the network's weights."""
-        batches = np.array_split(rows, -(-len(rows) // BATCH))
-        digest = hashlib.sha256(repr((*pixels.shape[1:], self._side)).encode())
-        for parameter in self._network.parameters():
-            digest.update(parameter.detach().cpu().numpy().tobytes())
-        for batch in batches:
-            digest.update(pixels[batch].tobytes())
-        path = cache / "features" / f"{digest.hexdigest()[:32]}.npy"
+        """Return the features of `pixels[rows]`, computed once and then kept in the cache folder."""
+        batches = np.array_split(rows, math.ceil(len(rows) / BATCH))
+        path = cache / "features" / f"{self._hash(pixels, batches)}.npy"
         with suppress(OSError, ValueError, EOFError):
             return torch.from_numpy(np.load(path))
         features = self.of((pixels[batch] for batch in batches), len(rows))
@@ -62,9 +76,18 @@ class Extractor:
             np.save(file, features.numpy())
         return features
 
+    def _hash(self, pixels: np.ndarray, batches: list[np.ndarray]) -> str:
+        """Hash all that the features depend on: the sizes, the network's weights and the pixels."""
+        digest = hashlib.sha256(repr((*pixels.shape[1:], self._side)).encode())
+        for parameter in self._network.parameters():
+            digest.update(parameter.detach().cpu().numpy().tobytes())
+        for batch in batches:
+            digest.update(pixels[batch].tobytes())
+        return digest.hexdigest()[:_HASH_DIGITS]
 
-def _dinov2(name: str, side: int) -> tuple[torch.nn.Module, Callable[[Tensor], Tensor]]:
-    """The class token, which Stein et al., 2023, arXiv 2306.04675, take at 224 pixels."""
+
+def _load_dinov2(name: str, side: int) -> tuple[torch.nn.Module, _Forward]:
+    """Load DINOv2. Its feature is the class token, which Stein et al., 2023, arXiv 2306.04675, take at 224 pixels."""
     transformers = import_extra("transformers", "evaluation")
     transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -72,15 +95,17 @@ def _dinov2(name: str, side: int) -> tuple[torch.nn.Module, Callable[[Tensor], T
         raise TrainerError(f"{name} is a {config.model_type} model, not DINOv2.")
     network = transformers.Dinov2Model.from_pretrained(name, dtype=torch.float32)
 
-    def apply(pixels: Tensor) -> Tensor:
+    def forward(pixels: Tensor) -> Tensor:
         resized = F.interpolate(pixels / 255, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
-        mean, deviation = (pixels.new_tensor(each)[:, None, None] for each in (_IMAGENET_MEAN, _IMAGENET_DEVIATION))
-        return network((resized - mean) / deviation).pooler_output
+        mean = pixels.new_tensor(_IMAGENET_MEAN)[:, None, None]
+        std = pixels.new_tensor(_IMAGENET_STD)[:, None, None]
+        return network((resized - mean) / std).pooler_output
 
-    return network, apply
+    return network, forward
 
 
-def _inception() -> tuple[torch.nn.Module, Callable[[Tensor], Tensor]]:
+def _load_inception() -> tuple[torch.nn.Module, _Forward]:
+    """Load torch-fidelity's Inception v3, whose 2048 pooled features are those of FID."""
     module = import_extra("torch_fidelity.feature_extractor_inceptionv3", "evaluation")
     network = module.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"])
     return network, lambda pixels: network(pixels.round().to(torch.uint8))[0]
