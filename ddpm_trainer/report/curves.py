@@ -1,20 +1,26 @@
 """A bounded summary of metrics.jsonl, at any length of run."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 Row = dict[str, Any]
+"""One line of the log."""
 
-_POINTS, _ROWS_PER_POINT = 250, 40
-_NOTABLE_RISE = 1.02
+_POINTS = 250
+_ROWS_PER_POINT = 40
+_NOTABLE_RISE = 1.02  # the last held-out loss over the best
 
 
 class Curves(NamedTuple):
+    """The rows that the report plots."""
+
     training: list[Row]
     """Means of stretches of rows."""
     validation: list[Row]
@@ -22,22 +28,41 @@ class Curves(NamedTuple):
 
 
 def read_curves(path: Path) -> Curves:
-    """The log is cut into equal stretches of bytes, and only the start of each is parsed."""
+    """Summarise the log at `path`, which may be missing or empty."""
     if not path.exists() or not path.stat().st_size:
         return Curves([], [])
     with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as log:
-        starts = sorted({log.rfind(b"\n", 0, len(log) * point // _POINTS) + 1 for point in range(_POINTS)})
-        bounds = zip(starts, [*starts[1:], len(log)], strict=True)
-        stretches = [list(_rows(log, begin, end, _ROWS_PER_POINT)) for begin, end in bounds]
-        validation: list[Row] = []
-        place = 0
-        while (place := log.find(b'"val/', place)) >= 0:
-            validation += _rows(log, log.rfind(b"\n", 0, place) + 1, len(log), 1)
-            place = log.tell()
-    return Curves([_mean(rows) for rows in stretches if rows], validation)
+        return Curves(_training_rows(log), _validation_rows(log))
 
 
-def _rows(log: mmap, begin: int, end: int, most: int) -> Iterator[Row]:
+def _training_rows(log: mmap) -> list[Row]:
+    """Cut the log into equal stretches of bytes, and return the mean of the first rows of each."""
+    starts = sorted({_line_start(log, len(log) * point // _POINTS) for point in range(_POINTS)})
+    means = []
+    for begin, end in pairwise([*starts, len(log)]):
+        rows = list(_read_rows(log, begin, end, most=_ROWS_PER_POINT))
+        if rows:
+            means.append(_mean(rows))
+    return means
+
+
+def _validation_rows(log: mmap) -> list[Row]:
+    """Return every row that has a "val/" key, without parsing the others."""
+    rows: list[Row] = []
+    position = 0
+    while (found := log.find(b'"val/', position)) >= 0:
+        rows += _read_rows(log, _line_start(log, found), len(log), most=1)
+        position = log.tell()
+    return rows
+
+
+def _line_start(log: mmap, position: int) -> int:
+    """Return where the line begins that holds the byte at `position`."""
+    return log.rfind(b"\n", 0, position) + 1
+
+
+def _read_rows(log: mmap, begin: int, end: int, most: int) -> Iterator[Row]:
+    """Yield up to `most` of the rows that start between two positions."""
     log.seek(begin)
     for _ in range(most):
         if log.tell() < end:
@@ -46,18 +71,30 @@ def _rows(log: mmap, begin: int, end: int, most: int) -> Iterator[Row]:
 
 
 def _mean(rows: list[Row]) -> Row:
-    names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-    return {name: fmean(row[name] for row in rows if row.get(name) is not None) for name in names}
+    """Return the mean of each key, over the rows that have a value for it."""
+    values_by_name = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            if value is not None:
+                values_by_name[name].append(value)
+    return {name: fmean(values) for name, values in values_by_name.items()}
 
 
 def overfitting_warning(curves: Curves) -> str | None:
+    """Return a warning if the last held-out loss is notably above the best."""
     scored = [row for row in curves.validation if row.get("val/loss") is not None]
+    if not scored:
+        return None
+    last = scored[-1]
     # A decayed rate lowers the loss, so the end of a run is no measure for its extension, where the rate is back up.
-    comparable = (row for row in scored if 2 * row.get("lr", 0) >= scored[-1].get("lr", 0))
-    best = min(comparable, key=lambda row: row["val/loss"], default=None)
-    if best is None or scored[-1]["val/loss"] - best["val/loss"] <= (_NOTABLE_RISE - 1) * abs(best["val/loss"]):
+    comparable = [row for row in scored if 2 * row.get("lr", 0) >= last.get("lr", 0)]
+    if not comparable:
+        return None
+    best = min(comparable, key=lambda row: row["val/loss"])
+    rise = last["val/loss"] - best["val/loss"]
+    if rise <= (_NOTABLE_RISE - 1) * abs(best["val/loss"]):
         return None
     return (
         f"The held-out loss has turned up, from {best['val/loss']:.4g} at step {best['step']} to "
-        f"{scored[-1]['val/loss']:.4g}. The model may be memorising its images: try more data, --flip or --dropout."
+        f"{last['val/loss']:.4g}. The model may be memorising its images: try more data, --flip or --dropout."
     )
