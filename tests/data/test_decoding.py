@@ -20,6 +20,7 @@ pillow_heif.register_heif_opener()
 
 COLOURS = np.array([[[200, 40, 10], [10, 180, 60]], [[40, 20, 210], [120, 120, 120]]], np.uint8)
 GREYS = np.array([[15, 80], [170, 240]], np.uint8)
+TRANSLUCENT = np.dstack([COLOURS, np.array([[0, 255], [128, 255]], np.uint8)])
 
 
 def enlarged(quadrants, height=48, width=48):
@@ -93,10 +94,16 @@ def test_every_kind_of_png_from_an_independent_encoder(planes, depth, clear, int
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation(orientation, format):
     upright = enlarged(COLOURS, 64, 128)
-    stored = upright[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    stored = upright
+    if orientation in (3, 4, 7, 8):
+        stored = np.flipud(stored)
+    if orientation in (2, 3, 6, 7):
+        stored = np.fliplr(stored)
+    if orientation > 4:
+        stored = stored.transpose(1, 0, 2)
     exif = Image.Exif()
     exif[0x0112] = orientation
-    content = saved(stored.transpose(1, 0, 2) if orientation > 4 else stored, format, exif=exif.tobytes())
+    content = saved(stored, format, exif=exif.tobytes())
     assert_quadrants(read(content, size=(16, 32), fit="pad"), COLOURS)
     assert resize_entry(Entry("", content), Target(8, 8, 3)).source_size == (64, 128)
 
@@ -105,15 +112,20 @@ def test_a_colour_profile_is_applied():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     red_for_blue = profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
     assert_quadrants(read(saved(enlarged(COLOURS), "PNG", icc_profile=red_for_blue)), COLOURS[..., ::-1])
+
+
+def test_a_broken_colour_profile_is_ignored():
     assert_quadrants(read(saved(enlarged(COLOURS), "PNG", icc_profile=b"broken")), COLOURS)
 
 
-def test_transparency_is_composited_or_kept_and_hidden_colours_do_not_bleed():
-    rgba = np.dstack([COLOURS, np.array([[0, 255], [128, 255]], np.uint8)])
-    content = saved(enlarged(rgba), "PNG")
-    assert_quadrants(read(content, background="#000000"), COLOURS * (rgba[..., 3:] / 255))
-    kept = read(content, channels=4)
-    assert_quadrants(kept[..., 3:], rgba[..., 3], tolerance=0)
+def test_transparency_is_composited_on_the_background():
+    composited = read(saved(enlarged(TRANSLUCENT), "PNG"), background="#000000")
+    assert_quadrants(composited, COLOURS * (TRANSLUCENT[..., 3:] / 255))
+
+
+def test_four_channels_keep_transparency_and_hidden_colours_do_not_bleed():
+    kept = read(saved(enlarged(TRANSLUCENT), "PNG"), channels=4)
+    assert_quadrants(kept[..., 3:], TRANSLUCENT[..., 3], tolerance=0)
     assert kept[2][kept[2, :, 3] > 20][:, 0].max() < 20
 
 
@@ -123,9 +135,12 @@ def test_an_animation_gives_its_first_frame(format):
     assert_quadrants(read(content), COLOURS)
 
 
-def test_resizing_antialiases_and_never_squashes():
+def test_resizing_antialiases():
     stripes = np.tile(np.array([0, 255], np.uint8), (320, 160))
     assert np.abs(read(saved(stripes, "PNG")) - 128).max() < 6
+
+
+def test_resizing_never_squashes():
     wide = np.zeros((32, 64), np.uint8)
     wide[8:24, 24:40] = 255
     cropped, padded = (

@@ -13,30 +13,38 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from ddpm_trainer.data.entries import Entry, Unusable
-from ddpm_trainer.data.images.decode import is_grey, load_eight_bit, opened, orientation_of
+from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
 
-_TURN = Image.Transpose
+# The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
-    2: _TURN.FLIP_LEFT_RIGHT,
-    3: _TURN.ROTATE_180,
-    4: _TURN.FLIP_TOP_BOTTOM,
-    5: _TURN.TRANSPOSE,
-    6: _TURN.ROTATE_270,
-    7: _TURN.TRANSVERSE,
-    8: _TURN.ROTATE_90,
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
 }
+_MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+_REDUCING_GAP = 4  # Pillow first shrinks by a whole factor, which is quick, to no less than this many times the size
 
 
 @dataclass(frozen=True)
 class Target:
+    """The shape that every image is brought to, and how. The repr is hashed into the names of cached stores."""
+
     height: int
     width: int
     channels: int
     fit: str = "crop"
+    """What is done about another aspect ratio: "crop" or "pad"."""
     background: str = "#ffffff"
+    """The colour of padding, and of what lies behind transparency."""
 
 
 class Resized(NamedTuple):
+    """One decoded image, with what is kept about its source."""
+
     pixels: np.ndarray
     """uint8 [height, width, channels]."""
     digest: int
@@ -46,41 +54,65 @@ class Resized(NamedTuple):
 
 
 def resize_entry(entry: Entry, target: Target) -> Resized:
-    if isinstance(array := entry.content, np.ndarray):
-        digest, size = _short(hashlib.sha256(array.tobytes()).digest()), (array.shape[0], array.shape[1])
-        if array.shape != (target.height, target.width, target.channels):
-            array = _finish(
-                _resize(Image.fromarray(array[..., 0] if array.shape[2] == 1 else array), target, 1), target
-            )
-        return Resized(array, digest, size)
-    with _file_of(entry) as file:
-        with opened(file, entry.name) as image:
-            full_size = image.size
-            # A JPEG decodes several times as fast at 1/2, 1/4 or 1/8. Twice the size leaves the filter enough.
-            image.draft(None, (2 * max(target.height, target.width),) * 2)
-            eight_bit = load_eight_bit(image, file)
-            orientation = orientation_of(image)
-            width, height = (full_size if image.format != "TIFF" else image.size)[:: -1 if orientation > 4 else 1]
-            pixels = _finish(_to_srgb(_resize(eight_bit, target, orientation), image.info.get("icc_profile")), target)
-            file.seek(0)
-            digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
-        return Resized(pixels, _short(digest), (height, width))
+    """Decode an entry and bring it to the target, or raise `Unusable`."""
+    if isinstance(entry.content, np.ndarray):
+        return _resize_array(entry.content, target)
+    return _resize_file(entry, target)
+
+
+def _resize_array(array: np.ndarray, target: Target) -> Resized:
+    height, width, channels = array.shape
+    digest = _first_63_bits(hashlib.sha256(array.tobytes()).digest())
+    if array.shape != (target.height, target.width, target.channels):
+        image = Image.fromarray(array[..., 0] if channels == 1 else array)
+        array = _to_pixels(_resize_upright(image, target, orientation=1), target)
+    return Resized(array, digest, (height, width))
+
+
+def _resize_file(entry: Entry, target: Target) -> Resized:
+    with _open_content(entry) as file, opened(file, entry.name) as image:
+        width, height = image.size  # before `draft` shrinks it
+        # A JPEG decodes several times as fast at 1/2, 1/4 or 1/8. Twice the size leaves the filter enough.
+        draft_side = 2 * max(target.height, target.width)
+        image.draft(None, (draft_side, draft_side))
+        eight_bit = load_eight_bit(image, file)
+
+        orientation = orientation_of(image)
+        if image.format == "TIFF":  # loading has turned it
+            width, height = image.size
+        if is_on_its_side(orientation):
+            width, height = height, width
+
+        resized = _resize_upright(eight_bit, target, orientation)
+        in_srgb = _to_srgb(resized, image.info.get("icc_profile"))
+        pixels = _to_pixels(in_srgb, target)
+
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+    return Resized(pixels, _first_63_bits(digest), (height, width))
 
 
 def measure_entry(entry: Entry, exact_up_to: int) -> tuple[tuple[int, int], bool]:
-    """(height, width) and whether it is grey. A larger image is judged by its header, and may be on its side."""
-    if isinstance(array := entry.content, np.ndarray):
-        return (array.shape[0], array.shape[1]), array.shape[2] == 1
-    with _file_of(entry) as file, opened(file, entry.name) as image:
+    """Return an entry's (height, width), and whether it is grey.
+
+    An image with a side over `exact_up_to` is judged by its header, and may be on its side.
+    """
+    if isinstance(entry.content, np.ndarray):
+        height, width, channels = entry.content.shape
+        return (height, width), channels == 1
+    with _open_content(entry) as file, opened(file, entry.name) as image:
         grey = is_grey(image)
         if max(image.size) > exact_up_to or image.height == image.width:
             return (image.height, image.width), grey
         image.load()
-        return (image.size if orientation_of(image) > 4 else (image.height, image.width)), grey
+        if is_on_its_side(orientation_of(image)):
+            return (image.width, image.height), grey
+        return (image.height, image.width), grey
 
 
 @contextmanager
-def _file_of(entry: Entry) -> Iterator[IO[bytes]]:
+def _open_content(entry: Entry) -> Iterator[IO[bytes]]:
+    """Yield an entry's content as a binary file, or raise `Unusable`."""
     if isinstance(entry.content, Unusable):
         raise entry.content
     try:
@@ -91,45 +123,64 @@ def _file_of(entry: Entry) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _short(digest: bytes) -> int:
+def _first_63_bits(digest: bytes) -> int:
+    """Shorten a hash to an int64 that is not negative."""
     return int.from_bytes(digest[:8]) >> 1
 
 
-def _resize(image: Image.Image, target: Target, orientation: int) -> Image.Image:
-    """Turning it afterwards is cheaper, and is the same because the crop is central."""
-    width, height = (target.height, target.width) if orientation > 4 else (target.width, target.height)
+def _resize_upright(image: Image.Image, target: Target, orientation: int) -> Image.Image:
+    """Scale the image to fill the target, or for "pad" to fit inside it, and turn it upright.
+
+    Turning it afterwards is cheaper, and is the same because the crop is central.
+    """
+    width, height = target.width, target.height
+    if is_on_its_side(orientation):
+        width, height = height, width
     scales = (width / image.width, height / image.height)
-    box = None
     if target.fit == "pad":
-        width, height = (max(1, round(side * min(scales))) for side in image.size)
+        scale = min(scales)
+        width = max(1, round(image.width * scale))
+        height = max(1, round(image.height * scale))
+        box = None
     else:
-        left = max(0.0, (image.width - width / max(scales)) / 2)
-        top = max(0.0, (image.height - height / max(scales)) / 2)
+        scale = max(scales)
+        left = max(0.0, (image.width - width / scale) / 2)
+        top = max(0.0, (image.height - height / scale) / 2)
         box = (left, top, image.width - left, image.height - top)
-    image = image.resize((width, height), Image.Resampling.BICUBIC, box, reducing_gap=4)
+    image = image.resize((width, height), Image.Resampling.BICUBIC, box, reducing_gap=_REDUCING_GAP)
     return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    transform = _transform(profile, image.mode) if isinstance(profile, bytes) and image.mode[0] != "L" else None
+    """Convert a colour image from its ICC profile to sRGB. One that is grey or has no profile stays as it is."""
+    if not isinstance(profile, bytes) or image.mode.startswith("L"):
+        return image
+    transform = _srgb_transform(profile, image.mode)
     return transform.apply(image) if transform else image
 
 
 @lru_cache(maxsize=16)
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Return the transform from an ICC profile to sRGB. A broken profile gives None: a viewer ignores it too."""
+    output_mode = "RGBA" if mode == "RGBA" else "RGB"
+    shared_by_threads = ImageCms.Flags.NOCACHE
     try:
-        source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-        shared_by_threads = ImageCms.Flags.NOCACHE
-        return ImageCms.buildTransform(source, srgb, mode, "RGBA" if mode == "RGBA" else "RGB", flags=shared_by_threads)
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(source, srgb, mode, output_mode, flags=shared_by_threads)
     except (OSError, ImageCms.PyCMSError):
-        return None  # as a viewer does with a broken profile
+        return None
 
 
-def _finish(image: Image.Image, target: Target) -> np.ndarray:
+def _to_pixels(image: Image.Image, target: Target) -> np.ndarray:
+    """Return uint8 [height, width, channels]. A transparent or smaller image is centred on the background."""
     size = (target.width, target.height)
     if image.mode in ("LA", "RGBA") or image.size != size:
-        canvas = Image.new("RGBA", size, target.background + ("00" if target.channels == 4 else "ff"))
-        canvas.alpha_composite(image.convert("RGBA"), ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
+        background_alpha = "00" if target.channels == 4 else "ff"
+        canvas = Image.new("RGBA", size, target.background + background_alpha)
+        left = (target.width - image.width) // 2
+        top = (target.height - image.height) // 2
+        canvas.alpha_composite(image.convert("RGBA"), (left, top))
         image = canvas
-    mode = {1: "L", 3: "RGB", 4: "RGBA"}[target.channels]
-    return np.asarray(image.convert(mode)).reshape(target.height, target.width, target.channels)
+    image = image.convert(_MODE_BY_CHANNELS[target.channels])
+    return np.asarray(image).reshape(target.height, target.width, target.channels)
