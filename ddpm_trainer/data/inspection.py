@@ -13,48 +13,75 @@ from PIL import Image
 from ddpm_trainer.core.files import explaining_write_errors
 from ddpm_trainer.data.store import Store
 
-_SHOWN = 10
+_MOST_SHOWN = 10  # of a list that may be long
+_MOST_DUPLICATE_SETS_SHOWN = 50
+
+# A file name that is too long is cut, and ends in a hash of the whole.
 _LONGEST_FILE_NAME = 255  # bytes
+_NAME_BYTES_KEPT = 200
+_NAME_HASH_DIGITS = 8
 
 
 def describe(store: Store) -> Iterator[str]:
-    findings, (height, width, channels) = store.findings, store.pixels.shape[1:]
+    """Yield the lines of a report on the data: its sizes, classes, captions, duplicates and faults."""
+    height, width, channels = store.pixels.shape[1:]
     held_out = f", {store.held_out.sum():,} of them in a held-out split" if store.held_out.any() else ""
     yield f"{len(store):,} usable images{held_out}; the model would see them at {height}x{width}x{channels}"
-    sizes = Counter(f"{h}x{w}" for h, w in zip(store.heights.tolist(), store.widths.tolist(), strict=True))
-    yield from _listed("Sizes (height x width)", [f"{size}: {count:,}" for size, count in sizes.most_common()], _SHOWN)
-    if small := int(((store.heights < height) | (store.widths < width)).sum()):
-        yield f"{small:,} are smaller than that on some side"
-    counts = np.bincount(store.labels + 1, minlength=len(store.classes) + 1)
-    by_class = [f"{name}: {count:,}" for name, count in zip(store.classes, counts[1:], strict=True)]
-    yield from _listed("Classes", by_class)
-    if by_class and counts[0]:
-        yield f"{counts[0]:,} have no class"
+    yield from _describe_sizes(store)
+    yield from _describe_classes(store)
+
     names = store.names()
-    captions = [f"{names[row]}: {caption}" for row in range(len(store)) if (caption := store.caption(row))]
-    yield from _listed("Captions", captions, _SHOWN)
-    yield from _listed(
-        "Duplicates (sets with the same pixels at this size)", list(_duplicates(store, names)), 5 * _SHOWN
-    )
-    yield from _listed("Ignored, as not images", findings.ignored, _SHOWN)
+    captions = [f"{name}: {caption}" for row, name in enumerate(names) if (caption := store.caption(row))]
+    yield from _listed("Captions", captions, _MOST_SHOWN)
+    duplicates = list(_duplicates(store, names))
+    yield from _listed("Duplicates (sets with the same pixels at this size)", duplicates, _MOST_DUPLICATE_SETS_SHOWN)
+
+    findings = store.findings
+    yield from _listed("Ignored, as not images", findings.ignored, _MOST_SHOWN)
     yield from _listed("Skipped", [f"{name} {reason}" for name, reason in findings.skipped])
     yield from findings.notes
 
 
+def _describe_sizes(store: Store) -> Iterator[str]:
+    """Yield the commonest sizes of the sources, and how many are smaller than the target."""
+    sizes = Counter(zip(store.heights.tolist(), store.widths.tolist(), strict=True))
+    lines = [f"{height}x{width}: {count:,}" for (height, width), count in sizes.most_common()]
+    yield from _listed("Sizes (height x width)", lines, _MOST_SHOWN)
+    target_height, target_width = store.pixels.shape[1:3]
+    is_smaller = (store.heights < target_height) | (store.widths < target_width)
+    if is_smaller.any():
+        yield f"{int(is_smaller.sum()):,} are smaller than that on some side"
+
+
+def _describe_classes(store: Store) -> Iterator[str]:
+    """Yield the number of images in each class, and in none."""
+    unlabelled, *counts = np.bincount(store.labels + 1, minlength=len(store.classes) + 1)  # no class is -1
+    lines = [f"{name}: {count:,}" for name, count in zip(store.classes, counts, strict=True)]
+    yield from _listed("Classes", lines)
+    if store.classes and unlabelled:
+        yield f"{unlabelled:,} have no class"
+
+
 def _listed(title: str, lines: list[str], most: int | None = None) -> Iterator[str]:
-    if lines:
-        yield f"{title}: {len(lines):,}"
-        yield from (f"  {line}" for line in lines[:most])
-        if most and len(lines) > most:
-            yield f"  and {len(lines) - most:,} more"
+    """Yield a title with the number of lines, and up to `most` of them, indented. No lines give nothing."""
+    if not lines:
+        return
+    yield f"{title}: {len(lines):,}"
+    for line in lines[:most]:
+        yield f"  {line}"
+    if most and len(lines) > most:
+        yield f"  and {len(lines) - most:,} more"
 
 
 def _duplicates(store: Store, names: list[str]) -> Iterator[str]:
-    alike = defaultdict(list)
+    """Yield a line for each set of images that have the same pixels."""
+    by_hash = defaultdict(list)
     for name, pixels in zip(names, store.pixels, strict=True):
-        alike[hashlib.sha256(pixels).digest()].append(name)
-    for group in (group for group in alike.values() if len(group) > 1):
-        yield " = ".join(group[:_SHOWN]) + (f" and {len(group) - _SHOWN:,} more" if len(group) > _SHOWN else "")
+        by_hash[hashlib.sha256(pixels).digest()].append(name)
+    for alike in by_hash.values():
+        if len(alike) > 1:
+            more = f" and {len(alike) - _MOST_SHOWN:,} more" if len(alike) > _MOST_SHOWN else ""
+            yield " = ".join(alike[:_MOST_SHOWN]) + more
 
 
 def _picture(pixels: np.ndarray) -> Image.Image:
@@ -62,18 +89,30 @@ def _picture(pixels: np.ndarray) -> Image.Image:
 
 
 def contact_sheet(store: Store, most: int = 100) -> Image.Image:
-    """Spread evenly over the data, so that every part of it shows."""
-    rows = np.linspace(0, len(store) - 1, min(most, len(store))).round().astype(int)
-    columns = int(np.ceil(np.sqrt(len(rows))))
-    tiles = np.pad(store.pixels[rows], ((0, -len(rows) % columns), (1, 1), (1, 1), (0, 0)))
+    """Return a grid of up to `most` images, spread evenly over the data so that every part of it shows."""
+    count = min(most, len(store))
+    rows = np.linspace(0, len(store) - 1, count).round().astype(int)
+    columns = int(np.ceil(np.sqrt(count)))
+    blank_tiles = -count % columns  # which fill the last line of the grid
+    border = (1, 1)
+    tiles = np.pad(store.pixels[rows], ((0, blank_tiles), border, border, (0, 0)))
     return _picture(rearrange(tiles, "(down across) h w c -> (down h) (across w) c", across=columns))
 
 
 def dump(store: Store, folder: Path) -> None:
+    """Save every image as the model would see it, as a PNG file under its own name in `folder`."""
     for name, pixels in zip(store.names(), store.pixels, strict=True):
-        path = folder / f"{name}.png"
-        if len(encoded := os.fsencode(path.name)) > _LONGEST_FILE_NAME:
-            path = path.with_name(f"{os.fsdecode(encoded[:200])}-{hashlib.sha256(encoded).hexdigest()[:8]}.png")
+        path = _shortened(folder / f"{name}.png")
         with explaining_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             _picture(pixels).save(path, "PNG")
+
+
+def _shortened(path: Path) -> Path:
+    """Return the path of a PNG file with a name that file systems accept."""
+    encoded = os.fsencode(path.name)
+    if len(encoded) <= _LONGEST_FILE_NAME:
+        return path
+    start = os.fsdecode(encoded[:_NAME_BYTES_KEPT])
+    digest = hashlib.sha256(encoded).hexdigest()[:_NAME_HASH_DIGITS]
+    return path.with_name(f"{start}-{digest}.png")

@@ -28,8 +28,12 @@ def builds(monkeypatch):
 
 def test_it_is_built_once_even_by_several_at_a_time_and_outside_the_data(builds):
     with ThreadPoolExecutor(3) as pool:
-        assert [len(each) for each in pool.map(lambda _: store(), range(3))] == [4] * 3
+        assert [len(built) for built in pool.map(lambda _: store(), range(3))] == [4] * 3
     assert len(builds) == 1 and names("data") == ["even", "odd"]
+
+
+def test_another_size_gets_a_store_of_its_own(builds):
+    store()
     assert store(image_size=4).pixels.shape == (4, 4, 4, 3) and len(builds) == 2
 
 
@@ -41,19 +45,26 @@ def test_a_change_is_noticed_even_at_the_same_size_and_time_and_the_stale_store_
     assert len(names("cache", "*/pixels")) == 1
 
 
-def test_an_interrupted_or_cut_store_is_never_used(builds, monkeypatch):
+def test_an_interrupted_store_is_never_used(builds, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("ddpm_trainer.data.store._in_order", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             store()
+    assert len(store()) == 4 and len(builds) == 2
+
+
+def test_a_cut_store_is_never_used(builds):
     whole = store().pixels.copy()
     next(Path("cache").glob("*/pixels")).write_bytes(b"cut")
-    assert np.array_equal(store().pixels, whole) and len(builds) == 3
+    assert np.array_equal(store().pixels, whole) and len(builds) == 2
 
 
-def test_too_little_space_and_a_place_inside_the_data_are_refused(builds, monkeypatch):
+def test_a_place_inside_the_data_is_refused(builds):
     with pytest.raises(TrainerError, match="inside the data"):
         store(cache_dir="data/cache")
+
+
+def test_too_little_space_is_refused(builds, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
     with pytest.raises(TrainerError, match=r"free.*--cache-dir"):
         store()

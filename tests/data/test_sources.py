@@ -151,13 +151,20 @@ def test_idx_holds_t10k_out(capsys):
     assert "3 images of 6x8x1, 1 held out" in capsys.readouterr().out
 
 
-def test_data_by_name_comes_through_torchvision_or_says_that_it_is_offline(monkeypatch):
-    def offline(*_, **__):
+@pytest.fixture
+def offline(monkeypatch):
+    def download(*_, **__):
         raise urllib.error.URLError("no network")
 
-    monkeypatch.setattr("torchvision.datasets.mnist.download_and_extract_archive", offline)
+    monkeypatch.setattr("torchvision.datasets.mnist.download_and_extract_archive", download)
+
+
+def test_data_by_name_says_that_the_machine_is_offline(offline):
     with pytest.raises(TrainerError, match="offline"):
         store_of("fashion-mnist", cache_dir="cache")
+
+
+def test_data_by_name_comes_through_torchvision(offline):
     write_mnist("cache/downloads/FashionMNIST/raw")
     store = store_of("fashion-mnist", cache_dir="cache")
     assert store.classes == ["T-shirt/top", "Trouser", "Pullover", "Dress"] and store.held_out.tolist() == [0, 0, 0, 1]
@@ -187,22 +194,28 @@ def test_images_win_over_the_archive_that_they_came_from():
     assert len(contents("data")) == 4 and "photos.zip" in store_of("data").findings.notes[0]
 
 
-def test_archive_limits_and_damage(monkeypatch):
+def test_a_zip_member_that_claims_to_be_too_large_is_skipped():
     write("big.zip", {"a.png": png(0), "bomb.png": b"0"})
     content = bytearray(Path("big.zip").read_bytes())
     struct.pack_into("<I", content, content.rindex(b"PK\x01\x02") + 24, 2**31)  # the size that it claims
     Path("big.zip").write_bytes(content)
     assert store_of("big.zip").findings.skipped == [["bomb.png", "is over the limit of 512 MiB"]]
 
+
+def test_a_compressed_tar_with_too_large_a_member_is_skipped():
     member = tarfile.TarInfo("bomb.png")
     member.size = 2**40
     Path("big.tar.gz").write_bytes(gzip.compress(member.tobuf()))
     assert "over the limit" in store_of("big.tar.gz").findings.skipped[0][1]
 
+
+def test_a_cut_tar_gives_the_images_before_the_damage():
     write("cut.tar", {f"{index}.png": png(index) for index in range(4)})
     Path("cut.tar").write_bytes(Path("cut.tar").read_bytes()[: 3 * 1024 + 600])
     assert len(store_of("cut.tar")) == 3 and store_of("cut.tar").findings.skipped
 
+
+def test_an_archive_with_too_many_members_is_skipped(monkeypatch):
     monkeypatch.setattr("ddpm_trainer.data.sources.archives.MOST_MEMBERS", 1)
     assert "limit of 1 members" in store_of(write("many.zip", {"a": b"", "b": b""})).findings.skipped[0][1]
 
@@ -221,23 +234,32 @@ def test_a_test_split_is_held_out_in_any_container(kind):
             np.save(f"data/x_{split}.npy", IMAGES[part])
             np.save(f"data/y_{split}.npy", np.array(LABELS)[part])
         else:
-            write(f"data/{split}" + ".zip" * (kind == "zip"), {f"{LABELS[n]}/{n}.png": png(n) for n in part})
+            suffix = ".zip" if kind == "zip" else ""
+            write(f"data/{split}{suffix}", {f"{LABELS[n]}/{n}.png": png(n) for n in part})
     assert contents("data") == [(label, "", index == 3) for index, label in enumerate(LABELS)]
-    if kind == "folder":
-        store = store_of(write("data", {"preview.png": png(9)}))
-        assert store.classes == ["cat", "dog"] and store.held_out.sum() == 1
 
 
-def test_files_without_suffixes_have_classes_and_a_pattern_brings_captions():
+def test_a_picture_beside_the_split_folders_changes_neither_classes_nor_splits():
+    members = {
+        f"{'train' if index < 3 else 'test'}/{label}/{index}.png": png(index) for index, label in enumerate(LABELS)
+    }
+    store = store_of(write("data", members | {"preview.png": png(9)}))
+    assert store.classes == ["cat", "dog"] and store.held_out.sum() == 1
+
+
+@pytest.mark.parametrize("location", ["data", "data/*/[0-9]"])
+def test_files_without_suffixes_have_classes_and_captions_in_a_folder_or_a_pattern(location):
     write("data", {f"{label}/{index}": png(index) for index, label in enumerate(LABELS)} | {"cat/0.txt": b"one"})
-    assert (
-        contents("data") == contents("data/*/[0-9]") == list(zip(LABELS, ["one", "", "", ""], [False] * 4, strict=True))
-    )
+    assert contents(location) == list(zip(LABELS, ["one", "", "", ""], [False] * 4, strict=True))
 
 
-def test_one_array_for_each_picture_and_an_npz_with_objects_in_it():
+def test_one_array_for_each_picture():
     Path("data").mkdir()
     for index, image in enumerate(IMAGES):
         np.save(f"data/{index}.npy", image.transpose(2, 0, 1))
+    assert contents("data") == [(None, "", False)] * 4
+
+
+def test_an_npz_with_objects_in_it():
     np.savez("d.npz", images=IMAGES, names=np.array([Path("a")] * 4))
-    assert contents("data") == contents("d.npz")
+    assert contents("d.npz") == [(None, "", False)] * 4

@@ -20,67 +20,101 @@ from ddpm_trainer.data.sources.folders import LARGEST_SIDECAR, Tree, is_metadata
 from ddpm_trainer.data.sources.listing import File
 from ddpm_trainer.data.sources.tables import read_table
 
-_TABLES, _ARRAYS = (".parquet", ".arrow"), (".npy", ".npz")
+_TABLE_SUFFIXES = (".parquet", ".arrow")
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_PACKED_ENDINGS = (*ARCHIVE_ENDINGS, *_TABLE_SUFFIXES, *_ARRAY_SUFFIXES)
+
+_Paths = dict[str, str]
+"""The paths of files, by their names."""
 
 
-def read_parts(files: Iterable[File], columns: Columns, findings: Findings) -> list[Container]:
-    loose, containers = {}, {}
+def read_containers(files: Iterable[File], columns: Columns, findings: Findings) -> list[Container]:
+    """Return a container of the loose files, and then those of the packed ones: archives, arrays and tables."""
+    loose, packed = _loose_and_packed(files, findings)
+    containers = [_read_loose(loose, columns, findings)]
+    has_splits = any("train" in name.lower() for name in packed)
+    label_files = {labels_beside(Path(path)) for path in packed.values()}
+    for name, path in packed.items():
+        if _is_redundant(name, packed) or Path(path) in label_files:
+            continue
+        prefix = f"{name}/" if len(packed) > 1 else ""
+        try:
+            found = _read_packed(name, Path(path), prefix, columns, findings)
+        except Unusable as error:
+            findings.skipped.append((name, str(error)))
+            continue
+        if has_splits and names_a_held_out_split(name):
+            found = [_as_held_out(container) for container in found]
+        containers += found
+    return containers
+
+
+def _loose_and_packed(files: Iterable[File], findings: Findings) -> tuple[_Paths, _Paths]:
+    """Return the loose files and the packed files that are to be read. Loose images win over anything packed."""
+    loose = {}
+    packed = {}
     for file in files:
         if file.fault:
             findings.skipped.append((file.name, file.fault))
-        elif file.name.lower().endswith((*ARCHIVE_ENDINGS, *_TABLES, *_ARRAYS)) or is_idx_images(file.name):
-            containers[file.name] = file.path
+        elif file.name.lower().endswith(_PACKED_ENDINGS) or is_idx_images(file.name):
+            packed[file.name] = file.path
         else:
             loose[file.name] = file.path
-    if containers and any(suffix_of(name) in IMAGE_SUFFIXES for name in loose):
+    if not packed:
+        return loose, {}
+    if any(suffix_of(name) in IMAGE_SUFFIXES for name in loose):
         # Most often the archive is the one that the images came out of, and reading both would double them.
-        first = next(iter(containers))
+        first = next(iter(packed))
         findings.notes.append(
-            f"{len(containers)} archive(s), array(s) or table(s) beside the images are not read, such as {first}. "
+            f"{len(packed)} archive(s), array(s) or table(s) beside the images are not read, such as {first}. "
             f"To read those instead, give --data a pattern that ends in '*{suffix_of(first)}'."
         )
-        containers = {}
-    if containers:  # then any text is about the containers
-        loose = {name: path for name, path in loose.items() if not is_text(name)}
-    parts = [_read_loose(loose, columns, findings)]
-    has_splits = any("train" in name.lower() for name in containers)
-    label_files = {labels_beside(Path(path)) for path in containers.values()}
-    for name, path in containers.items():
-        # torchvision keeps each IDX file both packed and unpacked; Hugging Face leaves the results of `map` about.
-        if (name.endswith(".gz") and name.removesuffix(".gz") in containers) or Path(name).match("cache-*.arrow"):
-            continue
-        if Path(path) in label_files:
-            continue
-        try:
-            found = _read_container(name, Path(path), f"{name}/" if len(containers) > 1 else "", columns, findings)
-            parts += map(_held_out, found) if has_splits and names_a_held_out_split(name) else found
-        except Unusable as error:
-            findings.skipped.append((name, str(error)))
-    return parts
+        return loose, {}
+    # Any text is about the packed files.
+    return {name: path for name, path in loose.items() if not is_text(name)}, packed
 
 
-def _held_out(part: Container) -> Container:
-    return Container(part.count, lambda: (entry._replace(held_out=True) for entry in part.entries()), part.class_order)
+def _is_redundant(name: str, packed: _Paths) -> bool:
+    """Return whether a library left this file as a second copy of the data."""
+    is_unpacked_too = name.endswith(".gz") and name.removesuffix(".gz") in packed  # torchvision keeps IDX files so
+    is_map_result = Path(name).match("cache-*.arrow")  # Hugging Face leaves the results of `map` about
+    return is_unpacked_too or is_map_result
 
 
-def _read_container(name: str, path: Path, prefix: str, columns: Columns, findings: Findings) -> list[Container]:
+def _as_held_out(container: Container) -> Container:
+    """Return the container with every entry marked as held out."""
+
+    def entries() -> Iterator[Entry]:
+        return (entry._replace(held_out=True) for entry in container.entries())
+
+    return Container(container.count, entries, container.class_order)
+
+
+def _read_packed(name: str, path: Path, prefix: str, columns: Columns, findings: Findings) -> list[Container]:
+    """Read an archive, a table or a file of arrays, as its name says."""
     if name.lower().endswith(ARCHIVE_ENDINGS):
         return [read_archive(path, prefix, columns, findings)]
-    if suffix_of(name) in _TABLES:
+    if suffix_of(name) in _TABLE_SUFFIXES:
         return [read_table(path, prefix, columns, findings)]
     return read_arrays(path, prefix)
 
 
-def _read_loose(paths: dict[str, str], columns: Columns, findings: Findings) -> Container:
-    def text(name: str) -> bytes:
-        limit = LARGEST_MEMBER if is_metadata(name) else LARGEST_SIDECAR
-        if Path(paths[name]).stat().st_size > limit:
-            raise Unusable(f"is over the limit of {limit >> 20} MiB")
-        return Path(paths[name]).read_bytes()
+def _read_loose(paths: _Paths, columns: Columns, findings: Findings) -> Container:
+    """Return an entry for each file that is not text. The text gives them their labels and captions."""
 
-    tree = Tree(list(paths), text, columns, findings)
+    def read_text(name: str) -> bytes:
+        path = Path(paths[name])
+        limit = LARGEST_MEMBER if is_metadata(name) else LARGEST_SIDECAR
+        if path.stat().st_size > limit:
+            raise Unusable(f"is over the limit of {limit // 2**20} MiB")
+        return path.read_bytes()
+
+    tree = Tree(list(paths), read_text, columns, findings)
 
     def entries() -> Iterator[Entry]:
-        return (tree.entry(name, "", partial(Path, path)) for name, path in paths.items() if not is_text(name))
+        for name, path in paths.items():
+            if not is_text(name):
+                yield tree.entry(name, "", partial(Path, path))
 
-    return Container(sum(not is_text(name) for name in paths), entries)
+    count = sum(not is_text(name) for name in paths)
+    return Container(count, entries)

@@ -12,6 +12,7 @@ from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
 
 def fetch(name: str, cache: Path) -> list[File]:
+    """Return the files of a torchvision or Hugging Face dataset, and download them if they are not here yet."""
     if name.startswith(HUB_DATASET_PREFIX):
         return _from_hugging_face(name.removeprefix(HUB_DATASET_PREFIX))
     path = cache / "downloads" / f"{name}.npz"
@@ -23,32 +24,35 @@ def fetch(name: str, cache: Path) -> list[File]:
 
 
 def _from_torchvision(name: str, path: Path) -> None:
+    """Download both splits of a torchvision dataset, and save them as one .npz file at `path`."""
     import torchvision
 
-    kind = getattr(torchvision.datasets, TORCHVISION_DATASETS[name])
+    dataset_class = getattr(torchvision.datasets, TORCHVISION_DATASETS[name])
     arrays: dict[str, object] = {}
     for split in ("train", "test"):
         try:
-            dataset = kind(path.parent, train=split == "train", download=True)
+            dataset = dataset_class(path.parent, train=split == "train", download=True)
         except (OSError, RuntimeError) as error:
             raise TrainerError(
                 f"Cannot download {name} ({first_line(error)}). If this machine is offline, give --data a folder of "
                 f"its images, or copy {path.parent} from a machine that is not."
             ) from error
-        arrays |= {f"x_{split}": dataset.data, f"y_{split}": dataset.targets, "classes": dataset.classes}
+        arrays[f"x_{split}"] = dataset.data
+        arrays[f"y_{split}"] = dataset.targets
+        arrays["classes"] = dataset.classes
     with atomic_write(path) as file:
         np.savez(file, **{key: np.asarray(array) for key, array in arrays.items()})  # type: ignore[arg-type]
 
 
 def _from_hugging_face(name: str) -> list[File]:
+    """Return the Arrow files in Hugging Face's own cache, named after their splits."""
     datasets = import_extra("datasets", "datasets")
     try:
         splits = datasets.load_dataset(name)
     except Exception as error:  # the library has a class of its own for each cause
         raise TrainerError(f"Cannot load the dataset {name}; is this machine offline? {first_line(error)}") from error
-    return [
-        file._replace(name=f"{split}/{index}.arrow")
-        for split, dataset in splits.items()
-        for index, cached in enumerate(dataset.cache_files)
-        for file in list_files(cached["filename"])
-    ]
+    files = []
+    for split, dataset in splits.items():
+        for index, cached in enumerate(dataset.cache_files):
+            files += [file._replace(name=f"{split}/{index}.arrow") for file in list_files(cached["filename"])]
+    return files

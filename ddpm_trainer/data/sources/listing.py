@@ -21,85 +21,116 @@ _CLUTTER = {
 }
 
 _TEXT_SUFFIXES = (".txt", ".caption", ".cls", ".json", ".jsonl", ".csv", ".tsv")  # these come along with a pattern
+_BRACE_RANGE = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}")
+
+# The stamps of what is not a regular file.
+_FOLDER = "folder"
+_SPECIAL = "special"  # a pipe, a socket or a device
 
 
 class File(NamedTuple):
+    """One listed file, not yet opened."""
+
     name: str
-    """Relative, with forward slashes."""
+    """The path relative to the data, with forward slashes."""
     path: str
     stamp: str
-    """Changes whenever the content can have."""
+    """Text that changes whenever the content can have."""
     fault: str = ""
+    """The reason why it cannot be read, if any."""
 
 
-def is_clutter(part: str) -> bool:
-    return part.startswith(".") or part.lower() in _CLUTTER
+def is_clutter(segment: str) -> bool:
+    """Return whether a file or folder of this name is hidden, or was left by an operating system or a tool."""
+    return segment.startswith(".") or segment.lower() in _CLUTTER
 
 
 def list_files(location: str) -> Iterator[File]:
-    """The files of a folder, a single file, or those that match a pattern, in an order that never varies."""
+    """Yield the files of a folder, a single file, or those that match a pattern, in an order that never varies."""
     if Path(location).is_dir():
         yield from _walk(location)
     elif Path(location).exists():
         yield _describe(Path(location).name, location)
-    elif paths := sorted({path for each in _expand(location) for path in glob.glob(each, recursive=True)}):  # noqa: PTH207
-        root = os.path.commonpath([Path(path).parent for path in paths])
-        texts = (each for folder in {Path(path).parent for path in paths} for each in folder.iterdir())
-        for path in sorted({*map(Path, paths), *(each for each in texts if each.suffix.lower() in _TEXT_SUFFIXES)}):
-            name = path.relative_to(root).as_posix()
-            if any(map(is_clutter, name.split("/"))):
-                continue
-            if not path.is_dir():
-                yield _describe(name, str(path))
-            elif "**" not in location:
-                yield from _walk(str(path), f"{name}/")
     else:
-        raise TrainerError(f"The data {Path(location).absolute()} does not exist.")
+        yield from _list_pattern(location)
 
 
-def _expand(pattern: str) -> list[str]:
-    """WebDataset's shard-{000..099}.tar."""
-    if not (match := re.search(r"\{(\d{1,7})\.\.(\d{1,7})\}", pattern)):
+def _list_pattern(pattern: str) -> Iterator[File]:
+    """Yield the files that match a pattern, the text files beside them, and the files in folders that match."""
+    matches: set[Path] = set()
+    for expanded in _expand_braces(pattern):
+        matches.update(map(Path, glob.glob(expanded, recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise TrainerError(f"The data {Path(pattern).absolute()} does not exist.")
+    folders = {path.parent for path in matches}
+    root = os.path.commonpath(list(folders))
+    texts = {path for folder in folders for path in folder.iterdir() if path.suffix.lower() in _TEXT_SUFFIXES}
+    for path in sorted(matches | texts):
+        name = path.relative_to(root).as_posix()
+        if any(map(is_clutter, name.split("/"))):
+            continue
+        if not path.is_dir():
+            yield _describe(name, str(path))
+        elif "**" not in pattern:
+            yield from _walk(str(path), f"{name}/")
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    """Expand ranges as in WebDataset's shard-{000..099}.tar. Every shard must exist."""
+    match = _BRACE_RANGE.search(pattern)
+    if not match:
         return [pattern]
-    numbers = (str(number).zfill(len(match[1])) for number in range(int(match[1]), int(match[2]) + 1))
-    expanded = [each for number in numbers for each in _expand(pattern.replace(match[0], number, 1))]
-    for path in (each for each in expanded if not glob.glob(each)):  # noqa: PTH207
-        raise TrainerError(f"The shard {path} does not exist.")
-    return expanded
+    first, last = match.groups()
+    shards = []
+    for number in range(int(first), int(last) + 1):
+        padded = str(number).zfill(len(first))
+        shards += _expand_braces(pattern.replace(match[0], padded, 1))
+    for shard in shards:
+        if not glob.glob(shard):  # noqa: PTH207
+            raise TrainerError(f"The shard {shard} does not exist.")
+    return shards
 
 
-def _walk(root: str, prefix: str = "") -> Iterator[File]:
-    """Real folders go before links to folders, so that a link never takes a folder's name from it."""
-    seen, folders = set(), [(root, prefix)]
+def _walk(root: str, root_prefix: str = "") -> Iterator[File]:
+    """Yield the files below `root`, depth first, with `root_prefix` before their names. No folder is entered twice.
+
+    Real folders go before links to folders, so that a link never takes a folder's name from it.
+    """
+    seen = set()
+    # Both hold (path, prefix of the names in it). The first is a stack, and the second a queue.
+    folders = [(root, root_prefix)]
     links: list[tuple[str, str]] = []
     while folders or links:
-        folder, within = folders.pop() if folders else links.pop(0)
+        folder, prefix = folders.pop() if folders else links.pop(0)
         try:
             status = Path(folder).stat()
-            if (status.st_dev, status.st_ino) in seen:
+            identity = (status.st_dev, status.st_ino)
+            if identity in seen:
                 continue
-            seen.add((status.st_dev, status.st_ino))
+            seen.add(identity)
             names = sorted(name for name in os.listdir(folder) if not is_clutter(name))  # noqa: PTH208
         except OSError as error:
-            yield File(within or ".", folder, "", f"cannot be listed: {error.strerror}")
+            yield File(prefix or ".", folder, "", f"cannot be listed: {error.strerror}")
             continue
-        if within != prefix and "config.toml" in names and "metrics.jsonl" in names:
+        if prefix != root_prefix and "config.toml" in names and "metrics.jsonl" in names:
             continue  # a run folder, whose grids are not data
         subfolders: list[tuple[str, str]] = []
         for name in names:
-            file = _describe(within + name, f"{folder}{os.sep}{name}")
-            if file.stamp == "folder":
-                (links if Path(file.path).is_symlink() else subfolders).append((file.path, f"{file.name}/"))
-            elif file.stamp != "special":
+            file = _describe(prefix + name, f"{folder}{os.sep}{name}")
+            if file.stamp == _FOLDER:
+                waiting = links if Path(file.path).is_symlink() else subfolders
+                waiting.append((file.path, f"{file.name}/"))
+            elif file.stamp != _SPECIAL:
                 yield file
         folders += reversed(subfolders)
 
 
 def _describe(name: str, path: str) -> File:
+    """Return the file at `path`, stamped with its size and times, or else with its fault."""
     try:
         status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files would double the time
     except OSError as error:
         return File(name, path, "", f"cannot be opened: {error.strerror}")
     if not stat.S_ISREG(status.st_mode):
-        return File(name, path, "folder" if stat.S_ISDIR(status.st_mode) else "special", "is not a regular file")
+        return File(name, path, _FOLDER if stat.S_ISDIR(status.st_mode) else _SPECIAL, "is not a regular file")
     return File(name, path, f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}")
