@@ -33,7 +33,7 @@ class Dataset:
 
 def usable_store(location: str | None, reading: ReadingOptions, keep: bool, warn: Callable[[str], None]) -> Store:
     """Names what was skipped, and refuses data that cannot be trained on."""
-    store = open_store(location, reading, keep)
+    store = open_store(location, reading, keep=keep)
     faults = [f"{name} {reason}" for name, reason in store.findings.skipped]
     where = (location and absolute_data(location)) or "the bundled data"
     more = f", and {len(faults) - 1} more; `ddpm-trainer check-data` lists them" if len(faults) > 1 else ""

@@ -185,5 +185,5 @@ def build_objective(settings: ObjectiveSettings) -> Objective:
         return Flow(values["noise_shift"], values["clamp_loss"], values["huber_delta"])
     if settings.objective == "edm":
         return Edm(values["data_deviation"])
-    alpha_bar = alpha_bars(values["noise_schedule"], values["timesteps"], values["zero_terminal_snr"])
+    alpha_bar = alpha_bars(values["noise_schedule"], values["timesteps"], zero_terminal_snr=values["zero_terminal_snr"])
     return Ddpm(alpha_bar, values["prediction"], values["min_snr"])

@@ -24,7 +24,8 @@ def seen_and_wanted(objective, level):
 )
 def test_ddpm_agrees_with_diffusers(ours, theirs, zero_snr):
     scheduler = DDPMScheduler(beta_schedule=theirs, rescale_betas_zero_snr=zero_snr)
-    objective, timesteps = Ddpm(alpha_bars(ours, 1000, zero_snr), "v"), torch.tensor([0, 1, 250, 700, 998, 999])
+    objective = Ddpm(alpha_bars(ours, 1000, zero_terminal_snr=zero_snr), "v")
+    timesteps = torch.tensor([0, 1, 250, 700, 998, 999])
     noisy, times, target = seen_and_wanted(objective, objective.levels[timesteps])
     assert times.tolist() == timesteps.tolist()
     torch.testing.assert_close(noisy, scheduler.add_noise(CLEAN, EPSILON, timesteps), atol=1e-4, rtol=0)
