@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ddpm_trainer.errors import TrainerError
-    from ddpm_trainer.training.hooks import Hook
-    from ddpm_trainer.training.trainer import Trainer
+    from ddpm_trainer.training.trainer import Hook, Trainer
     from ddpm_trainer.weights.load import load
 
 __all__ = ["Hook", "Trainer", "TrainerError", "load"]
 
-_HOMES = {"Hook": "training.hooks", "Trainer": "training.trainer", "TrainerError": "errors", "load": "weights.load"}
+_HOMES = {"Hook": "training.trainer", "Trainer": "training.trainer", "TrainerError": "errors", "load": "weights.load"}
 
 
 def __getattr__(name: str) -> Any:

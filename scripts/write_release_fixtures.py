@@ -37,7 +37,7 @@ def write_inputs() -> None:
 
 
 def make_paths_relative() -> None:
-    """A run stores absolute paths, which only this machine has."""
+    """Rewrite the absolute paths that the runs have stored, which only this machine has."""
     here = f"{Path.cwd()}{os.sep}"
     for path in Path().rglob("config.toml"):
         path.write_text(path.read_text().replace(here, ""))
@@ -48,7 +48,7 @@ def make_paths_relative() -> None:
 
 
 def write_expectations(case: str) -> None:
-    """The paused run's settings and keys, and the log and a sample of its unbroken twin."""
+    """Store the paused run's settings and keys, and the log and a sample of its unbroken twin."""
     paused = checkpoint(f"runs/{case}")
     with tempfile.TemporaryDirectory() as unbroken:
         cases.train(case, unbroken)

@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ddpm_trainer.cli.main import main
+from ddpm_trainer.commands.train import build_trainer
+from ddpm_trainer.config.given import from_flags
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,6 +26,11 @@ def run(command):
 
 def succeed(command):
     assert run(command) == 0
+
+
+def trainer_for(**flags):
+    """The trainer that `ddpm-trainer train` would build from these flags."""
+    return build_trainer(from_flags(flags))
 
 
 def noise_picture(seed, size=(8, 8)):

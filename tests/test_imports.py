@@ -1,4 +1,6 @@
-import ast
+"""import-linter holds the layers, by the contracts in pyproject.toml. These are the rules that it cannot state."""
+
+import re
 import subprocess
 import sys
 
@@ -7,29 +9,30 @@ import pytest
 import ddpm_trainer
 from tests.helpers import ROOT
 
-PEERS = {"training", "diffusion", "networks", "data"}
-ABOVE = {"cli", "assembly", "building", "loading", "model", "pretrained", "evaluation"}
-
-
-@pytest.mark.parametrize("package", sorted(PEERS))
-def test_imports_point_one_way(package):
-    for path in (ROOT / "ddpm_trainer" / package).glob("*.py"):
-        modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        imported = {module.split(".")[1] for module in modules if module.startswith("ddpm_trainer.")}
-        assert not imported & (PEERS - {package} | ABOVE), path
+PACKAGE = ROOT / "ddpm_trainer"
 
 
 def test_the_public_names_are_these():
-    assert [getattr(ddpm_trainer, name).__name__ for name in ddpm_trainer.__all__] == [
-        "Hook",
-        "Trainer",
-        "TrainerError",
-        "load",
-    ]
+    names = [getattr(ddpm_trainer, name).__name__ for name in ddpm_trainer.__all__]
+    assert names == ["Hook", "Trainer", "TrainerError", "load"]
 
 
-def test_a_misspelt_flag_is_refused_without_importing_torch():
-    code = (
-        "import sys; from ddpm_trainer.cli.main import main; print(main(['train', '--stpes']), 'torch' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT).stdout == "1 False\n"
+def test_only_config_and_storage_look_into_flat_settings():
+    readers = {
+        path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py") if re.search(r"\.flat\b", path.read_text())
+    }
+    assert readers == {"config", "storage"}
+
+
+@pytest.mark.parametrize("command", ["train", "sample", "check-data", "evaluate", "export"])
+@pytest.mark.parametrize(("flag", "answer"), [("--help", "usage: ddpm-trainer"), ("--stpes", "error: ")])
+def test_the_help_and_a_misspelt_flag_are_answered_without_importing_torch(command, flag, answer):
+    program = f"""
+import atexit, sys
+atexit.register(lambda: print("torch" in sys.modules))
+from ddpm_trainer.cli.main import main
+main({[command, flag]})
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert answer in result.stdout + result.stderr
+    assert result.stdout.splitlines()[-1] == "False"

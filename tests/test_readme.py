@@ -1,9 +1,11 @@
 import re
 import tomllib
+from pathlib import Path
 
-from ddpm_trainer.config.run import SECTIONS
-from ddpm_trainer.config.section import check
-from tests.helpers import ROOT, names
+import pytest
+
+from tests.helpers import ROOT, names, trainer_for, write_pictures
+from tests.pretrained import pipelines
 
 PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *(ROOT / "docs").glob("*.md")]
 
@@ -18,10 +20,26 @@ def test_the_example_runs():
     assert {"model-1.pt", "sample-1.png"} <= set(names("results/mine"))
 
 
-def test_the_configs_are_valid():
+@pytest.mark.parametrize("text", blocks("toml", PAGES))
+def test_each_config_resolves_to_what_it_says(text):
+    Path("mine.toml").write_text(text)
+    config = tomllib.loads(text)
+    flags = {"data": str(write_pictures("photos", 4))}
+    if "train_text_encoder" in config:
+        flags |= {"from_": str(pipelines.text_to_image("base")), "instance_prompt": "a dog"}
+    resolved = trainer_for(config="mine.toml", dry_run=True, **flags)._run.config
+    stored = resolved.to_flat()
+    said_outright = config.keys() - {"recipe", "data", "epochs", "phases"}
+    assert said_outright and all(stored[key] == config[key] for key in said_outright)
+    # Four photographs are one batch, so an epoch is a step.
+    lengths = [phase.get("steps") or phase["epochs"] for phase in config.get("phases", [config])]
+    assert [phase.steps for phase in resolved.schedule.phases] == lengths
 
-    configs = [tomllib.loads(block) for block in blocks("toml", PAGES)]
-    assert configs and all(check(config | {"recipe": None}, SECTIONS) for config in configs)
+
+def test_the_map_of_the_code_names_files_that_exist():
+    paths = re.findall(r"`((?:\w+/)+\w*(?:\.py)?)`", (ROOT / "docs/code.md").read_text())
+    assert paths
+    assert [path for path in paths if not (ROOT / "ddpm_trainer" / path).exists() and not (ROOT / path).exists()] == []
 
 
 def test_links_lead_somewhere():

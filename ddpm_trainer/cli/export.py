@@ -2,39 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
-from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.config.section import PathText, Section, check, select
+from ddpm_trainer.cli.flags import Positional, parse
+from ddpm_trainer.commands.options import ExportOptions
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.core.console import say
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.weights.options import WeightFlags
+from ddpm_trainer.weights.options import WeightOptions
 
-
-class ExportFlags(Section):
-    """The export"""
-
-    run: PathText = ""
-    out: PathText | None = None
-    """A new or empty folder."""
-    format: Literal["safetensors", "diffusers", "lora"] = "safetensors"
-    """For ddpm_trainer.load; a stock pipeline, with any LoRA merged; or the LoRA adapter alone."""
+_SECTIONS = (ExportOptions, WeightOptions)
+_RUN = Positional("run", "a run folder or a checkpoint")
 
 
 def run(arguments: Sequence[str]) -> None:
-    sections = (ExportFlags, WeightFlags)
-    values = check(parse("export", __doc__, sections, arguments, ("run", "a run folder or a checkpoint")), sections)
-    flags, weights = ExportFlags(**select(values, ExportFlags)), WeightFlags(**select(values, WeightFlags))
-    if flags.out is None:
+    flags = Layer.checked(parse("export", __doc__, _SECTIONS, arguments, _RUN), _SECTIONS)
+    options = flags.section(ExportOptions)
+    if options.out is None:
         raise TrainerError("Say where to write, with --out DIR.")
 
-    from ddpm_trainer.weights.autoguidance import open_chosen
-    from ddpm_trainer.weights.export import export
+    from ddpm_trainer.commands.export import export_run
 
-    model, place, _ = open_chosen(flags.run, weights)
-    length = f", at an EMA length of {weights.ema_length:g}" if weights.ema_length else ""
-    provenance = (
-        f"These are the {'averaged' if weights.weights == 'ema' else 'live'} weights of {Path(place).name}{length}."
-    )
-    export(model.eval(), flags.format, Path(flags.out), provenance)
-    say(f"Wrote {flags.out}; its README.md shows how to load it.")
+    export_run(options, flags.section(WeightOptions), Path(options.out))
+    say(f"Wrote {options.out}; its README.md shows how to load it.")

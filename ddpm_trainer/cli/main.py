@@ -15,10 +15,12 @@ _COMMANDS = {
     "evaluate": "score a run, or one set of images against another",
     "export": "write a run's weights for other tools",
 }
+_INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it
 _USAGE = "usage: ddpm-trainer COMMAND [FLAGS]\n\n" + "".join(f"  {name:12}{text}\n" for name, text in _COMMANDS.items())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(_version() if command == "--version" else f"{_USAGE}\nEach command has its own --help.")
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error{f' in process {rank}' if rank != '0' else ''}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     return 0
 
 

@@ -1,85 +1,105 @@
-"""The work of `ddpm-trainer sample`: a folder of pictures, shared out over the processes of a launch."""
+"""`ddpm-trainer sample`: a folder of pictures, shared out over the processes of a launch."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from einops import rearrange
+from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.config.section import Values
+from ddpm_trainer.commands.options import SampleOptions
+from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.config.data import ImageSpec
+from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.core.images import save_png, to_grid, to_picture
+from ddpm_trainer.core.process import using_threads
 from ddpm_trainer.data.entries import Entry, Unusable
 from ddpm_trainer.data.images.decode import our_pillow_rules
 from ddpm_trainer.data.images.resize import Target, resize_entry
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.sampling import SampleRequest, plan_samples, sample_batch
-from ddpm_trainer.weights.autoguidance import open_chosen, with_guide
-from ddpm_trainer.weights.options import GuideFlags, WeightFlags
+from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
+from ddpm_trainer.weights.autoguidance import open_autoguidance
+from ddpm_trainer.weights.options import GuideOptions, WeightOptions
+from ddpm_trainer.weights.posthoc_ema import open_chosen
 
-if TYPE_CHECKING:
-    from ddpm_trainer.cli.sample import SampleFlags
+_FRAME_MILLISECONDS = 80
+_LAST_FRAME_MILLISECONDS = 1500
+_ENOUGH_FRAMES = 50
 
-_FRAME_MILLISECONDS, _LAST_FRAME_MILLISECONDS, _MOST_FRAMES = 80, 1500, 50
 
+def write_samples(flags: Layer, out: Path) -> None:
+    """Write each sample as a PNG file, and any grid or animation of them."""
+    options = flags.section(SampleOptions)
+    distributed = Distributed(LaunchOptions().timeout)
+    with using_threads(options.threads):
+        opened = open_chosen(options.run, flags.section(WeightOptions))
+        model = opened.model.to(distributed.device)
+        request = _plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
+        request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))
+        make_folder(out)
 
-def write_samples(flags: "SampleFlags", sampling: Values, weights: WeightFlags, guiding: GuideFlags) -> None:
-    distributed, out = Distributed(timeout=1800), Path(str(flags.out))
-    distributed.use_threads(flags.threads)
-    opened = open_chosen(flags.run, weights)
-    model = opened.model.to(distributed.device).eval()
-    drawing = with_guide(_plan(model, flags, sampling), opened, guiding)
-    make_folder(out)
-    wants_grids = flags.grid or flags.gif
+        def sample_and_save(indices: range) -> list[Tensor]:
+            """Return the frames that a grid or an animation needs."""
+            frames = sample_batch(model, request, indices, every_step=options.gif)
+            for index, image in zip(indices, frames[-1], strict=False):
+                save_png(to_picture(image), _path_of(out, index))
+            return _thinned(frames) if options.grid or options.gif else []
 
-    def draw_and_save(indices: range) -> list[Tensor]:
-        """Returns the frames that the grids need."""
-        frames = sample_batch(model, drawing, indices, every_step=flags.gif)
-        for index, image in zip(indices, frames[-1], strict=False):
-            save_png(to_picture(image), out / f"sample-{index:06}.png")
-        return frames[:: -max(1, len(frames) // _MOST_FRAMES)][::-1] if wants_grids else []
+        frames_of_batches = distributed.share_out("drawing", request.batches(), sample_and_save)
 
-    groups = distributed.share_out("drawing", drawing.groups(), draw_and_save)
-    if distributed.is_main and wants_grids:
-        _write_grids(groups, drawing, flags, out)
-    distributed.say(f"Wrote {drawing.count} image(s) to {out}, drawn on {distributed.device.type}")
-    if (out / f"sample-{drawing.count:06}.png").exists():
+    if distributed.is_main:
+        grids = [_to_grid(torch.cat(batches), request) for batches in zip(*frames_of_batches, strict=True)]
+        if options.grid:
+            save_png(grids[-1], out / "grid.png")
+        if options.gif:
+            _save_gif(grids, out / "denoising.gif")
+    distributed.say(f"Wrote {request.count} image(s) to {out}, drawn on {distributed.device.type}")
+    if _path_of(out, request.count).exists():
         distributed.warn(f"{out} also holds higher-numbered images from before.")
 
 
-def _plan(model: DiffusionModel, flags: "SampleFlags", sampling: Values) -> SampleRequest:
-    if model.takes_prompts and not flags.prompt:
+def _path_of(out: Path, index: int) -> Path:
+    return out / f"sample-{index:06}.png"
+
+
+def _plan(
+    model: DiffusionModel, options: SampleOptions, sampling: SamplingOptions, conditions: ConditionRequest
+) -> SampleRequest:
+    if model.spec.conditioning.text and not conditions.prompt:
         raise TrainerError("This model draws from text. Give --prompt.")
-    if flags.negative_prompt and not model.takes_prompts:
-        raise TrainerError("This model does not read prompts.")
-    # Fresh noise at each step lets the painted part come to agree with the rest.
-    if flags.mask and "sampler" not in sampling:
-        sampling = {"sampler": "ancestral", "sample_steps": 100} | sampling
-    drawing = plan_samples(model, flags.count, flags.seed, sampling, flags.class_ or (), flags.prompt or ())
-    channels, height, width = model.shape
-    as_in_training = Target(
-        height, width, channels, **{key: model.settings[key] for key in ("fit", "background") if key in model.settings}
-    )
-    mask = _read(flags.mask, replace(as_in_training, channels=1, background="#000000")) if flags.mask else None
-    if mask is not None and not mask.any():
-        raise TrainerError(f"{flags.mask} has no white in it, so nothing would be painted.")
+    if options.steps:
+        sampling = sampling.model_copy(update={"sample_steps": options.steps})
+    if options.mask:
+        sampling = sampling.for_inpainting()
+    request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
     return replace(
-        drawing,
-        group=flags.batch_size or drawing.group,
-        negative_prompt=flags.negative_prompt,
-        original=2 * _read(flags.image, as_in_training) - 1 if flags.image else None,
-        mask=mask,
-        strength=flags.strength or (0.6 if flags.image and not flags.mask else 1.0),
-        other_seed=flags.interpolate_to,
+        request,
+        batch_size=options.batch_size or request.batch_size,
+        original=_read_original(options, model.spec.image),
+        interpolate_to=options.interpolate_to,
     )
 
 
-def _read(path: str, target: Target) -> Tensor:
-    """[1, channels, height, width] in 0..1, read as training images are."""
+def _read_original(options: SampleOptions, spec: ImageSpec) -> Original | None:
+    if options.image is None:
+        return None
+    mask = None
+    if options.mask:
+        mask = _read(options.mask, replace(spec, channels=1, background="#000000"))
+        if not mask.any():
+            raise TrainerError(f"{options.mask} has no white in it, so nothing would be painted.")
+    return Original(2 * _read(options.image, spec) - 1, options.strength_or_default, mask)
+
+
+def _read(path: str, spec: ImageSpec) -> Tensor:
+    """Return a picture as [1, channels, height, width] in 0..1, read as training images are."""
+    target = Target(*spec.image_size, spec.channels, spec.fit, spec.background)
     try:
         with our_pillow_rules():
             pixels = resize_entry(Entry(path, Path(path)), target).pixels
@@ -88,21 +108,24 @@ def _read(path: str, target: Target) -> Tensor:
     return rearrange(torch.tensor(pixels), "h w c -> 1 c h w") / 255
 
 
-def _write_grids(groups: list[list[Tensor]], drawing: SampleRequest, flags: "SampleFlags", out: Path) -> None:
-    """Classes and prompts take turns from image to image, so a row is every so-many-th image."""
-    rows, columns = drawing.grid_shape
-    pictures = []
-    for step in zip(*groups, strict=True):
-        images = torch.cat(step)
-        images = torch.cat([images, images.new_zeros(rows * columns - len(images), *images.shape[1:])])
-        images = rearrange(images, "(across down) c h w -> (down across) c h w", down=rows)
-        pictures.append(to_grid(images, columns if rows > 1 or drawing.other_seed is not None else None))
-    if flags.grid:
-        save_png(pictures[-1], out / "grid.png")
-    if flags.gif:
-        durations = [*[_FRAME_MILLISECONDS] * (len(pictures) - 1), _LAST_FRAME_MILLISECONDS]
-        with atomic_write(out / "denoising.gif") as file:
-            timing = durations if len(pictures) > 1 else durations[0]
-            pictures[0].save(
-                file, "GIF", save_all=True, append_images=pictures[1:], duration=timing, loop=0, disposal=2
-            )
+def _thinned(frames: list[Tensor]) -> list[Tensor]:
+    """Return evenly spaced frames, which end with the last."""
+    stride = max(1, len(frames) // _ENOUGH_FRAMES)
+    return frames[(len(frames) - 1) % stride :: stride]
+
+
+def _to_grid(images: Tensor, request: SampleRequest) -> Image.Image:
+    """Return a grid with a row for each condition. They take turns, so a row is every so-many-th image."""
+    rows, columns = request.grid_shape
+    blanks = images.new_zeros(rows * columns - len(images), *images.shape[1:])
+    in_rows = rearrange(torch.cat([images, blanks]), "(across down) c h w -> (down across) c h w", down=rows)
+    has_fixed_rows = rows > 1 or request.interpolate_to is not None
+    return to_grid(in_rows, columns if has_fixed_rows else None)
+
+
+def _save_gif(frames: list[Image.Image], path: Path) -> None:
+    first, *rest = frames
+    durations = [*[_FRAME_MILLISECONDS] * len(rest), _LAST_FRAME_MILLISECONDS]
+    duration = durations if rest else _LAST_FRAME_MILLISECONDS  # Pillow takes no list for a single frame
+    with atomic_write(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, disposal=2)

@@ -1,174 +1,181 @@
-"""From layers of settings to a Trainer with its data and its model."""
+"""`ddpm-trainer train`: read the data, build the model, and hand both to `Trainer` as a user's program would."""
 
-import math
-import re
 import time
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from PIL import Image
+from torch import nn
+
+from ddpm_trainer.commands.callbacks import KeepGuide, MilestoneScores
+from ddpm_trainer.commands.run_folder import choose_run_folder
+from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.defaults import for_a_new_model, for_the_loop
-from ddpm_trainer.config.evaluation import FeatureSettings, MilestoneScoreSettings
-from ddpm_trainer.config.inheritance import inherit
-from ddpm_trainer.config.run import SECTIONS
-from ddpm_trainer.config.section import DERIVED, FIXED, Layers, Values, fields_of
-from ddpm_trainer.config.training import LaunchSettings
+from ddpm_trainer.config.defaults import DataFacts, loop_defaults, resolve_model_to_train, validation_batch_size
+from ddpm_trainer.config.evaluation import resolve_scoring
+from ddpm_trainer.config.fine_tuning import FineTuningOptions
+from ddpm_trainer.config.inheritance import inherit, with_base
+from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.layers import Layers
+from ddpm_trainer.config.model import ModelSpec, describes_a_model, required_base
+from ddpm_trainer.config.networks import PipelineSpec
+from ddpm_trainer.config.run import JobSpec
+from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.batch import Stream
-from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.locations import absolute_data, is_hub_model
 from ddpm_trainer.data.cache import default_cache_dir
-from ddpm_trainer.data.dataset import Dataset, open_dataset
-from ddpm_trainer.data.stream import TrainingStream
-from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture
+from ddpm_trainer.data.dataset import DataReader, Dataset
+from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.evaluation.features import Extractor
-from ddpm_trainer.evaluation.scoring import MilestoneScorer
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.mixture_residual import MixtureResidual
+from ddpm_trainer.models.sampling import sample_grid
 from ddpm_trainer.pretrained.dreambooth import prepare_text_data
-from ddpm_trainer.storage.resume import Start, find_start, refuse_fixed_changes
-from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
-from ddpm_trainer.training.setup import Parts, Request
-from ddpm_trainer.training.trainer import Trainer
-from ddpm_trainer.weights.autoguidance import GUIDE_SHARE
-from ddpm_trainer.weights.build import build_model, needs_base
-from ddpm_trainer.weights.load import find_base, open_base
+from ddpm_trainer.training.callbacks.base import Callback
+from ddpm_trainer.training.callbacks.grids import SampleGrids
+from ddpm_trainer.training.run import RunContext
+from ddpm_trainer.training.trainer import Hook, Trainer
+from ddpm_trainer.weights.build import build_model
+from ddpm_trainer.weights.load import Base, find_base, open_base
+
+_MOST_VALIDATED = 256
 
 
-def assemble(given: list[Values], recipe: Values | None = None) -> Trainer:
-    """`given` are checked layers over the recipe, lowest first."""
-    recipe, given = recipe or {}, [_portable(layer) for layer in given]
-    asked = Layers(SECTIONS, {}, recipe, *given)
-    launch = asked.resolve(LaunchSettings)
-    distributed, folder = Distributed(launch.timeout), RunFolder(_run_folder(asked.values))
-    start = distributed.on_main(lambda: find_start(folder, asked.values, SECTIONS))
-    if start.checkpoint and "objective" not in start.checkpoint["settings"]:
-        raise TrainerError(
-            f"{start.path} is of a module of your own. Continue it with Trainer, or choose another --out."
-        )
+def build_trainer(request: Layers, hooks: Iterable[Hook] = ()) -> Trainer:
+    """Return the trainer of a launch, with its data and its model. Nothing is written but the data's cache."""
+    context = RunContext.open(choose_run_folder(request), request)
+    _refuse_a_users_module(context)
+    base, options = _open_base(context)
+    context = replace(context, options=options)
+    context.refuse_given_changes()  # before the data is read, which may take minutes
 
-    base, origin = _base(asked.values.get("from_"), start)
-    base_place = base.settings["base"] if base else ""
-    inherited: Values = {}
-    if base or "base" in start.stored:
-        recipe, inherited = inherit(recipe, given, base.settings if base else start.stored)
-    given = [recipe, *given]
-    layers = Layers(SECTIONS, start.stored or inherited, *given)
-    refuse_fixed_changes(start, layers.given, SECTIONS, complete=False)
+    dataset, stream, facts = _open_data(context, base)
+    model = _build_model(context, dataset, facts, base)
 
-    prompted = bool(base and base.takes_prompts)
-    dataset, stream, data_settings = _open_data(layers, prompted, folder, distributed)
-    refuse_fixed_changes(start, dataset.settings, SECTIONS, complete=False)
-    values, on_cpu = layers.values | origin | data_settings, distributed.device.type == "cpu"
-    is_new = not base and not start.checkpoint
-    model = build_model((for_a_new_model(values, dataset, on_cpu) if is_new else {}) | values, base, on_cpu)
-    distributed.say(dataset.summary)
-    distributed.say(_describe(model))
-    if is_new and model.mixture:
-        distributed.say(_fit_mixture(model.mixture, dataset.stream))
-    if base and not start.checkpoint and model.settings.get("mixture_first"):
-        distributed.warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
-
-    # A base run's checkpoint may be pruned or overwritten, and a fine-tune is nothing without it.
-    place = base_place if needs_base(model.settings) and (start.imported or not start.checkpoint) else ""
-    base_checkpoint = Path(place) if place.endswith(".pt") else None
-    scoring = layers.resolve(MilestoneScoreSettings).stored() | layers.resolve(FeatureSettings).stored()
-    defaults, rate_scale = for_the_loop(model, dataset, on_cpu)
-    extra_settings = dataset.settings | model.settings | scoring
-    request = Request(given, SECTIONS, extra_settings, defaults, base_checkpoint, rate_scale, GUIDE_SHARE)
-    groups = {name: [each for each in part.parameters() if each.requires_grad] for name, part in model.named_parts()}
-    parts = Parts(model, stream, groups={name: group for name, group in groups.items() if group})
-    parts.validation = dataset.validation(
-        layers.values.get("seed", 0), 2 if prompted else 16 if math.prod(model.shape[1:]) > 32**2 else 64
+    job = JobSpec(dataset.spec, model.spec, resolve_scoring(options))
+    defaults = loop_defaults(model.spec, facts, on_cpu=context.distributed.on_cpu)
+    context = replace(context, job=job, defaults=defaults, base_checkpoint=_base_to_copy(context, model.spec, base))
+    return Trainer(
+        model,
+        stream,
+        out=context,
+        groups=_parameter_groups(model),
+        validation=_validation(dataset, model.spec, options.section(ScheduleOptions).seed),
+        hooks=[*_callbacks(context, job, model, dataset), *hooks],
     )
-    trainer = Trainer._assembled(parts, request, folder, start, distributed)
-
-    def prepare_scores() -> None:
-        cache = Path(layers.values.get("cache_dir") or default_cache_dir())
-        extractor = Extractor(scoring["features"], distributed.device)
-        parts.scorer = scorer = MilestoneScorer(model, dataset, scoring["score_samples"], extractor, cache)
-        with trainer.ema_weights():
-            distributed.say(scorer.describe())
-
-    if scoring["score_samples"]:
-        distributed.on_main(prepare_scores)
-    return trainer
 
 
-def _open_data(
-    layers: Layers, prompted: bool, folder: RunFolder, distributed: Distributed
-) -> tuple[Dataset, Stream, Values]:
-    """With the stream to train on, and the settings that follow from the data."""
-    reading, keep = layers.resolve(ReadingOptions), not layers.resolve(LaunchSettings).dry_run
-    if reading.data and Path(reading.data).resolve() == folder.path.resolve():
-        raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
-    with_captions = prompted and "instance_prompt" not in layers.values
-    dataset = open_dataset(reading, layers.resolve(UsageOptions), with_captions, keep, distributed.warn)
-    if len(set(distributed.gather(dataset.settings["fingerprint"]))) > 1:
-        raise TrainerError("The machines of this launch see different images under --data.")
-    if not prompted:
-        return dataset, dataset.stream, dataset.settings
-    stream, text_settings = prepare_text_data(dataset, layers.values | dataset.settings, keep, distributed.warn)
-    return dataset, stream, dataset.settings | text_settings
-
-
-def _portable(layer: Values) -> Values:
-    """With absolute paths, and without what a config.toml has recorded about its own run's data and base."""
-    recorded = {key for key, each in fields_of(SECTIONS).items() if FIXED in each.metadata and DERIVED in each.metadata}
-    values = {key: value for key, value in layer.items() if key not in (*recorded, "base")}
-    paths = {key: absolute_data(values[key]) for key in values.keys() & {"data", "val_data", "class_data"}}
-    if "from_" in values and not is_hub_model(values["from_"]):
-        paths["from_"] = str(Path(values["from_"]).absolute())
-    return values | paths
-
-
-def _run_folder(values: Values) -> Path:
-    if "out" in values:
-        return Path(values["out"])
-    data = values.get("data")
-    if not re.fullmatch(r"\d+|last|latest", values.get("resume", "0")):
-        resumed = Path(values["resume"])
-        for home in (home for home in (resumed, resumed.parent) if RunFolder(home).log.exists()):
-            return home
-        data = data or open_checkpoint(resumed)[1].get("settings", {}).get("data")
-    if data is None:
-        return Path("results/bundled")
-    path = Path(data.removeprefix("hf:")).absolute()
-    while not path.exists() and re.search(r"[*?\[{]", path.name):
-        path = path.parent
-    path = path.resolve() if path.name == ".." else path
-    return Path("results") / ((path.name.partition(".")[0] if path.is_file() else path.name) or "data")
-
-
-def _base(source: str | None, start: Start) -> tuple[DiffusionModel | None, Values]:
-    """The model to build on, if one is needed, and the settings that identify it."""
-    if start.path and source in (None, start.stored.get("from_")):
-        # A requeued job: its own checkpoint has the weights, or names the very file that it began from.
-        return (find_base(start.stored, start.path) if needs_base(start.stored) else None), {}
-    source = source or start.stored.get("from_")
-    if source is None:
-        return None, {}
-    base = open_base(source)
-    origin = {"from_": source, "base": base.settings["base"], "base_fingerprint": base.settings["base_fingerprint"]}
-    refuse_fixed_changes(start, origin, SECTIONS, complete=False)
-    return base, origin
-
-
-def _fit_mixture(mixture: Mixture, stream: TrainingStream) -> str:
-    """Returns a line about it."""
-    clusters, images = len(mixture.centres), len(stream.examples.distinct)
-    if images < SMALLEST_CLUSTER * clusters:
+def _refuse_a_users_module(context: RunContext) -> None:
+    resume = context.start.resume
+    if resume and not describes_a_model(resume.settings.layer):
         raise TrainerError(
-            f"--mixture-clusters {clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there are {images} "
-            f"different ones. Give {images // SMALLEST_CLUSTER} at the very most."
+            f"{resume.path} is of a module of your own. Continue it with Trainer, or choose another --out."
         )
-    began = time.perf_counter()
-    mixture.fit(stream.read_unique, images)
-    return f"Mixture: {clusters} clusters, fitted in {time.perf_counter() - began:.1f} s"
 
 
-def _describe(model: DiffusionModel) -> str:
-    settings = model.settings
-    network = f"{settings['network']} {','.join(map(str, settings['widths']))}, " if "network" in settings else ""
-    base = f"from {settings['base']}{' with its mixture' if model.mixture else ''}, " if "base" in settings else ""
-    lora = f"LoRA of rank {settings['lora_rank']}, " if "lora_rank" in settings else ""
-    sampler = f"{settings['sampler']} in {settings['sample_steps']} steps"
-    return f"Model: {network}{base}{lora}objective {settings['objective']}, sampled by {sampler}"
+def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
+    """Return the model to build on, if one is needed, and the launch's options with what they inherit from it."""
+    resume, stored = context.start.resume, context.start.stored
+    stored_source = stored.section(FineTuningOptions).from_
+    source = context.request.section(FineTuningOptions).from_ or stored_source
+    if resume and source == stored_source:
+        # A requeued job: its own checkpoint has the weights, or names the very file that it began from.
+        required = required_base(stored)
+        base = find_base(required, resume.path) if required else None
+        return base, inherit(context.options, base.model.spec if base else None)
+    if source is None:
+        return None, inherit(context.options, None)
+    base = open_base(source)
+    return base, with_base(inherit(context.options, base.model.spec), base.spec)
+
+
+def _open_data(context: RunContext, base: Base | None) -> tuple[Dataset, Stream, DataFacts]:
+    """Return the data, the stream to train on, and what the model's settings need to know of them."""
+    options, distributed = context.options, context.distributed
+    reading, text = options.section(ReadingOptions), options.section(TextOptions)
+    if reading.data and Path(reading.data).resolve() == context.folder.path.resolve():
+        raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
+
+    reader = DataReader(distributed.warn, keep_cache=not options.section(LaunchOptions).dry_run)
+    takes_prompts = base is not None and base.model.spec.conditioning.text is not None
+    with_captions = takes_prompts and text.instance_prompt is None
+    dataset = reader.dataset(reading, options.section(UsageOptions), with_captions=with_captions)
+    if len(set(distributed.gather(dataset.spec.fingerprint))) > 1:
+        raise TrainerError("The machines of this launch see different images under --data.")
+
+    stream: Stream = dataset.stream
+    if takes_prompts:
+        stream, text = prepare_text_data(dataset, text, reading, reader)
+    return dataset, stream, DataFacts(dataset.spec, len(dataset.training), len(dataset.training.distinct), text)
+
+
+def _build_model(context: RunContext, dataset: Dataset, facts: DataFacts, base: Base | None) -> DiffusionModel:
+    """Return the model on its device, and say what it is. A resumed run's weights are loaded later, by `Trainer`."""
+    options, distributed = context.options, context.distributed
+    resuming = context.start.resume is not None
+    base_model = base.model if base else None
+    base_spec = base.model.spec if base else None
+    spec = resolve_model_to_train(options, facts, base_spec, resuming=resuming, on_cpu=distributed.on_cpu)
+    model = build_model(spec, base_model, options.section(ScheduleOptions).seed)
+    distributed.say(dataset.describe())
+    distributed.say(_describe(spec))
+
+    if spec.mixture and isinstance(model.backbone, MixtureResidual) and not resuming:
+        if base is None:
+            began = time.perf_counter()
+            model.backbone.fit(dataset.stream.read_unique, facts.distinct_examples)
+            distributed.say(f"Mixture: {spec.mixture.clusters} clusters, fitted in {time.perf_counter() - began:.1f} s")
+        elif spec.mixture.first:
+            distributed.warn(
+                "The base's images will decide layout and colour. For other ones, give --no-mixture-first."
+            )
+    return model.to(distributed.device)
+
+
+def _describe(spec: ModelSpec) -> str:
+    phrases = []
+    if not isinstance(spec.backbone, PipelineSpec):
+        phrases.append(f"{spec.backbone.name} {','.join(map(str, spec.backbone.widths))}")
+    if spec.base:
+        phrases.append(f"from {spec.base.location}{' with its mixture' if spec.mixture else ''}")
+    if spec.lora:
+        phrases.append(f"LoRA of rank {spec.lora.rank}")
+    phrases.append(f"objective {spec.objective.name}")
+    phrases.append(f"sampled by {spec.sampling.sampler} in {spec.sampling.sample_steps} steps")
+    return f"Model: {', '.join(phrases)}"
+
+
+def _base_to_copy(context: RunContext, spec: ModelSpec, base: Base | None) -> Path | None:
+    """Return the base's checkpoint, if the run cannot do without it and is new to its folder.
+
+    Where it is now, it may be pruned or overwritten.
+    """
+    resume = context.start.resume
+    is_new_here = resume is None or resume.imported
+    if base and spec.needs_base and is_new_here and base.spec.location.endswith(".pt"):
+        return Path(base.spec.location)
+    return None
+
+
+def _parameter_groups(model: DiffusionModel) -> dict[str, list[nn.Parameter]]:
+    return {name: list(module.parameters()) for name, module in model.groups().items()}
+
+
+def _validation(dataset: Dataset, spec: ModelSpec, seed: int) -> FixedBatches | None:
+    if dataset.held_out is None:
+        return None
+    return FixedBatches(dataset.held_out, _MOST_VALIDATED, validation_batch_size(spec), seed)
+
+
+def _callbacks(context: RunContext, job: JobSpec, model: DiffusionModel, dataset: Dataset) -> list[Callback]:
+    callbacks: list[Callback] = [SampleGrids(partial(_sample_grid, model, dataset)), KeepGuide()]
+    if job.scoring.score_samples:
+        cache = Path(context.options.section(ReadingOptions).cache_dir or default_cache_dir())
+        # Only the main process scores, so only it loads the features' network. If that fails, all processes do.
+        context.distributed.on_main(lambda: callbacks.append(MilestoneScores(job.scoring, model, dataset, cache)))
+    return callbacks
+
+
+def _sample_grid(model: DiffusionModel, dataset: Dataset, count: int, seed: int) -> Image.Image:
+    return sample_grid(model, count, seed, examples=FixedBatches(dataset.held_out or dataset.training, count))

@@ -1,76 +1,162 @@
-"""The defaults that suit a run's data, its device and its budget. docs/speed.md has what they rest on."""
+"""The defaults that suit a run's data, its model, its device and its budget. docs/speed.md has what they rest on.
 
-import math
+These reach new runs only, since a run stores every value that it resolves.
+"""
+
 from bisect import bisect
+from dataclasses import dataclass, replace
 
-from ddpm_trainer.config.networks import NetworkSettings
-from ddpm_trainer.config.section import Values, select
-from ddpm_trainer.data.dataset import Dataset
-from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.training.schedule import default_steps, steps_in_epoch
+from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS, TextOptions
+from ddpm_trainer.config.data import DataSpec
+from ddpm_trainer.config.flat import FlatSettings, given_in
+from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
+from ddpm_trainer.config.model import ModelSpec, resolve_model
+from ddpm_trainer.config.network_sizes import Budget
+from ddpm_trainer.config.networks import NetworkOptions, PipelineSpec
+from ddpm_trainer.config.objectives import ObjectiveOptions
+from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
+from ddpm_trainer.config.update import OptimizerName
 
 _BUNDLED_STEPS = 1000  # about two minutes on two cores
 
-# A budget is 0, 1 or 2: about 1, 4, and 16 or more minutes on two cores. These are the bounds between them.
-_MINUTES, _EXAMPLES = (2.5, 9), (100_000, 400_000)
+# The bounds between the budgets, in either unit.
+_BUDGET_MINUTES = (2.5, 9)
+_BUDGET_EXAMPLES = (100_000, 400_000)
 
 # A barely trained network leaves grain, which these remove. They would cost a well trained one some detail.
-_SHORT_RUN_LOSS = [
-    {"huber_delta": 0.1, "final_noise": 0.1},
-    {"huber_delta": 0.2, "final_noise": 0.1},
-    {"huber_delta": 0.3, "final_noise": 0.08},
-]
+_SHORT_RUN_LOSS = {
+    Budget.SHORT: {"huber_delta": 0.1, "final_noise": 0.1},
+    Budget.MEDIUM: {"huber_delta": 0.2, "final_noise": 0.1},
+    Budget.LONG: {"huber_delta": 0.3, "final_noise": 0.08},
+}
+
+_IMAGES_PER_CLUSTER = 16
+_MOST_CLUSTERS = 1024
+_FEWEST_IMAGES_FOR_A_MIXTURE = 128
+_LARGEST_SIDE_FOR_A_MIXTURE = 128  # of larger images, a basis of a bearable size says little
+
+_SMALL_SIDE = 32
+_BATCH_SIZE = 64
+_SMALL_SET, _SMALL_SET_BATCH_SIZE = 1000, 32
+# With small images a GPU waits for Python to launch its kernels, so more of them come almost free.
+_GPU_LARGE_SET, _GPU_BATCH_SIZE = 5000, 256
+_PIPELINE_BATCH_SIZE = 4
+
+_VALIDATION_BATCH_FOR_TEXT, _VALIDATION_BATCH, _VALIDATION_BATCH_FOR_SMALL_IMAGES = 2, 16, 64
+
+# Factors on an optimizer's usual learning rate. Wider layers sum more inputs, and need smaller steps.
+_NARROW_WIDTH, _NARROW_RATE_SCALE = 64, 6
+_FINE_TUNING_DIVISOR = 6
+_PIPELINE_RATE_SCALE = 1 / 30
+
+_FEWEST_CLASSES_FOR_FULL_ROWS = 4
+_SAMPLES_PER_CLASS = 8
+_MOST_CLASSES_SHOWN = 10
 
 
-def for_a_new_model(values: Values, dataset: Dataset, on_cpu: bool) -> Values:
-    """To go under `values`, which have the data's settings too."""
-    budget, side = _budget(values, dataset), math.sqrt(math.prod(values["image_size"]))
-    asked = NetworkSettings(**select(values, NetworkSettings))
-    defaults = asked.completed(side, on_cpu, budget, values["channels"]).stored()
-    if asked.network == "unet":
-        defaults["mixture_clusters"] = default_components(len(dataset.stream.examples.distinct), side)
-        defaults["mixture_first"] = bool((defaults | values)["mixture_clusters"])
-        if values.get("objective", "flow") == "flow":
-            defaults |= {"clamp_loss": True} | (_SHORT_RUN_LOSS[budget] if on_cpu else {})
+@dataclass(frozen=True)
+class DataFacts:
+    """What reading the data has shown."""
+
+    spec: DataSpec
+    examples: int
+    distinct_examples: int
+    text: TextOptions
+    """As given, with what a text-to-image run has found in its captions and class images."""
+
+
+@dataclass(frozen=True)
+class LoopDefaults:
+    """The loop's defaults that depend on the model. As they stand here, they suit a library user's own module."""
+
+    optimizer: OptimizerName = "adamw"
+    rate_scale: float = 1.0
+    """A factor on the optimizer's usual learning rate."""
+    batch_size: int | None = None
+    """None leaves it to the loader."""
+    steps: int | None = None
+    """None leaves it to the length of an epoch."""
+    num_samples: int = 25
+
+
+def resolve_model_to_train(
+    options: Layers, data: DataFacts, base: ModelSpec | None, *, resuming: bool, on_cpu: bool
+) -> ModelSpec:
+    """Return a launch's model. Only one that begins from nothing gets the defaults for its data and its budget."""
+    settings = Layer(options.merged.flat | data.spec.to_flat() | given_in(data.text))
+    if resuming or base:
+        return resolve_model(settings, base, on_cpu=on_cpu)
+    budget = _budget(options.section(ScheduleOptions), data)
+    defaults = _new_model_defaults(settings, data, budget, on_cpu=on_cpu)
+    return resolve_model(Layer(defaults | settings.flat), None, budget=budget, on_cpu=on_cpu)
+
+
+def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_cpu: bool) -> FlatSettings:
+    if settings.section(NetworkOptions).network != "unet":
+        return {}
+    clusters = settings.flat.get("mixture_clusters", _default_clusters(data))
+    defaults: FlatSettings = {"mixture_clusters": clusters, "mixture_first": bool(clusters)}
+    if settings.section(ObjectiveOptions).objective == "flow":
+        defaults["clamp_loss"] = True
+        if on_cpu:
+            defaults |= _SHORT_RUN_LOSS[budget]
     return defaults
 
 
-def for_the_loop(model: DiffusionModel, dataset: Dataset, on_cpu: bool) -> tuple[Values, float]:
-    """With the factor on the optimizer's usual rate."""
-    settings = model.settings
-    if "network" not in settings:
-        previews = max(4, len(settings.get("preview_prompts", ())))
-        return {"num_samples": previews, "batch_size": 4}, 1.0 if "lora_rank" in settings else 1 / 30
-    defaults: Values = {"num_samples": 8 * min(len(model.classes), 10)} if len(model.classes) > 3 else {}
-    defaults["batch_size"] = _batch_size(dataset, on_cpu)
-    scale = 6 * 64 / max(64, *settings["widths"])  # wider layers sum more inputs, and need smaller steps
-    if "base" in settings:
-        return defaults, 1.0 if "lora_rank" in settings else scale / 6
-    return defaults | _length(dataset) | {"optimizer": "muon"}, scale
+def _default_clusters(data: DataFacts) -> int:
+    if data.distinct_examples < _FEWEST_IMAGES_FOR_A_MIXTURE or data.spec.image.side > _LARGEST_SIDE_FOR_A_MIXTURE:
+        return 0
+    return min(_MOST_CLUSTERS, data.distinct_examples // _IMAGES_PER_CLUSTER)
 
 
-def default_components(examples: int, side: float) -> int:
-    """None for large images, of which a basis of a bearable size says little."""
-    return min(1024, examples // 16) if examples >= 128 and side <= 128 else 0
+def _budget(schedule: ScheduleOptions, data: DataFacts) -> Budget:
+    """Return the budget from the length as it is asked for, not from a timing: one command must build one network."""
+    if schedule.minutes:
+        return Budget(bisect(_BUDGET_MINUTES, schedule.minutes))
+    batch_size = schedule.batch_size or default_batch_size(data.examples, data.spec.image.side, on_cpu=True)
+    epoch_length = schedule.epoch_length or steps_in_epoch(data.examples, batch_size)
+    phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
+    asked_steps = sum((phase.steps or 0) + (phase.epochs or 0) * epoch_length for phase in phases)
+    steps = asked_steps or _steps_for(data.spec) or default_steps(epoch_length)
+    return Budget(bisect(_BUDGET_EXAMPLES, batch_size * steps))
 
 
-def _length(dataset: Dataset) -> Values:
-    return {} if "data" in dataset.settings else {"steps": _BUNDLED_STEPS}
+def _steps_for(data: DataSpec) -> int | None:
+    return _BUNDLED_STEPS if data.location is None else None
 
 
-def _batch_size(dataset: Dataset, on_cpu: bool) -> int:
-    examples, pixels = len(dataset.stream), math.prod(dataset.settings["image_size"])
-    # With small images a GPU waits for Python to launch its kernels, so more of them come almost free.
-    if not on_cpu and pixels <= 32**2 and examples >= 5000:
-        return 256
-    return 64 if examples >= 1000 else 32
+def default_batch_size(examples: int, side: float, *, on_cpu: bool) -> int:
+    """Return the batch size for one of our own networks."""
+    if not on_cpu and side <= _SMALL_SIDE and examples >= _GPU_LARGE_SET:
+        return _GPU_BATCH_SIZE
+    return _BATCH_SIZE if examples >= _SMALL_SET else _SMALL_SET_BATCH_SIZE
 
 
-def _budget(values: Values, dataset: Dataset) -> int:
-    """From the length as it is asked for, and never from a timing, so that a command always builds one network."""
-    if "minutes" in values:
-        return bisect(_MINUTES, values["minutes"])
-    batch_size = values.get("batch_size") or _batch_size(dataset, on_cpu=True)
-    epoch = values.get("epoch_length") or steps_in_epoch(len(dataset.stream), batch_size)
-    steps = sum(each.get("steps", 0) + each.get("epochs", 0) * epoch for each in values.get("phases") or [values])
-    return bisect(_EXAMPLES, batch_size * (steps or _length(dataset).get("steps") or default_steps(epoch)))
+def validation_batch_size(model: ModelSpec) -> int:
+    """Return how many held-out images to compute at once."""
+    if model.conditioning.text:
+        return _VALIDATION_BATCH_FOR_TEXT
+    return _VALIDATION_BATCH if model.image.side > _SMALL_SIDE else _VALIDATION_BATCH_FOR_SMALL_IMAGES
+
+
+def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDefaults:
+    """Return the optimizer, the learning rate's scale, the batch size, the length and the grids for this model."""
+    if isinstance(model.backbone, PipelineSpec):
+        prompts = model.conditioning.previews().prompt or ()
+        return LoopDefaults(
+            rate_scale=1.0 if model.lora else _PIPELINE_RATE_SCALE,
+            batch_size=_PIPELINE_BATCH_SIZE,
+            num_samples=max(PREVIEW_PROMPTS, len(prompts)),
+        )
+
+    defaults = LoopDefaults(batch_size=default_batch_size(data.examples, model.image.side, on_cpu=on_cpu))
+    classes = len(model.conditioning.classes)
+    if classes >= _FEWEST_CLASSES_FOR_FULL_ROWS:
+        defaults = replace(defaults, num_samples=_SAMPLES_PER_CLASS * min(classes, _MOST_CLASSES_SHOWN))
+    rate_scale = _NARROW_RATE_SCALE * _NARROW_WIDTH / max(_NARROW_WIDTH, *model.backbone.widths)
+    if model.lora:
+        return defaults
+    if model.base:
+        return replace(defaults, rate_scale=rate_scale / _FINE_TUNING_DIVISOR)
+    return replace(defaults, optimizer="muon", rate_scale=rate_scale, steps=_steps_for(data.spec))

@@ -1,7 +1,11 @@
+"""Settings of scoring."""
+
+from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import AfterValidator, NonNegativeInt
 
+from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.section import Section
 
 FEWEST_IMAGES = 4  # precision and recall need a third-nearest neighbour
@@ -13,15 +17,28 @@ def _check_count(count: int) -> int:
     return count
 
 
-class FeatureSettings(Section):
+class FeatureOptions(Section):
     """Features for scores"""
 
     features: str = "dinov2"
     """dinov2, inception (the standard FID's network), or another DINOv2 model by name or path."""
 
 
-class MilestoneScoreSettings(Section):
+class MilestoneScoreOptions(Section):
     """Scores during training"""
 
     score_samples: Annotated[NonNegativeInt, AfterValidator(_check_count)] = 0
     """Score this many samples at each milestone; 0 is none. It is slow, so an estimate is printed."""
+
+
+@dataclass(frozen=True)
+class ScoringSpec:
+    """Scores at each milestone."""
+
+    score_samples: int
+    """0 is no scores."""
+    features: str
+
+
+def resolve_scoring(options: Layers) -> ScoringSpec:
+    return ScoringSpec(options.section(MilestoneScoreOptions).score_samples, options.section(FeatureOptions).features)

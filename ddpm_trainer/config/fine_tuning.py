@@ -1,15 +1,18 @@
+"""Settings of fine-tuning: the base model, and LoRA."""
+
+from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
+from ddpm_trainer.config.flat import FlatSettings, plain
 from ddpm_trainer.config.section import DERIVED, FIXED, PathText, Section, flag, split_commas
 from ddpm_trainer.errors import TrainerError
 
 Targets = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(split_commas)]
-Prompts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class FineTuningSettings(Section):
+class FineTuningOptions(Section):
     """Fine-tuning"""
 
     from_: PathText | None = None
@@ -24,32 +27,47 @@ class FineTuningSettings(Section):
     lora_targets: Annotated[Targets | None, FIXED] = None
     """Ends of the names of the layers to adapt, as A,B. Default: the attention projections."""
 
-    def completed(self, has_base: bool) -> "FineTuningSettings":
-        if self.lora_rank and not has_base:
-            raise TrainerError("--lora-rank adapts a trained model, so it needs --from.")
-        for key in self.stored().keys() & {"lora_alpha", "lora_targets"} if not self.lora_rank else ():
-            raise TrainerError(f"{flag(key)} needs --lora-rank.")
-        return self.model_copy(update={"lora_alpha": self.lora_alpha or (self.lora_rank and float(self.lora_rank))})
+
+@dataclass(frozen=True)
+class BaseSpec:
+    """The model that a fine-tune began from."""
+
+    source: str | None
+    """What --from said. None in an export, which holds no path of the machine that trained it."""
+    location: str
+    """The very file or pipeline that this led to."""
+    fingerprint: str
+    """A hash of its weights."""
+
+    def to_flat(self) -> FlatSettings:
+        return plain(from_=self.source, base=self.location, base_fingerprint=self.fingerprint)
 
 
-class TextSettings(Section):
-    """Text-to-image fine-tuning"""
+@dataclass(frozen=True)
+class LoraSpec:
+    """Low-rank adapters."""
 
-    train_text_encoder: Annotated[bool | None, FIXED] = None
-    """Train the text encoder too, as the parameter group "text"."""
-    instance_prompt: Annotated[str | None, FIXED] = None
-    """DreamBooth: one prompt for every image, in place of captions."""
-    class_data: PathText | None = None
-    """DreamBooth: images of the subject's kind, for prior preservation."""
-    class_fingerprint: Annotated[str | None, Field(title="the images of --class-data"), FIXED, DERIVED] = None
-    class_prompt: Annotated[str | None, FIXED] = None
-    """DreamBooth: the prompt for those."""
-    prior_weight: Annotated[NonNegativeFloat | None, FIXED] = None
-    """DreamBooth: the factor on their loss. Default: 1."""
-    preview_prompts: Prompts | None = None
-    """A prompt for a row of the grids; may be repeated. Default: from the data."""
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]
+    """Ends of layers' names. Empty stands for the attention projections, whatever the network calls them."""
 
-    def completed(self, takes_prompts: bool) -> "TextSettings":
-        for key in (key for key, value in self.stored().items() if value is not False and not takes_prompts):
-            raise TrainerError(f"{flag(key)} needs --from a text-to-image pipeline.")
-        return self.model_copy(update={"train_text_encoder": bool(self.train_text_encoder) if takes_prompts else None})
+    def to_flat(self) -> FlatSettings:
+        return plain(lora_rank=self.rank, lora_alpha=self.alpha, lora_targets=self.targets or None)
+
+
+def resolve_base(options: FineTuningOptions) -> BaseSpec | None:
+    """Return the base model that the options record, if any."""
+    if options.base is None or options.base_fingerprint is None:
+        return None
+    return BaseSpec(options.from_, options.base, options.base_fingerprint)
+
+
+def resolve_lora(options: FineTuningOptions, *, has_base: bool) -> LoraSpec | None:
+    if options.lora_rank is None:
+        if stray := [key for key in options.given_keys() if key.startswith("lora_")]:
+            raise TrainerError(f"{flag(stray[0])} needs --lora-rank.")
+        return None
+    if not has_base:
+        raise TrainerError("--lora-rank adapts a trained model, so it needs --from.")
+    return LoraSpec(options.lora_rank, options.lora_alpha or float(options.lora_rank), options.lora_targets or ())

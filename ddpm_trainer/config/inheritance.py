@@ -1,25 +1,64 @@
 """Which settings a fine-tune takes from its base model."""
 
-from ddpm_trainer.config.networks import NetworkSettings
-from ddpm_trainer.config.objectives import ObjectiveSettings, SamplingSettings
-from ddpm_trainer.config.section import Values, flag
+from dataclasses import replace
+from typing import get_args
+
+from ddpm_trainer.config.conditioning import ConditioningOptions
+from ddpm_trainer.config.fine_tuning import BaseSpec, FineTuningOptions, resolve_base
+from ddpm_trainer.config.flat import FlatSettings, without
+from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.networks import NetworkOptions, NetworkSpec
+from ddpm_trainer.config.objectives import ObjectiveOptions
+from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.section import fields_of, flag
 from ddpm_trainer.errors import TrainerError
 
-_OPEN = {"dropout", "activation_checkpointing", "condition_dropout", "min_snr", "huber_delta"}
-_DICTATED = {*NetworkSettings.model_fields, *ObjectiveSettings.model_fields, "channels"} - _OPEN
-_SUGGESTED = {*SamplingSettings.model_fields, *_OPEN, "image_size", "class_conditional"}
+_FREE_TO_CHANGE = {"dropout", "activation_checkpointing", "condition_dropout", "min_snr", "huber_delta"}
+
+_DICTATED = {*fields_of((NetworkOptions, ObjectiveOptions, ConditioningOptions)), "channels"} - _FREE_TO_CHANGE
+"""What the base's weights depend on. A fine-tune cannot say otherwise."""
+
+_SUGGESTED = {*SamplingOptions.model_fields, *_FREE_TO_CHANGE, "image_size", "class_conditional"}
+"""What a fine-tune takes from its base unless it says otherwise."""
 
 
-def inherit(recipe: Values, given: list[Values], base: Values) -> tuple[Values, Values]:
-    """What is left of the recipe, which gives way to the base, and the layer that the base puts under all."""
-    # The mixture is of the old images, so by default the network is free to overrule it at any noise.
-    dictated = _DICTATED - ({"mixture_first"} if base.get("mixture_clusters") else set())
-    if base.get("network") in ("unet", "transformer"):  # which have weights for each position
-        dictated.add("image_size")
-    for key, value in (item for layer in given for item in layer.items()):
-        if key in dictated and value != base.get(key):
-            own = f" ({base[key]})" if key in base else ""
-            raise TrainerError(f"The model of --from decides {flag(key)}{own}. Leave it out.")
+def inherit(options: Layers, base: ModelSpec | None) -> Layers:
+    """Return a launch's options with its base model's under them. The lowest given layer, the recipe, gives way.
+
+    A resumed fine-tune may have no use for its base, and then its own stored settings stand in for it.
+    """
+    if base is None and resolve_base(options.stored.section(FineTuningOptions)) is None:
+        return options
+    of_base = base.to_flat() if base else options.stored.flat
+    dictated = _dictated_by(of_base)
+    recipe, *chosen = options.given
+    for layer in chosen:
+        _refuse_contradictions(layer, of_base, dictated)
+
     inherited = dictated | _SUGGESTED
-    kept = {key: value for key, value in recipe.items() if key not in inherited}
-    return kept, {key: value for key, value in base.items() if key in inherited}
+    rest_of_recipe = Layer(without(recipe.flat, *inherited))
+    lowest = options.stored.flat or {key: value for key, value in of_base.items() if key in inherited}
+    return replace(options, given=(rest_of_recipe, *chosen), stored=Layer(lowest))
+
+
+def with_base(options: Layers, base: BaseSpec) -> Layers:
+    """Return the options with a record of the base that --from has led to."""
+    return replace(options, given=(*options.given, Layer(base.to_flat())))
+
+
+def _dictated_by(of_base: FlatSettings) -> set[str]:
+    dictated = set(_DICTATED)
+    if of_base.get("mixture_clusters"):
+        # The mixture is of the old images, so by default the network is free to overrule it at any noise.
+        dictated.remove("mixture_first")
+    if of_base.get("network") in (spec.name for spec in get_args(NetworkSpec) if spec.has_weights_per_position):
+        dictated.add("image_size")
+    return dictated
+
+
+def _refuse_contradictions(layer: Layer, of_base: FlatSettings, dictated: set[str]) -> None:
+    for key, value in layer.flat.items():
+        if key in dictated and value != of_base.get(key):
+            its_value = f" ({of_base[key]})" if key in of_base else ""
+            raise TrainerError(f"The model of --from decides {flag(key)}{its_value}. Leave it out.")

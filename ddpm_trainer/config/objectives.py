@@ -1,114 +1,130 @@
-from typing import Annotated, Any, Literal
+"""Settings of the objective: what the network learns to output, and at which noise levels."""
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from dataclasses import dataclass, fields
+from typing import Annotated, ClassVar, Literal
 
-from ddpm_trainer.config.section import FIXED, Follows, Section, flag, split_commas
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from ddpm_trainer.config.flat import FlatSettings, flatten
+from ddpm_trainer.config.section import FIXED, Follows, Section, flag
 from ddpm_trainer.errors import TrainerError
 
-_OBJECTIVE = Follows("objective")
+Prediction = Literal["noise", "clean", "v"]
+
+FOLLOWS_OBJECTIVE = Follows("objective")
+
+_UNSHIFTED_SIDE = 64
 
 
-class ObjectiveSettings(Section):
+class ObjectiveOptions(Section):
     """What the network learns"""
 
     objective: Annotated[Literal["flow", "ddpm", "edm"], FIXED] = "flow"
     """Flow matching, DDPM or EDM."""
-    prediction: Annotated[Literal["noise", "clean", "v"] | None, FIXED, _OBJECTIVE] = None
-    """ddpm: what the network outputs. Default: v."""
-    noise_schedule: Annotated[Literal["linear", "cosine", "sigmoid"] | None, FIXED, _OBJECTIVE] = None
-    """ddpm: how noise grows over the timesteps. Default: cosine."""
-    timesteps: Annotated[int | None, Field(ge=2, le=100_000), FIXED, _OBJECTIVE] = None
-    """ddpm: the number of noise levels. Default: 1000."""
-    zero_terminal_snr: Annotated[bool | None, FIXED, _OBJECTIVE] = None
+    prediction: Annotated[Prediction, FIXED, FOLLOWS_OBJECTIVE] = "v"
+    """ddpm: what the network outputs."""
+    noise_schedule: Annotated[Literal["linear", "cosine", "sigmoid"], FIXED, FOLLOWS_OBJECTIVE] = "cosine"
+    """ddpm: how noise grows over the timesteps."""
+    timesteps: Annotated[int, Field(ge=2, le=100_000), FIXED, FOLLOWS_OBJECTIVE] = 1000
+    """ddpm: the number of noise levels."""
+    zero_terminal_snr: Annotated[bool, FIXED, FOLLOWS_OBJECTIVE] = False
     """ddpm: make the last timestep pure noise."""
-    min_snr: Annotated[NonNegativeFloat | None, FIXED, _OBJECTIVE] = None
-    """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual. Default: 0, off."""
-    noise_shift: Annotated[PositiveFloat | None, FIXED, _OBJECTIVE] = None
+    min_snr: Annotated[NonNegativeFloat, FIXED, FOLLOWS_OBJECTIVE] = 0.0
+    """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual, and 0 is off."""
+    noise_shift: Annotated[PositiveFloat | None, FIXED, FOLLOWS_OBJECTIVE] = None
     """flow: multiply noise against signal by this. Default: image side / 64, and at least 1."""
-    clamp_loss: Annotated[bool | None, FIXED, _OBJECTIVE] = None
+    clamp_loss: Annotated[bool, FIXED, FOLLOWS_OBJECTIVE] = False
     """flow: clamp the estimate of the clean image to the pixels' range in the loss too. Default: on for unet."""
-    huber_delta: Annotated[NonNegativeFloat | None, FIXED, _OBJECTIVE] = None
+    huber_delta: Annotated[NonNegativeFloat, FIXED, FOLLOWS_OBJECTIVE] = 0.0
     """flow: at low noise, errors above this count linearly; 0 is never. Default: to suit the length."""
-    data_deviation: Annotated[PositiveFloat | None, FIXED, _OBJECTIVE] = None
-    """edm: the standard deviation of pixels in -1..1. Default: 0.5."""
-    condition_dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.1
-    """The share of labels or captions hidden in training, which makes guidance possible."""
+    data_deviation: Annotated[PositiveFloat, FIXED, FOLLOWS_OBJECTIVE] = 0.5
+    """edm: the standard deviation of pixels in -1..1."""
 
-    def completed(self, image_side: float) -> "ObjectiveSettings":
-        """Fill in the objective's own defaults, and refuse what it would ignore or cannot learn."""
-        by_objective: dict[str, dict[str, Any]] = {
-            "ddpm": {
-                "prediction": "v",
-                "noise_schedule": "cosine",
-                "timesteps": 1000,
-                "zero_terminal_snr": False,
-                "min_snr": 0.0,
-            },
+
+@dataclass(frozen=True)
+class FlowSpec:
+    """Flow matching."""
+
+    name: ClassVar = "flow"
+
+    noise_shift: float
+    clamp_loss: bool
+    huber_delta: float
+
+
+@dataclass(frozen=True)
+class DdpmSpec:
+    """DDPM, on one of our noise schedules."""
+
+    name: ClassVar = "ddpm"
+
+    prediction: Prediction
+    noise_schedule: str
+    timesteps: int
+    zero_terminal_snr: bool
+    min_snr: float
+
+
+@dataclass(frozen=True)
+class PretrainedDdpmSpec:
+    """DDPM, on the noise schedule that came with a diffusers pipeline."""
+
+    name: ClassVar = "ddpm"
+
+    prediction: Prediction
+    timesteps: int
+    min_snr: float
+
+
+@dataclass(frozen=True)
+class EdmSpec:
+    """EDM."""
+
+    name: ClassVar = "edm"
+
+    data_deviation: float
+
+
+ObjectiveSpec = FlowSpec | DdpmSpec | PretrainedDdpmSpec | EdmSpec
+
+
+def resolve_objective(options: ObjectiveOptions, image_side: float) -> ObjectiveSpec:
+    """Return the objective of one of our own networks. Refuse what it would ignore, or could not learn."""
+    _refuse_options_of_other_objectives(options)
+    match options.objective:
+        case "flow":
             # Averaging s x s pixels divides the noise by s (Hoogeboom et al., 2023, arXiv 2301.11093, section 3.1).
-            "flow": {"noise_shift": max(1.0, image_side / 64), "clamp_loss": False, "huber_delta": 0.0},
-            "edm": {"data_deviation": 0.5},
-        }
-        given = self.stored()
-        for owner, defaults in by_objective.items():
-            for key in defaults.keys() & given.keys() if owner != self.objective else ():
-                raise TrainerError(f"{flag(key)} belongs to --objective {owner}, not {self.objective}.")
-        result = ObjectiveSettings(**by_objective[self.objective] | given)
-        if result.zero_terminal_snr and result.prediction == "noise":
-            raise TrainerError(
-                "With --zero-terminal-snr, the noise says nothing of the image at the last timestep. "
-                "Use --prediction v or clean."
-            )
-        if result.zero_terminal_snr and result.min_snr:
-            raise TrainerError("--min-snr gives no weight to the timestep that --zero-terminal-snr adds. Choose one.")
-        return result
+            noise_shift = options.noise_shift or max(1.0, image_side / _UNSHIFTED_SIDE)
+            return FlowSpec(noise_shift, options.clamp_loss, options.huber_delta)
+        case "ddpm":
+            return _resolve_ddpm(options)
+        case "edm":
+            return EdmSpec(options.data_deviation)
 
 
-def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
-    if not 0 <= interval[0] <= interval[1] <= 1:
-        raise ValueError("write LOW,HIGH with 0 <= LOW <= HIGH <= 1")
-    return interval
+def _refuse_options_of_other_objectives(options: ObjectiveOptions) -> None:
+    owners = {field.name: spec.name for spec in (FlowSpec, DdpmSpec, EdmSpec) for field in fields(spec)}
+    if stray := [key for key in options.given_keys() if owners.get(key, options.objective) != options.objective]:
+        raise TrainerError(f"{flag(stray[0])} belongs to --objective {owners[stray[0]]}, not {options.objective}.")
 
 
-Interval = Annotated[
-    tuple[float, float],
-    BeforeValidator(split_commas),
-    AfterValidator(_check_interval),
-]
-SamplerName = Literal["adams-bashforth", "ancestral", "ddim", "euler", "heun", "dpmpp-2m", "dpmpp-2m-sde"]
+def _resolve_ddpm(options: ObjectiveOptions) -> DdpmSpec:
+    if options.zero_terminal_snr and options.prediction == "noise":
+        raise TrainerError(
+            "With --zero-terminal-snr, the noise says nothing of the image at the last timestep. "
+            "Use --prediction v or clean."
+        )
+    if options.zero_terminal_snr and options.min_snr:
+        raise TrainerError("--min-snr gives no weight to the timestep that --zero-terminal-snr adds. Choose one.")
+    return DdpmSpec(
+        options.prediction, options.noise_schedule, options.timesteps, options.zero_terminal_snr, options.min_snr
+    )
 
 
-class SamplingSettings(Section):
-    """How images are drawn"""
+def clamps_loss(spec: ObjectiveSpec) -> bool:
+    """Return whether the loss forgives an estimate that overshoots the pixels' range."""
+    return isinstance(spec, FlowSpec) and spec.clamp_loss
 
-    sampler: Annotated[SamplerName | None, _OBJECTIVE] = None
-    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm."""
-    sample_steps: Annotated[PositiveInt | None, Follows("sampler")] = None
-    """Default: 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
-    eta: Annotated[float, Field(ge=0, le=1), Follows("sampler")] = 0.0
-    """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
-    final_noise: Annotated[float, Field(ge=0, lt=1), _OBJECTIVE] = 0.0
-    """flow: the least noise from which the last step starts. More is smoother. Default: to suit the length."""
-    clip_sample: Annotated[bool | None, _OBJECTIVE] = None
-    """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp-loss."""
-    guidance: NonNegativeFloat = 1.0
-    """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
-    guidance_interval: Interval = (0.0, 1.0)
-    """LOW,HIGH: use guidance and autoguidance only where noise / (signal + noise) lies in this range."""
 
-    def completed(self, trained: dict[str, Any], steerable: bool) -> "SamplingSettings":
-        """Fill in the defaults for a model with the settings `trained`, and refuse what would be ignored."""
-        objective, timesteps = trained["objective"], trained.get("timesteps")
-        if self.final_noise and objective != "flow":
-            raise TrainerError(f"--final-noise belongs to --objective flow, not {objective}.")
-        sampler = self.sampler or {"flow": "adams-bashforth", "ddpm": "ddim", "edm": "dpmpp-2m"}[objective]
-        if self.eta and sampler != "ddim":
-            raise TrainerError(f"--eta belongs to --sampler ddim, not {sampler}.")
-        if self.guidance != 1 and not steerable:
-            raise TrainerError("--guidance needs a model of classes or text, trained with some --condition-dropout.")
-        steps = {"ancestral": timesteps or 100, "ddim": 50, "euler": 50}.get(sampler, 20)
-        defaults = {
-            "sampler": sampler,
-            "sample_steps": steps,
-            "clip_sample": trained.get("clamp_loss", objective == "ddpm"),
-        }
-        return SamplingSettings.model_validate(defaults | self.stored())
+def objective_to_flat(spec: ObjectiveSpec) -> FlatSettings:
+    return {"objective": spec.name} | flatten(spec)

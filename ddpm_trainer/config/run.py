@@ -1,33 +1,54 @@
-"""Every setting of `ddpm-trainer train`. Importing this does not import torch."""
+"""The resolved config of a whole run, which is what its config.toml and its checkpoints store."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.evaluation import FeatureSettings, MilestoneScoreSettings
-from ddpm_trainer.config.fine_tuning import FineTuningSettings, TextSettings
-from ddpm_trainer.config.networks import NetworkSettings
-from ddpm_trainer.config.objectives import ObjectiveSettings, SamplingSettings
-from ddpm_trainer.config.section import TRANSIENT, PathText, Section
-from ddpm_trainer.config.training import SECTIONS as LOOP_SECTIONS
-
-
-class PlaceSettings(Section):
-    """The run"""
-
-    out: Annotated[PathText | None, TRANSIENT] = None
-    """The run folder. Default: results/<name of the data>."""
+from ddpm_trainer.config.data import DataSpec
+from ddpm_trainer.config.evaluation import ScoringSpec
+from ddpm_trainer.config.flat import FlatSettings, flatten, without
+from ddpm_trainer.config.launch import LaunchSpec
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.output import OutputSpec
+from ddpm_trainer.config.schedule import ScheduleSpec
+from ddpm_trainer.config.update import UpdateSpec
 
 
-SECTIONS: tuple[type[Section], ...] = (
-    PlaceSettings,
-    ReadingOptions,
-    UsageOptions,
-    *LOOP_SECTIONS,
-    NetworkSettings,
-    ObjectiveSettings,
-    SamplingSettings,
-    FineTuningSettings,
-    TextSettings,
-    MilestoneScoreSettings,
-    FeatureSettings,
-)
+@dataclass(frozen=True)
+class JobSpec:
+    """What is trained on what. The loop stores this, and never reads it."""
+
+    data: DataSpec
+    model: ModelSpec
+    scoring: ScoringSpec
+
+    def to_flat(self) -> FlatSettings:
+        of_data = self.data.to_flat()
+        of_model = without(self.model.to_flat(), *of_data)  # both know the images' form and their classes
+        return of_data | of_model | flatten(self.scoring)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Every setting of a run, resolved."""
+
+    job: JobSpec | None
+    """None for a library user's own module and data."""
+    seed: int
+    schedule: ScheduleSpec
+    update: UpdateSpec
+    output: OutputSpec
+    launch: LaunchSpec
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this launch ends, unless something stops it sooner."""
+        total = self.schedule.total_steps
+        return min(total, self.launch.stop_at_step or total)
+
+    def to_flat(self) -> FlatSettings:
+        of_job = self.job.to_flat() if self.job else {}
+        return of_job | flatten(self.output) | self.schedule.to_flat() | self.update.to_flat() | self.launch.to_flat()
+
+    def as_table(self) -> Mapping[str, object]:
+        """Return the settings by name, to show to a person."""
+        return self.to_flat()

@@ -1,108 +1,129 @@
-"""From settings in any unit and any layer to a plan in steps."""
+"""Settings of the schedule: the length of a run, its learning rates, and its milestones."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Annotated, Any, Literal
 
-from ddpm_trainer.config.section import Layers, Values
-from ddpm_trainer.config.training import OutputSettings, PhaseSettings, PlanSettings
-from ddpm_trainer.errors import TrainerError, did_you_mean
-from ddpm_trainer.training import schedule as plan
-from ddpm_trainer.training.schedule import Phase, Plan
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-LENGTHS = ("steps", "epochs", "minutes", "phases")
-_WARMUPS = ("warmup_steps", "warmup_epochs")
-_SHARE_FOR_STEPS = 0.96  # of --minutes. The rest is for what the timing leaves out: reading, logging and milestones.
+from ddpm_trainer.config.flat import FlatSettings
+from ddpm_trainer.config.section import DERIVED, FIXED, OneOf, Section, Seed, split_commas
+from ddpm_trainer.config.update import FOLLOWS_OPTIMIZER
 
-
-def resolve_plan(
-    layers: Layers,
-    asked: PlanSettings,
-    epoch_length: int | None,
-    groups: Sequence[str],
-    seconds_per_step: Callable[[], float],
-) -> tuple[Plan, Values]:
-    """The plan, and the settings to store: in steps, so that they give this plan anywhere."""
-    epoch_length = asked.epoch_length or epoch_length
-
-    def in_steps(steps: int | None, epochs: float | None) -> int | None:
-        if epochs is not None and epoch_length is None:
-            raise TrainerError("This loader has no length, so epochs need an epoch_length. Or count in steps.")
-        return steps if epochs is None or epoch_length is None else plan.steps_in(epochs, epoch_length)
-
-    stored_cycles = layers.stored.get("phases") or [layers.stored]
-    cycles = asked.phases or [PhaseSettings(steps=_total(layers, asked, epoch_length, in_steps, seconds_per_step))]
-    phases = []
-    for index, cycle in enumerate(cycles):
-        steps = in_steps(cycle.steps, cycle.epochs) or 1
-        earlier = stored_cycles[index] if index < len(stored_cycles) else {}
-        warmup = in_steps(cycle.warmup_steps, cycle.warmup_epochs)
-        if warmup is None:
-            warmup = _run_warmup(layers, in_steps(asked.warmup_steps, asked.warmup_epochs), earlier, steps)
-        if warmup > steps:
-            raise TrainerError(f"The warm-up of {warmup} steps is longer than the {steps} steps that it is part of.")
-        phases.append(Phase(steps, warmup, cycle.lr_schedule or asked.lr_schedule, _peak_rates(asked, cycle, groups)))
-
-    total = sum(phase.steps for phase in phases)
-    save_every = layers.resolve(OutputSettings).save_every or plan.default_save_every(total)
-    if layers.height("save_every") == 0 and save_every == plan.default_save_every(_sum_of_steps(stored_cycles)):
-        save_every = plan.default_save_every(total)  # a default follows the length, or a trial run would fix it
-    if 0 < layers.height("save_every") < layers.height(*LENGTHS):
-        save_every = min(save_every, total)
-
-    units = {*LENGTHS, *_WARMUPS, "calibrated_minutes"}
-    values = {key: value for key, value in asked.stored().items() if key not in units} | {"save_every": save_every}
-    resolved = [
-        {key: value for key, value in cycle.stored().items() if key not in units}
-        | {"steps": phase.steps, "warmup_steps": phase.warmup_steps}
-        for cycle, phase in zip(cycles, phases, strict=True)
-    ]
-    values |= {"phases": resolved} if asked.phases else resolved[0]
-    minutes = asked.minutes or (asked.calibrated_minutes if total == layers.stored.get("steps") else None)
-    values |= {"calibrated_minutes": minutes} if minutes else {}
-    return Plan(tuple(phases), save_every), values
+_LENGTH = OneOf("length")
+_WARMUP = OneOf("warm-up")
 
 
-def _sum_of_steps(cycles: Sequence[Values]) -> int:
-    return sum(cycle.get("steps", 0) for cycle in cycles)
+def _parse_rates(value: Any) -> Any:
+    """Read NAME=RATE,NAME=RATE as a table."""
+    if not isinstance(value, str):
+        return value
+    if not all("=" in pair for pair in value.split(",")):
+        raise ValueError("write NAME=RATE,NAME=RATE")
+    return {name.strip(): rate for name, rate in (pair.split("=", 1) for pair in value.split(","))}
 
 
-def _total(
-    layers: Layers,
-    asked: PlanSettings,
-    epoch_length: int | None,
-    in_steps: Callable[[int | None, float | None], int | None],
-    seconds_per_step: Callable[[], float],
-) -> int:
-    if asked.minutes:
-        if asked.minutes == layers.stored.get("calibrated_minutes") and "steps" in layers.stored:
-            return layers.stored["steps"]
-        return max(1, round(_SHARE_FOR_STEPS * 60 * asked.minutes / seconds_per_step()))
-    if steps := in_steps(asked.steps, asked.epochs):
-        return steps
-    if epoch_length is None:
-        raise TrainerError("This loader has no length, so the run needs one: give steps or minutes.")
-    return plan.default_steps(epoch_length)
+ScheduleName = Literal["constant", "linear", "cosine", "wsd", "inverse-sqrt"]
+GroupRates = Annotated[dict[str, PositiveFloat], BeforeValidator(_parse_rates)]
 
 
-def _run_warmup(layers: Layers, asked: int | None, earlier: Values, steps: int) -> int:
-    """A warm-up given beside the length or above it is taken at its word. An inherited one stays, or shrinks."""
-    height = layers.height(*_WARMUPS)
-    if asked is not None and height > 0 and height >= layers.height(*LENGTHS):
-        return asked
-    inherited = earlier.get("warmup_steps", asked)
-    if inherited is None:
-        return plan.default_warmup(steps)
-    fitted_before = steps >= earlier.get("steps", math.inf)
-    return inherited if inherited <= steps // 2 or fitted_before else steps // 10
+class PhaseOptions(Section):
+    """One cycle of a run. What it leaves out, it takes from the run."""
+
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    warmup_steps: NonNegativeInt | None = None
+    warmup_epochs: NonNegativeFloat | None = None
+    lr_schedule: ScheduleName | None = None
+    lr: PositiveFloat | None = None
+    group_lr: GroupRates | None = None
+    train: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(split_commas)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_hyphens(cls, table: Any) -> Any:
+        return {key.replace("-", "_"): value for key, value in table.items()} if isinstance(table, dict) else table
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> "PhaseOptions":
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("a phase needs either steps or epochs")
+        if self.warmup_steps is not None and self.warmup_epochs is not None:
+            raise ValueError("a phase takes either warmup_steps or warmup_epochs")
+        return self
 
 
-def _peak_rates(run: PlanSettings, cycle: PhaseSettings, groups: Sequence[str]) -> dict[str, float]:
-    for name in (*(run.group_lr or ()), *(cycle.group_lr or ()), *(cycle.train or ())):
-        if name not in groups:
-            raise TrainerError(
-                f"There is no parameter group {name!r}; this model has {', '.join(groups)}.{did_you_mean(name, groups)}"
-            )
-    assert run.lr is not None
-    rates = dict.fromkeys(groups, cycle.lr) if cycle.lr else dict.fromkeys(groups, run.lr) | (run.group_lr or {})
-    rates |= cycle.group_lr or {}
-    return {name: rates[name] for name in groups if name in (cycle.train or groups)}
+class ScheduleOptions(Section):
+    """Length and learning rate"""
+
+    steps: Annotated[PositiveInt | None, _LENGTH] = None
+    """The length in optimizer updates. Default: to suit the data."""
+    epochs: Annotated[PositiveFloat | None, _LENGTH] = None
+    """The length in epochs; fractions are allowed."""
+    minutes: Annotated[PositiveFloat | None, _LENGTH] = None
+    """The length in time, turned into steps once by timing a throwaway model."""
+    phases: Annotated[Annotated[list[PhaseOptions], Field(min_length=1)] | None, _LENGTH, DERIVED] = None
+    """Cycles, each with its own length, rates and groups. They are written in a config file."""
+    calibrated_minutes: Annotated[PositiveFloat | None, DERIVED] = None
+    """The --minutes that the stored steps came from."""
+    epoch_length: PositiveInt | None = None
+    """Steps in an epoch. Default: examples / batch size, rounded up."""
+    batch_size: Annotated[PositiveInt | None, FIXED] = None
+    """Examples per step, over all processes and micro-batches.
+    Default: 64; 32 for under 1,000 images; and on a GPU 256 for 5,000 or more of up to 32 x 32."""
+    lr: Annotated[PositiveFloat | None, FOLLOWS_OPTIMIZER] = None
+    """The peak learning rate. Default: to suit the optimizer and the network."""
+    group_lr: Annotated[GroupRates | None, FOLLOWS_OPTIMIZER] = None
+    """Peak rates of named parameter groups, as NAME=RATE,NAME=RATE."""
+    lr_schedule: ScheduleName = "wsd"
+    """wsd is warm-up, a stable rate, and linear decay over the second half."""
+    warmup_steps: Annotated[NonNegativeInt | None, _WARMUP] = None
+    """Default: 3% of the run."""
+    warmup_epochs: Annotated[NonNegativeFloat | None, _WARMUP] = None
+    """The warm-up in epochs."""
+    seed: Annotated[Seed, FIXED] = 0
+    """Decides the first weights, the order of the examples and all noise."""
+
+
+@dataclass(frozen=True)
+class PhaseSpec:
+    """A stretch of a run with one learning rate curve."""
+
+    steps: int
+    warmup_steps: int
+    lr_schedule: ScheduleName
+    peak_rates: Mapping[str, float]
+    """The peak learning rate of each parameter group that trains in this phase. The other groups are frozen."""
+
+
+@dataclass(frozen=True)
+class ScheduleSpec:
+    """A run's length, learning rates and milestones, all in steps."""
+
+    phases: tuple[PhaseSpec, ...]
+    save_every: int
+    in_steps: ScheduleOptions
+    """The options that give this schedule on any machine. Phases keep only what they say for themselves, so that a
+    later change to the run's own learning rate reaches them."""
+
+    @cached_property
+    def phase_ends(self) -> list[int]:
+        """The last step of each phase."""
+        return list(accumulate(phase.steps for phase in self.phases))
+
+    @property
+    def total_steps(self) -> int:
+        return self.phase_ends[-1]
+
+    def to_flat(self) -> FlatSettings:
+        return {"save_every": self.save_every} | self.in_steps.model_dump(mode="json", exclude_none=True)

@@ -6,66 +6,71 @@ from pathlib import Path
 
 import tomli_w
 
-from ddpm_trainer.config.section import Values, key_for
+from ddpm_trainer.config.flat import FlatSettings, without
+from ddpm_trainer.config.section import key_for
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.text import decode_text
 from ddpm_trainer.errors import TrainerError, did_you_mean
 
 FORMAT_VERSION = 1
-"""Of checkpoints, configs and run folders alike; see docs/format.md."""
+"""The version of checkpoints, configs and run folders alike; see docs/format.md."""
 
 _RECIPES = Path(__file__).parent / "recipes"
 
 
 class NewerFormat(TrainerError):
-    pass
+    """A file from a later release. It is not damaged, so it must not be passed over or set aside."""
 
 
 def refuse_newer(version: object, path: Path) -> None:
+    """Raise unless this release can read that format version."""
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise NewerFormat(
             f"{path} has format version {version}, and this ddpm-trainer reads up to {FORMAT_VERSION}. Upgrade it."
         )
 
 
-def read_toml(path: Path) -> Values:
-    """Keys may be spelt like flags, with hyphens. `format_version` is checked and left in."""
+def read_toml(path: Path) -> FlatSettings:
+    """Return a file's settings and its `format_version`, if it has one. Keys may be spelt like flags, with hyphens."""
     try:
         table = _parse(decode_text(path.read_bytes()))
     except OSError as error:
         raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
         raise TrainerError(f"{path} is not valid TOML: {error}.") from error
-    values = {key_for(key): value for key, value in table.items()}
-    if len(values) < len(table):
+    settings = {key_for(name): value for name, value in table.items()}
+    if len(settings) < len(table):
         raise TrainerError(f"{path} sets one key twice, with hyphens and with underscores.")
-    refuse_newer(values.get("format_version", FORMAT_VERSION), path)
-    return values
+    refuse_newer(settings.get("format_version", FORMAT_VERSION), path)
+    return settings
 
 
-def _parse(text: str) -> Values:
+def _parse(text: str) -> FlatSettings:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError:
         return tomllib.loads(text.replace("\u00a0", " "))  # text copied from a web page has no-break spaces
 
 
-def read_config(path: Path) -> Values:
-    return {key: value for key, value in read_toml(path).items() if key != "format_version"}
+def read_config(path: Path) -> FlatSettings:
+    """Return a file's settings alone."""
+    return without(read_toml(path), "format_version")
 
 
-def write_config(path: Path, values: Values, notes: Iterable[str] = ()) -> None:
-    table = {"format_version": FORMAT_VERSION} | {key.rstrip("_"): value for key, value in values.items()}
-    text = "".join(f"# {' '.join(note.split())}\n" for note in notes) + tomli_w.dumps(table)
+def write_config(path: Path, settings: FlatSettings, comments: Iterable[str] = ()) -> None:
+    """Write a run's config.toml, with the comments at its top."""
+    table = {"format_version": FORMAT_VERSION} | {key.rstrip("_"): value for key, value in settings.items()}
+    heading = "".join(f"# {' '.join(comment.split())}\n" for comment in comments)
     with atomic_write(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write((heading + tomli_w.dumps(table)).encode(errors="backslashreplace"))
 
 
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in _RECIPES.glob("*.toml"))
 
 
-def read_recipe(name: str) -> Values:
+def read_recipe(name: str) -> FlatSettings:
+    """Return the settings of a bundled recipe."""
     names = recipe_names()
     if name not in names:
         raise TrainerError(f"Unknown recipe {name!r}; there are {', '.join(names)}.{did_you_mean(name, names)}")

@@ -1,9 +1,57 @@
-"""What the data stream hands to the built-in models."""
+"""What the data hands to the built-in models: images, each with its condition and its random key."""
 
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+ANY_CLASS = -1
+
+
+class Condition(NamedTuple):
+    """What a model is told about each of n images. A field is None where it is told nothing of that kind.
+
+    The data fills the fields that it has. A model's conditioner then makes of those what its network reads.
+    """
+
+    class_ids: Tensor | None = None
+    """[n] class numbers, or ANY_CLASS."""
+    captions: list[str] | None = None
+    text_embeddings: Tensor | None = None
+    """[n, tokens, width], which the network attends to."""
+    input_channels: Tensor | None = None
+    """[n, channels, height, width], which are joined to the noisy images."""
+
+    @staticmethod
+    def join(conditions: Sequence["Condition"]) -> "Condition":
+        """Return the rows of several conditions of one kind as one condition."""
+        return Condition(*(_join_field(parts) for parts in zip(*conditions, strict=True)))
+
+    def with_fields_of(self, other: "Condition") -> "Condition":
+        """Return this condition with every field that the other one fills."""
+        filled: dict[str, Any] = {name: field for name, field in other._asdict().items() if field is not None}
+        return self._replace(**filled)
+
+    def to(self, device: torch.device, **options: Any) -> "Condition":
+        """Return this condition with its tensors on the device."""
+        fields: list[Any] = [field.to(device, **options) if isinstance(field, Tensor) else field for field in self]
+        return Condition(*fields)
+
+
+def _join_field(parts: Sequence[Any]) -> Any:
+    if parts[0] is None:
+        return None
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else list(chain.from_iterable(parts))
+
+
+class Prior(NamedTuple):
+    """The rows of a batch that preserve a base model's prior, as DreamBooth's class images do."""
+
+    rows: Tensor
+    """[n] booleans. Half of them are true."""
+    weight: float
 
 
 class Batch(NamedTuple):
@@ -11,16 +59,13 @@ class Batch(NamedTuple):
 
     images: Tensor
     """[n, channels, height, width] in -1..1."""
-    labels: Tensor
-    """[n] class numbers, or -1 where there is none."""
-    captions: list[str]
-    """Empty strings where there are none."""
+    condition: Condition
     keys: Tensor
     """[n] random keys, a function of (seed, step, position)."""
     positions: Tensor
     """[n] places in the step's global batch, from 0."""
     global_size: int
-    step: int
+    prior: Prior | None = None
 
 
 @runtime_checkable
@@ -28,6 +73,7 @@ class Stream(Protocol):
     """Endless data that can produce any part of any step on demand, and so has no state."""
 
     def __len__(self) -> int:
-        """The examples in one pass."""
+        """Return the number of examples in an epoch."""
 
-    def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch: ...
+    def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch:
+        """Return the examples at these positions of that step's global batch."""

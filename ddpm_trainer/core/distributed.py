@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,22 +14,92 @@ from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import GradientAccumulationPlugin
 
 from ddpm_trainer.core import console
-from ddpm_trainer.core.cpu import usable_cores
 from ddpm_trainer.errors import TrainerError, first_line
 
 T = TypeVar("T")
 
 _SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+_AS_GOOD_AS_NEVER = timedelta(days=20)
 
 
-def under_launcher() -> bool:
-    return "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+class _Outcome(NamedTuple):
+    """What came of work on the main process."""
+
+    result: Any = None
+    failure: str | None = None
 
 
-@cache
-def _side_channel(world: object) -> Any:
-    """A group for small Python objects. It never times out, so the others can wait for slow work on one process."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=20))
+class Distributed:
+    """This process among those of its launch. A single process is a launch of one, and sends no messages."""
+
+    def __init__(self, timeout: float, accelerator: Accelerator | None = None) -> None:
+        self.accelerator = accelerator or _connect(timeout)
+        self.rank = self.accelerator.process_index
+        self.size = self.accelerator.num_processes
+        self.is_main = self.rank == 0
+        device = self.accelerator.device
+        self.device = torch.device("cpu") if device.type == "cpu" else device  # "cpu:0" is not equal to "cpu"
+        self.on_cpu = device.type == "cpu"
+        if self.accelerator.distributed_type not in _SUPPORTED:
+            raise TrainerError(f"{self.accelerator.distributed_type.value} is not supported; launch with plain DDP.")
+        if int(os.environ.get("WORLD_SIZE", self.size)) != self.size:
+            raise TrainerError(
+                f"{os.environ['WORLD_SIZE']} processes were launched, but they are not connected. "
+                "Without GPUs, set ACCELERATE_USE_CPU=true."
+            )
+        self._channel = _side_channel(dist.group.WORLD) if self.size > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """Return every process's value, in rank order, on every process."""
+        if self._channel is None:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with explaining_lost_peers():
+            dist.all_gather_object(values, value, group=self._channel)
+        return values
+
+    def share_out(self, title: str, batches: Sequence[range], work: Callable[[range], T]) -> list[T]:
+        """Let the processes take the batches in turn, and return all the results, in order, on each."""
+        own = batches[self.rank :: self.size]
+        results = []
+        with console.ProgressBar(title, len(own), "batch") as bar:
+            for batch in own:
+                results.append(work(batch))
+                if self.is_main:
+                    bar.advance()
+        by_rank = self.gather(results)
+        return [by_rank[index % self.size][index // self.size] for index in range(len(batches))]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do the work on the main process. All wait for it, and get its result or fail with it."""
+        if self._channel is None:
+            return work()
+        try:
+            outcome = _Outcome(work() if self.is_main else None)
+        except Exception as error:
+            failure = str(error) if isinstance(error, TrainerError) else f"Process 0 failed: {first_line(error)}"
+            self._broadcast(_Outcome(failure=failure))
+            raise
+        with explaining_lost_peers():
+            outcome = self._broadcast(outcome)
+        if outcome.failure is not None:
+            raise TrainerError(outcome.failure)
+        return outcome.result
+
+    def _broadcast(self, outcome: _Outcome) -> _Outcome:
+        message = [outcome]
+        dist.broadcast_object_list(message, group=self._channel, src=0)
+        return message[0]
+
+    def say(self, message: str) -> None:
+        """Print a line once, not once for each process."""
+        if self.is_main:
+            console.say(message)
+
+    def warn(self, message: str) -> None:
+        """Print a warning once, not once for each process."""
+        if self.is_main:
+            console.warn(message)
 
 
 def _connect(timeout: float) -> Accelerator:
@@ -44,77 +114,15 @@ def _connect(timeout: float) -> Accelerator:
         raise TrainerError(f"The launch could not be set up: {first_line(error)}") from error
 
 
-class Distributed:
-    def __init__(self, timeout: float, accelerator: Accelerator | None = None) -> None:
-        self.accelerator = accelerator or _connect(timeout)
-        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
-        self.is_main = self.rank == 0
-        device = self.accelerator.device
-        self.device = torch.device("cpu") if device.type == "cpu" else device  # "cpu:0" is not equal to "cpu"
-        if self.accelerator.distributed_type not in _SUPPORTED:
-            raise TrainerError(f"{self.accelerator.distributed_type.value} is not supported; launch with plain DDP.")
-        if int(os.environ.get("WORLD_SIZE", self.size)) != self.size:
-            raise TrainerError(
-                f"{os.environ['WORLD_SIZE']} processes were launched, but they are not connected. "
-                "Without GPUs, set ACCELERATE_USE_CPU=true."
-            )
-        self._channel = _side_channel(dist.group.WORLD) if self.size > 1 else None
-
-    def use_threads(self, threads: int | None) -> None:
-        """The launcher sets OMP_NUM_THREADS=1 for its own reasons, which would leave a CPU run on one core."""
-        if threads is None and under_launcher() and os.environ.get("OMP_NUM_THREADS") == "1":
-            threads = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        # Always, since the call also stops MKL from choosing its own number, and every launch must round alike.
-        torch.set_num_threads(threads or torch.get_num_threads())
-
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, in rank order, on every process."""
-        if self._channel is None:
-            return [value]
-        values: list[Any] = [None] * self.size
-        with explaining_lost_peers():
-            dist.all_gather_object(values, value, group=self._channel)
-        return values
-
-    def share_out(self, title: str, batches: Sequence[range], work: Callable[[range], T]) -> list[T]:
-        """The processes take the batches in turn. Each gets all the results, in order."""
-        own, results = batches[self.rank :: self.size], []
-        with console.ProgressBar(title, len(own), "batch") as bar:
-            for batch in own:
-                results.append(work(batch))
-                bar.advance(int(self.is_main))
-        by_rank = self.gather(results)
-        return [by_rank[index % self.size][index // self.size] for index in range(len(batches))]
-
-    def on_main(self, work: Callable[[], T]) -> T:
-        """Do the work on the main process. All wait for it, and get its result or fail with it."""
-        if self._channel is None:
-            return work()
-        outcome: list[Any] = [None, None]
-        try:
-            if self.is_main:
-                outcome[0] = work()
-        except Exception as error:
-            outcome[1] = str(error) if isinstance(error, TrainerError) else f"Process 0 failed: {first_line(error)}"
-            dist.broadcast_object_list(outcome, group=self._channel, src=0)
-            raise
-        with explaining_lost_peers():
-            dist.broadcast_object_list(outcome, group=self._channel, src=0)
-        if outcome[1] is not None:
-            raise TrainerError(outcome[1])
-        return outcome[0]
-
-    def say(self, message: str) -> None:
-        if self.is_main:
-            console.say(message)
-
-    def warn(self, message: str) -> None:
-        if self.is_main:
-            console.warn(message)
+@cache
+def _side_channel(world: object) -> Any:
+    """Return a group for small Python objects. It does not time out, so all can wait for slow work on one process."""
+    return dist.new_group(backend="gloo", timeout=_AS_GOOD_AS_NEVER)
 
 
 @contextmanager
 def explaining_lost_peers() -> Iterator[None]:
+    """Turn gloo's error about a broken connection into a message that says how to go on."""
     try:
         yield
     except RuntimeError as error:
@@ -127,7 +135,7 @@ def explaining_lost_peers() -> Iterator[None]:
 
 @contextmanager
 def leaving_together() -> Iterator[None]:
-    """Around a whole command. After a failure the group is left as it is, since closing it could wait on the others."""
+    """Close the process group after a whole command. After a failure it stays, since closing could wait on others."""
     yield
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,108 +1,146 @@
 """A run's data: the images that train, those held out, and a fingerprint of the former."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.section import Values
+from ddpm_trainer.config.data import (
+    AugmentSpec,
+    DataSpec,
+    ReadingOptions,
+    UsageOptions,
+    resolve_held_out_share,
+    resolve_image,
+)
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import open_store
 from ddpm_trainer.data.store import Store
-from ddpm_trainer.data.stream import Examples, HeldOutBatches, TrainingStream
+from ddpm_trainer.data.stream import Examples, TrainingStream
 from ddpm_trainer.errors import TrainerError
 
 _FAULTS_SHOWN = 20
+_HASH_RANGE = 2**32  # of the part of an image's digest that decides whether it is held out
+_FINGERPRINT_DIGITS = 32
 
 
-@dataclass
+@dataclass(frozen=True)
 class Dataset:
-    stream: TrainingStream
+    """A run's data, read and split."""
+
+    spec: DataSpec
+    training: Examples
     held_out: Examples | None
-    classes: tuple[str, ...]
-    """Empty unless the run is class-conditional."""
-    settings: Values
-    """Resolved, to be stored."""
-    summary: str
 
-    def validation(self, seed: int, batch_size: int) -> HeldOutBatches | None:
-        return HeldOutBatches(self.held_out, seed, batch_size) if self.held_out else None
+    @property
+    def stream(self) -> TrainingStream:
+        return TrainingStream(self.training, self.spec.augment)
 
-
-def usable_store(location: str | None, reading: ReadingOptions, keep: bool, warn: Callable[[str], None]) -> Store:
-    """Names what was skipped, and refuses data that cannot be trained on."""
-    store = open_store(location, reading, keep=keep)
-    faults = [f"{name} {reason}" for name, reason in store.findings.skipped]
-    where = (location and absolute_data(location)) or "the bundled data"
-    more = f", and {len(faults) - 1} more; `ddpm-trainer check-data` lists them" if len(faults) > 1 else ""
-    if not len(store):
-        raise TrainerError(f"No usable image in {where}: {faults[0]}{more}." if faults else f"No images in {where}.")
-    if faults and reading.strict:
-        raise TrainerError(f"--strict refuses {where}: {faults[0]}{more}.")
-    for line in [*(f"skipping: {fault}" for fault in faults[:_FAULTS_SHOWN]), *store.findings.notes]:
-        warn(line)
-    if len(faults) > _FAULTS_SHOWN:
-        warn(f"skipping {len(faults) - _FAULTS_SHOWN} more; `ddpm-trainer check-data` lists them all")
-    return store
+    def describe(self) -> str:
+        spec = self.spec
+        channels, height, width = spec.image.shape
+        in_classes = f" in {len(spec.classes)} classes" if spec.classes else ""
+        return (
+            f"Data: {len(self.training):,} images of {height}x{width}x{channels}{in_classes}, "
+            f"{len(self.held_out or ()):,} held out, from {spec.location or 'the bundled Fashion-MNIST sample'}"
+        )
 
 
-def open_dataset(
-    reading: ReadingOptions, usage: UsageOptions, with_captions: bool, keep: bool, warn: Callable[[str], None]
-) -> Dataset:
-    store = usable_store(reading.data, reading, keep, warn)
-    height, width, channels = store.pixels.shape[1:]
-    reading = reading.model_copy(update={"image_size": (height, width), "channels": channels})
-    if usage.shift >= min(height, width):
-        raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
-    classes = _classes(store) if usage.class_conditional else ()
+@dataclass(frozen=True)
+class DataReader:
+    """Opens data through the cache, names what was skipped, and refuses what cannot be trained on."""
 
-    own_split = store.held_out.astype(bool) & (not store.held_out.all())  # a test split by itself is just data
-    share = usage.held_out
-    if share is None:
-        share = 0.0 if own_split.any() or usage.val_data or len(store) < 500 else min(0.02, 1000 / len(store))
-    # By content, so an image stays on its side when others are added, and its copies are there with it.
-    held = own_split | (store.digests % 2**32 < share * 2**32)
-    if held.all():
-        raise TrainerError(f"--held-out {share} leaves no image to train on.")
-    if share and not held.any():
-        warn(f"--held-out {share} holds out none of so few images, so there is no validation")
-    training = Examples(store, ~held, classes, with_captions)
+    warn: Callable[[str], None]
+    keep_cache: bool = True
+    """If not, as in a dry run, nothing is left in the cache folder."""
 
-    held_out = Examples(store, held, classes, with_captions) if held.any() else None
-    if usage.val_data:
-        other = usable_store(usage.val_data, reading, keep, warn)
-        held_out = Examples(other, np.ones(len(other), bool), classes, with_captions)
+    def dataset(self, reading: ReadingOptions, usage: UsageOptions, *, with_captions: bool = False) -> Dataset:
+        """Return the data of a run."""
+        store = self._usable_store(reading.data, reading)
+        height, width, channels = store.pixels.shape[1:]
+        reading = reading.model_copy(update={"image_size": (height, width), "channels": channels})
+        if usage.shift >= min(height, width):
+            raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
+        classes = _classes(store) if usage.class_conditional else ()
 
-    resolved = {"held_out": share, "fingerprint": _fingerprint(training), "classes": classes}
-    paths = (
-        {"data": (reading.data and absolute_data(reading.data))},
-        {"val_data": (usage.val_data and absolute_data(usage.val_data))},
-    )
-    settings = reading.model_copy(update=paths[0]).stored() | usage.model_copy(update=resolved | paths[1]).stored()
-    in_classes = f" in {len(classes)} classes" if classes else ""
-    summary = (
-        f"Data: {len(training):,} images of {height}x{width}x{channels}{in_classes}"
-        f", {len(held_out or ()):,} held out, from {settings.get('data', 'the bundled Fashion-MNIST sample')}"
-    )
-    return Dataset(TrainingStream(training, usage.flip, usage.shift), held_out, classes, settings, summary)
+        is_held_out, share = self._split(store, usage)
+        training = Examples(store, ~is_held_out, classes, with_captions=with_captions)
+        held_out = None
+        if usage.val_data:
+            held_out = self.examples(usage.val_data, reading, classes, with_captions=with_captions)
+        elif is_held_out.any():
+            held_out = Examples(store, is_held_out, classes, with_captions=with_captions)
+
+        spec = DataSpec(
+            location=reading.data and absolute_data(reading.data),
+            image=resolve_image(reading),
+            label_column=reading.label_column,
+            caption_column=reading.caption_column,
+            strict=reading.strict,
+            class_conditional=usage.class_conditional,
+            augment=AugmentSpec(usage.flip, usage.shift),
+            held_out_share=share,
+            val_location=usage.val_data and absolute_data(usage.val_data),
+            fingerprint=_fingerprint(training),
+            classes=classes,
+        )
+        return Dataset(spec, training, held_out)
+
+    def examples(
+        self, location: str, reading: ReadingOptions, classes: Sequence[str] = (), *, with_captions: bool = False
+    ) -> Examples:
+        """Return every image at a location, whatever its split."""
+        store = self._usable_store(location, reading)
+        return Examples(store, np.ones(len(store), bool), classes, with_captions=with_captions)
+
+    def _usable_store(self, location: str | None, reading: ReadingOptions) -> Store:
+        store = open_store(location, reading, keep=self.keep_cache)
+        faults = [f"{name} {reason}" for name, reason in store.findings.skipped]
+        where = absolute_data(location) if location else "the bundled data"
+        more = f", and {len(faults) - 1} more; `ddpm-trainer check-data` lists them" if len(faults) > 1 else ""
+        if not len(store):
+            raise TrainerError(
+                f"No usable image in {where}: {faults[0]}{more}." if faults else f"No images in {where}."
+            )
+        if faults and reading.strict:
+            raise TrainerError(f"--strict refuses {where}: {faults[0]}{more}.")
+        for fault in faults[:_FAULTS_SHOWN]:
+            self.warn(f"skipping: {fault}")
+        for note in store.findings.notes:
+            self.warn(note)
+        if len(faults) > _FAULTS_SHOWN:
+            self.warn(f"skipping {len(faults) - _FAULTS_SHOWN} more; `ddpm-trainer check-data` lists them all")
+        return store
+
+    def _split(self, store: Store, usage: UsageOptions) -> tuple[np.ndarray, float]:
+        """Return which rows are held out, and the share that was chosen by hash beside the data's own split."""
+        own_split = store.held_out.astype(bool) & (not store.held_out.all())  # a test split by itself is just data
+        share = resolve_held_out_share(usage, len(store), has_own_split=bool(own_split.any()))
+        # By content, so an image stays on its side when others are added, and its copies are there with it.
+        is_held_out = own_split | (store.digests % _HASH_RANGE < share * _HASH_RANGE)
+        if is_held_out.all():
+            raise TrainerError(f"--held-out {share} leaves no image to train on.")
+        if share and not is_held_out.any():
+            self.warn(f"--held-out {share} holds out none of so few images, so there is no validation")
+        return is_held_out, share
 
 
 def _classes(store: Store) -> tuple[str, ...]:
-    missing = np.flatnonzero((store.labels < 0) & ~store.held_out.astype(bool))
-    if len(missing):
+    unlabelled = np.flatnonzero((store.labels < 0) & ~store.held_out.astype(bool))
+    if len(unlabelled):
         raise TrainerError(
-            f"--class-conditional needs labels, and {len(missing)} image(s) have none, such as "
-            f"{store.names()[missing[0]]}. Use a subfolder for each class, or a metadata.csv."
+            f"--class-conditional needs labels, and {len(unlabelled)} image(s) have none, such as "
+            f"{store.names()[unlabelled[0]]}. Use a subfolder for each class, or a metadata.csv."
         )
     return tuple(store.classes)
 
 
 def _fingerprint(examples: Examples) -> str:
-    """Of what the model is shown: not of names, places or times, nor of labels and captions that go unused."""
+    """Return a hash of what the model is shown: not of names, places or times, nor of unused labels and captions."""
     digest = hashlib.sha256(examples.store.digests[examples.rows].astype("<i8").tobytes())
-    digest.update(examples.labels(examples.rows).astype("<i8").tobytes())
-    for caption in examples.captions(examples.rows) if examples.with_captions else ():
-        digest.update(caption.encode() + b"\0")
-    return digest.hexdigest()[:32]
+    digest.update(examples.class_ids(examples.rows).astype("<i8").tobytes())
+    if examples.with_captions:
+        for caption in examples.captions(examples.rows):
+            digest.update(caption.encode() + b"\0")
+    return digest.hexdigest()[:_FINGERPRINT_DIGITS]

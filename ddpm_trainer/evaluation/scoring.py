@@ -1,70 +1,76 @@
-"""Scoring a model against real images, on request or at each milestone."""
+"""Scoring samples against real images."""
 
-import time
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from einops import rearrange
+from torch import Tensor
 
+from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.evaluation import FEWEST_IMAGES
-from ddpm_trainer.core.console import duration
+from ddpm_trainer.config.sampling import SamplingSpec
 from ddpm_trainer.data.dataset import Dataset
-from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.data.stream import Examples, FixedBatches
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.evaluation.features import Extractor
+from ddpm_trainer.evaluation.features import BATCH, Extractor
 from ddpm_trainer.evaluation.metrics import compare
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import SampleRequest, plan_samples, sample_batch
 
+Scores = dict[str, float | None]
+
+
+class Scorer:
+    """Compares samples with some real images, whose features it computes once. Images are uint8 [n, H, W, C]."""
+
+    def __init__(self, extractor: Extractor, reference: Examples, count: int, cache: Path) -> None:
+        self.extractor = extractor
+        self.reference_rows = some_rows(reference, count)
+        self._pixels = reference.store.pixels
+        self._cache = cache
+
+    @cached_property
+    def _reference_features(self) -> Tensor:
+        return self.extractor.of_stored(self._pixels, self.reference_rows, self._cache)
+
+    def score(self, samples: np.ndarray) -> Scores:
+        return self.score_batches(np.array_split(samples, math.ceil(len(samples) / BATCH)), len(samples))
+
+    def score_batches(self, batches: Iterable[np.ndarray], count: int) -> Scores:
+        """Score `count` samples as they come, without keeping them."""
+        reference = self._reference_features
+        return compare(self.extractor.of(batches, count), reference)
+
 
 def choose_reference(dataset: Dataset, count: int) -> tuple[Examples, str]:
-    """Held-out images if there are enough: scores from a small reference are dominated by its size."""
-    if dataset.held_out and len(dataset.held_out) >= min(count, len(dataset.stream)):
+    """Return the real images to score `count` samples against, and what to call them.
+
+    They are the held-out ones only if there are enough, since scores from a small reference are dominated by its size.
+    """
+    if dataset.held_out and len(dataset.held_out) >= min(count, len(dataset.training)):
         return dataset.held_out, "held-out images"
-    return dataset.stream.examples, "training images"
+    return dataset.training, "training images"
 
 
 def some_rows(examples: Examples, count: int) -> np.ndarray:
-    """They are ordered by a hash, so the first ones are a fair draw."""
+    """Return the store's rows of up to `count` examples. They are ordered by a hash, so the first are a fair draw."""
     if len(examples) < FEWEST_IMAGES:
         raise TrainerError(f"Scores need at least {FEWEST_IMAGES} images on each side, and one has {len(examples)}.")
     return examples.rows[:count]
 
 
-def prompts_for(model: DiffusionModel, examples: Examples, count: int) -> Sequence[str]:
-    if not model.takes_prompts:
-        return ()
-    return [
-        caption or model.settings.get("instance_prompt", "") for caption in examples.captions(examples.rows[:count])
-    ]
+def plan_scored_samples(
+    model: DiffusionModel, count: int, seed: int, sampling: SamplingSpec, reference: Examples
+) -> SampleRequest:
+    """Return a request for samples to compare with the reference: of each class in turn, or of its captions."""
+    return plan_samples(model, count, seed, sampling, ConditionRequest(), FixedBatches(reference, count))
 
 
-def sample_bytes(model: DiffusionModel, drawing: SampleRequest, indices: range) -> np.ndarray:
-    """Rounded as in a file, so that a run and a folder of its samples score alike."""
-    images = (255 * sample_batch(model, drawing, indices)[-1]).round().to(torch.uint8)
+def sample_bytes(model: DiffusionModel, request: SampleRequest, indices: range) -> np.ndarray:
+    """Return one batch rounded as in a file, so that a run and a folder of its samples score alike."""
+    images = (255 * sample_batch(model, request, indices)[-1]).round().to(torch.uint8)
     return rearrange(images, "n c h w -> n h w c").numpy()
-
-
-class MilestoneScorer:
-    def __init__(self, model: DiffusionModel, dataset: Dataset, count: int, extractor: Extractor, cache: Path) -> None:
-        self._model, self._extractor, self._cache = model, extractor, cache
-        self._reference, self._reference_name = choose_reference(dataset, count)
-        self._rows = some_rows(self._reference, count)
-        self._drawing = plan_samples(model, count, 0, prompts=prompts_for(model, self._reference, count))
-
-    def __call__(self) -> dict[str, float]:
-        reference = self._extractor.of_stored(self._reference.store.pixels, self._rows, self._cache)
-        batches = (sample_bytes(self._model, self._drawing, indices) for indices in self._drawing.groups())
-        samples = self._extractor.of(batches, self._drawing.count)
-        return {name: value for name, value in compare(samples, reference).items() if value is not None}
-
-    def describe(self) -> str:
-        """With an estimate, from timing one group of samples."""
-        groups, began = self._drawing.groups(), time.perf_counter()
-        self._extractor.of_batch(sample_bytes(self._model, self._drawing, groups[0]))
-        return (
-            f"Scores: {self._drawing.count} samples against {self._reference_name} by {self._extractor.name}, "
-            f"about {duration(len(groups) * (time.perf_counter() - began))} a milestone"
-        )

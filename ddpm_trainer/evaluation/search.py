@@ -1,96 +1,112 @@
-"""Scoring a model as it is asked for, or searching for its best length of average and weight of autoguidance."""
+"""Scoring a model as it is asked for, or searching for its best EMA length and weight of autoguidance."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from torch import Tensor, nn
 
-from ddpm_trainer.config.section import Values
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.evaluation.scoring import sample_bytes
-from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.sampling import SampleRequest
-from ddpm_trainer.weights.autoguidance import apply_ema_length, open_guide, with_guide
+from ddpm_trainer.evaluation.scoring import Scorer, Scores, sample_bytes
+from ddpm_trainer.models.sampling import Autoguidance, SampleRequest
+from ddpm_trainer.weights.autoguidance import open_autoguidance, open_guide
 from ddpm_trainer.weights.load import Opened
-from ddpm_trainer.weights.options import GuideFlags, WeightFlags
+from ddpm_trainer.weights.options import GuideOptions, WeightOptions
+from ddpm_trainer.weights.posthoc_ema import apply_ema_length
 
-_LENGTHS, _WEIGHTS = (0.02, 0.1, 0.15), (1.2, 1.5, 2.0)
+_EMA_LENGTHS = (0.02, 0.1, 0.15)
+_AUTOGUIDANCE_WEIGHTS = (1.2, 1.5, 2.0)
 
 
 @dataclass(frozen=True)
 class Trial:
-    choices: Values
-    scores: Values
+    """One set of samples, with what it was made with and how it scored."""
+
+    ema_length: float | None
+    """None is the checkpoint's own weights."""
+    autoguidance: float
+    scores: Scores
     samples: np.ndarray
 
     @property
-    def row(self) -> Values:
+    def choices(self) -> dict[str, float | None]:
+        return {"ema_length": self.ema_length, "autoguidance": self.autoguidance}
+
+    @property
+    def row(self) -> dict[str, float | None]:
+        """Its entry in scores.json."""
         return self.choices | self.scores
 
 
-def best(trials: list[Trial]) -> Trial:
-    return min(trials, key=lambda trial: trial.scores["frechet"])
+def best(trials: Sequence[Trial]) -> Trial:
+    """Return the trial with the lowest Frechet distance."""
+    return min(trials, key=lambda trial: trial.scores["frechet"] or 0.0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trials:
-    """Every trial starts from the same noise, so that their differences are not those of chance.
-
-    The model is opened with the `weights` that are asked for.
-    """
+    """Samples and scores one model several times. All start from the same noise, so differences are not chance."""
 
     opened: Opened
-    drawing: SampleRequest
-    weights: WeightFlags
-    guiding: GuideFlags
-    score: Callable[[np.ndarray], Values]
+    """With the `weights` that are asked for."""
+    request: SampleRequest
+    weights: WeightOptions
+    guiding: GuideOptions
+    scorer: Scorer
     distributed: Distributed
 
     def as_asked(self) -> Trial:
-        return self._try(self.weights.ema_length, with_guide(self.drawing, self.opened, self.guiding))
+        return self._run(self.weights.ema_length, open_autoguidance(self.opened, self.guiding))
 
     def search(self) -> tuple[list[Trial], list[Trial]]:
-        """Lengths without guidance, and then weights at the best length. What a flag has fixed is not searched."""
-        model, (guide, weights) = self.opened.model, self._guide_and_weights()  # first, since it may be missing
+        """Return the trials of lengths without guidance, and those of weights at the best length.
 
-        def announced(length: float | None, drawing: SampleRequest) -> Trial:
-            self.distributed.say(
-                f"Trying --ema-length {length or 'as tracked'}, --autoguidance {drawing.autoguidance:g}"
-            )
-            return self._try(length, drawing)
+        What a flag has fixed is not searched.
+        """
+        model = self.opened.model
+        guidances = self._guidances_to_try()  # first, since the guide may be missing
+        unguided = [self._announce_and_run(self.weights.ema_length, None)]
+        best_weights = _copy_of_weights(model)
+        if self.opened.checkpoint and not self.weights.given_keys():
+            for length in _EMA_LENGTHS:
+                apply_ema_length(self.opened, length)
+                unguided.append(self._announce_and_run(length, None))
+                if best(unguided) is unguided[-1]:
+                    best_weights = _copy_of_weights(model)
+        model.load_state_dict(best_weights)
+        best_length = best(unguided).ema_length
+        return unguided, [self._announce_and_run(best_length, autoguidance) for autoguidance in guidances]
 
-        plain, kept = [announced(self.weights.ema_length, self.drawing)], _copy_of_weights(model)
-        for each in _LENGTHS if self.opened.checkpoint and not self.weights.model_fields_set else ():
-            apply_ema_length(self.opened, each)
-            plain.append(announced(each, self.drawing))
-            kept = _copy_of_weights(model) if best(plain) is plain[-1] else kept
-        model.load_state_dict(kept)
-        length = best(plain).choices["ema_length"]
-        return plain, [announced(length, replace(self.drawing, guide=guide, autoguidance=each)) for each in weights]
-
-    def _guide_and_weights(self) -> tuple[DiffusionModel | None, Sequence[float]]:
+    def _guidances_to_try(self) -> list[Autoguidance]:
         asked = self.guiding.autoguidance
         if asked == 1:
-            return None, ()
+            return []
         try:
-            return open_guide(self.opened, self.guiding.guide), _WEIGHTS if asked is None else [asked]
+            guide = open_guide(self.opened, self.guiding.guide)
         except TrainerError as error:
-            if self.guiding.model_fields_set:
+            if self.guiding.given_keys():
                 raise
             self.distributed.warn(f"The search leaves out guidance. {error}")
-            return None, ()
+            return []
+        return [Autoguidance(guide, weight) for weight in (_AUTOGUIDANCE_WEIGHTS if asked is None else [asked])]
 
-    def _try(self, length: float | None, drawing: SampleRequest) -> Trial:
-        """The model has the weights of that length already."""
-        groups = self.distributed.share_out(
-            "drawing", drawing.groups(), partial(sample_bytes, self.opened.model, drawing)
-        )
-        samples = np.concatenate(groups)
-        scores = self.distributed.on_main(lambda: self.score(samples))
-        return Trial({"ema_length": length, "autoguidance": drawing.autoguidance}, scores, samples)
+    def _announce_and_run(self, length: float | None, autoguidance: Autoguidance | None) -> Trial:
+        self.distributed.say(f"Trying --ema-length {length or 'as tracked'}, --autoguidance {_weight(autoguidance):g}")
+        return self._run(length, autoguidance)
+
+    def _run(self, length: float | None, autoguidance: Autoguidance | None) -> Trial:
+        """Sample and score. The model has the weights of that length already."""
+        request = replace(self.request, autoguidance=autoguidance)
+        sample = partial(sample_bytes, self.opened.model, request)
+        samples = np.concatenate(self.distributed.share_out("drawing", request.batches(), sample))
+        scores = self.distributed.on_main(lambda: self.scorer.score(samples))
+        return Trial(length, _weight(autoguidance), scores, samples)
+
+
+def _weight(autoguidance: Autoguidance | None) -> float:
+    return autoguidance.weight if autoguidance else 1.0
 
 
 def _copy_of_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -1,36 +1,74 @@
-"""The built-in model: a network and an objective, behind the same door as a user's own module."""
+"""The built-in model: a backbone, an objective, a codec and a conditioner. The loop sees only its `forward`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.section import Values
-from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.randomness import Purpose, normal, uniform
-from ddpm_trainer.diffusion.mixture import Mixture
-from ddpm_trainer.diffusion.objectives import Network, Objective
-from ddpm_trainer.diffusion.process import alpha_sigma
-from ddpm_trainer.models.sampling import SampleRequest, draw, plan_samples
-
-_NOISE_SLICES = 8
-_EDGE = 2**-23  # a quantile of exactly 0 or 1 is an infinite level
+from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
+from ddpm_trainer.models.backbones import Backbone, NoisyImages
+from ddpm_trainer.models.codecs import Codec, Shape
+from ddpm_trainer.models.conditioning import Conditioner
+from ddpm_trainer.models.losses import training_scalars, validation_scalars
+from ddpm_trainer.models.sampling import plan_samples, sample_all
 
 
 class DiffusionModel(nn.Module):
-    """Only `sample` is public. `settings` are resolved, and describe the model well enough to build it again."""
+    """A diffusion model, composed of its parts. Of all that it has, only `sample` is public."""
 
-    takes_prompts = False
+    network: nn.Module
+    """Every backbone has a module of this name."""
 
     def __init__(
-        self, network: nn.Module, objective: Objective, settings: Values, mixture: Mixture | None = None
+        self, spec: ModelSpec, backbone: Backbone, objective: Objective, codec: Codec, conditioner: Conditioner
     ) -> None:
         super().__init__()
-        self.network, self.objective, self.settings, self.mixture = network, objective, settings, mixture
-        self.saves_frozen_weights = True
+        self.spec = spec
+        self.backbone = backbone
+        self.objective = objective
+        self.codec = codec
+        self.conditioner = conditioner
+        # Stored optimizer states and the fingerprints of base models depend on this order.
+        for name, module in (backbone.modules() | codec.modules() | conditioner.modules()).items():
+            self.add_module(name, module)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the loss. All randomness comes from the examples' keys, so none depends on how a step was split."""
+        clean = self.codec.encode(batch.images, batch.keys)
+        half_logsnr = self._noise_levels(batch)
+        epsilon = normal(batch.keys, Purpose.NOISE, clean.shape[1:])
+        drop_condition = uniform(batch.keys, Purpose.DROP_CONDITION) < self.spec.conditioning.dropout
+        predict = self.predictor(self.conditioner.from_batch(batch), drop_condition)
+        losses = self.objective.weight(half_logsnr) * self.objective.errors(predict, clean, epsilon, half_logsnr)
+        return training_scalars(losses, batch) if self.training else validation_scalars(losses, batch)
+
+    def _noise_levels(self, batch: Batch) -> Tensor:
+        """Return each example's half log-SNR.
+
+        Each position of the global batch has its own slice of the distribution, which lowers the variance of the loss
+        (Kingma et al., 2021, arXiv 2107.00630).
+        """
+        quantile = (batch.positions + uniform(batch.keys, Purpose.LEVEL)) / batch.global_size
+        first = self.backbone.first_trained_quantile
+        quantile = first + (1 - first) * quantile
+        return self.objective.training_half_logsnr(quantile.clamp(QUANTILE_MARGIN, 1 - QUANTILE_MARGIN))
+
+    def predictor(self, condition: Condition, drop_condition: Tensor) -> Predictor:
+        """Return the backbone as a function of noisy images and their levels, with the condition encoded once."""
+        encoded = self.conditioner.encode(condition, drop_condition)
+
+        def predict(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
+            network_input, time = self.objective.precondition(noisy, half_logsnr)
+            return self.backbone.predict(NoisyImages(noisy, half_logsnr, network_input, time), encoded)
+
+        return predict
 
     def sample(
         self,
@@ -43,107 +81,49 @@ class DiffusionModel(nn.Module):
         steps: int | None = None,
         guidance: float | None = None,
     ) -> Tensor:
-        """[batch_size, channels, height, width] in 0..1, on the CPU. Image i depends on the seed and i alone."""
-        options = {"sampler": sampler, "sample_steps": steps, "guidance": guidance}
-        labels, prompts = [] if label is None else [str(label)], [] if prompt is None else [prompt]
-        return draw(self, plan_samples(self, batch_size, seed, options, labels, prompts))
-
-    def _sample_grid(self, count: int, seed: int) -> tuple[Tensor, int | None]:
-        drawing: SampleRequest = plan_samples(self, count, seed, prompts=self.settings.get("preview_prompts", ()))
-        drawing = drawing.in_rows()
-        evenly = -(-drawing.count // max(1, drawing.count // drawing.group))  # so that no group is mostly padding
-        return draw(self, replace(drawing, group=evenly)), drawing.columns
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.losses(batch)
-        return {"loss": losses.mean()} | ({} if self.training else _by_noise(losses, batch))
-
-    def losses(self, batch: Batch) -> Tensor:
-        """[n]. Every random draw comes from the example's key, so none depends on how the step was split."""
-        clean = self.encode(batch.images, batch.keys)
-        # Each position has its own slice of the levels, which lowers the variance (Kingma et al., arXiv 2107.00630).
-        quantile = (batch.positions + uniform(batch.keys, Purpose.LEVEL)) / batch.global_size
-        quantile = self._share_of_mixture + (1 - self._share_of_mixture) * quantile
-        level = self.objective.training_half_logsnr(quantile.clamp(_EDGE, 1 - _EDGE))
-        epsilon = normal(batch.keys, Purpose.NOISE, clean.shape[1:])
-        hidden = uniform(batch.keys, Purpose.DROP_CONDITION) < self.settings["condition_dropout"]
-        network = self.conditioned(batch.labels, batch.captions, hidden)
-        return self.objective.weight(level) * self.objective.errors(network, clean, epsilon, level)
-
-    @cached_property
-    def _share_of_mixture(self) -> float:
-        """Of the objective's training levels, those that are left to the mixture."""
-        if not self.mixture or not self.settings["mixture_first"]:
-            return 0.0
-        levels = self.objective.training_half_logsnr(torch.linspace(_EDGE, 1 - _EDGE, 1024, device=self.device))
-        return float((levels < self.mixture.handover).float().mean())
-
-    def conditioned(self, labels: Tensor, captions: Sequence[str], hidden: Tensor) -> Network:
-        """The network with its condition bound in. A label of -1, like a hidden one, means any class."""
-        shown = torch.where(hidden | (labels < 0), len(self.classes), labels) if self.classes else None
-        return lambda noisy, level: self._predict(noisy, level, shown)
-
-    def _predict(self, noisy: Tensor, level: Tensor, labels: Tensor | None) -> Tensor:
-        images, time = self.objective.network_inputs(noisy, level)
-        if self.mixture is None:
-            return self.network(images, time, labels)
-        clean, centre = self.mixture(noisy, level, labels)
-        (signal, noise), (a, b) = alpha_sigma(level), self.objective.target_mix(level)
-        epsilon = (noisy - signal * clean) / noise
-        guess = a * clean + b * epsilon
-        wanted = (level >= self.mixture.handover) | (not self.settings["mixture_first"])
-        if not self.training and not wanted.any():
-            return guess
-        # The velocity stands in for the noisy image: it shows what the mixture cannot explain, at a steady scale.
-        correction = self.network(torch.cat([epsilon - clean, clean, centre], 1), time, labels)
-        return torch.addcmul(guess, wanted.reshape(-1, 1, 1, 1).to(guess.dtype), correction)
-
-    def encode(self, images: Tensor, keys: Tensor) -> Tensor:
-        """From pixels in -1..1 to the space in which noise is added."""
-        return images
-
-    def decode(self, clean: Tensor) -> Tensor:
-        return clean
+        """Return [batch_size, channels, height, width] in 0..1, on the CPU. Image i depends on the seed and i alone."""
+        given = Layer.checked({"sampler": sampler, "sample_steps": steps, "guidance": guidance}, (SamplingOptions,))
+        request = ConditionRequest(
+            class_=None if label is None else [str(label)], prompt=None if prompt is None else [prompt]
+        )
+        sampling = self.spec.sampling_with(given.section(SamplingOptions))
+        return sample_all(self, plan_samples(self, batch_size, seed, sampling, request))
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.settings["channels"], *self.settings["image_size"]
-
-    @property
-    def noise_shape(self) -> tuple[int, ...]:
-        return self.shape
-
-    @property
-    def classes(self) -> Sequence[str]:
-        return self.settings.get("classes", ())
+    def noise_shape(self) -> Shape:
+        """The shape of one example in the space where noise is added."""
+        return self.codec.encoded_shape(self.spec.image.shape)
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
-        """What can train, by the name of its parameter group."""
-        yield "model", self.network
+    def groups(self) -> dict[str, nn.Module]:
+        """Return the modules that train, by the names of their parameter groups."""
+        return self.backbone.groups() | self.conditioner.groups()
+
+    def with_spec(self, spec: ModelSpec) -> "DiffusionModel":
+        """Return a model of the very same parts under another description."""
+        return DiffusionModel(spec, self.backbone, self.objective, self.codec, self.conditioner).train(self.training)
+
+    def train(self, mode: bool = True) -> Self:  # noqa: FBT001, FBT002
+        """Set the mode of the modules that train. The others stay in evaluation mode."""
+        self.training = mode
+        trained = self.groups().values()
+        for module in self.children():
+            module.train(mode and module in trained)
+        return self
 
     def compile(self, *arguments: Any, **options: Any) -> None:
-        """Only the network: it has all of the work, and none of the integer hashing or the strings."""
+        """Compile only the network, which has all of the work and none of the integer hashing or the strings."""
         self.network.compile(*arguments, **options)
 
     def state_dict(self, *arguments: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
+        """Return all the tensors, or only those that train if the rest are a base model's."""
         state = super().state_dict(*arguments, **options)
-        if self.saves_frozen_weights:
+        if not self.spec.needs_base:
             return state
         return {name: state[name] for name, parameter in self.named_parameters() if parameter.requires_grad}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        return super().load_state_dict(state_dict, strict and self.saves_frozen_weights, assign)
-
-
-def _by_noise(losses: Tensor, batch: Batch) -> dict[str, Tensor]:
-    """For slices of the levels, the noisiest first. Averaged over a step's examples, each is its slice's mean loss."""
-    count = min(_NOISE_SLICES, batch.global_size)
-    slices = torch.arange(batch.global_size, device=losses.device) * count // batch.global_size
-    weights = batch.global_size / slices.bincount()
-    return {
-        f"loss_by_noise/{n + 1}": weights[n] * (losses * (slices[batch.positions] == n)).mean() for n in range(count)
-    }
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:  # noqa: FBT001, FBT002
+        return super().load_state_dict(state_dict, strict and not self.spec.needs_base, assign)

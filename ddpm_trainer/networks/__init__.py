@@ -1,1 +1,1 @@
-"""Private. Networks from (image, time, label) to an image of the same shape."""
+"""Private. Networks from (images, time, condition) to images."""

@@ -1,23 +1,25 @@
+"""Building one of our own networks from its spec."""
+
 from torch import nn
 
-from ddpm_trainer.config.networks import NetworkSettings
+from ddpm_trainer.config.networks import DdpmUNetSpec, NetworkSpec, TransformerSpec, UNetSpec
 from ddpm_trainer.networks.ddpm_unet import DdpmUNet
-from ddpm_trainer.networks.layers import Block
+from ddpm_trainer.networks.layers import Block, NetworkShape
 from ddpm_trainer.networks.transformer import Transformer
 from ddpm_trainer.networks.unet import UNet
 
-_NETWORKS = {"unet": UNet, "ddpm-unet": DdpmUNet, "transformer": Transformer}
 
-
-def build_network(settings: NetworkSettings, shape: tuple[int, int, int], classes: int) -> nn.Module:
-    """From completed settings, for images of (channels, height, width). Each network pads odd sizes itself.
-
-    With a mixture, the input is three views of the image, joined along the channels.
-    """
-    others = {"network", "mixture_clusters", "mixture_first", "activation_checkpointing"}
-    sizes = settings.model_dump(exclude_none=True, exclude=others)
-    network = _NETWORKS[settings.network](shape, classes, 3 if settings.mixture_clusters else 1, **sizes)
+def build_network(spec: NetworkSpec, shape: NetworkShape) -> nn.Module:
+    """Return a module whose `forward(images, time, condition)` gives images of the same height and width."""
+    network: nn.Module
+    match spec:
+        case UNetSpec():
+            network = UNet(spec, shape)
+        case DdpmUNetSpec():
+            network = DdpmUNet(spec, shape)
+        case TransformerSpec():
+            network = Transformer(spec, shape)
     for module in network.modules():
         if isinstance(module, Block):
-            module.recompute = settings.activation_checkpointing
+            module.recompute = spec.activation_checkpointing
     return network

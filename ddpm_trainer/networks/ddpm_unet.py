@@ -1,24 +1,37 @@
 """The U-Net of Ho, Jain and Abbeel, 2020, arXiv 2006.11239, appendix B.
 
-It maps weight for weight onto diffusers' UNet2DModel; pretrained/export.py has the names.
+It maps weight for weight onto diffusers' UNet2DModel; pretrained/convert.py has the names.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ddpm_trainer.networks.layers import Block, Embedding, channels_last, pad_to_multiple, zeroed
+from ddpm_trainer.config.networks import DdpmUNetSpec
+from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.networks.layers import (
+    Block,
+    Embedding,
+    NetworkShape,
+    channels_last,
+    crop_like,
+    pad_to_multiple,
+    zeroed,
+)
 
 NORM_EPSILON = 1e-6
 
+_MOST_NORM_GROUPS = 32  # as in the papers
+_FEWEST_CHANNELS_IN_A_GROUP = 4
+_EMBEDDING_IN_FIRST_WIDTHS = 4
+
 
 def norm_groups(*widths: int) -> int:
-    """32 as in the papers; fewer where a width is narrow, so that a group has at least 4 channels."""
-    return math.gcd(32, *(width // 4 for width in widths))
+    """Return the number of groups for every group norm, which is lower than usual where a width is narrow."""
+    return math.gcd(_MOST_NORM_GROUPS, *(width // _FEWEST_CHANNELS_IN_A_GROUP for width in widths))
 
 
 class Attention(nn.Module):
@@ -40,10 +53,11 @@ class ResidualBlock(Block):
     """Two convolutions with the embedding added between them, and then attention if asked for."""
 
     def __init__(
-        self, inputs: int, width: int, embedding_width: int, groups: int, dropout: float, attend: bool
+        self, inputs: int, width: int, embedding_width: int, groups: int, dropout: float, *, attend: bool
     ) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, NORM_EPSILON), nn.Conv2d(inputs, width, 3, padding=1)
+        self.norm1 = nn.GroupNorm(groups, inputs, NORM_EPSILON)
+        self.conv1 = nn.Conv2d(inputs, width, 3, padding=1)
         self.shift = nn.Linear(embedding_width, width)
         self.norm2 = nn.GroupNorm(groups, width, NORM_EPSILON)
         self.dropout = nn.Dropout(dropout)
@@ -57,47 +71,51 @@ class ResidualBlock(Block):
 
 
 class DdpmUNet(nn.Module):
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        classes: int,
-        views: int,
-        widths: Sequence[int],
-        res_blocks: int,
-        attention_stages: Sequence[int],
-        dropout: float,
-    ) -> None:
+    """A U-Net of residual blocks, in which the decoder joins every output of the encoder to its own."""
+
+    def __init__(self, spec: DdpmUNetSpec, shape: NetworkShape) -> None:
         super().__init__()
-        self.multiple, self.groups = 2 ** (len(widths) - 1), norm_groups(*widths)
+        widths = spec.widths
+        last_stage = len(widths) - 1
+        embedding_width = _EMBEDDING_IN_FIRST_WIDTHS * widths[0]
+        self.multiple = 2**last_stage
+        self.groups = norm_groups(*widths)
 
-        def block(inputs: int, width: int, attend: bool) -> ResidualBlock:
-            return ResidualBlock(inputs, width, 4 * widths[0], self.groups, dropout, attend)
+        def block(inputs: int, width: int, *, attend: bool) -> ResidualBlock:
+            return ResidualBlock(inputs, width, embedding_width, self.groups, spec.dropout, attend=attend)
 
-        self.stem = nn.Conv2d(views * shape[0], widths[0], 3, padding=1)
-        self.embedding = Embedding(widths[0], 4 * widths[0], classes)
-        self.encoder, self.down = nn.ModuleList(), nn.ModuleList()
+        def stage(index: int, input_widths: list[int]) -> nn.ModuleList:
+            attend = index in spec.attention_stages
+            return nn.ModuleList(block(inputs, widths[index], attend=attend) for inputs in input_widths)
+
+        self.stem = nn.Conv2d(shape.in_channels, widths[0], 3, padding=1)
+        self.embedding = Embedding(widths[0], embedding_width, shape.classes)
+
+        self.encoder = nn.ModuleList()
+        self.down = nn.ModuleList()
         skips = [widths[0]]  # the width of everything that the decoder will join, in the order it is made
-        for stage, width in enumerate(widths):
-            inputs = [skips[-1], *[width] * (res_blocks - 1)]
-            self.encoder.append(nn.ModuleList(block(each, width, stage in attention_stages) for each in inputs))
-            skips += [width] * res_blocks
-            if stage < len(widths) - 1:
+        for index, width in enumerate(widths):
+            self.encoder.append(stage(index, [skips[-1], *[width] * (spec.res_blocks - 1)]))
+            skips += [width] * spec.res_blocks
+            if index < last_stage:
                 self.down.append(nn.Conv2d(width, width, 3, stride=2))
                 skips.append(width)
-        self.middle = nn.ModuleList(block(widths[-1], widths[-1], attend) for attend in (True, False))
-        self.decoder, self.up = nn.ModuleList(), nn.ModuleList()
-        for stage, width in reversed(list(enumerate(widths))):
-            inputs = [widths[min(stage + 1, len(widths) - 1)], *[width] * res_blocks]
-            self.decoder.append(
-                nn.ModuleList(block(each + skips.pop(), width, stage in attention_stages) for each in inputs)
-            )
-            if stage > 0:
-                self.up.append(nn.Conv2d(width, width, 3, padding=1))
-        self.norm = nn.GroupNorm(self.groups, widths[0], NORM_EPSILON)
-        self.head = zeroed(nn.Conv2d(widths[0], shape[0], 3, padding=1))
 
-    def forward(self, images: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
-        embedding = self.embedding(time, labels)
+        self.middle = nn.ModuleList(block(widths[-1], widths[-1], attend=attend) for attend in (True, False))
+
+        self.decoder = nn.ModuleList()
+        self.up = nn.ModuleList()
+        for index, width in reversed(list(enumerate(widths))):
+            from_below = [widths[min(index + 1, last_stage)], *[width] * spec.res_blocks]
+            self.decoder.append(stage(index, [inputs + skips.pop() for inputs in from_below]))
+            if index > 0:
+                self.up.append(nn.Conv2d(width, width, 3, padding=1))
+
+        self.norm = nn.GroupNorm(self.groups, widths[0], NORM_EPSILON)
+        self.head = zeroed(nn.Conv2d(widths[0], shape.out_channels, 3, padding=1))
+
+    def forward(self, images: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        embedding = self.embedding(time, condition)
         skips = [channels_last(self.stem(pad_to_multiple(images, self.multiple)))]
         for index, stage in enumerate(self.encoder):
             for block in stage.children():
@@ -112,4 +130,4 @@ class DdpmUNet(nn.Module):
                 x = block(torch.cat([x, skips.pop()], dim=1), embedding)
             if index < len(self.up):
                 x = self.up[index](F.interpolate(x, scale_factor=2))
-        return self.head(F.silu(self.norm(x)))[..., : images.shape[2], : images.shape[3]]
+        return crop_like(self.head(F.silu(self.norm(x))), images)

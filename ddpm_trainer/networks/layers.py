@@ -1,6 +1,8 @@
 """Parts that the networks share. Images are [n, channels, height, width], and tokens [n, positions, width]."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -9,47 +11,89 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ddpm_trainer.core.batch import ANY_CLASS, Condition
+
 LayerT = TypeVar("LayerT", nn.Linear, nn.Conv2d)
+
+TIME_FEATURES = 64
+"""The sinusoids that the default network and the transformer make of the time."""
+
+
+@dataclass(frozen=True)
+class NetworkShape:
+    """What a network must take and give, which follows from the rest of its model."""
+
+    in_channels: int
+    """The noisy image's come first. A mixture and a condition may add more."""
+    out_channels: int
+    height: int
+    width: int
+    classes: int
+
+    def positions(self, stride: int) -> int:
+        """Return the number of squares of that side which cover an image."""
+        return math.ceil(self.height / stride) * math.ceil(self.width / stride)
 
 
 def zeroed(layer: LayerT) -> LayerT:
-    """Ending a branch with zeros makes each block start as the identity."""
+    """Return the layer with all its parameters at zero. A block whose branch ends in one starts as the identity."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
 
 
 def channels_last(images: Tensor) -> Tensor:
-    """Convolutions are faster in this layout, and pass it on. Weights stay plain, as other tools expect them."""
+    """Return images in the layout that convolutions are fastest in, and pass on. Weights stay plain for other tools."""
     return images.contiguous(memory_format=torch.channels_last)
 
 
 def pad_to_multiple(images: Tensor, multiple: int) -> Tensor:
+    """Return images with zeros below and to the right, so that both sides are multiples."""
     height, width = images.shape[-2:]
-    return (
-        F.pad(images, (0, -width % multiple, 0, -height % multiple))
-        if height % multiple or width % multiple
-        else images
-    )
+    if height % multiple == 0 and width % multiple == 0:
+        return images
+    return F.pad(images, (0, -width % multiple, 0, -height % multiple))
+
+
+def crop_like(padded: Tensor, images: Tensor) -> Tensor:
+    """Undo `pad_to_multiple`."""
+    return padded[..., : images.shape[2], : images.shape[3]]
 
 
 class Embedding(nn.Module):
-    """Time, and the class if there are any, as one vector. Class number `classes` stands for "any"."""
+    """The time, and the class if there are any, as one vector for each image."""
+
+    _LONGEST_PERIOD = 10_000  # in units of the shortest, 2 pi, as in DDPM
 
     def __init__(self, features: int, width: int, classes: int) -> None:
         super().__init__()
         self.features = features
-        self.first, self.second = nn.Linear(features, width), nn.Linear(width, width)
-        self.labels = nn.Embedding(classes + 1, width) if classes else None
+        self.first = nn.Linear(features, width)
+        self.second = nn.Linear(width, width)
+        self.labels = nn.Embedding(classes + 1, width) if classes else None  # the last row is for any class
 
-    def forward(self, time: Tensor, labels: Tensor | None) -> Tensor:
-        half = self.features // 2  # sinusoids with periods from 2 pi to 10,000 times that, as in DDPM
-        frequencies = torch.exp(-math.log(10_000) * torch.arange(half, device=time.device) / (half - 1))
+    def forward(self, time: Tensor, condition: Condition) -> Tensor:
+        half = self.features // 2
+        frequencies = torch.exp(-math.log(self._LONGEST_PERIOD) * torch.arange(half, device=time.device) / (half - 1))
         angles = time[:, None] * frequencies
         embedding = self.second(F.silu(self.first(torch.cat([angles.sin(), angles.cos()], dim=1))))
-        if self.labels is not None:
-            embedding = embedding + self.labels(labels)
+        if self.labels is not None and condition.class_ids is not None:
+            rows = condition.class_ids % self.labels.num_embeddings  # which takes ANY_CLASS to the last
+            embedding = embedding + self.labels(rows)
         return F.silu(embedding)
+
+    @torch.no_grad()
+    def select_classes(self, class_ids: Sequence[int]) -> None:
+        """Become an embedding of other classes, each of which begins as the old class with the given number.
+
+        With no classes at all, what the embedding of any class added is kept in the bias.
+        """
+        table = torch.zeros_like(self.second.bias)[None] if self.labels is None else self.labels.weight
+        if class_ids:
+            self.labels = nn.Embedding.from_pretrained(table[[*class_ids, ANY_CLASS]], freeze=False)
+        else:
+            self.second.bias.add_(table[ANY_CLASS])
+            self.labels = None
 
 
 class Block(nn.Module):
@@ -66,16 +110,21 @@ class Block(nn.Module):
         raise NotImplementedError
 
 
-def modulated_norm(x: Tensor, scale_and_shift: Tensor, normalise: bool = True) -> Tensor:
-    """For [n, ..., width] and [n, 2 * width]."""
+def modulated_norm(x: Tensor, scale_and_shift: Tensor, *, normalise: bool = True) -> Tensor:
+    """Return [n, ..., width] activations under a layer norm, scaled and shifted by a [n, 2 * width] vector."""
     scale, shift = scale_and_shift.reshape(len(x), *[1] * (x.ndim - 2), -1).chunk(2, dim=-1)
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]) if normalise else x, 1 + scale)
 
 
 class Attention(nn.Module):
+    """Self-attention over tokens, without its output projection."""
+
+    _WIDEST_WITH_NARROW_HEADS = 128
+    _NARROW_HEAD, _WIDE_HEAD = 32, 64
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        head_width = 32 if width <= 128 else 64
+        head_width = self._NARROW_HEAD if width <= self._WIDEST_WITH_NARROW_HEADS else self._WIDE_HEAD
         self.heads = width // head_width if width % head_width == 0 else 1
         self.qkv = nn.Linear(width, 3 * width)
 
@@ -94,7 +143,8 @@ class SpatialGate(nn.Module):
 
     def __init__(self, width: int, positions: int) -> None:
         super().__init__()
-        self.gate, self.value = nn.Linear(width, width), nn.Linear(width, width)
+        self.gate = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
         self.weights = nn.Parameter(torch.full((self._GROUPS, positions, positions), 1 / positions))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -107,32 +157,35 @@ class TokenBlock(Block):
 
     def __init__(self, mix: nn.Module, width: int, embedding_width: int, dropout: float) -> None:
         super().__init__()
-        self.modulation = zeroed(nn.Linear(embedding_width, 4 * width))
-        self.mix, self.project = mix, zeroed(nn.Linear(width, width))
-        self.gate, self.value = nn.Linear(width, 2 * width), nn.Linear(width, 2 * width)
+        self.modulation = zeroed(nn.Linear(embedding_width, 4 * width))  # a scale and a shift for each half
+        self.mix = mix
+        self.project = zeroed(nn.Linear(width, width))
+        self.gate = nn.Linear(width, 2 * width)
+        self.value = nn.Linear(width, 2 * width)
         self.contract = zeroed(nn.Linear(2 * width, width))
         self.dropout = nn.Dropout(dropout)
 
     def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
         for_mixing, for_mlp = self.modulation(embedding).chunk(2, dim=1)
         x = x + self.project(self.mix(modulated_norm(x, for_mixing)))
-        shown = modulated_norm(x, for_mlp)
-        return x + self.contract(self.dropout(F.relu(self.gate(shown)) * self.value(shown)))
+        modulated = modulated_norm(x, for_mlp)
+        return x + self.contract(self.dropout(F.relu(self.gate(modulated)) * self.value(modulated)))
 
 
 class TokenStack(nn.Module):
     """Token blocks over the positions of a feature map, with a learned embedding of each position."""
 
+    _POSITION_STD = 0.02
+
     def __init__(
-        self, size: tuple[int, int], width: int, embedding_width: int, depth: int, token_mixer: str, dropout: float
+        self, positions: int, width: int, embedding_width: int, depth: int, token_mixer: str, dropout: float
     ) -> None:
         super().__init__()
-        positions = size[0] * size[1]
-        self.positions = nn.Parameter(0.02 * torch.randn(positions, width))
-        mixers = (
-            Attention(width) if token_mixer == "attention" else SpatialGate(width, positions) for _ in range(depth)
-        )
-        self.blocks = nn.ModuleList(TokenBlock(mix, width, embedding_width, dropout) for mix in mixers)
+        self.positions = nn.Parameter(self._POSITION_STD * torch.randn(positions, width))
+        self.blocks = nn.ModuleList()
+        for _ in range(depth):
+            mix = Attention(width) if token_mixer == "attention" else SpatialGate(width, positions)
+            self.blocks.append(TokenBlock(mix, width, embedding_width, dropout))
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         tokens = rearrange(x, "n c h w -> n (h w) c") + self.positions

@@ -1,41 +1,42 @@
 """A diffusion transformer, after Peebles and Xie, 2022, arXiv 2212.09748."""
 
-from collections.abc import Sequence
-
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ddpm_trainer.networks.layers import Embedding, TokenStack, modulated_norm, pad_to_multiple, zeroed
+from ddpm_trainer.config.networks import TransformerSpec
+from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.networks.layers import (
+    TIME_FEATURES,
+    Embedding,
+    NetworkShape,
+    TokenStack,
+    crop_like,
+    modulated_norm,
+    pad_to_multiple,
+    zeroed,
+)
 
 
 class Transformer(nn.Module):
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        classes: int,
-        views: int,
-        widths: Sequence[int],
-        patch_size: int,
-        depth: int,
-        dropout: float,
-    ) -> None:
-        super().__init__()
-        (channels, height, width), (token_width,) = shape, widths
-        self.patch_size = patch_size
-        self.stem = nn.Conv2d(views * channels, token_width, patch_size, stride=patch_size)
-        self.embedding = Embedding(64, token_width, classes)
-        size = (-(-height // patch_size), -(-width // patch_size))
-        self.stack = TokenStack(size, token_width, token_width, depth, "attention", dropout)
-        self.modulation = zeroed(nn.Linear(token_width, 2 * token_width))
-        # A patch may hold more values than a token, and near pure noise the target is mostly the input itself.
-        self.passthrough = zeroed(nn.Linear(token_width, channels))
-        self.head = zeroed(nn.Linear(token_width, channels * patch_size**2))
+    """Attention blocks over one token for each patch."""
 
-    def forward(self, images: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
-        embedding = self.embedding(time, labels)
+    def __init__(self, spec: TransformerSpec, shape: NetworkShape) -> None:
+        super().__init__()
+        (width,) = spec.widths
+        self.patch_size = spec.patch_size
+        self.stem = nn.Conv2d(shape.in_channels, width, spec.patch_size, stride=spec.patch_size)
+        self.embedding = Embedding(TIME_FEATURES, width, shape.classes)
+        self.stack = TokenStack(shape.positions(spec.patch_size), width, width, spec.depth, "attention", spec.dropout)
+        self.modulation = zeroed(nn.Linear(width, 2 * width))
+        # A patch may hold more values than a token, and near pure noise the target is mostly the input itself.
+        self.passthrough = zeroed(nn.Linear(width, shape.out_channels))
+        self.head = zeroed(nn.Linear(width, shape.out_channels * spec.patch_size**2))
+
+    def forward(self, images: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        embedding = self.embedding(time, condition)
         x = self.stack(self.stem(pad_to_multiple(images, self.patch_size)), embedding)
         patches = self.head(modulated_norm(rearrange(x, "n c h w -> n (h w) c"), self.modulation(embedding)))
-        output = F.pixel_shuffle(rearrange(patches, "n (h w) c -> n c h w", h=x.shape[2]), self.patch_size)
-        output = output[..., : images.shape[2], : images.shape[3]]
+        patches = rearrange(patches, "n (h w) c -> n c h w", h=x.shape[2])
+        output = crop_like(F.pixel_shuffle(patches, self.patch_size), images)
         return output + self.passthrough(embedding)[..., None, None] * images[:, : output.shape[1]]

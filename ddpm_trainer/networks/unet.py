@@ -1,16 +1,20 @@
 """The default network: a U-Net that does little at full resolution, with token blocks at the bottom."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ddpm_trainer.config.networks import UNetSpec
+from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.networks.layers import (
+    TIME_FEATURES,
     Block,
     Embedding,
+    NetworkShape,
     TokenStack,
     channels_last,
+    crop_like,
     modulated_norm,
     pad_to_multiple,
     zeroed,
@@ -29,16 +33,19 @@ class ResidualBlock(Block):
         super().__init__()
         self.normalise = width >= _NORMALISED_FROM
         self.modulation = zeroed(nn.Linear(embedding_width, 2 * width))
-        self.gate, self.value = nn.Conv2d(width, width, 1), nn.Conv2d(width, width, 3, padding=1)
+        self.gate = nn.Conv2d(width, width, 1)
+        self.value = nn.Conv2d(width, width, 3, padding=1)
         self.dropout = nn.Dropout(dropout)
         self.contract = zeroed(nn.Conv2d(width, width, 1))
 
     def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
-        shown = modulated_norm(x.movedim(1, 3), self.modulation(embedding), self.normalise).movedim(3, 1)
-        return x + self.contract(self.dropout(F.relu6(self.gate(shown)) * self.value(shown)))
+        modulated = modulated_norm(x.movedim(1, 3), self.modulation(embedding), normalise=self.normalise).movedim(3, 1)
+        return x + self.contract(self.dropout(F.relu6(self.gate(modulated)) * self.value(modulated)))
 
 
 class Stage(nn.ModuleList):
+    """The blocks at one resolution, on the way down or on the way up. There may be none."""
+
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         for block in self:
             x = block(x, embedding)
@@ -46,53 +53,47 @@ class Stage(nn.ModuleList):
 
 
 class UNet(nn.Module):
-    """Stage 0 has one position per patch, and each later stage halves the sides. Skips are added, not joined."""
+    """A U-Net whose stage 0 has one position per patch, and whose later stages each halve the sides.
 
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        classes: int,
-        views: int,
-        widths: Sequence[int],
-        patch_size: int,
-        res_blocks: int,
-        depth: int,
-        token_mixer: str,
-        dropout: float,
-    ) -> None:
+    Skips are added, not joined.
+    """
+
+    def __init__(self, spec: UNetSpec, shape: NetworkShape) -> None:
         super().__init__()
-        channels, height, width = shape
-        self.patch_size, self.multiple = patch_size, patch_size * 2 ** (len(widths) - 1)
+        widths, patch_size = spec.widths, spec.patch_size
+        self.patch_size = patch_size
+        self.multiple = patch_size * 2 ** (len(widths) - 1)
         embedding_width = max(widths)
 
-        def stage(index: int, wanted: bool = True) -> Stage:
-            has_tokens = depth > 0 and index == len(widths) - 1
-            count = res_blocks if wanted and not has_tokens else 0
-            return Stage(ResidualBlock(widths[index], embedding_width, dropout) for _ in range(count))
+        def stage(index: int, *, going_down: bool) -> Stage:
+            has_tokens = spec.depth > 0 and index == len(widths) - 1  # which take the place of convolutions
+            on_single_pixels = index == 0 and patch_size == 1  # which are dear, and get blocks only on the way up
+            blocks = 0 if has_tokens or (on_single_pixels and going_down) else spec.res_blocks
+            return Stage(ResidualBlock(widths[index], embedding_width, spec.dropout) for _ in range(blocks))
 
         overlap = (patch_size + 1) // 2  # with the neighbouring patches, which hides the seams
-        self.stem = nn.Conv2d(views * channels, widths[0], patch_size + 2 * overlap, patch_size, overlap)
-        self.embedding = Embedding(64, embedding_width, classes)
-        # Single pixels are dear, and get blocks only on the way up.
-        self.encoder = nn.ModuleList(stage(index, index > 0 or patch_size > 1) for index in range(len(widths)))
+        self.stem = nn.Conv2d(shape.in_channels, widths[0], patch_size + 2 * overlap, patch_size, overlap)
+        self.embedding = Embedding(TIME_FEATURES, embedding_width, shape.classes)
+        self.encoder = nn.ModuleList(stage(index, going_down=True) for index in range(len(widths)))
         self.down = nn.ModuleList(nn.Conv2d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(widths))
-        bottom = (-(-height // self.multiple), -(-width // self.multiple))
-        self.middle = TokenStack(bottom, widths[-1], embedding_width, depth, token_mixer, dropout)
-        self.up = nn.ModuleList(nn.Conv2d(coarse, 4 * fine, 1) for fine, coarse in pairwise(widths))
-        self.decoder = nn.ModuleList(map(stage, range(len(widths))))
+        tokens = shape.positions(self.multiple)
+        self.middle = TokenStack(tokens, widths[-1], embedding_width, spec.depth, spec.token_mixer, spec.dropout)
+        self.up = nn.ModuleList(nn.Conv2d(coarse, 4 * fine, 1) for fine, coarse in pairwise(widths))  # to 2 x 2
+        self.decoder = nn.ModuleList(stage(index, going_down=False) for index in range(len(widths)))
         # Near pure noise the target is mostly the input itself, which a narrow stage cannot carry whole.
-        self.passthrough = zeroed(nn.Linear(embedding_width, channels))
-        self.head = zeroed(nn.Conv2d(widths[0], channels * patch_size**2, 3, padding=1))
+        self.passthrough = zeroed(nn.Linear(embedding_width, shape.out_channels))
+        self.head = zeroed(nn.Conv2d(widths[0], shape.out_channels * patch_size**2, 3, padding=1))
 
-    def forward(self, images: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
-        embedding = self.embedding(time, labels)
+    def forward(self, images: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        embedding = self.embedding(time, condition)
         x = channels_last(self.stem(channels_last(pad_to_multiple(images, self.multiple))))
-        x, skips = self.encoder[0](x, embedding), []
+        x = self.encoder[0](x, embedding)
+        skips = []
         for index, down in enumerate(self.down):
             skips.append(x)
             x = self.encoder[index + 1](down(x), embedding)
         x = self.decoder[-1](self.middle(x, embedding), embedding)
         for index in reversed(range(len(self.up))):
             x = self.decoder[index](F.pixel_shuffle(self.up[index](x), 2) + skips.pop(), embedding)
-        output = F.pixel_shuffle(self.head(x), self.patch_size)[..., : images.shape[2], : images.shape[3]]
+        output = crop_like(F.pixel_shuffle(self.head(x), self.patch_size), images)
         return output + self.passthrough(embedding)[..., None, None] * images[:, : output.shape[1]]

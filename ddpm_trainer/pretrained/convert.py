@@ -5,11 +5,20 @@ from typing import Any
 
 import torch
 
+from ddpm_trainer.config.data import ImageSpec
+from ddpm_trainer.config.networks import DdpmUNetSpec
+from ddpm_trainer.config.objectives import EdmSpec, FlowSpec
+from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.networks.ddpm_unet import NORM_EPSILON, DdpmUNet
-from ddpm_trainer.pretrained.pipelines import PREDICTIONS
+from ddpm_trainer.pretrained.families.base import PREDICTIONS
+
+_WAY_OUT = "Train with --recipe ddpm for diffusers, or export with --format safetensors."
+
+_TIMES_COMPARED = (1.0, 900.0)
+_TOLERANCE = 1e-3
 
 # Applied in order to each of our names.
 _RENAMES = (
@@ -31,68 +40,77 @@ _RENAMES = (
 )
 
 
-def their_name(name: str) -> str:
+def to_pipeline(model: DiffusionModel) -> Any:
+    """Return a stock pipeline with the weights of one of our own networks. Refuse one that it would sample wrongly."""
+    diffusers = import_extra("diffusers", "pretrained")
+    spec, network = model.spec, model.network
+    if not isinstance(spec.backbone, DdpmUNetSpec) or not isinstance(network, DdpmUNet):
+        raise TrainerError(f"diffusers has no network like --network {spec.backbone.name}. {_WAY_OUT}")
+    if spec.conditioning.classes:
+        raise TrainerError(f"No stock diffusers pipeline passes class labels to a U-Net. {_WAY_OUT}")
+    if isinstance(spec.objective, EdmSpec):
+        raise TrainerError(f"No stock diffusers pipeline scales a U-Net's input as EDM does. {_WAY_OUT}")
+    if any(side % network.multiple for side in spec.image.image_size):
+        raise TrainerError(
+            f"diffusers needs sides that are multiples of {network.multiple} for this network. {_WAY_OUT}"
+        )
+
+    unet = _their_unet(spec.backbone, spec.image, network.groups, diffusers)
+    unet.load_state_dict({_their_name(name): tensor for name, tensor in network.state_dict().items()})
+    _check_alike(model, unet.eval())
+    return diffusers.DDPMPipeline(unet, _their_scheduler(model, diffusers))
+
+
+def _their_name(name: str) -> str:
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def to_pipeline(model: DiffusionModel) -> Any:
-    """Refuses whatever a stock pipeline would not sample as we do."""
-    diffusers, settings, network = import_extra("diffusers", "pretrained"), model.settings, model.network
-    way_out = "Train with --recipe ddpm for diffusers, or export with --format safetensors."
-    if not isinstance(network, DdpmUNet):
-        raise TrainerError(f"diffusers has no network like --network {settings['network']}. {way_out}")
-    if model.classes or settings["objective"] == "edm":
-        lacking = "passes class labels to a U-Net" if model.classes else "scales a U-Net's input as EDM does"
-        raise TrainerError(f"No stock diffusers pipeline {lacking}. {way_out}")
-    if any(side % network.multiple for side in settings["image_size"]):
-        raise TrainerError(
-            f"diffusers needs sides that are multiples of {network.multiple} for this network. {way_out}"
-        )
-
-    height, width = settings["image_size"]
-    attends = ["Attn" * (stage in settings["attention_stages"]) for stage in range(len(settings["widths"]))]
-    unet = diffusers.UNet2DModel(
+def _their_unet(spec: DdpmUNetSpec, image: ImageSpec, norm_groups: int, diffusers: Any) -> Any:
+    height, width = image.image_size
+    prefixes = ["Attn" if stage in spec.attention_stages else "" for stage in range(len(spec.widths))]
+    return diffusers.UNet2DModel(
         sample_size=height if height == width else (height, width),
-        in_channels=settings["channels"],
-        out_channels=settings["channels"],
-        block_out_channels=settings["widths"],
-        layers_per_block=settings["res_blocks"],
-        down_block_types=[f"{each}DownBlock2D" for each in attends],
-        up_block_types=[f"{each}UpBlock2D" for each in reversed(attends)],
-        dropout=settings["dropout"],
+        in_channels=image.channels,
+        out_channels=image.channels,
+        block_out_channels=list(spec.widths),
+        layers_per_block=spec.res_blocks,
+        down_block_types=[f"{prefix}DownBlock2D" for prefix in prefixes],
+        up_block_types=[f"{prefix}UpBlock2D" for prefix in reversed(prefixes)],
+        dropout=spec.dropout,
         attention_head_dim=None,
-        norm_num_groups=network.groups,
+        norm_num_groups=norm_groups,
         norm_eps=NORM_EPSILON,
         downsample_padding=0,
         flip_sin_to_cos=False,
         freq_shift=1,
     )
-    unet.load_state_dict({their_name(name): tensor for name, tensor in network.state_dict().items()})
-    _check_alike(model, unet.eval())
-    return diffusers.DDPMPipeline(unet, _to_scheduler(model, diffusers))
 
 
-def _to_scheduler(model: DiffusionModel, diffusers: Any) -> Any:
-    objective = model.objective
-    if not isinstance(objective, Ddpm):
-        return diffusers.FlowMatchEulerDiscreteScheduler(shift=model.settings["noise_shift"])
-    alpha_bar = objective.alpha_bar
+def _their_scheduler(model: DiffusionModel, diffusers: Any) -> Any:
+    if isinstance(model.spec.objective, FlowSpec):
+        return diffusers.FlowMatchEulerDiscreteScheduler(shift=model.spec.objective.noise_shift)
+    assert isinstance(model.objective, Ddpm)
+    alpha_bar = model.objective.alpha_bar
+    previous_alpha_bar = torch.cat([alpha_bar.new_ones(1), alpha_bar[:-1]])
+    their_predictions = {ours: theirs for theirs, ours in PREDICTIONS.items()}
     return diffusers.DDPMScheduler(
         num_train_timesteps=len(alpha_bar),
-        trained_betas=(1 - alpha_bar / torch.cat([alpha_bar.new_ones(1), alpha_bar[:-1]])).tolist(),
-        prediction_type={ours: theirs for theirs, ours in PREDICTIONS.items()}[objective.prediction],
-        clip_sample=model.settings["clip_sample"],
+        trained_betas=(1 - alpha_bar / previous_alpha_bar).tolist(),
+        prediction_type=their_predictions[model.objective.prediction],
+        clip_sample=model.spec.sampling.clip_sample,
         timestep_spacing="trailing",
     )
 
 
 @torch.no_grad()
 def _check_alike(model: DiffusionModel, unet: Any) -> None:
-    """A later diffusers might take the same weights and compute something else."""
-    images, times = torch.randn(2, *model.shape, generator=torch.Generator().manual_seed(0)), torch.tensor([1.0, 900.0])
-    if not torch.allclose(unet(images, times).sample, model.network(images, times), atol=1e-3, rtol=1e-3):
+    """Compare both networks' outputs. A later diffusers might take the same weights and compute something else."""
+    times = torch.tensor(_TIMES_COMPARED)
+    images = torch.randn(len(times), *model.noise_shape, generator=torch.Generator().manual_seed(0))
+    ours = model.network(images, times, Condition())
+    if not torch.allclose(unet(images, times).sample, ours, atol=_TOLERANCE, rtol=_TOLERANCE):
         raise TrainerError(
             "This release of diffusers computes something else from these weights, so none were written."
         )

@@ -1,55 +1,60 @@
 """Low-rank adapters (Hu et al., 2021, arXiv 2106.09685), through peft."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from ddpm_trainer.config.fine_tuning import FineTuningSettings
+from ddpm_trainer.config.fine_tuning import LoraSpec
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 
-_ATTENTION = [
+_ATTENTION_PROJECTIONS = (
     *("to_q", "to_k", "to_v", "to_out.0"),  # diffusers
     *("q_proj", "k_proj", "v_proj", "out_proj"),  # CLIP
     *("qkv", "attention.query", "attention.key", "attention.value", "project"),  # our own networks
-]
+)
 
 
-def add_lora(model: DiffusionModel, settings: FineTuningSettings) -> None:
-    """Freezes everything else."""
+def add_lora(model: DiffusionModel, spec: LoraSpec) -> None:
+    """Add adapters to each of the model's parameter groups, and freeze everything else."""
     peft = import_extra("peft", "pretrained")
-    model.requires_grad_(False)
-    unused = set(settings.lora_targets or ())
-    for name, part in model.named_parts():
-        layers = [f".{path}" for path, layer in part.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-        targets = [
-            end for end in settings.lora_targets or _ATTENTION if any(each.endswith(f".{end}") for each in layers)
-        ]
-        if not targets:
-            examples = ", ".join(sorted({re.findall(r"\w+(?:\.\d+)?", each)[-1] for each in layers}))
-            raise TrainerError(f"No layer of the group {name!r} matches --lora-targets. Its layers end in {examples}.")
+    model.requires_grad_(requires_grad=False)
+    unused = set(spec.targets)
+    for name, module in model.groups().items():
+        targets = _targets_in(module, spec.targets or _ATTENTION_PROJECTIONS, group=name)
         unused -= set(targets)
-        config = peft.LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=targets)
-        peft.inject_adapter_in_model(config, part)
+        config = peft.LoraConfig(r=spec.rank, lora_alpha=spec.alpha, target_modules=targets)
+        peft.inject_adapter_in_model(config, module)
     if unused:
         raise TrainerError(f"No linear or convolutional layer's name ends in {min(unused)}, from --lora-targets.")
 
 
-def merge_lora(model: DiffusionModel) -> None:
-    """Fold any adapters into the weights, which leaves a plain model under plain names."""
-    if "lora_rank" not in model.settings:
-        return
-    adapted = import_extra("peft.tuners.lora", "pretrained").LoraLayer
+def _targets_in(module: nn.Module, endings: Sequence[str], group: str) -> list[str]:
+    """Return those of the endings that some layer's name has, of which there must be one."""
+    paths = [f".{path}" for path, layer in module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    targets = [ending for ending in endings if any(path.endswith(f".{ending}") for path in paths)]
+    if not targets:
+        last_words = {re.findall(r"\w+(?:\.\d+)?", path)[-1] for path in paths}  # with a number, as in to_out.0
+        listed = ", ".join(sorted(last_words))
+        raise TrainerError(f"No layer of the group {group!r} matches --lora-targets. Its layers end in {listed}.")
+    return targets
+
+
+def merge_lora(model: DiffusionModel) -> DiffusionModel:
+    """Fold any adapters into the weights, and return a plain model under plain names. `model` is used up."""
+    if model.spec.lora is None:
+        return model
+    adapted_layer = import_extra("peft.tuners.lora", "pretrained").LoraLayer
     module: Any
     for module in list(model.modules()):
         for name, layer in list(module.named_children()):
-            if isinstance(layer, adapted):
+            if isinstance(layer, adapted_layer):
                 layer.merge()
                 setattr(module, name, layer.get_base_layer())
         vars(module).pop("peft_config", None)
-    model.settings = {key: value for key, value in model.settings.items() if not key.startswith("lora_")}
-    if "network" in model.settings:
-        model.saves_frozen_weights = True
-    for _, part in model.named_parts():
-        part.requires_grad_(True)
+    for module in model.groups().values():
+        module.requires_grad_()
+    return model.with_spec(replace(model.spec, lora=None))

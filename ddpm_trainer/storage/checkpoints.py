@@ -1,29 +1,64 @@
 """Checkpoint files: written whole or not at all, verified when read, and unable to run code. See docs/format.md."""
 
 import errno
+import uuid
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.toml import FORMAT_VERSION, refuse_newer
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.errors import TrainerError, first_line
 
 Checkpoint = dict[str, Any]
+"""A checkpoint as it is on the disk."""
 
-_KEYS = {"step", "model", "opt", "ema", "scaler"}
+_REQUIRED_KEYS = {"step", "model", "opt", "ema", "scaler"}
 _ARRAY = "__numpy_array__"
-_FOLDER_ATTRIBUTE = 0x10
+_EMA_PREFIX = "ema_model."
+_FOLDER_ATTRIBUTE = 0x10  # of a member of a zip file
 
 
 class DamagedCheckpoint(TrainerError):
-    pass
+    """A file that will never load, so that an earlier checkpoint may take its place."""
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+@dataclass
+class RunMetadata:
+    """What a run remembers besides its tensors: a checkpoint's `run` entry."""
+
+    id: str = field(default_factory=new_run_id)
+    """The run's name in Weights & Biases."""
+    milestone: int = 0
+    """The number of the latest milestone."""
+    first_own_milestone: int = 1
+    """Earlier ones were written elsewhere or by another trainer, and are never pruned."""
+    best: dict[str, list[float]] = field(default_factory=dict)
+    """For each held-out measure, its lowest value and the milestone that had it."""
+    guide: int = 0
+    """The early milestone that outlives --keep, or 0."""
+    origin: str | None = None
+    """The --resume request that this line of checkpoints has already carried out."""
+    seconds: float = 0.0
+    """The time spent in steps."""
+    skipped: int = 0
+    """The number of updates that were skipped as not finite."""
+    streak: int = 0
+    """How many of those came in a row, up to now."""
+    changes: list[str] = field(default_factory=list)
+    """A line for each setting that was changed on resume."""
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -33,34 +68,52 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Return a verified checkpoint, with its tensors on the CPU."""
     try:
         file = path.open("rb")
     except OSError as error:
         raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
     with file:
         try:
-            # torch.load checks no checksums, and it reads a member that is flagged as a folder as stray memory.
-            archive = zipfile.ZipFile(file)
-            if archive.testzip() or any(member.external_attr & _FOLDER_ATTRIBUTE for member in archive.infolist()):
-                raise ValueError("a checksum does not match")
-            file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            checkpoint = _load_verified(file)
         except MemoryError:
             raise
         except Exception as error:  # the kind depends on which byte is wrong
-            if getattr(error, "errno", None) in (errno.EIO, errno.ESTALE) or "can't allocate" in str(error):
-                raise TrainerError(f"Cannot read {path}: {first_line(error)}.") from error  # which may pass
-            reason = "it holds more than tensors and plain values" if "eights only" in str(error) else first_line(error)
-            raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({reason}).") from error
+            raise _explain(error, path) from error
     if isinstance(checkpoint, dict):
         refuse_newer(checkpoint.get("format_version", FORMAT_VERSION), path)
-    if not isinstance(checkpoint, dict) or not checkpoint.keys() >= _KEYS:
-        raise DamagedCheckpoint(f"{path} is not a checkpoint: it lacks one of {', '.join(sorted(_KEYS))}.")
+    if not isinstance(checkpoint, dict) or not checkpoint.keys() >= _REQUIRED_KEYS:
+        raise DamagedCheckpoint(f"{path} is not a checkpoint: it lacks one of {', '.join(sorted(_REQUIRED_KEYS))}.")
     return checkpoint
 
 
+def _load_verified(file: IO[bytes]) -> Any:
+    # torch.load checks no checksums, and it reads a member that is flagged as a folder as stray memory.
+    archive = zipfile.ZipFile(file)
+    if archive.testzip() or any(member.external_attr & _FOLDER_ATTRIBUTE for member in archive.infolist()):
+        raise ValueError("a checksum does not match")
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _explain(error: Exception, path: Path) -> TrainerError:
+    """Return the error to raise for a failed load. Trouble with the machine may pass, and is not damage."""
+    if getattr(error, "errno", None) in (errno.EIO, errno.ESTALE) or "can't allocate" in str(error):
+        return TrainerError(f"Cannot read {path}: {first_line(error)}.")
+    reason = "it holds more than tensors and plain values" if "eights only" in str(error) else first_line(error)
+    return DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({reason}).")
+
+
+def settings_of(checkpoint: Checkpoint) -> Layer:
+    """Return a checkpoint's settings. Another trainer's has none."""
+    return Layer(checkpoint.get("settings", {}))
+
+
 def to_plain(value: Any) -> Any:
-    """Only what `torch.load(weights_only=True)` accepts. Anything else saves without complaint and fails at resume."""
+    """Return a value in the types that `torch.load(weights_only=True)` accepts, or raise.
+
+    Anything else would save without complaint and fail at resume.
+    """
     if isinstance(value, Tensor):
         return value.detach().cpu()
     if isinstance(value, np.generic):
@@ -78,7 +131,7 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> Any:
-    """Bring back the NumPy arrays."""
+    """Return a loaded value with its NumPy arrays restored."""
     if type(value) is dict:
         if _ARRAY in value:
             return np.array(value[_ARRAY], value["dtype"])
@@ -86,17 +139,19 @@ def from_plain(value: Any) -> Any:
     return type(value)(map(from_plain, value)) if type(value) in (list, tuple) else value
 
 
-def weights_of(checkpoint: Checkpoint, averaged: bool = True) -> dict[str, Tensor]:
-    """The model's state, with the moving average in place of what it covers."""
-    return checkpoint["model"] | (averages_of(checkpoint["ema"]) if averaged else {})
+def weights_of(checkpoint: Checkpoint, *, ema: bool) -> dict[str, Tensor]:
+    """Return the model's state: the live one, or with the EMA in place of the tensors that it covers."""
+    return checkpoint["model"] | (ema_weights_of(checkpoint) if ema else {})
 
 
-def averages_of(ema: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix("ema_model."): value for key, value in ema.items() if key.startswith("ema_model.")}
+def ema_weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Return the EMA of each trainable tensor, under the model's name for it."""
+    state = checkpoint["ema"]
+    return {key.removeprefix(_EMA_PREFIX): tensor for key, tensor in state.items() if key.startswith(_EMA_PREFIX)}
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Any], source: object) -> None:
-    """A strict load, with one line about a mismatch in place of pages."""
+    """Load a model's whole state, with one line about a mismatch in place of torch's pages."""
     own = model.state_dict()
     faults = [f"it lacks {key}" for key in own if key not in weights]
     faults += [f"the model has no {key}" for key in weights if key not in own]

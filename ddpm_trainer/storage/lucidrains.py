@@ -6,20 +6,19 @@ from pathlib import Path
 
 from torch import nn
 
-from ddpm_trainer.storage.checkpoints import Checkpoint
-from ddpm_trainer.training.state import RunMetadata
+from ddpm_trainer.storage.checkpoints import Checkpoint, RunMetadata
 
 _THEIR_EMA_DECAY = 0.995  # their default; the file does not say
 
 
 def is_foreign(checkpoint: Checkpoint) -> bool:
+    """Return whether that trainer wrote the checkpoint."""
     return "format_version" not in checkpoint
 
 
 def adopt(checkpoint: Checkpoint, path: Path) -> Checkpoint:
-    """Add the settings and the record. Their Adam is AdamW without decay, at a constant rate."""
+    """Return their checkpoint with settings and metadata. Their Adam is AdamW without decay, at a constant rate."""
     group = checkpoint["opt"]["param_groups"][0]
-    number = int(match[1]) if (match := re.fullmatch(r"model-([0-9]+)\.pt", path.name)) else 0
     settings = {
         "optimizer": "adamw",
         "betas": list(group["betas"]),
@@ -28,14 +27,16 @@ def adopt(checkpoint: Checkpoint, path: Path) -> Checkpoint:
         "warmup_steps": 0,
         "ema_decay": _THEIR_EMA_DECAY,
     }
-    return checkpoint | {
-        "settings": settings,
-        "run": asdict(RunMetadata(milestone=number, first_own_milestone=number + 1)),
-    }
+    numbered = re.fullmatch(r"model-([0-9]+)\.pt", path.name)
+    milestone = int(numbered[1]) if numbered else 0
+    metadata = RunMetadata(milestone=milestone, first_own_milestone=milestone + 1)
+    return checkpoint | {"settings": settings, "run": asdict(metadata)}
 
 
 def drop_frozen(checkpoint: Checkpoint, model: nn.Module, optimized: int) -> None:
-    """Their optimizer lists frozen parameters too."""
-    group, parameters = checkpoint["opt"]["param_groups"][0], list(model.parameters())
+    """Take the frozen parameters out of their optimizer's list, if ours holds fewer (`optimized`) than the model."""
+    group = checkpoint["opt"]["param_groups"][0]
+    parameters = list(model.parameters())
     if len(group["params"]) == len(parameters) != optimized:
-        group["params"] = [index for index, each in zip(group["params"], parameters, strict=True) if each.requires_grad]
+        pairs = zip(group["params"], parameters, strict=True)
+        group["params"] = [index for index, parameter in pairs if parameter.requires_grad]

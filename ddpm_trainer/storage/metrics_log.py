@@ -15,15 +15,23 @@ Row = dict[str, Any]
 
 
 def with_nulls(row: Row) -> Row:
-    """JSON has no NaN."""
+    """Return the row with None for each number that is not finite, which JSON cannot hold."""
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
 class MetricsLog:
+    """Appends rows to the log, inside a `with` block."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        with explaining_write_errors(path):
-            self._file = path.open("ab", buffering=0)
+
+    def __enter__(self) -> "MetricsLog":
+        with explaining_write_errors(self._path):
+            self._file = self._path.open("ab", buffering=0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
 
     def write(self, row: Row) -> None:
         line = json.dumps(row).encode() + b"\n"
@@ -32,11 +40,9 @@ class MetricsLog:
                 line = line[self._file.write(line) :]
 
     def sync(self) -> None:
+        """Wait until every row so far is on the disk."""
         with explaining_write_errors(self._path):
             os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
 
 
 def cut_after(path: Path, step: int, destination: Callable[[], Path]) -> None:
@@ -60,6 +66,7 @@ def cut_after(path: Path, step: int, destination: Callable[[], Path]) -> None:
 
 
 def _step_of(line: bytes) -> float:
+    """Return a row's step. A torn or unreadable row counts as later than any."""
     try:
         return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
     except (ValueError, KeyError, TypeError):

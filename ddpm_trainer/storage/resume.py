@@ -1,130 +1,140 @@
-"""Where a launch begins, and which settings it may change. Nothing here writes."""
+"""Finding where a launch begins: the checkpoint, and the stored settings. Nothing here writes."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from ddpm_trainer.config.section import DERIVED, FIXED, Section, Values, check, fields_of, flag, select
+from ddpm_trainer.config.changes import SavedSettings
+from ddpm_trainer.config.flat import select
+from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.section import FIXED, Sections, fields_of
 from ddpm_trainer.config.toml import NewerFormat, read_toml
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.checkpoints import Checkpoint
+from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, settings_of
 from ddpm_trainer.storage.lucidrains import adopt, is_foreign
-from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
+from ddpm_trainer.storage.run_folder import Loaded, RunFolder, open_checkpoint
 
 # Going back with other values of these is a new request, where the same command again is a requeued job.
-_STEERING = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs", "clip_grad")
+_STEERING_KEYS = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs", "clip_grad")
+
+Listing = list[tuple[str, int]]
+"""The names of a folder's checkpoints, with their times."""
+
+
+class ResumePoint:
+    """The checkpoint that a launch goes on from."""
+
+    def __init__(self, loaded: Loaded, origin: str | None = None, *, imported: bool = False) -> None:
+        path, checkpoint = loaded
+        foreign = is_foreign(checkpoint)
+        self._checkpoint = adopt(checkpoint, path) if foreign else checkpoint
+        self.path = path
+        self.origin = origin
+        """The --resume request that led here, if this launch goes back."""
+        self.imported = imported
+        """Whether the checkpoint is from outside of the run folder."""
+        self.step: int = checkpoint["step"]
+        self.milestone: int = self._checkpoint["run"]["milestone"]
+        self.seconds: float = self._checkpoint["run"]["seconds"]
+        self.settings = SavedSettings(settings_of(self._checkpoint), path, self.step, foreign)
+        self.loader_states: list[Any] | None = from_plain(checkpoint.get("loader"))
+
+    def take_checkpoint(self) -> Checkpoint:
+        """Return the whole checkpoint, once. It is three times the model's size, and must not outlive its loading."""
+        checkpoint = self._checkpoint
+        del self._checkpoint
+        return checkpoint
 
 
 @dataclass
 class Start:
-    listing: list[tuple[str, int]]
-    """The folder's checkpoints and their times when this was decided, to tell if another job has saved since."""
-    path: Path | None = None
-    checkpoint: Checkpoint | None = None
-    stored: Values = field(default_factory=dict)
-    origin: str | None = None
-    """Set if this launch goes back."""
-    imported: bool = False
-    """The checkpoint is not one of the folder's own."""
-    own_config: bool = False
-    damaged: list[Path] = field(default_factory=list)
+    """Where a launch begins, and what it has seen in the folder."""
+
+    listing: Listing
+    """To tell later if another job has saved since."""
+    damaged: list[Path]
+    resume: ResumePoint | None = None
+    """None for a new run."""
+    stored: Layer = field(default_factory=Layer)
+    """The settings that lie under those of this launch."""
+    has_own_config: bool = False
+    """Whether the folder's config.toml is this run's, and not a stray file to set aside."""
     warnings: list[str] = field(default_factory=list)
 
 
-def list_checkpoints(folder: RunFolder) -> list[tuple[str, int]]:
+def list_checkpoints(folder: RunFolder) -> Listing:
     return sorted((path.name, path.lstat().st_mtime_ns) for path in folder.path.glob("model-*.pt"))
 
 
-def find_start(folder: RunFolder, given: Values, sections: Iterable[type[Section]]) -> Start:
-    sections = list(sections)
+def find_start(folder: RunFolder, options: Layers) -> Start:
+    """Return the start at the folder's newest good checkpoint, or at the one that --resume names."""
     if folder.path.exists() and not folder.path.is_dir():
         raise TrainerError(f"The run folder {folder.path} is a file. Choose another --out.")
-    start = Start(list_checkpoints(folder))
-    newest = folder.newest()
-    start.path, start.checkpoint, start.damaged = newest.path, newest.checkpoint, list(newest.damaged)
-    if request := given.get("resume"):
-        _go_back(start, folder, request, {key: given[key] for key in _STEERING if key in given})
-    if start.checkpoint is None or start.path is None:
-        if newest.damaged:
-            raise TrainerError(
-                f"{next(iter(newest.damaged.values()))} No good checkpoint is left; use a new --out to start again."
-            )
-    else:
-        start.warnings += [f"{reason} Going on from {start.path.name}." for reason in newest.damaged.values()]
-        if is_foreign(start.checkpoint):
-            start.checkpoint = adopt(start.checkpoint, start.path)
-        start.stored = select(start.checkpoint["settings"], *sections)
-    if not start.imported and (config := _read_own_config(folder, sections, start)) is not None:
-        start.own_config = True
+    listing = list_checkpoints(folder)
+    search = folder.find_newest()
+    start = Start(listing, list(search.damaged))
+    if request := options.section(LaunchOptions).resume:
+        start.resume = _go_back(request, folder, search.newest, options.merged_given, start)
+    elif search.newest:
+        start.resume = ResumePoint(search.newest)
+    elif search.damaged:
+        reason = next(iter(search.damaged.values()))
+        raise TrainerError(f"{reason} No good checkpoint is left; use a new --out to start again.")
+
+    if start.resume:
+        start.warnings += [f"{reason} Going on from {start.resume.path.name}." for reason in search.damaged.values()]
+        start.stored = Layer(select(start.resume.settings.layer.flat, *options.sections))
+    is_imported = start.resume is not None and start.resume.imported
+    if not is_imported and (config := _read_own_config(folder, options.sections, start.warnings)):
+        start.has_own_config = True
         # Until the first save there is nothing to protect, so a command that disagrees simply starts afresh.
-        keys = [key for key, each in fields_of(sections).items() if FIXED in each.metadata or key in ("data", "from_")]
-        if start.checkpoint or all(given.get(key, config.get(key)) == config.get(key) for key in keys):
+        if start.resume or _is_the_same_run(options, config):
             start.stored = config
     return start
 
 
-def _go_back(start: Start, folder: RunFolder, request: str, steering: Values) -> None:
-    path = folder.milestone(int(request)) if request.isdecimal() else Path(request)
+def _go_back(request: str, folder: RunFolder, newest: Loaded | None, given: Layer, start: Start) -> ResumePoint:
+    """Return the point that --resume asks for, unless the newest checkpoint has already come from there."""
+    is_number = request.isdecimal()
+    path = folder.milestone(int(request)) if is_number else Path(request)
     if request in ("last", "latest") or path.resolve() == folder.path.resolve():
-        start.path, start.checkpoint, _ = open_checkpoint(folder.path)
-        return
-    own = path.parent.resolve() == folder.path.resolve() and path.name in dict(start.listing)
-    origin = json.dumps([request if request.isdecimal() else str(path.resolve()), steering], sort_keys=True)
-    if start.checkpoint and start.checkpoint.get("run", {}).get("origin") == origin:
+        return ResumePoint(open_checkpoint(folder.path)[0])
+
+    steering = {key: given.flat[key] for key in _STEERING_KEYS if key in given.flat}
+    origin = json.dumps([request if is_number else str(path.resolve()), steering], sort_keys=True)
+    if newest and newest.checkpoint.get("run", {}).get("origin") == origin:
         start.warnings.append(f"This run has already gone back to {path}, so it goes on from its newest save.")
-        return
-    if request.isdecimal() and not own:
-        there = ", ".join(map(str, sorted(folder.milestones()))) or "none"
-        raise TrainerError(f"There is no milestone {request} in {folder.path}; it has {there}.")
-    start.path, start.checkpoint, warnings = open_checkpoint(folder.path / path.name if own else path)
-    start.origin, start.imported = origin, not own
+        return ResumePoint(newest)
+
+    is_own = path.parent.resolve() == folder.path.resolve() and path.name in dict(start.listing)
+    if is_number and not is_own:
+        numbers = ", ".join(map(str, sorted(folder.milestones()))) or "none"
+        raise TrainerError(f"There is no milestone {request} in {folder.path}; it has {numbers}.")
+    loaded, warnings = open_checkpoint(folder.path / path.name if is_own else path)
     start.warnings += warnings
+    return ResumePoint(loaded, origin, imported=not is_own)
 
 
-def _read_own_config(folder: RunFolder, sections: list[type[Section]], start: Start) -> Values | None:
+def _read_own_config(folder: RunFolder, sections: Sections, warnings: list[str]) -> Layer | None:
+    """Return the settings in the folder's config.toml, if a run wrote it and it is whole."""
     if not folder.config.exists():
         return None
     try:
         config = read_toml(folder.config)
-        return check(select(config, *sections), sections, str(folder.config)) if "format_version" in config else None
+        if "format_version" not in config:
+            return None
+        return Layer.checked(select(config, *sections), sections, str(folder.config))
     except NewerFormat:
         raise
     except TrainerError as error:
-        start.warnings.append(f"{error} It is set aside.")
+        warnings.append(f"{error} It is set aside.")
         return None
 
 
-def refuse_fixed_changes(start: Start, now: Values, sections: Iterable[type[Section]], complete: bool) -> None:
-    """If `now` is not yet `complete`, only the keys in it are compared."""
-    if start.checkpoint is None:
-        return
-    before, foreign = start.checkpoint["settings"], is_foreign(start.checkpoint)
-    fixed = {key: each for key, each in fields_of(sections).items() if FIXED in each.metadata}
-    # What the user can have typed comes first: it is often the cause of a change in what is derived.
-    for key, each in sorted(fixed.items(), key=lambda item: DERIVED in item[1].metadata):
-        if (key not in now and (foreign or not complete)) or (foreign and key not in before):
-            continue
-        old, new = before.get(key, each.default), now.get(key, each.default)
-        if old != new:
-            change = f"{flag(key)} from {_show(old)} to {_show(new)}" if each.title is None else each.title
-            keep = "" if key == "base_fingerprint" else f", and add --from {start.path} to keep the weights"
-            raise TrainerError(
-                f"Cannot change {change} in the run at {start.path}. Start a new run with another --out{keep}."
-            )
-
-
-def describe_changes(start: Start, now: Values, sections: Iterable[type[Section]]) -> dict[str, str]:
-    """A line for each setting that has changed, by its key."""
-    if start.checkpoint is None or is_foreign(start.checkpoint):
-        return {}
-    before, step = start.checkpoint["settings"], start.checkpoint["step"]
-    return {
-        key: f"after step {step}: {key} changed from {_show(before.get(key))} to {_show(now.get(key))}"
-        for key, each in fields_of(sections).items()
-        if before.get(key, each.default) != now.get(key, each.default) and key != "calibrated_minutes"
-    }
-
-
-def _show(value: object) -> str:
-    return "unset" if value is None else ",".join(map(str, value)) if isinstance(value, list) else str(value)
+def _is_the_same_run(options: Layers, config: Layer) -> bool:
+    """Return whether the given settings agree with a config on all that defines a run."""
+    fixed = {key for key, field in fields_of(options.sections).items() if FIXED in field.metadata}
+    defining = fixed | {"data", "from_"}
+    return all(value == config.flat.get(key) for key, value in options.merged_given.flat.items() if key in defining)

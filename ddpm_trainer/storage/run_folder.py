@@ -3,26 +3,53 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from ddpm_trainer.config.toml import read_toml
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint
 
 
+class Loaded(NamedTuple):
+    """A checkpoint that has been read, and its file."""
+
+    path: Path
+    checkpoint: Checkpoint
+
+
 @dataclass
-class Found:
-    path: Path | None = None
-    checkpoint: Checkpoint | None = None
+class Search:
+    """What a look for the newest checkpoint has found."""
+
+    newest: Loaded | None = None
     damaged: dict[Path, str] = field(default_factory=dict)
     """The files that were passed over, with the reasons."""
 
+    def consider(self, path: Path) -> Checkpoint | None:
+        """Read one more file, and return it unless it is damaged. At equal steps, the one considered first wins."""
+        try:
+            checkpoint = read_checkpoint(path)
+        except DamagedCheckpoint as error:
+            self.damaged[path] = str(error)
+            return None
+        if self.newest is None or checkpoint["step"] > self.newest.checkpoint["step"]:
+            self.newest = Loaded(path, checkpoint)
+        return checkpoint
+
 
 class RunFolder:
+    """The paths of a run's files, whether or not they exist. docs/format.md describes them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.log = path / "config.toml", path / "metrics.jsonl"
-        self.rolling_save, self.lock = path / "model-last.pt", path / ".ddpm-trainer.lock"
-        self.base, self.report, self.scores = path / "base.pt", path / "report.html", path / "evaluation/scores.json"
+        self.config = path / "config.toml"
+        self.log = path / "metrics.jsonl"
+        self.rolling_save = path / "model-last.pt"
+        self.base = path / "base.pt"
         self.guide = path / "guide.pt"
+        self.report = path / "report.html"
+        self.scores = path / "evaluation/scores.json"
+        self.lock = path / ".ddpm-trainer.lock"
 
     def milestone(self, number: int) -> Path:
         return self.path / f"model-{number}.pt"
@@ -34,44 +61,38 @@ class RunFolder:
         return self.path / f"preview-{step}.png"
 
     def numbered(self, stem: str, suffix: str) -> dict[int, Path]:
-        """The files called stem-N.suffix, highest N first."""
+        """Return the files called stem-N.suffix by N, highest first."""
         matches = (re.fullmatch(rf"{stem}-([1-9][0-9]*)\.{suffix}", path.name) for path in self.path.glob(f"{stem}-*"))
         return dict(sorted(((int(match[1]), self.path / match[0]) for match in matches if match), reverse=True))
 
     def milestones(self) -> dict[int, Path]:
+        """Return the milestones' checkpoints by number, highest first."""
         return self.numbered("model", "pt")
 
-    def newest(self) -> Found:
-        """The good checkpoint with the highest step. At equal steps a milestone wins."""
-        found = Found()
+    def base_in_config(self) -> str:
+        """Return where config.toml last saw a fine-tune's base model, or "" if it does not say."""
+        return read_toml(self.config).get("base", "")
 
-        def consider(path: Path) -> Checkpoint | None:
-            try:
-                checkpoint = read_checkpoint(path)
-            except DamagedCheckpoint as error:
-                found.damaged[path] = str(error)
-                return None
-            if found.checkpoint is None or checkpoint["step"] > found.checkpoint["step"]:
-                found.path, found.checkpoint = path, checkpoint
-            return checkpoint
-
+    def find_newest(self) -> Search:
+        """Look for the good checkpoint with the highest step. At equal steps a milestone wins."""
+        search = Search()
         for number, path in self.milestones().items():
-            checkpoint = consider(path)
+            checkpoint = search.consider(path)
             # Numbers rise with steps, so the search ends at the first file that has not been renamed.
             if checkpoint and checkpoint.get("run", {}).get("milestone", number) == number:
                 break
         if self.rolling_save.exists():
-            consider(self.rolling_save)
-        return found
+            search.consider(self.rolling_save)
+        return search
 
 
-def open_checkpoint(path: Path) -> tuple[Path, Checkpoint, list[str]]:
-    """A checkpoint file, or a run folder's newest; with warnings about any that were passed over."""
+def open_checkpoint(path: Path) -> tuple[Loaded, list[str]]:
+    """Return a checkpoint file or a run folder's newest, and a warning about each that was passed over."""
     if not path.exists():
         raise TrainerError(f"There is no run folder or checkpoint at {path.absolute()}.")
     if not path.is_dir():
-        return path, read_checkpoint(path), []
-    found = RunFolder(path).newest()
-    if found.path is None or found.checkpoint is None:
-        raise TrainerError(next(iter(found.damaged.values()), f"There is no checkpoint in {path.absolute()}."))
-    return found.path, found.checkpoint, [f"{reason} Using {found.path.name}." for reason in found.damaged.values()]
+        return Loaded(path, read_checkpoint(path)), []
+    search = RunFolder(path).find_newest()
+    if search.newest is None:
+        raise TrainerError(next(iter(search.damaged.values()), f"There is no checkpoint in {path.absolute()}."))
+    return search.newest, [f"{reason} Using {search.newest.path.name}." for reason in search.damaged.values()]

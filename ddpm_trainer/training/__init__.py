@@ -1,1 +1,1 @@
-"""Private. The loop and what it keeps on disk. Nothing here knows of diffusion."""
+"""Private. The loop, and the life of a launch around it. Nothing here knows of diffusion."""

@@ -5,53 +5,65 @@ import statistics
 import time
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
+from ddpm_trainer.config.launch import LaunchSpec
+from ddpm_trainer.config.update import UpdateOptions, resolve_ema
 from ddpm_trainer.core.distributed import Distributed
+from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.training.ema import PowerEma
-from ddpm_trainer.training.feeds import MicroBatches
-from ddpm_trainer.training.optimizers import Groups
-from ddpm_trainer.training.replica import Loss, Updater
+from ddpm_trainer.training.feeds import Feed
+from ddpm_trainer.training.loop import train_step
+from ddpm_trainer.training.replica import Replica, explaining_memory_errors
+from ddpm_trainer.training.state import TrainState
 
 _SECONDS = 3.0
-_FEWEST_STEPS = 2
+"""The shortest timing."""
+_LONGEST_IN_SHORTEST = 10
+_MINUTES_FOR_THE_SHORTEST = 3
+_FEWEST_STEPS = 2  # the first is slow, and does not count
+
+_HARMLESS_RATE = 1e-6
+_ANY_MAX_NORM = 1.0
 
 
 def seconds_to_spend(minutes: float | None) -> float:
-    """A second for each minute of the run, within bounds, so that a brief stall cannot halve a long run."""
-    return _SECONDS * min(max((minutes or 0) / 3, 1), 10)
+    """Return a second for each minute of the run, within bounds, so that a brief stall cannot halve a long run."""
+    return _SECONDS * min(max((minutes or 0) / _MINUTES_FOR_THE_SHORTEST, 1), _LONGEST_IN_SHORTEST)
 
 
-def seconds_per_step(
-    model: nn.Module,
-    optimizer: Optimizer,
-    groups: Groups,
-    batches: MicroBatches,
-    distributed: Distributed,
-    precision: str,
-    seconds: float,
-) -> float:
-    """The slowest process's mean. It leaves out the exchange of gradients, and compiling."""
-    frozen = {id(each): each for each in model.parameters() if not each.requires_grad}  # shared with the copy
+def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: LaunchSpec, seconds: float) -> float:
+    """Return the slowest process's mean seconds per step. It leaves out the exchange of gradients, and compiling."""
+    with (
+        set_up_for_training(distributed.device, launch.threads, deterministic=launch.deterministic),
+        explaining_memory_errors(launch.accumulate),
+    ):
+        micro_batches = feed.peek()
+        twin = _copy_of(state, distributed.device)
+        ema = PowerEma(twin.model, resolve_ema(UpdateOptions()))
+        model = Replica(twin.model, distributed, seed=0, precision=launch.precision, compiled=False)
+        times: list[float] = []
+        # All processes take the same number of steps, since a model may communicate.
+        while all(distributed.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < seconds)):
+            began = time.perf_counter()
+            twin.begin_step(dict.fromkeys(twin.groups, _HARMLESS_RATE))
+            _, grad_norm = train_step(model, twin, micro_batches, twin.groups, _ANY_MAX_NORM)
+            float(grad_norm)  # waits for the device, as a real step does
+            twin.optimizer.step()
+            twin.clear_gradients()
+            ema.update()
+            times.append(time.perf_counter() - began)
+    return max(distributed.gather(statistics.mean(times[1:])))
+
+
+def _copy_of(state: TrainState, device: torch.device) -> TrainState:
+    """Return a copy of the model and its optimizer. It shares the frozen parameters, which may be gigabytes."""
+    frozen = {id(parameter): parameter for parameter in state.model.parameters() if not parameter.requires_grad}
     try:
-        model, optimizer, groups = copy.deepcopy((model, optimizer, groups), frozen)
+        model, groups, optimizer = copy.deepcopy((state.model, state.groups, state.optimizer), frozen)
     except (TypeError, RuntimeError) as error:
         raise TrainerError(
             f"Timing needs a copy of the model, which failed: {first_line(error)}. Give steps."
         ) from error
-    for group in optimizer.param_groups:
-        group["lr"] = 1e-6
-    unscaled = torch.amp.GradScaler(distributed.device.type, enabled=False)
-    updater = Updater(Loss(model.train(), distributed, precision, compiled=False), optimizer, groups, unscaled)
-    ema = PowerEma(model, ceiling=0.99, power=1)
-    times: list[float] = []
-    while all(distributed.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < seconds)):  # a model may communicate
-        began = time.perf_counter()
-        updater.accumulate(0, len(times), batches, distributed)
-        float(updater.clip(groups, 1.0))  # waits for the device, as a real step does
-        updater.apply()
-        ema.update()
-        times.append(time.perf_counter() - began)
-    return max(distributed.gather(statistics.mean(times[1:])))
+    no_scaling = torch.amp.GradScaler(device.type, enabled=False)
+    return TrainState(model, groups, optimizer, scheduler=None, scaler=no_scaling, ema=None)

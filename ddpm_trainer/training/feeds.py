@@ -1,80 +1,122 @@
-"""Whatever the data is, the loop sees a feed: step -> this process's micro-batches."""
+"""The loop's view of any data: a feed gives this process's micro-batches for each step."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from ddpm_trainer.config.lengths import steps_in_epoch
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.training.schedule import shares, steps_in_epoch
+from ddpm_trainer.training.schedule import split_batch
 
-MicroBatches = list[tuple[Any, float]]
-"""Each batch with its share of the step's loss. The shares of all processes sum to 1."""
+
+class MicroBatch(NamedTuple):
+    """The input of one forward pass."""
+
+    batch: Any
+    share: float
+    """Its part of the step's loss. The shares of a step sum to 1 over all processes."""
+    number: int
+    """Its place among all of the run's micro-batches, which seeds its dropout."""
 
 
 class Feed(ABC):
+    """Endless data, in steps."""
+
     batch_size: int | None = None
-    """Over all processes and micro-batches, if it is known."""
+    """The examples in a step, over all processes and micro-batches, if that is known."""
     epoch_length: int | None = None
+    """The steps in an epoch, if there are epochs."""
+
+    def __init__(self, distributed: Distributed, accumulate: int, seed: int) -> None:
+        self._distributed = distributed
+        self._accumulate = accumulate
+        self._seed = seed
 
     @abstractmethod
-    def steps_after(self, step: int) -> Iterator[MicroBatches]:
-        """Endless."""
+    def steps_after(self, step: int) -> Iterator[list[MicroBatch]]:
+        """Yield the micro-batches of each later step, on the device and without end."""
 
-    def peek(self) -> MicroBatches:
-        """The first step's batches, without using them up."""
+    def peek(self) -> list[MicroBatch]:
+        """Return the first step's micro-batches, without using them up."""
         return next(self.steps_after(0))
 
     def state_dict(self) -> Any:
+        """Return this process's place in the data, or None if that follows from the step."""
         return None
 
     def restore(self, states: Sequence[Any] | None) -> str | None:
-        """Take up every process's saved state. Returns a warning if the data will differ from an unbroken run's."""
+        """Take up every process's saved state. Return a warning if the data will differ from an unbroken run's."""
         return None
+
+    def examples_in(self, micro_batches: Sequence[MicroBatch]) -> int:
+        """Return the examples in a step. If that is unknown, the other processes are taken to have as many as this."""
+        return self.batch_size or self._distributed.size * sum(count_examples(part.batch) for part in micro_batches)
+
+    def _number(self, step: int, index: int) -> int:
+        """Return the place of one of this process's micro-batches among those of all steps and processes."""
+        return (step * self._distributed.size + self._distributed.rank) * self._accumulate + index
+
+    def _weigh(self, step: int, batches: Sequence[Any]) -> list[MicroBatch]:
+        """Return a step's batches, weighted by their examples.
+
+        Processes count equally, since they do not know each other's sizes.
+        """
+        counts = [count_examples(batch) or 1 for batch in batches]
+        return [
+            MicroBatch(
+                batch=to_device(batch, self._distributed.device),
+                share=counts[index] / sum(counts) / self._distributed.size,
+                number=self._number(step, index),
+            )
+            for index, batch in enumerate(batches)
+        ]
 
 
 class StreamFeed(Feed):
-    def __init__(self, stream: Stream, distributed: Distributed, batch_size: int, accumulate: int, seed: int) -> None:
+    """A stream, of which each process reads only its own positions of the global batch."""
+
+    def __init__(self, stream: Stream, batch_size: int, distributed: Distributed, accumulate: int, seed: int) -> None:
+        super().__init__(distributed, accumulate, seed)
         parts = distributed.size * accumulate
         if batch_size < parts:
             raise TrainerError(
                 f"--batch-size {batch_size} is too small to give an example to each of {distributed.size} "
                 f"process(es) x --accumulate {accumulate}."
             )
-        self.batch_size, self.epoch_length = batch_size, steps_in_epoch(len(stream), batch_size)
-        self._stream, self._size, self._seed, self._device = stream, batch_size, seed, distributed.device
-        self._shares = shares(batch_size, parts)[distributed.rank * accumulate : (distributed.rank + 1) * accumulate]
+        self.batch_size: int = batch_size
+        self.epoch_length = steps_in_epoch(len(stream), batch_size)
+        self._stream = stream
+        first = distributed.rank * accumulate
+        self._own_positions = split_batch(batch_size, parts)[first : first + accumulate]
 
-    def steps_after(self, step: int) -> Iterator[MicroBatches]:
-        while True:
-            step += 1
-            yield [
-                (self._stream.batch_at(self._seed, step, share, self._size, self._device), len(share) / self._size)
-                for share in self._shares
-            ]
+    def steps_after(self, step: int) -> Iterator[list[MicroBatch]]:
+        for following in itertools.count(step + 1):
+            yield [self._micro_batch(following, index) for index in range(self._accumulate)]
 
-
-def weigh(batches: Sequence[Any], distributed: Distributed) -> MicroBatches:
-    """Within a process, by their examples. Processes count equally, since they do not know each other's sizes."""
-    counts = [count_examples(batch) or 1 for batch in batches]
-    return [
-        (to_device(batch, distributed.device), count / sum(counts) / distributed.size)
-        for batch, count in zip(batches, counts, strict=True)
-    ]
+    def _micro_batch(self, step: int, index: int) -> MicroBatch:
+        positions = self._own_positions[index]
+        batch = self._stream.batch_at(self._seed, step, positions, self.batch_size, self._distributed.device)
+        return MicroBatch(batch, len(positions) / self.batch_size, self._number(step, index))
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """Return a batch of any shape with its tensors on the device."""
     return send_to_device(batch, device, non_blocking=device.type == "cuda")
 
 
 def count_examples(batch: Any) -> int:
-    """The length of the first tensor in a batch of any shape, or 0."""
+    """Return the length of the first tensor in a batch of any shape, or 0."""
     if isinstance(batch, Tensor):
         return len(batch) if batch.ndim else 0
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next(filter(None, map(count_examples, parts)), 0)
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, list | tuple):
+        return next(filter(None, map(count_examples, batch)), 0)
+    return 0

@@ -7,27 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ddpm_trainer.config.training import UpdateSettings
+from ddpm_trainer.config.schedule import ScheduleSpec
+from ddpm_trainer.config.update import OptimizerSpec, OwnOptimizerSpec
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.training.muon import Muon, hidden_matrices
-from ddpm_trainer.training.schedule import Plan
 
 Groups = dict[str, list[nn.Parameter]]
 
-ADAPTIVE = ("prodigy", "dadapt-adam", "dadapt-adan")
-"""These find their own step size, which the rate only multiplies."""
-
-DEFAULT_RATES = {"adamw": 3e-4, "muon": 2e-3, **dict.fromkeys(ADAPTIVE, 1.0)}
-DEFAULT_BETAS = {"adamw": (0.9, 0.99), "muon": (0.9, 0.99), "prodigy": (0.9, 0.999), "dadapt-adam": (0.9, 0.999)}
+_SMALLEST_USUAL_ADAPTIVE_RATE = 0.1
 
 
-def name_groups(model: nn.Module, groups: Mapping[str, Iterable[nn.Parameter]] | None) -> Groups:
-    """Trainable parameters that no given group claims form the group "model"."""
+def name_groups(model: nn.Module, groups: Mapping[str, Iterable[nn.Parameter]]) -> Groups:
+    """Return the trainable parameters by group. Those that no given group claims form the group "model"."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise TrainerError("The model has no parameters to train.")
-    named = {name: [each for each in group if each.requires_grad] for name, group in (groups or {}).items()}
+    named = {name: [parameter for parameter in group if parameter.requires_grad] for name, group in groups.items()}
     claims = Counter(parameter for group in named.values() for parameter in group)
     if any(count > 1 for count in claims.values()):
         raise TrainerError("A parameter is in two groups.")
@@ -40,7 +37,7 @@ def name_groups(model: nn.Module, groups: Mapping[str, Iterable[nn.Parameter]] |
 
 
 def groups_of(optimizer: Optimizer, model: nn.Module) -> Groups:
-    """The groups of a user's optimizer, by their "name" keys or else by number."""
+    """Return the groups of a user's optimizer, by their "name" keys or else by number."""
     groups = {str(group.get("name", index)): group["params"] for index, group in enumerate(optimizer.param_groups)}
     if len(groups) < len(optimizer.param_groups):
         raise TrainerError("Two of the optimizer's groups have the same name.")
@@ -49,14 +46,37 @@ def groups_of(optimizer: Optimizer, model: nn.Module) -> Groups:
     return groups
 
 
-def build_optimizer(settings: UpdateSettings, model: nn.Module, groups: Groups) -> Optimizer:
-    """The rate is a placeholder: the loop sets it before every update."""
+def describe_own(
+    optimizer: Optimizer | None, scheduler: LRScheduler | None, model: nn.Module
+) -> OwnOptimizerSpec | None:
+    """Return the spec of a user's optimizer and scheduler, if they gave one. Refuse a pair that cannot work."""
+    if scheduler and (optimizer is None or scheduler.optimizer is not optimizer):
+        raise TrainerError("Pass the optimizer that the scheduler was made for, too.")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TrainerError(
+            "The scheduler is stepped after every update, with no metric, so it cannot wait for a plateau."
+        )
+    if optimizer is None:
+        return None
+    # As torch's schedulers do, note the first rate in the group: an earlier launch may have left a decayed one there.
+    rates = [float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups]
+    return OwnOptimizerSpec(
+        name=type(optimizer).__name__,
+        scheduler_name=type(scheduler).__name__ if scheduler else None,
+        initial_rates=dict(zip(groups_of(optimizer, model), rates, strict=True)),
+    )
+
+
+def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups) -> Optimizer:
+    """Return the optimizer. Its learning rate is a placeholder, which the loop sets before every update."""
     listed = [{"params": parameters, "name": name} for name, parameters in groups.items()]
-    options: dict[str, Any] = {"lr": 1.0, "weight_decay": settings.weight_decay}
-    if settings.betas:
-        options["betas"] = settings.betas
+    options: dict[str, Any] = {"lr": 1.0, "weight_decay": spec.weight_decay}
+    if spec.betas:
+        options["betas"] = spec.betas
     fused = all(_can_fuse(parameter) for group in groups.values() for parameter in group)
-    match settings.optimizer:
+    match spec.name:
+        case "adamw":
+            return torch.optim.AdamW(listed, fused=fused or None, **options)
         case "muon":
             return Muon(listed, hidden_matrices(model), fused=fused, **options)
         case "prodigy":
@@ -66,34 +86,32 @@ def build_optimizer(settings: UpdateSettings, model: nn.Module, groups: Groups) 
         case "dadapt-adam":
             return import_extra("dadaptation", "adaptive").DAdaptAdam(listed, decouple=True, **options)
         case "dadapt-adan":
-            if settings.betas:
-                raise TrainerError("--betas sets two moments, and dadapt-adan has three. Leave it out.")
             return import_extra("dadaptation", "adaptive").DAdaptAdan(listed, **options)
-    return torch.optim.AdamW(listed, fused=fused or None, **options)
 
 
 def _can_fuse(parameter: nn.Parameter) -> bool:
-    """The fused kernels walk through memory, so a parameter must be as densely laid out as its moments will be."""
-    dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
-    return dense and parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda")
+    """Return whether the fused kernels can update it. They walk through memory, so it must be densely laid out."""
+    is_dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda")
 
 
-def check_adaptive_rates(name: str, plan: Plan) -> str | None:
-    """Refuse rates that an adaptive optimizer would reject or ignore. Returns a warning about doubtful ones."""
-    if any(len(set(phase.peak_rates.values())) > 1 for phase in plan.phases):
+def check_adaptive_rates(name: str, schedule: ScheduleSpec) -> list[str]:
+    """Refuse rates that an adaptive optimizer would reject or ignore, and return warnings about doubtful ones."""
+    if any(len(set(phase.peak_rates.values())) > 1 for phase in schedule.phases):
         raise TrainerError(f"{name} finds one step size for all groups, so their rates must be equal. Use adamw.")
-    highest = max(rate for phase in plan.phases for rate in phase.peak_rates.values())
-    return (
-        f"{name} multiplies its own step size by --lr, so {highest:g} is tiny; 1 is usual." if highest < 0.1 else None
-    )
+    highest = max(rate for phase in schedule.phases for rate in phase.peak_rates.values())
+    if highest < _SMALLEST_USUAL_ADAPTIVE_RATE:
+        return [f"{name} multiplies its own step size by --lr, so {highest:g} is tiny; 1 is usual."]
+    return []
 
 
 def effective_rate(group: Mapping[str, Any]) -> float | None:
-    """The step size of the update that an adaptive optimizer is about to make."""
+    """Return the step size of the update that an adaptive optimizer is about to make, or None for another kind."""
     if "d" not in group:
         return None
     rate = float(group["d"]) * group["lr"]
     if group.get("use_bias_correction"):
-        (beta1, beta2), count = group["betas"], group["k"] + 1
+        beta1, beta2 = group["betas"]
+        count = group["k"] + 1
         rate *= (1 - beta2**count) ** 0.5 / (1 - beta1**count)
     return rate

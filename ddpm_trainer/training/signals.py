@@ -1,4 +1,4 @@
-"""Requests to stop. A handler only takes note; the loop acts between steps, when all processes have agreed."""
+"""Signals that ask a run to stop. A handler only takes note, and the loop acts between steps."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ from functools import cache, partial
 from types import FrameType
 from typing import Any
 
-from ddpm_trainer.core.distributed import under_launcher
+from ddpm_trainer.core.process import under_launcher
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 
@@ -19,8 +19,11 @@ _SECONDS_OF_PATIENCE = 10
 
 
 class StopSignals:
+    """Listens for SIGTERM, Ctrl-C and the like, inside a `with` block."""
+
     def __init__(self) -> None:
-        self._number, self._first_heard = 0, 0.0
+        self._number = 0
+        self._first_heard = 0.0
         self._launcher = os.getppid() if under_launcher() else None
         self._previous: dict[int, Any] = {}
 
@@ -32,7 +35,8 @@ class StopSignals:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self._number:
-            self._number, self._first_heard = number, time.monotonic()
+            self._number = number
+            self._first_heard = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._first_heard > _SECONDS_OF_PATIENCE:
             raise KeyboardInterrupt
 
@@ -52,7 +56,7 @@ class StopSignals:
 
 
 def shielded(own_start: Callable[[int], None] | None) -> Callable[[int], None]:
-    """A worker_init_fn that keeps a DataLoader's worker alive through a signal to the whole group.
+    """Return a worker_init_fn that keeps a DataLoader's worker alive through a signal to the whole group.
 
     Ignoring SIGTERM for good would hang the exit, because that is also how the parent ends its workers.
     """
@@ -68,5 +72,5 @@ def _start_worker(listening: Any, own_start: Callable[[int], None] | None, worke
 
 @cache
 def _listening() -> Any:
-    """Shared with the workers: whether the loop is there to act on a signal."""
+    """Return a flag, shared with the workers, of whether the loop is there to act on a signal."""
     return multiprocessing.RawValue("b", 0)

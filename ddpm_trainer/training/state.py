@@ -1,6 +1,7 @@
-"""Everything that a checkpoint holds. The rest of a run follows from its settings and its step."""
+"""What changes during a run, and so goes into a checkpoint. The rest follows from the config and the step."""
 
-import uuid
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -9,61 +10,112 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpm_trainer.config.section import Values
 from ddpm_trainer.errors import TrainerError, first_line
-from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, load_weights
-from ddpm_trainer.training.ema import PowerEma
+from ddpm_trainer.storage.checkpoints import Checkpoint, RunMetadata, from_plain, load_weights
+from ddpm_trainer.training.ema import BufferSnapshot, PowerEma
+from ddpm_trainer.training.optimizers import Groups, effective_rate
 
 
 @dataclass
-class RunMetadata:
-    """A checkpoint's `run` entry."""
+class TrainState:
+    """The model and all that trains it."""
 
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    """Names the run to trackers."""
-    milestone: int = 0
-    """The number of the latest."""
-    first_own_milestone: int = 1
-    """Earlier ones were written elsewhere or by another trainer, and are never pruned."""
-    best: dict[str, list[float]] = field(default_factory=dict)
-    """For each held-out measure, its lowest value and the milestone that had it."""
-    guide: int = 0
-    """The early milestone that outlives --keep, if the model has a use for one."""
-    origin: str | None = None
-    """The request to go back that this line of checkpoints has already carried out."""
-    seconds: float = 0.0
-    """Spent in steps."""
-    skipped: int = 0
-    streak: int = 0
-    changes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class State:
     model: nn.Module
+    groups: Groups
+    """The optimizer's parameter groups, by name and in its order."""
     optimizer: Optimizer
     scheduler: LRScheduler | None
+    """A library user's own, which then sets the learning rates in place of our schedule."""
     scaler: torch.amp.GradScaler
     ema: PowerEma | None
     """On the main process only."""
-    settings: Values
     step: int = 0
-    record: RunMetadata = field(default_factory=RunMetadata)
+    metadata: RunMetadata = field(default_factory=RunMetadata)
 
-    def checkpoint(self) -> Checkpoint:
-        assert self.ema is not None
+    def begin_step(self, rates: Mapping[str, float]) -> dict[str, float]:
+        """Count the step and set its learning rates. Return the rates in force, under their names in the log."""
+        self.step += 1
+        self._buffers_before_step = BufferSnapshot(self.model)
+        groups = dict(zip(self.groups, self.optimizer.param_groups, strict=True))
+        leader = next(iter(rates))
+        if self.scheduler is None:
+            for name, group in groups.items():
+                group["lr"] = rates.get(
+                    name, rates[leader]
+                )  # adaptive optimizers read the first group's, frozen or not
+
+        in_force = {name: float(group["lr"]) if name in rates else 0.0 for name, group in groups.items()}
+        logged = {"lr": in_force[leader]}
+        if len(groups) > 1:
+            logged |= {f"lr/{name}": rate for name, rate in in_force.items()}
+        if (effective := effective_rate(self.optimizer.param_groups[0])) is not None:
+            logged["lr_effective"] = effective
+        return logged
+
+    def keep_gradients_of(self, groups: Collection[str]) -> list[nn.Parameter]:
+        """Drop the gradients of all other groups, and return the parameters that still have one."""
+        kept = []
+        for name, parameters in self.groups.items():
+            for parameter in parameters:
+                if name not in groups:
+                    parameter.grad = None  # at a rate of zero, momentum and decay would still move it
+                elif parameter.grad is not None:
+                    kept.append(parameter)
+        if not kept:
+            raise TrainerError("The loss does not depend on any parameter that is being trained.")
+        return kept
+
+    def clear_gradients(self) -> None:
+        """Get ready for the next backward pass."""
+        self.scaler.update()  # which backs off if unscaling found an overflow
+        self.model.zero_grad()
+
+    def skip_update(self, *, loss_is_finite: bool) -> None:
+        """Undo what the step's forward passes did, and count the skip. The step and its examples stay used up."""
+        scaler_is_finding_its_scale = loss_is_finite and self.scaler.get_scale() > 1
+        self._buffers_before_step.restore()
+        self.clear_gradients()
+        self.metadata.skipped += 1
+        if not scaler_is_finding_its_scale:
+            self.metadata.streak += 1
+
+    def end_step(self, *, updated: bool) -> None:
+        """Step a user's scheduler, whether or not the update was skipped. An update ends a streak of skips."""
+        if updated:
+            self.metadata.streak = 0
+        if self.scheduler:
+            self.scheduler.step()
+
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """Return a context in which the model has its EMA weights and is in evaluation mode."""
+        if self.ema is None:
+            raise TrainerError("Only the main process keeps the moving average.")
+        return self.ema.swapped_in(self.model)
+
+    def is_finite(self) -> bool:
+        """Return whether all trained weights and their EMA are finite."""
+        tensors = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if self.ema is not None:
+            tensors += self.ema.ema_model.parameters()
+        return all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+    def weights(self) -> Checkpoint:
+        """Return the part of a checkpoint that `load_weights` reads. The tensors are not copies."""
+        return {"model": self.model.state_dict(), "ema": self.ema.state_dict() if self.ema is not None else None}
+
+    def state_dict(self) -> Checkpoint:
+        """Return a checkpoint, but for its settings and the loader's state."""
         return {
             "step": self.step,
-            "model": self.model.state_dict(),
+            **self.weights(),
             "opt": self.optimizer.state_dict(),
-            "ema": self.ema.state_dict(),
             "scaler": self.scaler.state_dict() or None,
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
-            "settings": self.settings,
-            "run": asdict(self.record),
+            "run": asdict(self.metadata),
         }
 
     def load_weights(self, checkpoint: Checkpoint, source: Path) -> None:
+        """Load the model and its EMA. `source` is for messages."""
         load_weights(self.model, from_plain(checkpoint["model"]), source)
         if self.ema is not None:
             try:
@@ -72,6 +124,7 @@ class State:
                 raise TrainerError(f"{error} is trainable now, and was frozen in {source}.") from error
 
     def load(self, checkpoint: Checkpoint, source: Path) -> None:
+        """Load everything. `source` is for messages."""
         self.load_weights(checkpoint, source)
         try:
             self.optimizer.load_state_dict(from_plain(checkpoint["opt"]))
@@ -82,19 +135,18 @@ class State:
             self.scheduler.load_state_dict(from_plain(checkpoint["scheduler"]))
         if self.scaler.is_enabled() and checkpoint["scaler"]:  # the precision may have changed
             self.scaler.load_state_dict(checkpoint["scaler"])
-        self.step, self.record = checkpoint["step"], RunMetadata(**checkpoint["run"])
-
-    def is_finite(self) -> bool:
-        averages = self.ema.ema_model.parameters() if self.ema is not None else ()
-        trained = (each for each in self.model.parameters() if each.requires_grad)
-        return all(bool(tensor.isfinite().all()) for tensor in (*trained, *averages))
+        self.step = checkpoint["step"]
+        self.metadata = RunMetadata(**checkpoint["run"])
 
 
 def _match_layouts(optimizer: Optimizer) -> None:
-    """A fused kernel walks through memory, and the model may have been saved in another memory format."""
-    for group in (group for group in optimizer.param_groups if group.get("fused")):
-        for parameter in group["params"]:
-            moments = optimizer.state.get(parameter, {})
-            for name, moment in moments.items():
-                if isinstance(moment, Tensor) and moment.ndim > 1 and moment.stride() != parameter.stride():
-                    moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
+    """Lay each moment out in memory as its parameter is.
+
+    A fused kernel walks through memory, and the model may have been saved in another memory format.
+    """
+    fused = [parameter for group in optimizer.param_groups if group.get("fused") for parameter in group["params"]]
+    for parameter in fused:
+        moments = optimizer.state.get(parameter, {})
+        for name, moment in moments.items():
+            if isinstance(moment, Tensor) and moment.ndim > 1 and moment.stride() != parameter.stride():
+                moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)

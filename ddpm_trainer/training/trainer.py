@@ -1,12 +1,9 @@
-"""The public door to the loop, and the life of one launch around it."""
+"""`Trainer` and `Hook`: the one door to the loop, for a user's program and the command line alike."""
 
 import os
-import shlex
-import shutil
-import signal
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +13,46 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpm_trainer.config.section import check
-from ddpm_trainer.config.toml import write_config
-from ddpm_trainer.config.training import SECTIONS, LaunchSettings
-from ddpm_trainer.core.console import duration
-from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.files import atomic_write
+from ddpm_trainer.config.given import from_keywords, with_own_optimizer
+from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage import retention
-from ddpm_trainer.storage.checkpoints import from_plain, to_plain
-from ddpm_trainer.storage.lucidrains import drop_frozen, is_foreign
-from ddpm_trainer.storage.resume import Start, find_start, list_checkpoints
-from ddpm_trainer.storage.run_folder import RunFolder
-from ddpm_trainer.training.checkpointer import Checkpointer
-from ddpm_trainer.training.ema import PowerEma
-from ddpm_trainer.training.hooks import Hook
-from ddpm_trainer.training.loaders import shield_workers
-from ddpm_trainer.training.loop import Loop
-from ddpm_trainer.training.replica import Loss, Updater, explaining_memory_errors
-from ddpm_trainer.training.setup import Parts, Request, Setup, own_settings
+from ddpm_trainer.storage.resume import list_checkpoints
+from ddpm_trainer.storage.takeover import lock
+from ddpm_trainer.training.announcements import announce_end, announce_start
+from ddpm_trainer.training.callbacks.base import Callback, StepRecord
+from ddpm_trainer.training.callbacks.standard import with_standard_callbacks
+from ddpm_trainer.training.decision import StopFlags
+from ddpm_trainer.training.loop import train_loop
+from ddpm_trainer.training.optimizers import describe_own
+from ddpm_trainer.training.outputs import Outputs
+from ddpm_trainer.training.preparation import OwnOptimizer, Trainee, prepare_run
+from ddpm_trainer.training.replica import Replica, explaining_memory_errors
+from ddpm_trainer.training.run import Run, RunContext
 from ddpm_trainer.training.signals import StopSignals
-from ddpm_trainer.training.state import RunMetadata, State
-from ddpm_trainer.training.validator import Validator
+from ddpm_trainer.training.stops import Stops
+
+_EXIT_STATUS_OF_SIGNAL_0 = 128  # as a shell reports a process that a signal has ended
+
+
+class Hook:
+    """Your code at fixed points of a run. Subclass it, and override what you need.
+
+    In every method, `trainer.step` is the step under way. A step's checkpoint is written before its `on_` methods are
+    called. An exception in a hook ends the run.
+    """
+
+    def before_step(self, trainer: "Trainer") -> None:
+        """Run on every process, with the gradients clipped and about to be applied. Not on a skipped update."""
+
+    def after_step(self, trainer: "Trainer") -> None:
+        """Run on every process, after the optimizer and before the EMA. Not on a skipped update."""
+
+    def on_milestone(self, trainer: "Trainer", number: int, checkpoint: Path) -> None:
+        """Run on the main process, after the checkpoint and any grid. A kill just before it skips the call."""
+
+    def on_log(self, trainer: "Trainer", row: Mapping[str, Any]) -> None:
+        """Run on the main process, with each step's row of metrics.jsonl."""
 
 
 class Trainer:
@@ -45,110 +60,75 @@ class Trainer:
 
     `data` is a DataLoader or an endless iterator of batches, and `validation` a finite loader. `settings` are the
     loop's flags with underscores, such as `steps=1000`. Making a Trainer checks everything and writes nothing.
+
+    `Stream`, `RunContext` and `Callback` in the signature are private: they are what the command line passes.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        data: Iterable[Any],
+        data: Iterable[Any] | Stream,
         *,
-        out: str | os.PathLike[str],
+        out: str | os.PathLike[str] | RunContext,
         optimizer: Optimizer | str | None = None,
         scheduler: LRScheduler | None = None,
         groups: Mapping[str, Iterable[nn.Parameter]] | None = None,
         validation: Iterable[Any] | None = None,
-        hooks: Iterable[Hook] = (),
+        hooks: Iterable[Hook | Callback] = (),
         accelerator: Accelerator | None = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TrainerError(f"The model must be an nn.Module, not {type(model).__name__}.")
-        if isinstance(validation, Iterator | torch.Tensor) or not isinstance(validation, Iterable | None):
-            raise TrainerError("validation is read at every milestone, so it must be a loader or a list of batches.")
-        if not isinstance(optimizer, Optimizer | str | None):
-            raise TrainerError(f"optimizer must be a name, or an optimizer that has been built, not {optimizer!r}.")
+        watchers = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+        _check_arguments(model, optimizer, groups, validation, watchers)
         if isinstance(optimizer, str):
-            settings, optimizer = settings | {"optimizer": optimizer}, None
-        listed = {name: list(group) for name, group in groups.items()} if groups else None
-        parts = Parts(model, data, optimizer, scheduler, listed, validation)
-        given = check(settings, SECTIONS, "Trainer()")
-        request = Request([own_settings(parts, given) | given])
-        distributed = Distributed(request.over({}).resolve(LaunchSettings).timeout, accelerator)
-        folder = RunFolder(Path(out).expanduser())
-        start = distributed.on_main(lambda: find_start(folder, given, SECTIONS))
-        self._begin(parts, request, folder, start, distributed, hooks)
+            settings["optimizer"] = optimizer
+            optimizer = None
+        own_spec = describe_own(optimizer, scheduler, model)
+        own = OwnOptimizer(own_spec, optimizer, scheduler) if own_spec and optimizer else None
 
-    @classmethod
-    def _assembled(cls, *arguments: Any, **options: Any) -> "Trainer":
-        """For the command line, which must read the stored run before it can build the model."""
-        trainer = cls.__new__(cls)
-        trainer._begin(*arguments, **options)
-        return trainer
+        if isinstance(out, RunContext):
+            context = out
+        else:
+            context = RunContext.open(Path(out).expanduser(), from_keywords(settings), accelerator)
+        if own:
+            context = replace(context, options=with_own_optimizer(context.options, own.spec))
 
-    def _begin(
-        self,
-        parts: Parts,
-        request: Request,
-        folder: RunFolder,
-        start: Start,
-        distributed: Distributed,
-        hooks: Iterable[Hook] = (),
-    ) -> None:
-        self._parts, self._request, self._folder, self._distributed = parts, request, folder, distributed
-        self._hooks = list(hooks) if isinstance(hooks, Iterable) else [hooks]
-        for hook in self._hooks:
-            if not isinstance(hook, Hook):
-                raise TrainerError(f"A hook must be an instance of a subclass of Hook, and {hook!r} is not.")
-        shield_workers(parts.validation)
-        self._pause_requested = self._used = False
-        self._set_up(start)
-
-    def _set_up(self, start: Start) -> None:
-        model, distributed = self._parts.model, self._distributed
-        self._start, self._setup = start, Setup(self._parts, self._request, start, distributed)
-        setup = self._setup
-        scaler = torch.amp.GradScaler(distributed.device.type, enabled=setup.precision == "fp16")
-        if setup.precision == "fp16" and distributed.accelerator.scaler is not None:
-            scaler = distributed.accelerator.scaler
-        ema = PowerEma(model, setup.update.ema_decay, setup.update.ema_power) if distributed.is_main else None
-        self._state = State(model, setup.optimizer, self._parts.scheduler, scaler, ema, setup.settings)
-        if start.checkpoint and start.path:
-            if is_foreign(start.checkpoint):
-                drop_frozen(start.checkpoint, model, sum(map(len, setup.groups.values())))
-            self._state.load(start.checkpoint, start.path)
-        elif distributed.is_main:
-            to_plain(self._state.checkpoint())  # better to learn now that something cannot be saved
+        self._trainee = Trainee(model, data, {name: list(group) for name, group in (groups or {}).items()}, own)
+        self._hooks = _HookCalls(self, [watcher for watcher in watchers if isinstance(watcher, Hook)])
+        given_callbacks = [watcher for watcher in watchers if isinstance(watcher, Callback)]
+        self._callbacks = [*with_standard_callbacks(given_callbacks, model, validation), self._hooks]
+        self._pause_requested = False
+        self._has_trained = False
+        self._run = prepare_run(context, self._trainee)
 
     @property
     def model(self) -> nn.Module:
-        return self._parts.model
+        return self._run.state.model
 
     @property
     def optimizer(self) -> Optimizer:
-        return self._state.optimizer
+        return self._run.state.optimizer
 
     @property
     def accelerator(self) -> Accelerator:
-        return self._distributed.accelerator
+        return self._run.distributed.accelerator
 
     @property
     def out(self) -> Path:
-        return self._folder.path
+        return self._run.folder.path
 
     @property
     def step(self) -> int:
         """The steps taken so far, or in a hook the step under way."""
-        return self._state.step
+        return self._run.state.step
 
     @property
     def total_steps(self) -> int:
-        return self._setup.plan.total
+        return self._run.config.schedule.total_steps
 
     def ema_weights(self) -> AbstractContextManager[None]:
-        """Inside `with`, the model has its averaged weights and is in evaluation mode. On the main process only."""
-        if self._state.ema is None:
-            raise TrainerError("Only the main process keeps the moving average.")
-        return self._state.ema.swapped_in(self.model)
+        """Return a context in which the model has its EMA weights and is in evaluation mode. Main process only."""
+        return self._run.state.ema_weights()
 
     def pause(self) -> None:
         """Have `train` save and return: after this step, or on several processes after the next at the latest."""
@@ -156,97 +136,89 @@ class Trainer:
 
     def train(self) -> None:
         """Go on to the end or to a pause. After a stop signal it saves, and raises SystemExit(128 + signal)."""
-        distributed = self._distributed
-        if self._setup.launch.dry_run:
-            self._announce()
-            return
         with ExitStack() as closing:
+            if self._run.config.launch.dry_run:
+                self._begin_launch(closing)
+                return
             signals = closing.enter_context(StopSignals())
-            if distributed.on_main(lambda: self._lock_and_look(closing)):
-                given = self._request.over({}).given
-                self._set_up(distributed.on_main(lambda: find_start(self._folder, given, self._request.sections)))
-            self._used, self._pause_requested = True, False
-            self._announce()
-            if self.step == self.total_steps:
-                distributed.say("The run has reached its length. To train further, give a longer one.")
-            with explaining_memory_errors(self._setup.launch.accumulate):
-                stopped_by = self._open_loop(signals, closing).run()
-        self._sign_off(stopped_by)
+            self._claim_folder(closing)
+            self._begin_launch(closing)
+            flags = self._run_loop(signals, closing)
+        if self._run.distributed.is_main:
+            announce_end(self._run, flags.signal)
+        if flags.signal and self.step < self.total_steps:
+            raise SystemExit(_EXIT_STATUS_OF_SIGNAL_0 + flags.signal)
 
-    def _lock_and_look(self, closing: ExitStack) -> bool:
-        """Returns whether the starting point must be found again."""
-        closing.callback(retention.lock(self._folder).release)
-        return self._used or list_checkpoints(self._folder) != self._start.listing
+    def _claim_folder(self, closing: ExitStack) -> None:
+        """Lock the run folder. If this trainer or another job has written to it since it was read, read it again."""
 
-    def _open_loop(self, signals: StopSignals, closing: ExitStack) -> Loop:
-        distributed, setup, state, start = self._distributed, self._setup, self._state, self._start
-        observer, recorders = Validator(state, self._parts, distributed.device), []
-        state.record.changes += setup.changes.values()
-        state.record.origin = start.origin or state.record.origin
-        if start.imported:
-            state.record.id, state.record.first_own_milestone = RunMetadata().id, state.record.milestone + 1
-            state.record.best, state.record.guide = {}, 0
+        def lock_and_see_if_changed() -> bool:
+            closing.callback(lock(self._run.folder).release)
+            return self._has_trained or list_checkpoints(self._run.folder) != self._run.start.listing
 
-        def take_over_the_folder() -> None:
-            retention.set_aside_later_work(self._folder, start)
-            if self._request.base_checkpoint:
-                with self._request.base_checkpoint.open("rb") as source, atomic_write(self._folder.base) as copy:
-                    shutil.copyfileobj(source, copy)
-            write_config(self._folder.config, setup.settings, state.record.changes)
-            if start.checkpoint and start.path and observer.redraw_missing(self._folder):
-                state.load_weights(start.checkpoint, start.path)
-            recorders.append(Checkpointer(state, self._folder, setup, observer, closing))
-            recorders[0].last_good = start.path
-            if state.record.milestone:  # it may be missing, or show what has just been set aside
-                recorders[0].write_report()
+        if self._run.distributed.on_main(lock_and_see_if_changed):
+            self._run = prepare_run(self._run.context.reopened(), self._trainee)
+        self._has_trained = True
+        self._pause_requested = False
 
-        distributed.on_main(take_over_the_folder)
-        if start.checkpoint and (note := setup.feed.restore(from_plain(start.checkpoint.get("loader")))):
-            distributed.warn(note)
-        start.checkpoint = None  # as large as the model, three times over
+    def _begin_launch(self, closing: ExitStack) -> None:
+        """Set the process's switches until `closing` ends, and say what is about to happen."""
+        run, launch = self._run, self._run.config.launch
+        switches = set_up_for_training(run.distributed.device, launch.threads, deterministic=launch.deterministic)
+        closing.enter_context(switches)
 
-        loss = Loss(self.model.train(), distributed, setup.precision, setup.launch.compile)
-        updater = Updater(loss, state.optimizer, setup.groups, state.scaler)
-        updater.connect(distributed)
-        deadline = time.monotonic() + 60 * (setup.launch.stop_after_minutes or float("inf"))
+        def announce() -> None:
+            for callback in self._callbacks:
+                callback.announce(run)
+            announce_start(run)
 
-        def wants_pause() -> bool:
-            return self._pause_requested or time.monotonic() > deadline
+        run.distributed.on_main(announce)
 
-        def call_hooks(name: str, *arguments: Any) -> None:
+    def _run_loop(self, signals: StopSignals, closing: ExitStack) -> StopFlags:
+        run, launch = self._run, self._run.config.launch
+        with explaining_memory_errors(launch.accumulate):
+            outputs = Outputs(run, self._callbacks)
+            outputs.open(closing)
+            if run.start.resume and (warning := run.feed.restore(run.start.resume.loader_states)):
+                run.distributed.warn(warning)
+            model = Replica(self.model, run.distributed, run.config.seed, launch.precision, compiled=launch.compile)
+            model.connect()
+            stops = Stops(run, signals, outputs.checkpointer, lambda: self._pause_requested)
+            outputs.save_what_is_owed()
+            return train_loop(run, model, self._hooks, outputs, stops)
+
+
+class _HookCalls(Callback):
+    """Passes the loop's events on to a user's hooks."""
+
+    def __init__(self, trainer: Trainer, hooks: Sequence[Hook]) -> None:
+        self._trainer = trainer
+        self._hooks = hooks
+
+    def before_step(self) -> None:
+        for hook in self._hooks:
+            hook.before_step(self._trainer)
+
+    def after_step(self) -> None:
+        for hook in self._hooks:
+            hook.after_step(self._trainer)
+
+    def on_step(self, run: Run, record: StepRecord) -> None:
+        if record.milestone:
             for hook in self._hooks:
-                getattr(hook, name)(self, *arguments)
+                hook.on_milestone(self._trainer, run.state.metadata.milestone, record.milestone)
+        for hook in self._hooks:
+            hook.on_log(self._trainer, record.row)
 
-        recorder = recorders[0] if recorders else None
-        loop = Loop(setup, state, updater, distributed, recorder, signals, wants_pause, call_hooks)
-        if start.imported:  # from now on the folder stands by itself
-            loop.save()
-        elif start.path == self._folder.rolling_save and state.step == setup.plan.total:  # cut short at a pause
-            loop.save(as_milestone=True)
-            distributed.on_main(lambda: bool(recorders[0].present_milestone({})))
-        return loop
 
-    def _announce(self) -> None:
-        distributed, setup, start = self._distributed, self._setup, self._start
-        for line in setup.describe(distributed):
-            distributed.say(line)
-        for warning in filter(None, [*start.warnings, setup.warning]):
-            distributed.warn(warning)
-        distributed.say(f"Resuming from {start.path} at step {self.step}" if start.path else f"New run in {self.out}")
-        for change in setup.changes.values():
-            distributed.say(change[0].upper() + change[1:])
-
-    def _sign_off(self, stopped_by: int) -> None:
-        record, say = self._state.record, self._distributed.say
-        skipped = f", {record.skipped} skipped as not finite" if record.skipped else ""
-        if self.step >= self.total_steps:
-            say(f"Finished: {self.step} steps in {duration(record.seconds)}{skipped}, in {shlex.quote(str(self.out))}")
-            return
-        cause = f"Stopped by {signal.Signals(stopped_by).name}" if stopped_by else "Paused"
-        unless = " without --stop-at-step" if self.step >= (self._setup.launch.stop_at_step or self.total_steps) else ""
-        say(
-            f"{cause} and saved at step {self.step} of {self.total_steps}{skipped}. "
-            f"To continue, run the same command{unless}."
-        )
-        if stopped_by:
-            raise SystemExit(128 + stopped_by)
+def _check_arguments(model: object, optimizer: object, groups: object, validation: object, hooks: list[Any]) -> None:
+    if not isinstance(model, nn.Module):
+        raise TrainerError(f"The model must be an nn.Module, not {type(model).__name__}.")
+    if isinstance(validation, Iterator | torch.Tensor) or not isinstance(validation, Iterable | None):
+        raise TrainerError("validation is read at every milestone, so it must be a loader or a list of batches.")
+    if not isinstance(optimizer, Optimizer | str | None):
+        raise TrainerError(f"optimizer must be a name, or an optimizer that has been built, not {optimizer!r}.")
+    if isinstance(optimizer, Optimizer) and groups:
+        raise TrainerError("groups would be ignored: with your own optimizer or scheduler, set it there.")
+    if strays := [hook for hook in hooks if not isinstance(hook, Hook | Callback)]:
+        raise TrainerError(f"A hook must be an instance of a subclass of Hook, and {strays[0]!r} is not.")

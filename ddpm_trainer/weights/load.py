@@ -1,108 +1,116 @@
-"""A model from a run, a checkpoint, an export or a diffusers pipeline."""
+"""Loading a model from a run, a checkpoint, an export or a diffusers pipeline."""
 
 import hashlib
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
-from ddpm_trainer.config.section import Values
-from ddpm_trainer.config.toml import read_toml, refuse_newer
+from ddpm_trainer.config.fine_tuning import BaseSpec
+from ddpm_trainer.config.model import describes_a_model, required_base, resolve_model
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.core.randomness import keeping_globals
-from ddpm_trainer.errors import TrainerError, first_line
+from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import load_pipeline
-from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, weights_of
+from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
+from ddpm_trainer.storage.exports import EXPORT_NAME, read_export
 from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
-from ddpm_trainer.weights.build import build_model, needs_base
+from ddpm_trainer.weights.build import build_model
 
-EXPORT_NAME, METADATA_KEY = "model.safetensors", "ddpm_trainer"
+PIPELINE_INDEX = "model_index.json"
+
+_FINGERPRINT_DIGITS = 32
 
 
 class Opened(NamedTuple):
+    """A model, and where it came from."""
+
     model: DiffusionModel
-    place: str
-    """Where to find the same weights again: for a run, the file that is its newest now."""
+    location: str
+    """Where to find the same weights again. For a run folder, this is the checkpoint that is its newest now."""
     checkpoint: Checkpoint | None = None
 
 
+class Base(NamedTuple):
+    """A model to fine-tune, with any adapter of its own merged."""
+
+    model: DiffusionModel
+    spec: BaseSpec
+
+
 def load(source: str | os.PathLike[str], *, ema: bool = True, device: str | torch.device = "cpu") -> DiffusionModel:
-    """A model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their average."""
+    """Return a model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their EMA."""
     with keeping_globals():  # building a network draws weights
-        model = open_model(os.fspath(source), ema).model
-    return model.to(device).eval()
+        return open_model(os.fspath(source), ema=ema).model.to(device)
 
 
-def open_model(source: str, ema: bool = True) -> Opened:
-    path, checkpoint = Path(source).expanduser().absolute(), None
+def open_model(source: str, *, ema: bool = True) -> Opened:
+    """Return the model at a source, on the CPU and in evaluation mode."""
+    path = Path(source).expanduser().absolute()
     if is_hub_model(source):
         return Opened(load_pipeline(source), source)
-    if (path / "model_index.json").exists():
+    if (path / PIPELINE_INDEX).exists():
         return Opened(load_pipeline(str(path)), str(path))
-    path = path / EXPORT_NAME if (path / EXPORT_NAME).exists() else path
+    if (path / EXPORT_NAME).exists():
+        path /= EXPORT_NAME
+
+    checkpoint = None
     if path.suffix == ".safetensors":
-        settings, weights = _read_export(path)
+        settings, weights = read_export(path)
     else:
-        path, checkpoint, warnings = open_checkpoint(path)
+        (path, checkpoint), warnings = open_checkpoint(path)
         for warning in warnings:
             warn(warning)
-        settings, weights = checkpoint.get("settings", {}), weights_of(checkpoint, ema)
-    if "objective" not in settings:
+        settings, weights = settings_of(checkpoint), weights_of(checkpoint, ema=ema)
+    if not describes_a_model(settings):
         raise TrainerError(f"{path} is of a module of your own, so only your code can build it. See docs/library.md.")
-    base = find_base(settings, path) if needs_base(settings) else None
-    model = build_model(settings | ({"base": base.settings["base"]} if base else {}), base)
+
+    if required := required_base(settings):
+        base = find_base(required, path)
+        model = build_model(resolve_model(settings, base.model.spec).with_base_at(base.spec.location), base.model)
+    else:
+        model = build_model(resolve_model(settings, base=None))
     load_weights(model, weights, path)
-    return Opened(model, str(path), checkpoint)
+    return Opened(model.eval(), str(path), checkpoint)
 
 
-def open_base(source: str) -> DiffusionModel:
-    """A model to build on, with any adapter merged, and with its place and fingerprint in its settings."""
-    model, place, _ = open_model(source)
-    merge_lora(model)
+def open_base(source: str) -> Base:
+    """Return the model at a source as a base, with a fingerprint of its weights."""
+    opened = open_model(source)
+    model = merge_lora(opened.model)
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(parameter.detach().float().contiguous().numpy().data)
-    model.settings |= {"base": place, "base_fingerprint": digest.hexdigest()[:32]}
-    return model
+    return Base(model, BaseSpec(source, opened.location, digest.hexdigest()[:_FINGERPRINT_DIGITS]))
 
 
-def find_base(tuned: Values, checkpoint: Path) -> DiffusionModel:
-    """The base of a fine-tune: the folder's own copy, or where its config or the checkpoint last saw it."""
-    folder, places = RunFolder(checkpoint.absolute().parent), []
-    if checkpoint.name != folder.base.name:  # that copy may be a fine-tune too, but is not its own base
-        places += [str(folder.base)] if folder.base.exists() else []
-        with suppress(TrainerError, KeyError):
-            places.append(read_toml(folder.config)["base"])
-    places = [place for place in places if place != str(checkpoint.absolute())]
-    for place in dict.fromkeys([*places, tuned["base"]]):
+def find_base(wanted: BaseSpec, checkpoint: Path) -> Base:
+    """Return the base of the fine-tune in a checkpoint or an export, from the first place that still has it."""
+    for location in _places_of_base(wanted, checkpoint.absolute()):
         try:
-            base = open_base(place)
+            base = open_base(location)
         except TrainerError as error:
             fault = f"This run needs its base model; if that has moved, launch train with its new --from. {error}"
             continue
-        if base.settings["base_fingerprint"] == tuned["base_fingerprint"]:
+        if base.spec.fingerprint == wanted.fingerprint:
             return base
-        fault = f"The base model at {place} is no longer the one that this run was trained on."
+        fault = f"The base model at {location} is no longer the one that this run was trained on."
     raise TrainerError(fault)
 
 
-def _read_export(path: Path) -> tuple[Values, dict[str, Tensor]]:
-    try:
-        with safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {})[METADATA_KEY])
-            refuse_newer(description["format_version"], path)
-            return description["settings"], {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except KeyError:
-        raise TrainerError(
-            f"{path} was not written by `ddpm-trainer export`. Give a pipeline's whole folder."
-        ) from None
-    except (OSError, ValueError, SafetensorError) as error:
-        raise TrainerError(f"Cannot read {path}: {first_line(error)}.") from error
+def _places_of_base(wanted: BaseSpec, checkpoint: Path) -> list[str]:
+    """Return the folder's own copy, and then where its config and the checkpoint last saw the base."""
+    folder = RunFolder(checkpoint.parent)
+    places = []
+    if checkpoint != folder.base:  # that copy may be a fine-tune too, but is not its own base
+        if folder.base.exists():
+            places.append(str(folder.base))
+        with suppress(TrainerError):
+            places.append(folder.base_in_config())
+    elsewhere = [place for place in places if place and place != str(checkpoint)]
+    return list(dict.fromkeys([*elsewhere, wanted.location]))

@@ -1,4 +1,4 @@
-"""The flags with which several commands choose among a run's weights."""
+"""The flags with which several commands choose among a run's weights. Importing this does not import torch."""
 
 from typing import Annotated, Literal
 
@@ -7,18 +7,21 @@ from pydantic import Field, NonNegativeFloat
 from ddpm_trainer.config.section import OneOf, PathText, Section
 
 _WEIGHTS = OneOf("weights")
+_WEIGHT_WITH_A_NAMED_GUIDE = 2.0
+
+EmaLength = Annotated[float, Field(ge=0.001, le=0.28)]  # a little above that, the profile's power is negative
 
 
-class WeightFlags(Section):
+class WeightOptions(Section):
     """Which weights"""
 
     weights: Annotated[Literal["ema", "live"], _WEIGHTS] = "ema"
     """The moving average, or the weights of the last step."""
-    ema_length: Annotated[Annotated[float, Field(ge=0.001, le=0.28)] | None, _WEIGHTS] = None
+    ema_length: Annotated[EmaLength | None, _WEIGHTS] = None
     """Mix an average of this relative length from the run's checkpoints. The tracked one has 0.05."""
 
 
-class GuideFlags(Section):
+class GuideOptions(Section):
     """Autoguidance"""
 
     autoguidance: NonNegativeFloat | None = None
@@ -28,4 +31,7 @@ class GuideFlags(Section):
 
     @property
     def weight(self) -> float:
-        return self.autoguidance if self.autoguidance is not None else 2.0 if self.guide else 1.0
+        """The weight of autoguidance, where 1 is none."""
+        if self.autoguidance is not None:
+            return self.autoguidance
+        return _WEIGHT_WITH_A_NAMED_GUIDE if self.guide else 1.0

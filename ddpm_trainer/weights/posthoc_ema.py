@@ -1,42 +1,89 @@
-"""Averages of another length than the tracked one, mixed afterwards (Karras et al., 2023, arXiv 2312.02696, section 3).
+"""An EMA of another length than the tracked one, mixed afterwards from a run's checkpoints.
 
-An average is a weighting of the updates 1..T. Its *profile* here is cumulative: entry t is the weight on updates up
-to t, so it rises from 0 at t = 0 to 1 at t = T. The live weights of update t have a profile that jumps there.
+The method is that of Karras et al., 2023, arXiv 2312.02696, section 3. An EMA is a weighting of the updates 1..T.
+Its *profile* here is cumulative: entry t is the weight on updates up to t, so it rises from 0 at t = 0 to 1 at t = T.
+The live weights of update t have a profile that jumps there.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
+from torch import Tensor
 
-_POINTS = 4096
+from ddpm_trainer.config.update import EmaSpec
+from ddpm_trainer.core.console import warn
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.storage.checkpoints import ema_weights_of, load_weights, read_checkpoint
+from ddpm_trainer.weights.history import history_of
+from ddpm_trainer.weights.load import Opened, open_model
+from ddpm_trainer.weights.options import WeightOptions
+
+_POINTS = 4096  # at which the profiles are compared
+_ROUGH_ERROR = 0.5
+_SMALLEST_DECAY = 1e-300  # the first update's is 0, which has no logarithm
+_RANK_CUTOFF = 1e-6
+
+
+def open_chosen(source: str, options: WeightOptions) -> Opened:
+    """Return the model at a source with its live weights, its tracked EMA, or an EMA of another length."""
+    opened = open_model(source, ema=options.weights == "ema")
+    if options.ema_length:
+        apply_ema_length(opened, options.ema_length)
+    return opened
+
+
+def apply_ema_length(opened: Opened, length: float) -> None:
+    """Give the model the EMA of that length, as nearly as the checkpoints beside its own allow."""
+    saves = [save for save in history_of(opened, "--ema-length") if save.updates]
+    if not saves:
+        raise TrainerError(f"{opened.location} has had no update, so there is nothing to average.")
+    counts = [save.updates for save in saves]
+    stretches = zip(pairwise([0, *counts]), saves, strict=True)
+    decays = np.concatenate([log_decays(first, last, save.ema) for (first, last), save in stretches])
+    factors, error = fit_factors(counts, decays, length)
+    if error > _ROUGH_ERROR:
+        warn(f"{len(saves)} checkpoint(s) give only a rough average of length {length:g}. It needs more milestones.")
+
+    mixed: dict[str, Tensor] = {}
+    for save, (of_live, of_ema) in zip(saves, factors.tolist(), strict=True):
+        checkpoint = read_checkpoint(save.path)  # one at a time, which bounds the memory
+        for name, ema in ema_weights_of(checkpoint).items():
+            mixed[name] = mixed.get(name, 0) + of_live * checkpoint["model"][name].float() + of_ema * ema
+    load_weights(opened.model, checkpoint["model"] | mixed, opened.location)
 
 
 def power_for(length: float) -> float:
-    """The power whose weighting t^power has a deviation of `length` times the run. The paper's algorithm 2."""
+    """Return the power whose weighting t^power has a std of `length` times the run: the paper's algorithm 2."""
     return float(np.roots([1, 7, 16 - length**-2, 12 - length**-2]).real.max())
 
 
-def log_decays(first: int, last: int, power: float, ceiling: float) -> np.ndarray:
-    """Of the updates after `first`, up to `last`, as `PowerEma` takes them."""
-    decays = np.minimum(ceiling, (1 - 1 / np.arange(first + 1, last + 1)) ** (power + 1))
-    return np.log(np.maximum(decays, 1e-300))
+def log_decays(first: int, last: int, spec: EmaSpec) -> np.ndarray:
+    """Return the logarithm of the tracked EMA's decay at each update after `first`, up to `last`."""
+    updates = np.arange(first + 1, last + 1)
+    decays = np.minimum(spec.max_decay, (1 - 1 / updates) ** (spec.power + 1))
+    return np.log(np.maximum(decays, _SMALLEST_DECAY))
 
 
 def fit_factors(saves: Sequence[int], decays: np.ndarray, length: float) -> tuple[np.ndarray, float]:
-    """[len(saves), 2] factors on each save's live and averaged weights, and the error that is expected to remain.
+    """Return [len(saves), 2] factors on each save's live and EMA weights, and the error that is expected to remain.
 
-    The paper fits weightings. This fits their cumulative sums, which is the least squared error if the weights take a
-    random walk, and which can use live weights too. The error is relative to that of the last live weights.
+    `saves` are counts of updates, and `decays` the logarithms for all updates. The paper fits weightings. This fits
+    their cumulative sums, which is the least squared error if the weights take a random walk, and which can use live
+    weights too. The error is relative to that of the last live weights.
     """
     total = len(decays)
     times = np.unique(np.linspace(0, total, _POINTS, endpoint=False).astype(int))
     sums = np.concatenate([[0], decays.cumsum()])
-    profiles = np.stack(
-        [each for save in saves for each in (times >= save, np.exp(sums[save] - sums[np.minimum(times, save)]))], axis=1
-    )
+    columns = []
+    for save in saves:
+        columns.append(times >= save)  # the profile of its live weights
+        columns.append(np.exp(sums[save] - sums[np.minimum(times, save)]))  # and that of its EMA
+    profiles = np.stack(columns, axis=1)
     target = (times / total) ** (power_for(length) + 1)
+
+    factors = np.linalg.lstsq(profiles, target, rcond=_RANK_CUTOFF)[0]
     # The factors must sum to 1, so one takes what the others leave: that of the last live weights, whose profile is 0.
-    factors = np.linalg.lstsq(profiles, target, rcond=1e-6)[0]
     factors[-2] += 1 - factors.sum()
     error = np.linalg.norm(profiles @ factors - target) / max(float(np.linalg.norm(target)), 1e-12)
     return factors.reshape(-1, 2), float(error)

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from ddpm_trainer import load
-from tests.helpers import names, pixels, succeed
+from tests.helpers import checkpoint, names, pixels, succeed
 
 COLOURS = {"blue": (30, 60, 220), "red": (210, 40, 20)}
 
@@ -83,9 +83,15 @@ def test_an_interpolation_ends_at_the_two_seeds(tiny):
     assert np.abs(drawn("path")[1] - drawn("path")[0]).mean() < np.abs(drawn("path")[4] - drawn("path")[0]).mean() / 2
 
 
-def test_live_and_averaged_weights_differ(tiny):
+@pytest.mark.parametrize(("weights", "part", "prefix"), [("ema", "ema", "ema_model."), ("live", "model", "")])
+def test_the_weights_that_are_asked_for_are_sampled(tiny, weights, part, prefix):
     tiny("--out run --steps 9 --ema-power 0")
-    assert not torch.equal(load("run").sample(), load("run", ema=False).sample())
+    model = load("run", ema=weights == "ema")
+    for name, tensor in model.state_dict().items():
+        assert torch.equal(tensor, checkpoint("run")[part][prefix + name])
+    succeed(f"sample run --weights {weights} --count 1 --out drawn")
+    assert np.array_equal((255 * model.sample()).round().permute(0, 2, 3, 1), drawn("drawn"))
+    assert (model.sample() - load("run", ema=weights != "ema").sample()).abs().max() > 2 / 255
 
 
 @pytest.mark.parametrize(
@@ -93,6 +99,7 @@ def test_live_and_averaged_weights_differ(tiny):
     [
         ("--class bleu", "Did you mean blue?"),
         ("--prompt sky", "does not read prompts"),
+        ("--negative-prompt sky", "does not read prompts"),
         ("--mask m.png", "needs --image"),
         ("--image gone.png", "gone.png cannot be opened"),
         ("--eta 0.5", "belongs to --sampler ddim"),
@@ -104,7 +111,9 @@ def test_mistakes(colours, refused, flags, message):
     assert not Path("out").exists()
 
 
-def test_a_wrong_file_gets_one_line(refused, pictures):
-    assert "not a checkpoint" in refused(f"sample {pictures}/odd/1.png --out out")
-    assert "no checkpoint in" in refused(f"sample {pictures} --out out")
-    assert "no run folder" in refused("sample results/typo --out out")
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("{0}/odd/1.png", "not a checkpoint"), ("{0}", "no checkpoint in"), ("results/typo", "no run folder")],
+)
+def test_a_wrong_file_gets_one_line(refused, pictures, source, message):
+    assert message in refused(f"sample {source.format(pictures)} --out out")

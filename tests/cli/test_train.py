@@ -1,11 +1,13 @@
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from ddpm_trainer.config.toml import read_config, recipe_names
-from tests.helpers import checkpoint, names, noise_picture, pixels, run, succeed, write_pictures
+from ddpm_trainer.config.given import BulkOptions
+from ddpm_trainer.config.toml import read_config, read_recipe, recipe_names
+from tests.helpers import checkpoint, names, noise_picture, pixels, run, succeed, trainer_for, write_pictures
 
 
 @pytest.mark.parametrize(
@@ -80,8 +82,15 @@ def test_data_with_no_length_gets_one_with_an_estimate(pictures, capsys, monkeyp
 
 
 @pytest.mark.parametrize("recipe", recipe_names())
-def test_every_recipe_resolves(recipe, pictures):
-    succeed(f"train --recipe {recipe} --data {pictures} --dry-run")
+def test_every_setting_of_a_recipe_reaches_the_run(recipe, pictures):
+    trainer = trainer_for(recipe=recipe, data=str(pictures), dry_run=True)
+    resolved = trainer._run.config.to_flat()
+    for key, value in read_recipe(recipe).items():
+        assert resolved[key] == ([value, value] if key == "image_size" else value), key
+
+
+def test_the_help_names_every_recipe():
+    assert set(re.findall(r"\w+", BulkOptions.model_fields["recipe"].description)) - {"or"} == set(recipe_names())
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
@@ -103,8 +112,22 @@ def test_a_missing_extra_gets_the_install_command(refused, pictures, monkeypatch
     assert "pip install '.[adaptive]'" in refused(f"train --data {pictures} --optimizer prodigy")
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "check-data", "evaluate", "export"])
-def test_help(command, capsys):
+@pytest.mark.parametrize(
+    ("command", "entry"),
+    [
+        ("train", "--lr-schedule constant|linear|cosine|wsd|inverse-sqrt wsd is warm-up"),
+        ("train", "--timesteps N ddpm: the number of noise levels. Default: 1000."),
+        ("train", "--flip, --no-flip Mirror half of the examples left to right. --shift"),
+        ("sample", "--count N The number of images. Default: 16."),
+        ("sample", "lies in this range. Default: 0.0,1.0."),
+        ("check-data", "DATA anything that --data takes"),
+        ("evaluate", "--count N The number of samples. Default: 1000."),
+        ("export", "--format safetensors|diffusers|lora For ddpm_trainer.load;"),
+    ],
+)
+def test_the_help_gives_each_flag_its_form_its_meaning_and_its_default(command, entry, capsys):
     with pytest.raises(SystemExit):
         run(f"{command} --help")
-    assert "None" not in capsys.readouterr().out
+    text = " ".join(capsys.readouterr().out.split())
+    assert entry in text
+    assert "None" not in text and "--fingerprint" not in text

@@ -1,14 +1,13 @@
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from ddpm_trainer import load
-from ddpm_trainer.commands.train import assemble
-from ddpm_trainer.config.defaults import _batch_size
-from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, write_pictures
+from ddpm_trainer.config.defaults import default_batch_size
+from ddpm_trainer.core.batch import Condition
+from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, trainer_for, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +32,6 @@ def test_a_run_keeps_its_mixture_and_its_network_on_any_threads_and_at_any_lengt
     succeed("train --out broken")
     assert_same_run("whole", "broken")
     succeed(f"{train} --out other --steps 1 --threads 2 --seed 1")
-    torch.set_num_threads(1)
     assert_identical(load("whole").mixture.state_dict(), load("other").mixture.state_dict())
     succeed("train --out whole --steps 500000 --stop-at-step 5")
     assert checkpoint("whole/model-last.pt")["settings"]["widths"] == [16, 64]
@@ -59,19 +57,21 @@ def test_a_fine_tune_and_its_export_keep_the_mixture(train, pictures, flags):
 
 
 def test_the_network_neither_trains_nor_draws_above_the_noise_of_the_handover(train):
-    trainer = assemble([{"data": train.split()[2], "steps": 1, "batch_size": 256}])
+    trainer = trainer_for(data=train.split()[2], steps=1, batch_size=256)
     model, times = trainer.model, []
     model.network.register_forward_hook(lambda _, inputs, __: times.append(inputs[1] / 1000))
     torch.nn.init.ones_(model.network.head.bias)
-    model(trainer._setup.feed.peek()[0][0])
+    model(trainer._run.feed.peek()[0].batch)
     handover = float((-model.mixture.handover).sigmoid())
     assert handover - 0.01 < times.pop().max() < handover + 0.003
     model.eval().sample(1)
     assert 5 < len(times) < 15 and torch.cat(times).max() <= handover
     # In a batch of both kinds, each image is treated as it would be alone.
-    noisy, levels = torch.randn(2, 3, 8, 8), model.mixture.handover + torch.tensor([-0.1, 0.1])
-    alone = [model._predict(noisy[[n]], levels[[n]], None) for n in range(2)]
-    torch.testing.assert_close(model._predict(noisy, levels, None), torch.cat(alone))
+    noisy, half_logsnr = torch.randn(2, 3, 8, 8), model.mixture.handover + torch.tensor([-0.1, 0.1])
+    predict = model.predictor(Condition(), torch.tensor([False]))
+    with torch.no_grad():
+        alone = [predict(noisy[[n]], half_logsnr[[n]]) for n in range(2)]
+        torch.testing.assert_close(predict(noisy, half_logsnr), torch.cat(alone))
 
 
 def test_a_fine_tune_can_overrule_the_old_mixture_at_any_noise(train):
@@ -95,15 +95,14 @@ def test_a_fine_tune_that_keeps_the_handover_begins_as_its_base_and_is_warned(tr
 def test_a_stored_config_gives_up_its_mixture(train, change):
     succeed(f"{train} --out first --steps 1")
     succeed(f"train --config first/config.toml --out second {change}")
-    assert load("first").settings["mixture_first"] and load("second").mixture is None
+    assert load("first").spec.mixture.first and load("second").spec.mixture is None
 
 
 @pytest.mark.parametrize(
     ("count", "side", "expected"), [(999, 8, [32, 32]), (1000, 8, [64, 64]), (5000, 8, [64, 256]), (5000, 33, [64, 64])]
 )
 def test_only_many_small_images_get_a_larger_batch_on_a_gpu(count, side, expected):
-    dataset = SimpleNamespace(stream=range(count), settings={"image_size": [side, side]})
-    assert [_batch_size(dataset, on_cpu) for on_cpu in (True, False)] == expected
+    assert [default_batch_size(count, side, on_cpu=on_cpu) for on_cpu in (True, False)] == expected
 
 
 def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
@@ -114,9 +113,15 @@ def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
     assert "10 clusters" in capsys.readouterr().out and load("run").mixture.mean.abs().max() < 0.2
 
 
-def test_mistakes(train, refused):
-    assert "4 images to a cluster" in refused(f"{train} --mixture-clusters 33")
-    assert "has no --mixture-clusters" in refused(f"{train} --mixture-clusters 8 --network ddpm-unet")
-    assert "needs a mixture" in refused(f"{train} --mixture-clusters 0 --mixture-first")
-    assert "--huber-delta belongs" in refused(f"{train} --huber-delta 1 --objective edm")
-    assert "--final-noise belongs" in refused(f"{train} --final-noise 0.1 --objective edm")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--mixture-clusters 33", "4 images to a cluster"),
+        ("--mixture-clusters 8 --network ddpm-unet", "has no --mixture-clusters"),
+        ("--mixture-clusters 0 --mixture-first", "needs a mixture"),
+        ("--huber-delta 1 --objective edm", "--huber-delta belongs"),
+        ("--final-noise 0.1 --objective edm", "--final-noise belongs"),
+    ],
+)
+def test_mistakes(train, refused, flags, message):
+    assert message in refused(f"{train} {flags}")

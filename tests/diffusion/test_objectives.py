@@ -5,7 +5,7 @@ import torch
 from diffusers import DDPMScheduler
 
 from ddpm_trainer import TrainerError
-from ddpm_trainer.config.objectives import ObjectiveSettings
+from ddpm_trainer.config.objectives import EdmSpec, FlowSpec, ObjectiveOptions, resolve_objective
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow, build_objective
 from ddpm_trainer.diffusion.process import add_noise, alpha_sigma
 from ddpm_trainer.diffusion.schedules import alpha_bars
@@ -13,9 +13,13 @@ from ddpm_trainer.diffusion.schedules import alpha_bars
 CLEAN, EPSILON = torch.randn(2, 6, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 
 
-def seen_and_wanted(objective, level):
-    a, b = objective.target_mix(level)
-    return *objective.network_inputs(add_noise(CLEAN, EPSILON, level), level), a * CLEAN + b * EPSILON
+def flow(noise_shift=1.0, clamp_loss=False, huber_delta=0.0):
+    return Flow(FlowSpec(noise_shift, clamp_loss, huber_delta))
+
+
+def seen_and_wanted(objective, half_logsnr):
+    a, b = objective.target_mix(half_logsnr)
+    return *objective.precondition(add_noise(CLEAN, EPSILON, half_logsnr), half_logsnr), a * CLEAN + b * EPSILON
 
 
 @pytest.mark.parametrize(
@@ -24,9 +28,11 @@ def seen_and_wanted(objective, level):
 )
 def test_ddpm_agrees_with_diffusers(ours, theirs, zero_snr):
     scheduler = DDPMScheduler(beta_schedule=theirs, rescale_betas_zero_snr=zero_snr)
-    objective = Ddpm(alpha_bars(ours, 1000, zero_terminal_snr=zero_snr), "v")
-    timesteps = torch.tensor([0, 1, 250, 700, 998, 999])
-    noisy, times, target = seen_and_wanted(objective, objective.levels[timesteps])
+    objective, timesteps = (
+        Ddpm(alpha_bars(ours, 1000, zero_terminal_snr=zero_snr), "v"),
+        torch.tensor([0, 1, 250, 700, 998, 999]),
+    )
+    noisy, times, target = seen_and_wanted(objective, objective.half_logsnrs[timesteps])
     assert times.tolist() == timesteps.tolist()
     torch.testing.assert_close(noisy, scheduler.add_noise(CLEAN, EPSILON, timesteps), atol=1e-4, rtol=0)
     torch.testing.assert_close(target, scheduler.get_velocity(CLEAN, EPSILON, timesteps), atol=1e-4, rtol=0)
@@ -35,13 +41,15 @@ def test_ddpm_agrees_with_diffusers(ours, theirs, zero_snr):
 def test_edm_is_table_1_of_its_paper():
     sigma = torch.tensor([0.002, 0.05, 0.5, 1, 9, 80]).reshape(-1, 1, 1, 1)
     x, total = CLEAN + sigma * EPSILON, (sigma**2 + 0.25).sqrt()
-    noisy, _, target = seen_and_wanted(Edm(0.5), -sigma.log().flatten())
+    noisy, _, target = seen_and_wanted(Edm(EdmSpec(0.5)), -sigma.log().flatten())
     torch.testing.assert_close(noisy, x / total)
     torch.testing.assert_close(target, (CLEAN - 0.25 / total**2 * x) / (sigma * 0.5 / total), atol=1e-3, rtol=0)
 
 
 def test_the_flow_shift_is_that_of_its_paper():
-    plain, shifted = (alpha_sigma(torch.tensor(Flow(shift).sampling_half_logsnrs(4)))[1].flatten() for shift in (1, 3))
+    plain, shifted = (
+        alpha_sigma(torch.tensor(flow(noise_shift=shift).sampling_half_logsnrs(4)))[1].flatten() for shift in (1, 3)
+    )
     torch.testing.assert_close(shifted, 3 * plain / (1 + 2 * plain))
 
 
@@ -49,20 +57,26 @@ def test_the_flow_shift_is_that_of_its_paper():
     ("shift", "steps", "final_noise", "last"), [(1, 20, 0, 0.05), (2, 20, 0.12, 0.12), (1, 4, 0.12, 0.25)]
 )
 def test_the_last_step_starts_from_the_final_noise(shift, steps, final_noise, last):
-    times = alpha_sigma(torch.tensor(Flow(shift).sampling_half_logsnrs(steps, final_noise)))[1].flatten().tolist()
+    times = (
+        alpha_sigma(torch.tensor(flow(noise_shift=shift).sampling_half_logsnrs(steps, final_noise)))[1]
+        .flatten()
+        .tolist()
+    )
     assert len(times) == steps + 1 and [times[0], *times[-2:]] == pytest.approx([1, last, 0])
 
 
-def penalty_of_estimates(objective, estimates, clean, level):
-    level = torch.full([len(clean)], level)
-    (_, noise), clean = alpha_sigma(level), clean.reshape(-1, 1, 1, 1)
-    return objective.errors(lambda noisy, _: (noisy - estimates) / noise, clean, torch.ones_like(clean), level).mean()
+def penalty_of_estimates(objective, estimates, clean, half_logsnr):
+    half_logsnr = torch.full([len(clean)], half_logsnr)
+    (_, noise), clean = alpha_sigma(half_logsnr), clean.reshape(-1, 1, 1, 1)
+    return objective.errors(
+        lambda noisy, _: (noisy - estimates) / noise, clean, torch.ones_like(clean), half_logsnr
+    ).mean()
 
 
 def test_a_clamped_loss_forgives_only_overshoot_and_is_still_least_at_the_mean():
     def loss_and_slope(estimate, clean):
         estimate = torch.tensor(estimate, requires_grad=True)
-        loss = penalty_of_estimates(Flow(clamp=True), estimate, torch.tensor(clean), 0.0)
+        loss = penalty_of_estimates(flow(clamp_loss=True), estimate, torch.tensor(clean), 0.0)
         return loss.item(), torch.autograd.grad(loss, estimate)[0].item()
 
     assert loss_and_slope(-3.0, [-1.0]) == pytest.approx((0, 0), abs=1e-5)
@@ -71,9 +85,9 @@ def test_a_clamped_loss_forgives_only_overshoot_and_is_still_least_at_the_mean()
 
 
 def test_the_huber_loss_is_linear_at_low_noise_and_squared_at_high_noise():
-    def loss(error, level):
-        estimate = error * torch.tensor(-level).sigmoid()
-        return penalty_of_estimates(Flow(huber=0.2), estimate, torch.zeros(1), level).item()
+    def loss(error, half_logsnr):
+        estimate = error * torch.tensor(-half_logsnr).sigmoid()
+        return penalty_of_estimates(flow(huber_delta=0.2), estimate, torch.zeros(1), half_logsnr).item()
 
     assert loss(3.0, 3.0) == pytest.approx(2 * 0.2 * ((3**2 + 0.2**2) ** 0.5 - 0.2), rel=1e-3)
     assert loss(3.0, -7.0) == pytest.approx(9, rel=1e-3)
@@ -84,19 +98,23 @@ def test_min_snr_weights(prediction):
     alpha_bar = alpha_bars("linear", 1000)
     objective, snr = Ddpm(alpha_bar, prediction, 5), (alpha_bar / (1 - alpha_bar)).float()
     expected = snr.clamp(max=5) / {"noise": snr, "clean": 1, "v": snr + 1}[prediction]
-    torch.testing.assert_close(objective.weight(objective.levels), expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(objective.weight(objective.half_logsnrs), expected, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("timesteps", [2, 3, 20, 1000, 100_000])
 def test_every_combination_is_finite_or_refused(timesteps):
     keys = ("prediction", "noise_schedule", "zero_terminal_snr", "min_snr")
     for choice in itertools.product(("noise", "clean", "v"), ("linear", "cosine", "sigmoid"), (False, True), (0, 5)):
-        settings = ObjectiveSettings(objective="ddpm", timesteps=timesteps, **dict(zip(keys, choice, strict=True)))
+        settings = ObjectiveOptions(objective="ddpm", timesteps=timesteps, **dict(zip(keys, choice, strict=True)))
         if settings.zero_terminal_snr and (settings.prediction == "noise" or settings.min_snr):
             with pytest.raises(TrainerError, match="zero-terminal-snr"):
-                settings.completed(32)
+                resolve_objective(settings, 32)
             continue
-        objective = build_objective(settings.completed(32))
-        level = objective.training_half_logsnr(torch.linspace(0, 1, 6))
-        assert (objective.weight(level) * objective.errors(lambda x, _: x, CLEAN, EPSILON, level)).isfinite().all()
-        assert objective.denoiser(lambda x, _: x)(EPSILON, level).isfinite().all(), choice
+        objective = build_objective(resolve_objective(settings, 32))
+        half_logsnr = objective.training_half_logsnr(torch.linspace(0, 1, 6))
+        assert (
+            (objective.weight(half_logsnr) * objective.errors(lambda x, _: x, CLEAN, EPSILON, half_logsnr))
+            .isfinite()
+            .all()
+        )
+        assert objective.denoiser(lambda x, _: x)(EPSILON, half_logsnr).isfinite().all(), choice

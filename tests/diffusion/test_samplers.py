@@ -6,7 +6,8 @@ from typing import get_args
 import pytest
 import torch
 
-from ddpm_trainer.config.objectives import SamplerName
+from ddpm_trainer.config.objectives import EdmSpec, FlowSpec
+from ddpm_trainer.config.sampling import SamplerName
 from ddpm_trainer.core.randomness import normal_quantile
 from ddpm_trainer.diffusion.guidance import apply_guidance, inpaint
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow
@@ -15,10 +16,11 @@ from ddpm_trainer.diffusion.samplers import build_sampler
 from ddpm_trainer.diffusion.schedules import alpha_bars
 
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]], dtype=torch.float64)
+FLOW = Flow(FlowSpec(noise_shift=1, clamp_loss=False, huber_delta=0))
 OBJECTIVES = {
-    "flow": Flow(),
-    "shifted flow": Flow(2),
-    "edm": Edm(),
+    "flow": FLOW,
+    "shifted flow": Flow(FlowSpec(noise_shift=2, clamp_loss=False, huber_delta=0)),
+    "edm": Edm(EdmSpec(0.5)),
     "noise": Ddpm(alpha_bars("linear", 1000), "noise"),
     "clean": Ddpm(alpha_bars("sigmoid", 1000), "clean"),
     "v": Ddpm(alpha_bars("cosine", 1000, zero_terminal_snr=True), "v"),
@@ -122,7 +124,7 @@ def test_guidance_extrapolates_inside_its_interval_only():
 def test_inpainting_ends_at_the_known_pixels():
     mask = torch.tensor([0.0, 1.0], dtype=torch.float64).reshape(2, 1, 1, 1)
     free, held = (
-        sample("heun", denoise, Flow().sampling_half_logsnrs(10), even_noise(2))
+        sample("heun", denoise, FLOW.sampling_half_logsnrs(10), even_noise(2))
         for denoise in (exact, inpaint(exact, torch.full_like(mask, 0.9), mask))
     )
     assert held.flatten().tolist() == pytest.approx([0.9, free[1].item()])

@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -69,17 +68,36 @@ def test_reference_features_are_cached(features, pictures, monkeypatch):
     assert counts == [9, 4, 4]
 
 
-def test_inception_runs_through_torch_fidelity(monkeypatch):
+def test_inception_is_given_the_bytes_that_torch_fidelity_expects(monkeypatch):
     from torch_fidelity import feature_extractor_inceptionv3 as module
 
+    def randomise(network, _):
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                torch.nn.init.kaiming_normal_(layer.weight)  # the default's signal dies out on the way
+        networks.append(network)
+
+    networks = []
     monkeypatch.setattr(module, "load_state_dict_from_url", lambda *_, **__: None)
-    monkeypatch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
-    assert Extractor("inception", torch.device("cpu")).of_batch(np.zeros((1, 8, 8, 1), np.uint8)).shape == (1, 2048)
+    monkeypatch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", randomise)
+    torch.manual_seed(0)
+    grey = torch.randint(256, (2, 8, 8), dtype=torch.uint8)
+    ours = Extractor("inception", torch.device("cpu")).of_batch(grey[..., None].numpy())
+    (theirs,) = networks[0](grey[:, None].repeat(1, 3, 1, 1))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+    assert ours.shape == (2, 2048) and (ours[0] - ours[1]).abs().max() > 0.02  # so the input does matter
 
 
-def test_mistakes(refused, features, pictures):
-    assert "give --reference" in refused(f"evaluate {pictures} {features}")
-    assert "--search does not apply" in refused(f"evaluate {pictures} --reference {pictures} --search {features}")
-    assert "does not exist" in refused(f"evaluate nowhere {features}")
-    assert "offline" in refused(f"evaluate {pictures} --reference {pictures}")
-    assert "at least 4" in refused(f"evaluate {pictures}/odd/1.png --reference {pictures} {features}")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("{pictures} {features}", "give --reference"),
+        ("{pictures} --reference {pictures} --search {features}", "--search does not apply"),
+        ("{pictures} --reference {pictures} --sampler heun {features}", "--sampler does not apply"),
+        ("nowhere {features}", "does not exist"),
+        ("{pictures} --reference {pictures}", "offline"),
+        ("{pictures}/odd/1.png --reference {pictures} {features}", "at least 4"),
+    ],
+)
+def test_mistakes(refused, features, pictures, arguments, message):
+    assert message in refused(f"evaluate {arguments.format(pictures=pictures, features=features)}")

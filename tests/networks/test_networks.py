@@ -1,15 +1,22 @@
 import pytest
 import torch
 
-from ddpm_trainer.config.networks import NetworkSettings
+from ddpm_trainer.config.data import ImageSpec
+from ddpm_trainer.config.network_sizes import Budget, resolve_network
+from ddpm_trainer.config.networks import NetworkOptions
+from ddpm_trainer.core.batch import ANY_CLASS, Condition
 from ddpm_trainer.networks.build import build_network
+from ddpm_trainer.networks.layers import NetworkShape
 
 KINDS = ["unet", "ddpm-unet", "transformer"]
 
 
 def randomised(shape, **settings):
     torch.manual_seed(0)
-    network = build_network(NetworkSettings(**settings).completed(max(shape[1:]), on_cpu=True), shape, classes=3)
+    channels, height, width = shape
+    square = ImageSpec((max(height, width),) * 2, 3, "crop", "#ffffff")
+    spec = resolve_network(NetworkOptions(**settings), square, Budget.SHORT, on_cpu=True)
+    network = build_network(spec, NetworkShape(channels, channels, height, width, classes=3))
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter, std=0.05)
     return network
@@ -19,10 +26,10 @@ def randomised(shape, **settings):
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 13, 30), (4, 100, 9)])
 def test_any_shape_comes_back_with_rows_unmixed_and_every_weight_used(kind, shape):
     network, images = randomised(shape, network=kind), torch.randn(2, *shape)
-    time, labels = torch.tensor([10.0, 900.0]), torch.tensor([0, 3])
-    output = network(images, time, labels)
+    time, labels = torch.tensor([10.0, 900.0]), torch.tensor([0, ANY_CLASS])
+    output = network(images, time, Condition(labels))
     assert output.shape == images.shape
-    torch.testing.assert_close(output[1:], network(images[1:], time[1:], labels[1:]), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(output[1:], network(images[1:], time[1:], Condition(labels[1:])), atol=1e-4, rtol=1e-4)
     output.square().sum().backward()
     assert all(parameter.grad is not None for parameter in network.parameters())  # or DDP would raise
 
@@ -34,7 +41,7 @@ def test_activation_checkpointing_saves_less_and_changes_nothing(kind):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda each: saved.append(each.numel()) or each, lambda each: each
         ):
-            loss = network(torch.randn(8, 3, 16, 16), torch.ones(8), torch.zeros(8).long()).square().sum()
+            loss = network(torch.randn(8, 3, 16, 16), torch.ones(8), Condition(torch.zeros(8).long())).square().sum()
         return torch.autograd.grad(loss, list(network.parameters())), sum(saved)
 
     (plain, many), (recomputed, few) = gradients_and_saved(False), gradients_and_saved(True)
@@ -45,7 +52,7 @@ def test_activation_checkpointing_saves_less_and_changes_nothing(kind):
 def test_no_graph_break(kind):
     network, inputs = (
         randomised((3, 8, 8), network=kind),
-        (torch.randn(2, 3, 8, 8), torch.ones(2), torch.tensor([0, 1])),
+        (torch.randn(2, 3, 8, 8), torch.ones(2), Condition(torch.tensor([0, 1]))),
     )
     torch.compiler.reset()
     assert torch.equal(torch.compile(network, backend="eager", fullgraph=True)(*inputs), network(*inputs))

@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from ddpm_trainer import load
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import resolve_model
 from ddpm_trainer.config.toml import read_recipe
+from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.diffusion.process import noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
 from ddpm_trainer.pretrained.convert import to_pipeline
@@ -16,29 +19,29 @@ from tests.pretrained import pipelines
 SMALL = "--network ddpm-unet --widths 16,32 --attention-stages 1 --steps 5 --lr 3e-3"
 
 
-def ours(model, sampler, levels, generator, clip=False):
+def ours(model, sampler, half_logsnrs, generator, clip=False):
     """Takes its noise from the generator in the order that a diffusers pipeline does."""
 
     def fresh(_=0):
-        return torch.randn(2, *model.shape, generator=generator)
+        return torch.randn(2, *model.noise_shape, generator=generator)
 
-    denoise = model.objective.denoiser(model.conditioned(None, [], None))
-    noisy = fresh() * noisy_std(torch.tensor(levels[:1]))
+    denoise = model.objective.denoiser(model.predictor(Condition(), torch.tensor([False] * 2)))
+    noisy = fresh() * noisy_std(torch.tensor(half_logsnrs[:1]))
     with torch.no_grad():
         *_, last = build_sampler(sampler)(
-            (lambda *given: denoise(*given).clamp(-1, 1)) if clip else denoise, noisy, levels, fresh
+            (lambda *given: denoise(*given).clamp(-1, 1)) if clip else denoise, noisy, half_logsnrs, fresh
         )
     return last
 
 
 def test_the_ddpm_recipe_maps_weight_for_weight():
-    model = build_model(read_recipe("ddpm") | {"image_size": [32, 32], "channels": 3}).eval()
+    model = build_model(resolve_model(Layer(read_recipe("ddpm") | {"channels": 3}), base=None)).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.03)
     unet = to_pipeline(model).unet
     assert unet.num_parameters() == sum(each.numel() for each in model.parameters()) == 35_746_307
     images, time = torch.randn(1, 3, 32, 32), torch.tensor([417.0])
-    torch.testing.assert_close(unet(images, time).sample, model.network(images, time))
+    torch.testing.assert_close(unet(images, time).sample, model.network(images, time, Condition()))
 
 
 @pytest.mark.parametrize(
@@ -56,10 +59,10 @@ def test_a_stock_pipeline_draws_what_we_draw(tiny, objective):
     model, pipeline = load("run"), diffusers.DiffusionPipeline.from_pretrained("exported")
     theirs = pipeline(2, torch.Generator().manual_seed(0), num_inference_steps=10, output_type="np").images
     flow = "flow" in objective
-    levels = (
+    half_logsnrs = (
         (-pipeline.scheduler.sigmas.double().logit()).tolist() if flow else model.objective.sampling_half_logsnrs(10)
     )
-    drawn = ours(model, "euler" if flow else "ancestral", levels, torch.Generator().manual_seed(0), clip=not flow)
+    drawn = ours(model, "euler" if flow else "ancestral", half_logsnrs, torch.Generator().manual_seed(0), clip=not flow)
     torch.testing.assert_close(
         (drawn / 2 + 0.5).clamp(0, 1), torch.tensor(theirs).permute(0, 3, 1, 2), atol=1e-3, rtol=0
     )

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ddpm_trainer import load
-from ddpm_trainer.commands.train import assemble
+from ddpm_trainer.core.batch import Condition
 from tests.helpers import (
     ROOT,
     assert_same_run,
@@ -19,6 +19,7 @@ from tests.helpers import (
     pixels,
     rows,
     succeed,
+    trainer_for,
     write_pictures,
 )
 from tests.pretrained import pipelines
@@ -55,7 +56,8 @@ def test_from_a_run_begins_at_step_0_with_its_weights_and_the_users_rate(tiny, p
     assert [(row["step"], row["lr"]) for row in rows("run")] == [(1, 1e-12)]
     inputs = torch.randn(1, 3, 8, 8), torch.tensor([0.3])
     before, after = (
-        load(out).conditioned(torch.tensor([-1]), [], torch.tensor([True]))(*inputs) for out in ("base", "run")
+        load(out).predictor(Condition(torch.tensor([0])), drop_condition=torch.tensor([True]))(*inputs)
+        for out in ("base", "run")
     )
     torch.testing.assert_close(before, after)
 
@@ -133,7 +135,7 @@ def test_base_weights_never_change(tune, stable):
         "weight_decay": 0.5,
         "num_samples": 0,
     }
-    trainer = assemble([settings | {"lora_rank": 2, "train_text_encoder": True, "mixed_precision": "bf16"}])
+    trainer = trainer_for(**settings, lora_rank=2, train_text_encoder=True, mixed_precision="bf16")
     before = {name: each.clone() for name, each in trainer.model.named_parameters()}
     trainer.train()
     for name, each in trainer.model.named_parameters():
@@ -194,14 +196,27 @@ def test_dreambooth_adds_the_weighted_prior_loss_and_resumes(tune):
     assert first["loss"] == pytest.approx(rows("plain")[0]["loss"] + 0.5 * first["prior_loss"], rel=1e-4)
 
 
-def test_what_cannot_be_fine_tuned_is_refused_by_name(tune, stable, refused, pictures):
-    assert "no captions" in refused(f"{tune} --data {pictures}")
-    assert "both --class-data and --class-prompt" in refused(f"{tune} --class-prompt dog")
-    assert "multiple of 4" in refused(f"{tune} --image-size 18")
-    assert "decides --prediction (v)" in refused(f"{tune} --prediction noise")
-    assert "decides --mixture-first" in refused(f"{tune} --mixture-first")
-    assert "to_out.0" in refused(f"{tune} --lora-rank 2 --lora-targets nothing")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data {pictures}", "no captions"),
+        ("--class-prompt dog", "both --class-data and --class-prompt"),
+        ("--image-size 18", "multiple of 4"),
+        ("--prediction noise", "decides --prediction (v)"),
+        ("--mixture-first", "decides --mixture-first"),
+        ("--dropout 0.1", "cannot be added to a diffusers model"),
+        ("--lora-rank 2 --lora-targets nothing", "to_out.0"),
+    ],
+)
+def test_what_cannot_be_fine_tuned_is_refused_by_name(tune, refused, pictures, flags, message):
+    assert message in refused(f"{tune} {flags.format(pictures=pictures)}")
+
+
+def test_a_text_model_is_not_sampled_without_a_prompt(stable, refused):
     assert "Give --prompt" in refused(f"sample {stable} --out drawn")
+
+
+def test_an_unknown_family_is_refused_by_name(refused):
     Path("xl").mkdir()
     Path("xl/model_index.json").write_text(json.dumps({"_class_name": "StableDiffusionXLPipeline"}))
     assert "is a StableDiffusionXLPipeline" in refused("train --from xl")

@@ -118,7 +118,7 @@ def test_the_timer_bounds_what_a_crash_loses():
 
 
 def test_two_jobs_cannot_share_a_folder(tiny, refused, monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.storage.retention._SECONDS_FOR_A_DYING_JOB", 0.1)
+    monkeypatch.setattr("ddpm_trainer.storage.takeover._SECONDS_FOR_A_DYING_JOB", 0.1)
     tiny("--out run --steps 4 --stop-at-step 2")
     with FileLock("run/.ddpm-trainer.lock"):
         assert "Another job" in refused("train --out run")

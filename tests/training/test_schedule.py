@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn, optim
 
-from ddpm_trainer.config.training import ScheduleName
+from ddpm_trainer.config.lengths import epochs_to_steps
+from ddpm_trainer.config.schedule import PhaseSpec, ScheduleName, ScheduleOptions, ScheduleSpec
 from ddpm_trainer.training.calibration import seconds_to_spend
-from ddpm_trainer.training.schedule import Phase, Plan, rate_factor, shares, steps_in
+from ddpm_trainer.training.schedule import is_milestone, learning_rates, rate_factor, split_batch
 from tests.helpers import checkpoint, column, names, rows, succeed, write_pictures
 
 
 @given(st.integers(1, 5000), st.integers(1, 64))
 def test_shares_cover_the_batch_once_and_evenly(batch_size, parts):
-    cut = shares(batch_size, parts)
+    cut = split_batch(batch_size, parts)
     assert [position for share in cut for position in share] == list(range(batch_size))
     assert len(cut) == parts and max(map(len, cut)) - min(map(len, cut)) <= 1
 
@@ -46,15 +47,17 @@ def test_wsd_and_inverse_square_root():
 
 @given(st.integers(1, 999), st.integers(1, 10_000))
 def test_fractions_of_epochs_round_up_without_float_error(hundredths, epoch_length):
-    assert steps_in(hundredths / 100, epoch_length) == -(-hundredths * epoch_length // 100)
+    assert epochs_to_steps(hundredths / 100, epoch_length) == -(-hundredths * epoch_length // 100)
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.integers(1, 40))
 def test_each_phase_has_its_own_curve_and_ends_in_a_milestone(lengths, save_every):
-    plan = Plan(tuple(Phase(steps, 0, "linear", {"a": 2.0}) for steps in lengths), save_every)
-    rates = [plan.rates(step)["a"] for step in range(1, plan.total + 1)]
+    plan = ScheduleSpec(
+        tuple(PhaseSpec(steps, 0, "linear", {"a": 2.0}) for steps in lengths), save_every, ScheduleOptions()
+    )
+    rates = [learning_rates(plan, step)["a"] for step in range(1, plan.total_steps + 1)]
     assert rates == pytest.approx([2 * left / steps for steps in lengths for left in range(steps, 0, -1)])
-    assert all(map(plan.is_milestone, plan.ends))
+    assert all(is_milestone(plan, end) for end in plan.phase_ends)
 
 
 def test_an_epoch_of_8_images_in_pairs_is_4_steps_that_complete_the_decay():

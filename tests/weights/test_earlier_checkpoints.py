@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ddpm_trainer import load
+from ddpm_trainer.config.update import EmaSpec
 from ddpm_trainer.weights.posthoc_ema import fit_factors, log_decays, power_for
 from tests.helpers import checkpoint, names, pixels, succeed
 
@@ -30,7 +31,7 @@ def test_the_stated_error_is_that_on_random_walks(ceiling):
         return averages
 
     kept, wanted = tracked(17, ceiling), tracked(power_for(0.15), 1)[-1]
-    factors, error = fit_factors(saves, log_decays(0, 500, 17, ceiling), 0.15)
+    factors, error = fit_factors(saves, log_decays(0, 500, EmaSpec(ceiling, 17)), 0.15)
     mixed = sum(a * walks[save - 1] + b * kept[save - 1] for save, (a, b) in zip(saves, factors, strict=True))
     assert np.std(mixed - wanted) / np.std(walks[-1] - wanted) == pytest.approx(error, rel=0.05)
     assert factors.sum() == pytest.approx(1) and error < 0.3
@@ -90,14 +91,28 @@ def test_guidance_ignores_how_far_a_clamped_model_overshoots(tiny):
     assert pixels("drawn/sample-000000.png").all()
 
 
-def test_mistakes(tiny, refused):
-    tiny("--out run --steps 2")
-    tiny("--out larger --steps 1 --image-size 12")
-    succeed("export run --out exported")
-    assert "no earlier milestone" in refused("sample run --autoguidance 2 --out drawn")
-    assert "no earlier milestone 7" in refused("sample run --guide 7 --out drawn")
-    assert "in its size" in refused("sample run --guide larger --out drawn")
-    assert "needs a run's checkpoints" in refused("sample exported --ema-length 0.1 --out drawn")
-    assert "only one of" in refused("sample run --ema-length 0.1 --weights live --out drawn")
-    assert "0.28" in refused("sample run --ema-length 0.5 --out drawn")
+@pytest.fixture(scope="module")
+def sources(pictures, tmp_path_factory):
+    """A run with one milestone, its export, and a run of larger images."""
+    folder = tmp_path_factory.mktemp("sources")
+    train = f"train --recipe tiny --data {pictures} --num-samples 0"
+    succeed(f"{train} --out {folder}/run --steps 2")
+    succeed(f"{train} --out {folder}/larger --steps 1 --image-size 12")
+    succeed(f"export {folder}/run --out {folder}/exported")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("{0}/run --autoguidance 2", "no earlier milestone"),
+        ("{0}/run --guide 7", "no earlier milestone 7"),
+        ("{0}/run --guide {0}/larger", "in its size"),
+        ("{0}/exported --ema-length 0.1", "needs a run's checkpoints"),
+        ("{0}/run --ema-length 0.1 --weights live", "only one of"),
+        ("{0}/run --ema-length 0.5", "0.28"),
+    ],
+)
+def test_mistakes(sources, refused, arguments, message):
+    assert message in refused(f"sample {arguments.format(sources)} --out drawn")
     assert not Path("drawn").exists()

@@ -1,0 +1,90 @@
+"""The flags of `sample`, `evaluate`, `export` and `check-data`. Importing this does not import torch."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from ddpm_trainer.config.data import Size
+from ddpm_trainer.config.evaluation import FEWEST_IMAGES
+from ddpm_trainer.config.section import PathText, Section, Seed
+
+ScoredCount = Annotated[int, Field(ge=FEWEST_IMAGES)]
+
+_VARIATION_STRENGTH = 0.6
+
+
+class SampleOptions(Section):
+    """What to draw"""
+
+    run: PathText = ""
+    out: PathText | None = None
+    """The folder for the images."""
+    count: PositiveInt = 16
+    """The number of images."""
+    seed: Seed = 0
+    """Decides the noise."""
+    steps: PositiveInt | None = None
+    """Short for --sample-steps."""
+    image: PathText | None = None
+    """A picture to vary, or with --mask to inpaint."""
+    mask: PathText | None = None
+    """White where --image is to be painted anew, and black where it stays."""
+    strength: Annotated[float, Field(gt=0, le=1)] | None = None
+    """How far --image is noised. Default: 0.6, and 1 with --mask."""
+    interpolate_to: Seed | None = None
+    """Lead from the first image of --seed to the first of this seed."""
+    grid: bool = False
+    """Also write grid.png, with a row for each class or prompt."""
+    gif: bool = False
+    """Also write denoising.gif, of the grid after each step."""
+    batch_size: PositiveInt | None = None
+    """Images computed at once. Default: to suit the model."""
+    threads: PositiveInt | None = None
+    """CPU threads per process."""
+
+    @property
+    def strength_or_default(self) -> float:
+        return self.strength or (1.0 if self.mask else _VARIATION_STRENGTH)
+
+
+class EvaluateOptions(Section):
+    """What to score"""
+
+    run: PathText = ""
+    reference: PathText | None = None
+    """The real images. Default: the run's held-out ones if there are enough, else its training images."""
+    count: ScoredCount = 1000
+    """The number of samples."""
+    reference_count: ScoredCount | None = None
+    """The most real images to use. Default: the same as --count."""
+    seed: Seed = 0
+    """Decides the noise."""
+    search: bool = False
+    """Try several values of --ema-length, and then of --autoguidance. It takes about ten times as long."""
+    image_size: Size | None = None
+    """For two sets of images: the size at which to compare them. Default: as for training on the first."""
+    out: PathText | None = None
+    """The folder for scores.json and copies.png. Default: evaluation in the run folder, else in results."""
+    cache_dir: PathText | None = None
+    """Where decoded images and their features are kept."""
+    threads: PositiveInt | None = None
+    """CPU threads per process."""
+
+
+class ExportOptions(Section):
+    """The export"""
+
+    run: PathText = ""
+    out: PathText | None = None
+    """A new or empty folder."""
+    format: Literal["safetensors", "diffusers", "lora"] = "safetensors"
+    """For ddpm_trainer.load; a stock pipeline, with any LoRA merged; or the LoRA adapter alone."""
+
+
+class PictureOptions(Section):
+    """Pictures to write"""
+
+    dump: PathText | None = None
+    """A folder for every image as the model will see it, each under its own name with .png added."""
+    sheet: PathText | None = None
+    """A PNG file for a contact sheet of up to 100 of them."""

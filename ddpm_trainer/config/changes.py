@@ -1,0 +1,64 @@
+"""Comparing a launch's settings with those of the checkpoint that it resumes."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddpm_trainer.config.flat import FlatSettings
+from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.run import RunConfig
+from ddpm_trainer.config.section import DERIVED, FIXED, Sections, fields_of, flag
+from ddpm_trainer.errors import TrainerError
+
+
+@dataclass(frozen=True)
+class SavedSettings:
+    """The settings in the checkpoint that a launch resumes."""
+
+    layer: Layer
+    path: Path
+    step: int
+    is_foreign: bool
+    """Another trainer wrote it, so most of its settings are unknown."""
+
+    def refuse_given_changes(self, options: Layers) -> None:
+        """Raise if a setting that defines the run is given with another value. This can be asked before any work."""
+        given = options.merged_given.flat
+        self._refuse_changes(given, options.sections, compared=given)
+
+    def refuse_resolved_changes(self, config: RunConfig, sections: Sections) -> None:
+        """Raise if a setting that defines the run has come out otherwise, as when the data has changed."""
+        resolved = config.to_flat()
+        self._refuse_changes(resolved, sections, compared=resolved if self.is_foreign else fields_of(sections))
+
+    def describe_changes(self, config: RunConfig, sections: Sections) -> dict[str, str]:
+        """Return a line for each setting that has changed, by its key."""
+        if self.is_foreign:
+            return {}
+        before, now = self.layer.flat, config.to_flat()
+        return {
+            key: f"after step {self.step}: {key} changed from {_show(before.get(key))} to {_show(now.get(key))}"
+            for key, field in fields_of(sections).items()
+            if before.get(key, field.default) != now.get(key, field.default) and key != "calibrated_minutes"
+        }
+
+    def _refuse_changes(self, now: FlatSettings, sections: Sections, compared: Container[str]) -> None:
+        before, fields = self.layer.flat, fields_of(sections)
+        known = before if self.is_foreign else fields
+        fixed = [key for key, field in fields.items() if FIXED in field.metadata and key in compared and key in known]
+        # What the user can have typed comes first: it is often the cause of a change in what is derived.
+        for key in sorted(fixed, key=lambda key: DERIVED in fields[key].metadata):
+            old = before.get(key, fields[key].default)
+            new = now.get(key, fields[key].default)
+            if old != new:
+                change = fields[key].title or f"{flag(key)} from {_show(old)} to {_show(new)}"
+                keep = "" if key == "base_fingerprint" else f", and add --from {self.path} to keep the weights"
+                raise TrainerError(
+                    f"Cannot change {change} in the run at {self.path}. Start a new run with another --out{keep}."
+                )
+
+
+def _show(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return "unset" if value is None else str(value)

@@ -1,0 +1,105 @@
+"""Settings in layers: defaults < the stored run < a recipe < a config file < flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
+
+from pydantic import ValidationError
+
+from ddpm_trainer.config.flat import FlatSettings, given_in, select
+from ddpm_trainer.config.section import Follows, OneOf, Sections, SectionT, fields_of, flag
+from ddpm_trainer.errors import TrainerError, did_you_mean
+
+UNSET, STORED = -1, 0
+"""The heights of a key that no layer sets, and of one that only the stored run sets. Given layers are above both."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The settings from one source, such as the flags or a checkpoint."""
+
+    flat: FlatSettings = field(default_factory=dict)
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any], sections: Sections, source: str | None = None) -> "Layer":
+        """Validate and normalise what a person wrote. `source` names the file, and is None for flags."""
+        spell = str if source else flag
+        where = f" in {source}" if source else ""
+        known = fields_of(sections)
+        values = {key: value for key, value in values.items() if value is not None}
+        if unknown := [key for key in values if key not in known]:
+            name = spell(unknown[0])
+            raise TrainerError(f"Unknown setting {name}{where}.{did_you_mean(name, map(spell, known))}")
+        for key in values:
+            if rivals := [rival for rival in _rivals(key, sections) if rival in values]:
+                raise TrainerError(f"Give only one of {spell(key)} and {spell(rivals[0])}{where}.")
+
+        flat: FlatSettings = {}
+        for section in sections:
+            try:
+                flat |= given_in(section.model_validate(select(values, section)))
+            except ValidationError as error:
+                problem = error.errors()[0]
+                outer, *inner = map(str, problem["loc"])
+                name = ".".join([spell(outer), *inner])
+                reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+                raise TrainerError(f"Bad {name}{where}, {problem['input']!r}: {reason}.") from None
+        return cls(flat)
+
+    def section(self, section: type[SectionT]) -> SectionT:
+        """Return one section of these settings, with its constant defaults filled in."""
+        return section.model_validate(select(self.flat, section))
+
+    def as_table(self) -> Mapping[str, object]:
+        """Return the settings by name, to show to a person."""
+        return self.flat
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The layers that were given for this launch, lowest first, over those of the stored run."""
+
+    sections: Sections
+    given: tuple[Layer, ...]
+    stored: Layer = field(default_factory=Layer)
+
+    @cached_property
+    def merged_given(self) -> Layer:
+        """The given layers as one. They merge first, so that a command means the same with and without a stored run."""
+        return reduce(self._overlay, self.given, Layer())
+
+    @cached_property
+    def merged(self) -> Layer:
+        """All the layers as one."""
+        return self._overlay(self.stored, self.merged_given)
+
+    def section(self, section: type[SectionT]) -> SectionT:
+        """Return one section of the merged settings, with its constant defaults filled in."""
+        return self.merged.section(section)
+
+    def over(self, stored: Layer) -> "Layers":
+        """Return the same given layers over another stored run."""
+        return replace(self, stored=stored)
+
+    def height(self, *keys: str) -> int:
+        """Return the number of the highest layer that sets any of the keys: UNSET, STORED, or 1 and up if given."""
+        layers = enumerate((self.stored, *self.given), STORED)
+        return max((height for height, layer in layers if layer.flat.keys() & keys), default=UNSET)
+
+    def _overlay(self, lower: Layer, upper: Layer) -> Layer:
+        known = fields_of(self.sections)
+
+        def is_displaced(key: str) -> bool:
+            leaders = [mark.leader for mark in known[key].metadata if isinstance(mark, Follows)]
+            leader_changed = any(name in upper.flat and upper.flat[name] != lower.flat.get(name) for name in leaders)
+            return leader_changed or any(rival in upper.flat for rival in _rivals(key, self.sections))
+
+        return Layer({key: value for key, value in lower.flat.items() if not is_displaced(key)} | upper.flat)
+
+
+def _rivals(key: str, sections: Sections) -> list[str]:
+    """Return the other keys that say the same quantity as this one."""
+    known = fields_of(sections)
+    marks = [mark for mark in known[key].metadata if isinstance(mark, OneOf)]
+    return [other for other in known if other != key and any(mark in known[other].metadata for mark in marks)]

@@ -1,0 +1,152 @@
+"""The spec of a whole model: enough to build it again, and the one place where its kind is read from stored keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ddpm_trainer.config.conditioning import ConditioningSpec, resolve_conditioning
+from ddpm_trainer.config.data import ImageSpec, ReadingOptions, UsageOptions, resolve_image
+from ddpm_trainer.config.fine_tuning import BaseSpec, FineTuningOptions, LoraSpec, resolve_base, resolve_lora
+from ddpm_trainer.config.flat import FlatSettings, flatten, given_in, plain, without
+from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.network_sizes import Budget, resolve_network
+from ddpm_trainer.config.networks import (
+    MixtureSpec,
+    NetworkOptions,
+    NetworkSpec,
+    PipelineSpec,
+    backbone_to_flat,
+    resolve_mixture,
+)
+from ddpm_trainer.config.objectives import (
+    ObjectiveOptions,
+    ObjectiveSpec,
+    PretrainedDdpmSpec,
+    objective_to_flat,
+    resolve_objective,
+)
+from ddpm_trainer.config.sampling import SamplingOptions, SamplingSpec, resolve_sampling
+from ddpm_trainer.errors import TrainerError
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A diffusion model, without its weights."""
+
+    image: ImageSpec
+    backbone: NetworkSpec | PipelineSpec
+    mixture: MixtureSpec | None
+    objective: ObjectiveSpec
+    conditioning: ConditioningSpec
+    sampling: SamplingSpec
+    """How it samples unless it is told otherwise."""
+    base: BaseSpec | None
+    lora: LoraSpec | None
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether its checkpoints hold only the tensors that train, and take the rest from the base."""
+        return self.base is not None and (self.lora is not None or isinstance(self.backbone, PipelineSpec))
+
+    def sampling_with(self, options: SamplingOptions) -> SamplingSpec:
+        """Return how to sample, with these options laid over the model's own."""
+        layers = Layers((SamplingOptions,), given=(Layer(given_in(options)),), stored=Layer(flatten(self.sampling)))
+        can_be_guided = self.conditioning.can_be_guided
+        return resolve_sampling(layers.section(SamplingOptions), self.objective, can_be_guided=can_be_guided)
+
+    def with_base_at(self, location: str) -> "ModelSpec":
+        """Return this spec with the place where its base has been found."""
+        return replace(self, base=self.base and replace(self.base, location=location))
+
+    def to_flat(self) -> FlatSettings:
+        return (
+            flatten(self.image)
+            | (self.base.to_flat() if self.base else {})
+            | (self.lora.to_flat() if self.lora else {})
+            | self.conditioning.to_flat()
+            | objective_to_flat(self.objective)
+            | backbone_to_flat(self.backbone, self.mixture)
+            | flatten(self.sampling)
+        )
+
+    def as_layer(self) -> Layer:
+        """Return the settings that it would be stored with."""
+        return Layer(self.to_flat())
+
+    def to_exported_flat(self) -> FlatSettings:
+        """Return the stored settings without the paths that mean nothing to whoever gets an export."""
+        return without(self.to_flat(), "from_", "class_data")
+
+    def as_public_table(self) -> Mapping[str, object]:
+        """Return the settings by name, for a model card. A base on this machine is given by its file's name alone."""
+        shown = self
+        if self.base and Path(self.base.location).is_absolute():
+            shown = self.with_base_at(Path(self.base.location).name)
+        settings = without(shown.to_exported_flat(), "base_fingerprint")
+        return {key: value for key, value in settings.items() if value != []}
+
+
+def resolve_model(
+    settings: Layer, base: ModelSpec | None, *, budget: Budget = Budget.SHORT, on_cpu: bool = True
+) -> ModelSpec:
+    """Return the model that the settings describe, on top of `base` if there is one.
+
+    The settings are those of a checkpoint or an export, or a launch's together with what was found in its data.
+    `budget` and `on_cpu` choose the sizes that they leave out.
+    """
+    tuning = settings.section(FineTuningOptions)
+    lora = resolve_lora(tuning, has_base=base is not None)
+    image = resolve_image(settings.section(ReadingOptions))
+    conditioning = resolve_conditioning(settings, takes_prompts=bool(base and base.conditioning.text))
+    network_options = settings.section(NetworkOptions)
+    objective_options = settings.section(ObjectiveOptions)
+
+    backbone: NetworkSpec | PipelineSpec
+    objective: ObjectiveSpec
+    if base and isinstance(base.objective, PretrainedDdpmSpec):
+        if settings.section(UsageOptions).class_conditional or network_options.dropout:
+            raise TrainerError("--class-conditional and --dropout cannot be added to a diffusers model.")
+        backbone = PipelineSpec(network_options.activation_checkpointing)
+        objective = replace(base.objective, min_snr=objective_options.min_snr)
+    else:
+        backbone = resolve_network(network_options, image, budget, on_cpu=on_cpu)
+        objective = resolve_objective(objective_options, image.side)
+
+    mixture = resolve_mixture(network_options)
+    sampling = resolve_sampling(settings.section(SamplingOptions), objective, can_be_guided=conditioning.can_be_guided)
+    return ModelSpec(image, backbone, mixture, objective, conditioning, sampling, resolve_base(tuning), lora)
+
+
+def describe_pipeline(
+    image_size: tuple[int, int],
+    channels: int,
+    objective: PretrainedDdpmSpec,
+    sampling: SamplingOptions,
+    *,
+    takes_prompts: bool,
+) -> ModelSpec:
+    """Return the spec of a diffusers pipeline as it is, from the facts that it states and our defaults."""
+    settings = Layer(plain(image_size=image_size, channels=channels))
+    conditioning = resolve_conditioning(settings, takes_prompts=takes_prompts)
+    return ModelSpec(
+        image=resolve_image(settings.section(ReadingOptions)),
+        backbone=PipelineSpec(NetworkOptions().activation_checkpointing),
+        mixture=None,
+        objective=objective,
+        conditioning=conditioning,
+        sampling=resolve_sampling(sampling, objective, can_be_guided=conditioning.can_be_guided),
+        base=None,
+        lora=None,
+    )
+
+
+def describes_a_model(stored: Layer) -> bool:
+    """Return whether stored settings are those of one of our models, and not of a library user's own module."""
+    return "objective" in stored.flat
+
+
+def required_base(stored: Layer) -> BaseSpec | None:
+    """Return the base without which a stored model is incomplete: `ModelSpec.needs_base`, before there is a spec."""
+    tuning = stored.section(FineTuningOptions)
+    is_pipeline = "network" not in stored.flat
+    return resolve_base(tuning) if tuning.lora_rank or is_pipeline else None

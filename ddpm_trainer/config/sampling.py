@@ -1,0 +1,102 @@
+"""Settings of sampling: the sampler, its steps and guidance."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt
+
+from ddpm_trainer.config.objectives import (
+    FOLLOWS_OBJECTIVE,
+    DdpmSpec,
+    FlowSpec,
+    ObjectiveSpec,
+    PretrainedDdpmSpec,
+    clamps_loss,
+)
+from ddpm_trainer.config.section import Follows, Section, split_commas
+from ddpm_trainer.errors import TrainerError
+
+SamplerName = Literal["adams-bashforth", "ancestral", "ddim", "euler", "heun", "dpmpp-2m", "dpmpp-2m-sde"]
+
+_DEFAULT_SAMPLERS: dict[str, SamplerName] = {"flow": "adams-bashforth", "ddpm": "ddim", "edm": "dpmpp-2m"}
+
+_SECOND_ORDER_STEPS = 20
+_FIRST_ORDER_STEPS = 50
+_ANCESTRAL_STEPS = 100
+
+
+def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
+    if not 0 <= interval[0] <= interval[1] <= 1:
+        raise ValueError("write LOW,HIGH with 0 <= LOW <= HIGH <= 1")
+    return interval
+
+
+Interval = Annotated[tuple[float, float], BeforeValidator(split_commas), AfterValidator(_check_interval)]
+
+
+class SamplingOptions(Section):
+    """How images are drawn"""
+
+    sampler: Annotated[SamplerName | None, FOLLOWS_OBJECTIVE] = None
+    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm."""
+    sample_steps: Annotated[PositiveInt | None, Follows("sampler")] = None
+    """Default: 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
+    eta: Annotated[float, Field(ge=0, le=1), Follows("sampler")] = 0.0
+    """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
+    final_noise: Annotated[float, Field(ge=0, lt=1), FOLLOWS_OBJECTIVE] = 0.0
+    """flow: the least noise from which the last step starts. More is smoother. Default: to suit the length."""
+    clip_sample: Annotated[bool | None, FOLLOWS_OBJECTIVE] = None
+    """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp-loss."""
+    guidance: NonNegativeFloat = 1.0
+    """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
+    guidance_interval: Interval = (0.0, 1.0)
+    """LOW,HIGH: use guidance and autoguidance only where noise / (signal + noise) lies in this range."""
+
+    def for_inpainting(self) -> "SamplingOptions":
+        """Return these options with a stochastic sampler, unless they name one.
+
+        Fresh noise at each step lets the painted part come to agree with the rest.
+        """
+        if self.sampler:
+            return self
+        return self.model_copy(update={"sampler": "ancestral", "sample_steps": self.sample_steps or _ANCESTRAL_STEPS})
+
+
+@dataclass(frozen=True)
+class SamplingSpec:
+    """How to get from noise to an image. `SamplingOptions` describes the fields."""
+
+    sampler: SamplerName
+    sample_steps: int
+    eta: float
+    final_noise: float
+    clip_sample: bool
+    guidance: float
+    guidance_interval: tuple[float, float]
+
+
+def resolve_sampling(options: SamplingOptions, objective: ObjectiveSpec, *, can_be_guided: bool) -> SamplingSpec:
+    """Return how to sample from a model of that objective. Refuse what would be ignored."""
+    sampler = options.sampler or _DEFAULT_SAMPLERS[objective.name]
+    if options.final_noise and not isinstance(objective, FlowSpec):
+        raise TrainerError(f"--final-noise belongs to --objective flow, not {objective.name}.")
+    if options.eta and sampler != "ddim":
+        raise TrainerError(f"--eta belongs to --sampler ddim, not {sampler}.")
+    if options.guidance != 1 and not can_be_guided:
+        raise TrainerError("--guidance needs a model of classes or text, trained with some --condition-dropout.")
+    clips_by_default = objective.name == "ddpm" or clamps_loss(objective)
+    return SamplingSpec(
+        sampler=sampler,
+        sample_steps=options.sample_steps or _default_steps(sampler, objective),
+        eta=options.eta,
+        final_noise=options.final_noise,
+        clip_sample=clips_by_default if options.clip_sample is None else options.clip_sample,
+        guidance=options.guidance,
+        guidance_interval=options.guidance_interval,
+    )
+
+
+def _default_steps(sampler: SamplerName, objective: ObjectiveSpec) -> int:
+    if sampler == "ancestral":
+        return objective.timesteps if isinstance(objective, DdpmSpec | PretrainedDdpmSpec) else _ANCESTRAL_STEPS
+    return _FIRST_ORDER_STEPS if sampler in ("ddim", "euler") else _SECOND_ORDER_STEPS

@@ -1,0 +1,38 @@
+"""Augmentation, as a pure function of each example's key."""
+
+import torch
+from torch import Tensor
+
+from ddpm_trainer.config.data import AugmentSpec
+from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.core.randomness import Purpose, uniform
+
+_HEIGHT, _WIDTH = 2, 3  # the dimensions of [n, channels, height, width]
+
+
+def augment(batch: Batch, spec: AugmentSpec) -> Batch:
+    """Return the batch with each image mirrored and moved by its own key."""
+    if not spec.flip and not spec.shift:
+        return batch
+    images = batch.images
+    mirror, down, across = uniform(batch.keys, Purpose.AUGMENT, [3]).unbind(1)
+    if spec.flip:
+        images = torch.where((mirror < 0.5)[:, None, None, None], images.flip(_WIDTH), images)
+    if spec.shift:
+        images = _shift(images, _offsets(down, spec.shift), _HEIGHT)
+        images = _shift(images, _offsets(across, spec.shift), _WIDTH)
+    return batch._replace(images=images)
+
+
+def _offsets(quantiles: Tensor, most: int) -> Tensor:
+    """Return whole numbers from -most to most, all equally likely, for quantiles in (0, 1)."""
+    return (quantiles * (2 * most + 1)).long().clamp(max=2 * most) - most
+
+
+def _shift(images: Tensor, offsets: Tensor, dimension: int) -> Tensor:
+    """Move each image by its offset along one dimension. What moves in at an edge repeats the edge."""
+    side = images.shape[dimension]
+    sources = (torch.arange(side, device=images.device) - offsets[:, None]).clamp(0, side - 1)  # [n, side]
+    shape = [len(images), 1, 1, 1]
+    shape[dimension] = side
+    return images.gather(dimension, sources.reshape(shape).expand_as(images))

@@ -1,0 +1,176 @@
+"""Conditioners: from what the data or a user says about an image to what the network reads.
+
+Each kind of condition is one class here, and fills its own fields of `Condition`. A model may have several kinds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ddpm_trainer.config.conditioning import ConditioningSpec, ConditionRequest, TextSpec
+from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
+from ddpm_trainer.errors import TrainerError, did_you_mean
+from ddpm_trainer.models.parts import Part
+
+_CLASSES_LISTED = 20
+
+_NO_PROMPTS = "This model does not read prompts."
+_REFUSALS = {
+    "prompt": _NO_PROMPTS,
+    "negative_prompt": _NO_PROMPTS,
+    "class_": "This model has no classes. Train one with --class-conditional.",
+}
+"""For each field of `ConditionRequest`, what to say if it is given to a model that has no use for it."""
+
+
+class Choices(NamedTuple):
+    """The conditions of a set of samples. Each is a `Condition` of one row, as the data would give it."""
+
+    wanted: Sequence[Condition]
+    """These take turns from image to image."""
+    negative: Condition
+    """What classifier-free guidance pushes away from."""
+
+
+class ConditionKind(Part, ABC):
+    """One kind of condition."""
+
+    request_fields: tuple[str, ...]
+    """The fields of `ConditionRequest` that it reads."""
+    input_channels = 0
+    """The number of channels that it puts into `Condition.input_channels`."""
+
+    @abstractmethod
+    def from_batch(self, batch: Batch) -> Condition:
+        """Return this kind's condition of each example: from the batch's own, or derived from its images."""
+
+    @abstractmethod
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> Choices:
+        """Return this kind's conditions for sampling. `examples` are real ones, in case the request names none."""
+
+    @abstractmethod
+    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
+        """Return the fields that the network reads, with nothing told about the rows where [n] `dropped` is true."""
+
+
+class ClassLabels(ConditionKind):
+    """One class for each image."""
+
+    request_fields = ("class_",)
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+
+    def from_batch(self, batch: Batch) -> Condition:
+        return Condition(class_ids=batch.condition.class_ids)
+
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> Choices:
+        class_ids = [self._class_id(name) for name in request.class_ or ()] or range(len(self._classes))
+        wanted = [Condition(class_ids=torch.tensor([class_id])) for class_id in class_ids]
+        return Choices(wanted, negative=Condition(class_ids=torch.tensor([ANY_CLASS])))
+
+    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
+        assert condition.class_ids is not None
+        return Condition(class_ids=torch.where(dropped, ANY_CLASS, condition.class_ids))
+
+    def _class_id(self, name: str) -> int:
+        """Return the number of a class. A number may stand for it, unless the classes' own names are numbers."""
+        classes = self._classes
+        if name in classes:
+            return classes.index(name)
+        if name.isdecimal() and int(name) < len(classes) and not any(other.isdecimal() for other in classes):
+            return int(name)
+        listed = ", ".join(classes[:_CLASSES_LISTED]) + (", ..." if len(classes) > _CLASSES_LISTED else "")
+        raise TrainerError(f"There is no class {name!r}; this model has {listed}.{did_you_mean(name, classes)}")
+
+
+class Captions(ConditionKind):
+    """A text for each image, which a CLIP text encoder turns into embeddings."""
+
+    request_fields = ("prompt", "negative_prompt")
+
+    def __init__(self, spec: TextSpec, tokenizer: Any, text_encoder: Any) -> None:
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._text_encoder = text_encoder
+
+    def from_batch(self, batch: Batch) -> Condition:
+        return Condition(captions=self._captions_of(batch))
+
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> Choices:
+        prompts = request.prompt or [caption for batch in examples for caption in self._captions_of(batch)] or [""]
+        wanted = [Condition(captions=[prompt]) for prompt in prompts]
+        return Choices(wanted, negative=Condition(captions=[request.negative_prompt]))
+
+    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
+        assert condition.captions is not None
+        length = self._text_encoder.config.max_position_embeddings
+        options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
+        tokens = self._tokenizer(["", *condition.captions], **options).input_ids.to(dropped.device)
+        empty, captions = tokens[:1], tokens[1:]
+        return Condition(text_embeddings=self._text_encoder(torch.where(dropped[:, None], empty, captions))[0])
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {"text_encoder": self._text_encoder}
+
+    def groups(self) -> dict[str, nn.Module]:
+        return {"text": self._text_encoder} if self._spec.train_text_encoder else {}
+
+    def _captions_of(self, batch: Batch) -> list[str]:
+        """Return the batch's captions, with DreamBooth's instance prompt for any that is empty."""
+        return [caption or self._spec.instance_prompt or "" for caption in batch.condition.captions or ()]
+
+
+class Conditioner(Part):
+    """All the kinds of condition that a model takes. With none, the model is unconditional."""
+
+    def __init__(self, kinds: Sequence[ConditionKind]) -> None:
+        self._kinds = kinds
+
+    @property
+    def input_channels(self) -> int:
+        """The number of channels that the conditions add to the network's input."""
+        return sum(kind.input_channels for kind in self._kinds)
+
+    def from_batch(self, batch: Batch) -> Condition:
+        """Return the conditions of a batch's examples."""
+        return _combined(kind.from_batch(batch) for kind in self._kinds)
+
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch] = ()) -> Choices:
+        """Return the conditions for sampling, and refuse any part of the request that would be ignored."""
+        used = {field for kind in self._kinds for field in kind.request_fields}
+        if ignored := [field for field in _REFUSALS if getattr(request, field) and field not in used]:
+            raise TrainerError(_REFUSALS[ignored[0]])
+        of_kinds = [kind.from_request(request, examples) for kind in self._kinds]
+        turns = max((len(choices.wanted) for choices in of_kinds), default=1)
+        wanted = [
+            _combined(choices.wanted[turn % len(choices.wanted)] for choices in of_kinds) for turn in range(turns)
+        ]
+        return Choices(wanted, negative=_combined(choices.negative for choices in of_kinds))
+
+    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
+        """Return what the network reads, with nothing told about the rows where [n] `dropped` is true."""
+        return _combined(kind.encode(condition, dropped) for kind in self._kinds)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: module for kind in self._kinds for name, module in kind.modules().items()}
+
+    def groups(self) -> dict[str, nn.Module]:
+        return {name: module for kind in self._kinds for name, module in kind.groups().items()}
+
+
+def build_conditioner(spec: ConditioningSpec) -> Conditioner:
+    """Return the conditioner of one of our own networks. A pretrained family builds its own."""
+    kinds: list[ConditionKind] = []
+    if spec.classes:
+        kinds.append(ClassLabels(spec.classes))
+    return Conditioner(kinds)
+
+
+def _combined(conditions: Iterable[Condition]) -> Condition:
+    """Return one condition with the fields that any of these fill."""
+    return reduce(Condition.with_fields_of, conditions, Condition())

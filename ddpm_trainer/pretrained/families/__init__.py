@@ -1,0 +1,1 @@
+"""Private. One adapter for each layout of diffusers pipeline."""

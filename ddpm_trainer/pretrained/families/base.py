@@ -1,0 +1,118 @@
+"""What the adapter of a family of diffusers pipelines provides, and the backbone that all of them share."""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.objectives import ObjectiveOptions, Prediction, PretrainedDdpmSpec
+from ddpm_trainer.config.sampling import SamplerName
+from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.errors import TrainerError, import_extra
+from ddpm_trainer.models.backbones import Backbone, NoisyImages
+from ddpm_trainer.models.codecs import Codec
+from ddpm_trainer.models.conditioning import Conditioner
+
+PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "sample": "clean", "v_prediction": "v"}
+"""Our name for each of diffusers' prediction types."""
+
+DEFAULT_SAMPLER: SamplerName = "dpmpp-2m"
+
+EXPORT_FOLDER = "path/to/this/folder"
+"""What stands for an export's own folder in the code on its card."""
+
+
+class Family(ABC):
+    """One loaded pipeline, as the parts of one of our models."""
+
+    class_names: ClassVar[tuple[str, ...]]
+    """The pipeline classes that have this layout."""
+
+    def __init__(self, pipeline: Any, source: str) -> None:
+        self.pipeline = pipeline
+        schedule = json.loads(pipeline.scheduler.to_json_string())
+        _check_layout(source, pipeline, schedule)
+        self.scheduler = import_extra("diffusers", "pretrained").DDPMScheduler.from_config(schedule)
+        """The process that the pipeline was trained on, whichever sampler it came with."""
+
+    @classmethod
+    def loading_options(cls) -> dict[str, Any]:
+        """Return further arguments for `from_pretrained`."""
+        return {}
+
+    @abstractmethod
+    def spec(self) -> ModelSpec:
+        """Return the spec of the pipeline as it is, with the sampling that suits it."""
+
+    @abstractmethod
+    def codec(self) -> Codec:
+        """Return the map between its images and what its denoiser works on."""
+
+    @abstractmethod
+    def conditioner(self, spec: ModelSpec) -> Conditioner:
+        """Return what makes its denoiser's further inputs."""
+
+    @abstractmethod
+    def call_denoiser(self, inputs: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
+        """Return its denoiser's prediction."""
+
+    @abstractmethod
+    def write_adapter(self, adapted: dict[str, nn.Module], folder: Path) -> str:
+        """Write the LoRA adapters of these parameter groups, and return the code that attaches them to `pipeline`."""
+
+    @property
+    def stride(self) -> int:
+        """The pixels to a side of one position of the denoiser's input."""
+        return getattr(self.pipeline, "vae_scale_factor", 1)
+
+    @property
+    def size_multiple(self) -> int:
+        """What an image's sides must be a multiple of."""
+        halvings = len(self.pipeline.unet.config.block_out_channels) - 1
+        return self.stride * 2**halvings
+
+    @property
+    def native_size(self) -> tuple[int, int]:
+        """The height and width that it was trained at, in pixels."""
+        size = self.pipeline.unet.config.sample_size
+        height, width = (size, size) if isinstance(size, int) else size
+        return self.stride * height, self.stride * width
+
+    @property
+    def objective_spec(self) -> PretrainedDdpmSpec:
+        prediction = PREDICTIONS[self.scheduler.config.prediction_type]
+        return PretrainedDdpmSpec(prediction, len(self.scheduler.alphas_cumprod), ObjectiveOptions().min_snr)
+
+
+class PipelineBackbone(Backbone):
+    """The denoiser of a pipeline."""
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+
+    def predict(self, images: NoisyImages, condition: Condition) -> Tensor:
+        return self.family.call_denoiser(images.network_input, images.time.long(), condition)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {"network": self.family.pipeline.unet}
+
+    def groups(self) -> dict[str, nn.Module]:
+        return {"unet": self.family.pipeline.unet}
+
+
+def _check_layout(source: str, pipeline: Any, schedule: dict[str, Any]) -> None:
+    """Refuse a pipeline whose class is supported, but which would train or sample wrongly."""
+    unet = pipeline.unet.config
+    checks = {
+        f"uses {type(pipeline.scheduler).__name__}, which has no DDPM schedule": "beta_schedule" not in schedule,
+        f"predicts {schedule.get('prediction_type')}": schedule.get("prediction_type", "epsilon") not in PREDICTIONS,
+        f"has a U-Net from {unet.in_channels} channels to {unet.out_channels}": unet.in_channels != unet.out_channels,
+        "needs class labels": unet.get("num_class_embeds") or unet.get("class_embed_type"),
+        "needs further conditions": unet.get("addition_embed_type") or unet.get("time_cond_proj_dim"),
+        "does not state its image size": unet.sample_size is None,
+    }
+    if faults := [fault for fault, is_found in checks.items() if is_found]:
+        raise TrainerError(f"{source} {faults[0]}, and that layout is not supported.")

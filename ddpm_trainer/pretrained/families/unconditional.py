@@ -1,0 +1,44 @@
+"""Unconditional pipelines in pixels, such as google/ddpm-cifar10-32."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from ddpm_trainer.config.model import ModelSpec, describe_pipeline
+from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.errors import import_extra
+from ddpm_trainer.models.codecs import Codec, Identity
+from ddpm_trainer.models.conditioning import Conditioner
+from ddpm_trainer.pretrained.families.base import DEFAULT_SAMPLER, EXPORT_FOLDER, Family
+
+
+class Unconditional(Family):
+    """A UNet2DModel and a scheduler."""
+
+    class_names = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline")
+
+    def spec(self) -> ModelSpec:
+        sampling = SamplingOptions(sampler=DEFAULT_SAMPLER, clip_sample=self.scheduler.config.clip_sample)
+        channels = self.pipeline.unet.config.in_channels
+        return describe_pipeline(self.native_size, channels, self.objective_spec, sampling, takes_prompts=False)
+
+    def codec(self) -> Codec:
+        return Identity()
+
+    def conditioner(self, spec: ModelSpec) -> Conditioner:
+        return Conditioner([])
+
+    def call_denoiser(self, inputs: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
+        return self.pipeline.unet(inputs, timesteps).sample
+
+    def write_adapter(self, adapted: dict[str, nn.Module], folder: Path) -> str:
+        """Write peft's own format, since these pipelines have no `load_lora_weights`."""
+        unet: Any = adapted["unet"]
+        unet.peft_config["default"].save_pretrained(folder)
+        state = import_extra("peft", "pretrained").get_peft_model_state_dict(unet)
+        weights = {f"base_model.model.{name}": tensor for name, tensor in state.items()}
+        (folder / "adapter_model.safetensors").write_bytes(save(weights, {"format": "pt"}))
+        return f'import peft\n\npeft.PeftModel.from_pretrained(pipeline.unet, "{EXPORT_FOLDER}")  # in place\n'

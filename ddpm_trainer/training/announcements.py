@@ -1,0 +1,66 @@
+"""What a launch says before its first step and after its last."""
+
+import shlex
+import signal
+
+import torch
+
+from ddpm_trainer.config.update import OwnOptimizerSpec
+from ddpm_trainer.core.console import duration, say, warn
+from ddpm_trainer.training.run import Run
+
+
+def announce_start(run: Run) -> None:
+    """Print the plan, any warnings, and where the launch begins."""
+    say(_plan_line(run))
+    say(_update_line(run))
+    say(_layout_line(run))
+    for warning in run.warnings:
+        warn(warning)
+    resume = run.start.resume
+    say(f"Resuming from {resume.path} at step {resume.step}" if resume else f"New run in {run.folder.path}")
+    for change in run.changes:
+        say(change[0].upper() + change[1:])
+    if run.state.step == run.config.schedule.total_steps and not run.config.launch.dry_run:
+        say("The run has reached its length. To train further, give a longer one.")
+
+
+def announce_end(run: Run, signal_number: int) -> None:
+    """Print that the run has finished, or how to go on with it."""
+    step, total, metadata = run.state.step, run.config.schedule.total_steps, run.state.metadata
+    skipped = f", {metadata.skipped} skipped as not finite" if metadata.skipped else ""
+    if step >= total:
+        folder = shlex.quote(str(run.folder.path))
+        say(f"Finished: {step} steps in {duration(metadata.seconds)}{skipped}, in {folder}")
+        return
+    cause = f"Stopped by {signal.Signals(signal_number).name}" if signal_number else "Paused"
+    unless = " without --stop-at-step" if step >= run.config.last_step else ""
+    say(f"{cause} and saved at step {step} of {total}{skipped}. To continue, run the same command{unless}.")
+
+
+def _plan_line(run: Run) -> str:
+    schedule = run.config.schedule
+    phases = f" in {len(schedule.phases)} phases" if len(schedule.phases) > 1 else ""
+    examples = f" of {run.feed.batch_size} examples" if run.feed.batch_size else ""
+    time = "" if run.estimated_seconds is None else f", about {duration(run.estimated_seconds)}"
+    return f"Plan: {schedule.total_steps} steps{phases}{examples}{time}; a milestone every {schedule.save_every}"
+
+
+def _update_line(run: Run) -> str:
+    count = sum(parameter.numel() for group in run.state.groups.values() for parameter in group)
+    optimizer, first_phase = run.config.update.optimizer, run.config.schedule.phases[0]
+    rate = next(iter(first_phase.peak_rates.values()))
+    curve = f"{first_phase.lr_schedule} after {first_phase.warmup_steps} warm-up steps"
+    if isinstance(optimizer, OwnOptimizerSpec) and optimizer.scheduler_name:
+        curve = optimizer.scheduler_name
+    return f"Update: {count:,} parameters; {optimizer.name} at {rate:g}, {curve}"
+
+
+def _layout_line(run: Run) -> str:
+    launch, device = run.config.launch, run.distributed.device.type
+    threads = f", {torch.get_num_threads()} thread(s) each" if device == "cpu" else ""
+    precision = "fp32" if launch.precision == "no" else launch.precision
+    return (
+        f"Layout: {run.distributed.size} process(es) on {device} x {launch.accumulate} micro-batch(es){threads}; "
+        f"precision {precision}"
+    )

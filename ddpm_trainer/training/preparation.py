@@ -1,0 +1,171 @@
+"""From a context, a model and its data to a run that is ready to train. Nothing here writes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ddpm_trainer.config.launch import LaunchOptions, LaunchSpec, resolve_launch
+from ddpm_trainer.config.lengths import ScheduleFacts, has_length, resolve_schedule
+from ddpm_trainer.config.output import OutputOptions, resolve_output
+from ddpm_trainer.config.run import RunConfig
+from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.config.update import OptimizerSpec, OwnOptimizerSpec, UpdateOptions, UpdateSpec, resolve_update
+from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.core.distributed import Distributed
+from ddpm_trainer.errors import TrainerError, import_extra
+from ddpm_trainer.storage.checkpoints import new_run_id, to_plain
+from ddpm_trainer.storage.lucidrains import drop_frozen
+from ddpm_trainer.storage.resume import ResumePoint
+from ddpm_trainer.training.calibration import seconds_to_spend, time_steps
+from ddpm_trainer.training.ema import PowerEma
+from ddpm_trainer.training.feeds import Feed, StreamFeed
+from ddpm_trainer.training.loaders import feed_for
+from ddpm_trainer.training.optimizers import build_optimizer, check_adaptive_rates, groups_of, name_groups
+from ddpm_trainer.training.run import Run, RunContext
+from ddpm_trainer.training.state import TrainState
+
+
+@dataclass(frozen=True)
+class OwnOptimizer:
+    """An optimizer that the caller has built, and perhaps a scheduler for it."""
+
+    spec: OwnOptimizerSpec
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """What the caller has handed over to be trained."""
+
+    model: nn.Module
+    data: Iterable[Any] | Stream
+    groups: Mapping[str, list[nn.Parameter]]
+    own: OwnOptimizer | None
+
+
+def prepare_run(context: RunContext, trainee: Trainee) -> Run:
+    """Resolve the config, build the optimizer and the feed, and load the checkpoint that the launch starts from."""
+    options, defaults, distributed = context.options, context.defaults, context.distributed
+    context.refuse_given_changes()
+    launch = resolve_launch(options.section(LaunchOptions), str(distributed.accelerator.mixed_precision))
+    output = resolve_output(options.section(OutputOptions), defaults.num_samples)
+    own_optimizer = trainee.own.spec if trainee.own else None
+    update = resolve_update(options.section(UpdateOptions), defaults.optimizer, own_optimizer)
+    asked = options.section(ScheduleOptions)
+    if output.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+
+    state = _build_state(trainee, update, launch, distributed)
+    feed = _build_feed(trainee.data, context, launch)
+    seconds_per_step = cache(partial(_seconds_per_step, context, state, feed, launch))
+    facts = ScheduleFacts(
+        batch_size=feed.batch_size,
+        epoch_length=feed.epoch_length,
+        group_names=list(state.groups),
+        default_rate=update.optimizer.default_rate(defaults.rate_scale),
+        default_steps=defaults.steps,
+        seconds_per_step=seconds_per_step,
+    )
+    config = RunConfig(context.job, asked.seed, resolve_schedule(options, facts), update, output, launch)
+
+    resume = context.start.resume
+    changes = _check_against(resume, config, context, state) if resume else []
+    warnings = list(context.start.warnings)
+    if update.optimizer.is_adaptive:
+        warnings += check_adaptive_rates(update.optimizer.name, config.schedule)
+    estimated_seconds = _estimate(context, config, seconds_per_step)
+
+    if resume:
+        _resume(state, resume, changes)
+    elif distributed.is_main:
+        to_plain(state.state_dict())  # better to learn now that something cannot be saved
+    return Run(context, config, state, feed, changes, warnings, estimated_seconds)
+
+
+def _build_state(trainee: Trainee, update: UpdateSpec, launch: LaunchSpec, distributed: Distributed) -> TrainState:
+    model = trainee.model.to(distributed.device)
+    if own := trainee.own:
+        groups = groups_of(own.optimizer, model)
+        optimizer = own.optimizer
+    else:
+        assert isinstance(update.optimizer, OptimizerSpec)
+        groups = name_groups(model, trainee.groups)
+        optimizer = build_optimizer(update.optimizer, model, groups)
+
+    scaler = torch.amp.GradScaler(distributed.device.type, enabled=launch.precision == "fp16")
+    if launch.precision == "fp16" and distributed.accelerator.scaler is not None:
+        scaler = distributed.accelerator.scaler
+    ema = PowerEma(model, update.ema) if distributed.is_main else None
+    return TrainState(model, groups, optimizer, own.scheduler if own else None, scaler, ema)
+
+
+def _build_feed(data: Iterable[Any] | Stream, context: RunContext, launch: LaunchSpec) -> Feed:
+    asked = context.options.section(ScheduleOptions)
+    if isinstance(data, Stream):
+        batch_size = asked.batch_size or context.defaults.batch_size
+        assert batch_size, "a stream comes with a default"
+        return StreamFeed(data, batch_size, context.distributed, launch.accumulate, asked.seed)
+
+    feed = feed_for(data, context.distributed, launch.accumulate, asked.seed)
+    given = context.options.merged_given.section(ScheduleOptions).batch_size
+    if given and feed.batch_size not in (None, given):
+        raise TrainerError(f"batch_size is {given}, but the loader's x processes x accumulate is {feed.batch_size}.")
+    feed.batch_size = feed.batch_size or asked.batch_size
+    return feed
+
+
+def _seconds_per_step(context: RunContext, state: TrainState, feed: Feed, launch: LaunchSpec) -> float:
+    """Return the time of a step: the resumed run's own mean, or else a timing."""
+    resume = context.start.resume
+    if resume and resume.seconds:
+        return resume.seconds / resume.step
+    seconds = seconds_to_spend(context.options.section(ScheduleOptions).minutes)
+    context.distributed.say(f"Timing steps for {seconds:.0f} s on a copy of the model")
+    return time_steps(state, feed, context.distributed, launch, seconds)
+
+
+def _estimate(context: RunContext, config: RunConfig, seconds_per_step: Callable[[], float]) -> float | None:
+    """Return the seconds that a new run will take, if its length is in minutes or nobody chose it."""
+    nobody_chose = not has_length(context.options) and context.defaults.steps is None
+    in_minutes = context.options.section(ScheduleOptions).minutes is not None
+    is_at_step_0 = context.start.resume is None or context.start.resume.step == 0
+    if is_at_step_0 and (nobody_chose or in_minutes):
+        return seconds_per_step() * config.schedule.total_steps
+    return None
+
+
+def _check_against(resume: ResumePoint, config: RunConfig, context: RunContext, state: TrainState) -> list[str]:
+    """Refuse a config with which the checkpoint cannot go on, and return a line for each change that is allowed."""
+    resume.settings.refuse_resolved_changes(config, context.options.sections)
+    changes = resume.settings.describe_changes(config, context.options.sections)
+    if state.scheduler and changes.keys() & {"lr", "group_lr"}:
+        raise TrainerError(f"Your scheduler's state in {resume.path} would undo a new rate. Choose another out.")
+    if resume.step > config.schedule.total_steps:
+        raise TrainerError(
+            f"{resume.path} is at step {resume.step}, past this length of {config.schedule.total_steps}. "
+            "Give a longer one, go back with --resume N, or choose another --out."
+        )
+    return list(changes.values())
+
+
+def _resume(state: TrainState, resume: ResumePoint, changes: list[str]) -> None:
+    checkpoint = resume.take_checkpoint()
+    if resume.settings.is_foreign:
+        drop_frozen(checkpoint, state.model, optimized=sum(map(len, state.groups.values())))
+    state.load(checkpoint, resume.path)
+
+    metadata = state.metadata
+    metadata.changes += changes
+    metadata.origin = resume.origin or metadata.origin
+    if resume.imported:  # its earlier milestones are in another folder
+        metadata.id = new_run_id()
+        metadata.first_own_milestone = metadata.milestone + 1
+        metadata.best = {}
+        metadata.guide = 0
