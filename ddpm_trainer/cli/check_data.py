@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ddpm_trainer.cli.flags import Positional, parse
-from ddpm_trainer.commands.options import PictureOptions
+from ddpm_trainer.config.commands import PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.layers import Layer
 

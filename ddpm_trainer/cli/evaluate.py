@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ddpm_trainer.cli.flags import Positional, parse
-from ddpm_trainer.commands.options import EvaluateOptions
+from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.evaluation import FeatureOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
+from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.console import say
-from ddpm_trainer.weights.options import GuideOptions, WeightOptions
 
 _SECTIONS = (EvaluateOptions, FeatureOptions, SamplingOptions, WeightOptions, GuideOptions)
 _RUN = Positional("run", "anything that `sample` takes, or images in any form that --data takes")

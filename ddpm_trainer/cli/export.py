@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddpm_trainer.cli.flags import Positional, parse
-from ddpm_trainer.commands.options import ExportOptions
+from ddpm_trainer.config.commands import ExportOptions
 from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.weights.options import WeightOptions
 
 _SECTIONS = (ExportOptions, WeightOptions)
 _RUN = Positional("run", "a run folder or a checkpoint")

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddpm_trainer.cli.flags import Positional, parse
-from ddpm_trainer.commands.options import SampleOptions
+from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.weights.options import GuideOptions, WeightOptions
 
 _SECTIONS = (SampleOptions, ConditionRequest, SamplingOptions, WeightOptions, GuideOptions)
 _RUN = Positional("run", "a run folder, a checkpoint, an export, or a diffusers pipeline by name or path")

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.evaluation import ScoringSpec
 from ddpm_trainer.core.console import duration, say
 from ddpm_trainer.data.dataset import Dataset
@@ -12,8 +13,6 @@ from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.training.callbacks.base import Callback, warning_of_failure
 from ddpm_trainer.training.run import Run
 from ddpm_trainer.weights.autoguidance import GUIDE_SHARE
-
-_SCORING_SEED = 0  # the default of `evaluate`, so that it gives the same scores
 
 
 class KeepGuide(Callback):
@@ -33,7 +32,8 @@ class MilestoneScores(Callback):
         reference, self._reference_name = choose_reference(dataset, spec.score_samples)
         self._model = model
         self._scorer = Scorer(extractor, reference, spec.score_samples, cache)
-        self._request = plan_scored_samples(model, spec.score_samples, _SCORING_SEED, model.spec.sampling, reference)
+        seed = EvaluateOptions().seed  # so that `evaluate` gives the same scores
+        self._request = plan_scored_samples(model, spec.score_samples, seed, model.spec.sampling, reference)
 
     def announce(self, run: Run) -> None:
         """Say how long the scores will take, from timing one batch of samples."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ddpm_trainer.commands.options import PictureOptions
+from ddpm_trainer.config.commands import PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.files import atomic_write, make_folder

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ddpm_trainer.commands.options import EvaluateOptions
+from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.evaluation import FeatureOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
+from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.core.images import save_png
@@ -32,8 +33,7 @@ from ddpm_trainer.report.page import write_report
 from ddpm_trainer.storage.checkpoints import Checkpoint, settings_of
 from ddpm_trainer.storage.exports import EXPORT_NAME
 from ddpm_trainer.storage.run_folder import RunFolder
-from ddpm_trainer.weights.load import PIPELINE_INDEX, Opened
-from ddpm_trainer.weights.options import GuideOptions, WeightOptions
+from ddpm_trainer.weights.load import PIPELINE_INDEX, LoadedModel
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 Result = dict[str, Any]
@@ -165,7 +165,7 @@ class _Evaluation:
         scorer = Scorer(self._extractor, reference, options.reference_count or options.count, cache)
         return scorer, {"features": self._extractor.name, "reference_images": len(scorer.reference_rows)}
 
-    def _real_images(self, opened: Opened) -> tuple[Examples, str, Examples]:
+    def _real_images(self, opened: LoadedModel) -> tuple[Examples, str, Examples]:
         """Return the reference, its name, and the images that might have been copied."""
         options, spec = self._options, opened.model.spec
         with_captions = spec.conditioning.text is not None

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ddpm_trainer.commands.options import ExportOptions
+from ddpm_trainer.config.commands import ExportOptions
+from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.weights.export import export
-from ddpm_trainer.weights.options import WeightOptions
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 

@@ -8,24 +8,22 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.commands.options import SampleOptions
+from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.core.images import save_png, to_grid, to_picture
 from ddpm_trainer.core.process import using_threads
-from ddpm_trainer.data.entries import Entry, Unusable
-from ddpm_trainer.data.images.decode import our_pillow_rules
-from ddpm_trainer.data.images.resize import Target, resize_entry
+from ddpm_trainer.data.images.picture import read_picture
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
 from ddpm_trainer.weights.autoguidance import open_autoguidance
-from ddpm_trainer.weights.options import GuideOptions, WeightOptions
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 _FRAME_MILLISECONDS = 80
@@ -91,21 +89,10 @@ def _read_original(options: SampleOptions, spec: ImageSpec) -> Original | None:
         return None
     mask = None
     if options.mask:
-        mask = _read(options.mask, replace(spec, channels=1, background="#000000"))
+        mask = read_picture(options.mask, replace(spec, channels=1, background="#000000"))
         if not mask.any():
             raise TrainerError(f"{options.mask} has no white in it, so nothing would be painted.")
-    return Original(2 * _read(options.image, spec) - 1, options.strength_or_default, mask)
-
-
-def _read(path: str, spec: ImageSpec) -> Tensor:
-    """Return a picture as [1, channels, height, width] in 0..1, read as training images are."""
-    target = Target(*spec.image_size, spec.channels, spec.fit, spec.background)
-    try:
-        with our_pillow_rules():
-            pixels = resize_entry(Entry(path, Path(path)), target).pixels
-    except Unusable as error:
-        raise TrainerError(f"{path} {error}.") from error
-    return rearrange(torch.tensor(pixels), "h w c -> 1 c h w") / 255
+    return Original(2 * read_picture(options.image, spec) - 1, options.strength_or_default, mask)
 
 
 def _thinned(frames: list[Tensor]) -> list[Tensor]:

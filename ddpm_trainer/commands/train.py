@@ -121,16 +121,20 @@ def _build_model(context: RunContext, dataset: Dataset, facts: DataFacts, base: 
     distributed.say(dataset.describe())
     distributed.say(_describe(spec))
 
-    if spec.mixture and isinstance(model.backbone, MixtureResidual) and not resuming:
-        if base is None:
-            began = time.perf_counter()
-            model.backbone.fit(dataset.stream.read_unique, facts.distinct_examples)
-            distributed.say(f"Mixture: {spec.mixture.clusters} clusters, fitted in {time.perf_counter() - began:.1f} s")
-        elif spec.mixture.first:
-            distributed.warn(
-                "The base's images will decide layout and colour. For other ones, give --no-mixture-first."
-            )
+    if spec.mixture and not resuming and base is None:
+        seconds = _fit_mixture(model, dataset, facts.distinct_examples)
+        distributed.say(f"Mixture: {spec.mixture.clusters} clusters, fitted in {seconds:.1f} s")
+    elif spec.mixture and not resuming and spec.mixture.first:
+        distributed.warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
     return model.to(distributed.device)
+
+
+def _fit_mixture(model: DiffusionModel, dataset: Dataset, count: int) -> float:
+    """Fit the model's mixture to `count` different training images, and return the seconds that this took."""
+    assert isinstance(model.backbone, MixtureResidual)
+    began = time.perf_counter()
+    model.backbone.fit(dataset.stream.read_unique, count)
+    return time.perf_counter() - began
 
 
 def _describe(spec: ModelSpec) -> str:

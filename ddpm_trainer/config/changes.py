@@ -4,6 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic.fields import FieldInfo
+
 from ddpm_trainer.config.flat import FlatSettings
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.run import RunConfig
@@ -43,19 +45,24 @@ class SavedSettings:
         }
 
     def _refuse_changes(self, now: FlatSettings, sections: Sections, compared: Container[str]) -> None:
-        before, fields = self.layer.flat, fields_of(sections)
-        known = before if self.is_foreign else fields
-        fixed = [key for key, field in fields.items() if FIXED in field.metadata and key in compared and key in known]
-        # What the user can have typed comes first: it is often the cause of a change in what is derived.
-        for key in sorted(fixed, key=lambda key: DERIVED in fields[key].metadata):
-            old = before.get(key, fields[key].default)
-            new = now.get(key, fields[key].default)
-            if old != new:
-                change = fields[key].title or f"{flag(key)} from {_show(old)} to {_show(new)}"
+        """Raise for the first of the `compared` settings that defines the run and has changed."""
+        before = self.layer.flat
+        for key, field in _fixed_fields(sections):
+            is_known = key in before or not self.is_foreign
+            old = before.get(key, field.default)
+            new = now.get(key, field.default)
+            if key in compared and is_known and old != new:
+                change = field.title or f"{flag(key)} from {_show(old)} to {_show(new)}"
                 keep = "" if key == "base_fingerprint" else f", and add --from {self.path} to keep the weights"
                 raise TrainerError(
                     f"Cannot change {change} in the run at {self.path}. Start a new run with another --out{keep}."
                 )
+
+
+def _fixed_fields(sections: Sections) -> list[tuple[str, FieldInfo]]:
+    """Return the settings that define a run. Flags come first, since they often cause a derived one to change."""
+    fixed = [(key, field) for key, field in fields_of(sections).items() if FIXED in field.metadata]
+    return sorted(fixed, key=lambda item: DERIVED in item[1].metadata)
 
 
 def _show(value: object) -> str:

@@ -22,7 +22,7 @@ class ConditioningOptions(Section):
     """Conditioning"""
 
     condition_dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.1
-    """The share of labels or captions hidden in training, which makes guidance possible."""
+    """The share of examples whose class, caption or other condition is hidden. It makes guidance possible."""
 
 
 class TextOptions(Section):
@@ -90,9 +90,15 @@ class ConditioningSpec:
     """The share of training examples whose condition is hidden."""
 
     @property
+    def kinds(self) -> list[str]:
+        """What the model is told, in words for a message. Code that treats all kinds alike asks this."""
+        is_present = {"class labels": bool(self.classes), "prompts": self.text is not None}
+        return [kind for kind, present in is_present.items() if present]
+
+    @property
     def can_be_guided(self) -> bool:
         """Whether the model also knows the unconditional case. A text model's base has learnt it already."""
-        return self.text is not None or bool(self.classes and self.dropout)
+        return self.text is not None or bool(self.kinds and self.dropout)
 
     def previews(self) -> ConditionRequest:
         """Return what the grids during training show."""

@@ -25,7 +25,7 @@ _BUDGET_MINUTES = (2.5, 9)
 _BUDGET_EXAMPLES = (100_000, 400_000)
 
 # A barely trained network leaves grain, which these remove. They would cost a well trained one some detail.
-_SHORT_RUN_LOSS = {
+_GRAIN_REMEDIES = {
     Budget.SHORT: {"huber_delta": 0.1, "final_noise": 0.1},
     Budget.MEDIUM: {"huber_delta": 0.2, "final_noise": 0.1},
     Budget.LONG: {"huber_delta": 0.3, "final_noise": 0.08},
@@ -38,15 +38,20 @@ _LARGEST_SIDE_FOR_A_MIXTURE = 128  # of larger images, a basis of a bearable siz
 
 _SMALL_SIDE = 32
 _BATCH_SIZE = 64
-_SMALL_SET, _SMALL_SET_BATCH_SIZE = 1000, 32
+_SMALL_SET = 1000
+_SMALL_SET_BATCH_SIZE = 32
 # With small images a GPU waits for Python to launch its kernels, so more of them come almost free.
-_GPU_LARGE_SET, _GPU_BATCH_SIZE = 5000, 256
+_GPU_LARGE_SET = 5000
+_GPU_BATCH_SIZE = 256
 _PIPELINE_BATCH_SIZE = 4
 
-_VALIDATION_BATCH_FOR_TEXT, _VALIDATION_BATCH, _VALIDATION_BATCH_FOR_SMALL_IMAGES = 2, 16, 64
+_VALIDATION_BATCH_FOR_TEXT = 2
+_VALIDATION_BATCH = 16
+_VALIDATION_BATCH_FOR_SMALL_IMAGES = 64
 
 # Factors on an optimizer's usual learning rate. Wider layers sum more inputs, and need smaller steps.
-_NARROW_WIDTH, _NARROW_RATE_SCALE = 64, 6
+_NARROW_WIDTH = 64
+_NARROW_RATE_SCALE = 6
 _FINE_TUNING_DIVISOR = 6
 _PIPELINE_RATE_SCALE = 1 / 30
 
@@ -100,7 +105,7 @@ def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_
     if settings.section(ObjectiveOptions).objective == "flow":
         defaults["clamp_loss"] = True
         if on_cpu:
-            defaults |= _SHORT_RUN_LOSS[budget]
+            defaults |= _GRAIN_REMEDIES[budget]
     return defaults
 
 

@@ -19,7 +19,7 @@ from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, Sections, fields_of
 from ddpm_trainer.config.toml import read_config, read_recipe
-from ddpm_trainer.config.update import OwnOptimizerSpec, UpdateOptions
+from ddpm_trainer.config.update import UpdateOptions, UserOptimizerSpec
 from ddpm_trainer.core.locations import absolute_data, is_hub_model
 from ddpm_trainer.errors import TrainerError
 
@@ -95,13 +95,13 @@ def from_keywords(keywords: Mapping[str, Any]) -> Layers:
     return Layers(LOOP_SECTIONS, (Layer.checked(keywords, LOOP_SECTIONS, "Trainer()"),))
 
 
-def with_own_optimizer(options: Layers, own: OwnOptimizerSpec) -> Layers:
+def with_user_optimizer(options: Layers, optimizer: UserOptimizerSpec) -> Layers:
     """Return the options with the settings that a user's optimizer amounts to: its own rates, held constant.
 
     They join the highest layer, under what that says itself. Settings that would have no effect are refused.
     """
     *lower, highest = options.given
-    overruled = (*_SET_BY_AN_OPTIMIZER, *(_SET_BY_A_SCHEDULER if own.scheduler_name else ()))
+    overruled = (*_SET_BY_AN_OPTIMIZER, *(_SET_BY_A_SCHEDULER if optimizer.scheduler_name else ()))
     if ignored := [key for key in overruled if key in highest.flat]:
         raise TrainerError(f"{ignored[0]} would be ignored: with your own optimizer or scheduler, set it there.")
 
@@ -109,7 +109,7 @@ def with_own_optimizer(options: Layers, own: OwnOptimizerSpec) -> Layers:
     if "warmup_epochs" not in highest.flat:
         implied["warmup_steps"] = 0
     if "lr" not in highest.flat:
-        implied["lr"] = own.default_rate(scale=1.0)
-        if len(own.initial_rates) > 1:
-            implied["group_lr"] = dict(own.initial_rates)
+        implied["lr"] = optimizer.default_rate(scale=1.0)
+        if len(optimizer.initial_rates) > 1:
+            implied["group_lr"] = dict(optimizer.initial_rates)
     return replace(options, given=(*lower, Layer(implied | highest.flat)))

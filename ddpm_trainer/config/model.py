@@ -44,9 +44,14 @@ class ModelSpec:
     lora: LoraSpec | None
 
     @property
+    def is_pipeline(self) -> bool:
+        """Whether it is a diffusers pipeline's, and not one of our own networks."""
+        return isinstance(self.backbone, PipelineSpec)
+
+    @property
     def needs_base(self) -> bool:
         """Whether its checkpoints hold only the tensors that train, and take the rest from the base."""
-        return self.base is not None and (self.lora is not None or isinstance(self.backbone, PipelineSpec))
+        return self.base is not None and (self.lora is not None or self.is_pipeline)
 
     def sampling_with(self, options: SamplingOptions) -> SamplingSpec:
         """Return how to sample, with these options laid over the model's own."""
@@ -114,7 +119,16 @@ def resolve_model(
 
     mixture = resolve_mixture(network_options)
     sampling = resolve_sampling(settings.section(SamplingOptions), objective, can_be_guided=conditioning.can_be_guided)
-    return ModelSpec(image, backbone, mixture, objective, conditioning, sampling, resolve_base(tuning), lora)
+    return ModelSpec(
+        image=image,
+        backbone=backbone,
+        mixture=mixture,
+        objective=objective,
+        conditioning=conditioning,
+        sampling=sampling,
+        base=resolve_base(tuning),
+        lora=lora,
+    )
 
 
 def describe_pipeline(

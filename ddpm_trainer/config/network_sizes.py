@@ -43,11 +43,13 @@ _CPU_DDPM_UNET_FIRST_WIDTH = 32
 _DDPM_UNET_BOTTOM_SIDE = 7
 _DDPM_UNET_ATTENTION_SIDES = (12, 24)  # around the paper's 16
 
-_CPU_TRANSFORMER, _GPU_TRANSFORMER = (128, 4), (384, 12)
-"""Width and depth. The second is DiT-S."""
+# Width and depth.
+_CPU_TRANSFORMER = (128, 4)
+_GPU_TRANSFORMER = (384, 12)  # DiT-S
 
-_CPU_TOKEN_SIDE, _GPU_TOKEN_SIDE = 10, 20
-"""The most tokens to a side."""
+# The most tokens to a side.
+_CPU_TOKEN_SIDE = 10
+_GPU_TOKEN_SIDE = 20
 
 
 def resolve_network(options: NetworkOptions, image: ImageSpec, budget: Budget, *, on_cpu: bool) -> NetworkSpec:

@@ -1,7 +1,7 @@
 """Settings of the objective: what the network learns to output, and at which noise levels."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
@@ -85,10 +85,11 @@ class EdmSpec:
     data_deviation: float
 
 
-ObjectiveSpec = FlowSpec | DdpmSpec | PretrainedDdpmSpec | EdmSpec
+BuiltinObjectiveSpec = FlowSpec | DdpmSpec | EdmSpec
+ObjectiveSpec = BuiltinObjectiveSpec | PretrainedDdpmSpec
 
 
-def resolve_objective(options: ObjectiveOptions, image_side: float) -> ObjectiveSpec:
+def resolve_objective(options: ObjectiveOptions, image_side: float) -> BuiltinObjectiveSpec:
     """Return the objective of one of our own networks. Refuse what it would ignore, or could not learn."""
     _refuse_options_of_other_objectives(options)
     match options.objective:
@@ -103,7 +104,7 @@ def resolve_objective(options: ObjectiveOptions, image_side: float) -> Objective
 
 
 def _refuse_options_of_other_objectives(options: ObjectiveOptions) -> None:
-    owners = {field.name: spec.name for spec in (FlowSpec, DdpmSpec, EdmSpec) for field in fields(spec)}
+    owners = {field.name: spec.name for spec in get_args(BuiltinObjectiveSpec) for field in fields(spec)}
     if stray := [key for key in options.given_keys() if owners.get(key, options.objective) != options.objective]:
         raise TrainerError(f"{flag(stray[0])} belongs to --objective {owners[stray[0]]}, not {options.objective}.")
 

@@ -83,7 +83,7 @@ def resolve_sampling(options: SamplingOptions, objective: ObjectiveSpec, *, can_
     if options.eta and sampler != "ddim":
         raise TrainerError(f"--eta belongs to --sampler ddim, not {sampler}.")
     if options.guidance != 1 and not can_be_guided:
-        raise TrainerError("--guidance needs a model of classes or text, trained with some --condition-dropout.")
+        raise TrainerError("--guidance needs a conditional model, trained with some --condition-dropout.")
     clips_by_default = objective.name == "ddpm" or clamps_loss(objective)
     return SamplingSpec(
         sampler=sampler,

@@ -112,7 +112,7 @@ class ScheduleSpec:
 
     phases: tuple[PhaseSpec, ...]
     save_every: int
-    in_steps: ScheduleOptions
+    stored_options: ScheduleOptions
     """The options that give this schedule on any machine. Phases keep only what they say for themselves, so that a
     later change to the run's own learning rate reaches them."""
 
@@ -126,4 +126,4 @@ class ScheduleSpec:
         return self.phase_ends[-1]
 
     def to_flat(self) -> FlatSettings:
-        return {"save_every": self.save_every} | self.in_steps.model_dump(mode="json", exclude_none=True)
+        return {"save_every": self.save_every} | self.stored_options.model_dump(mode="json", exclude_none=True)

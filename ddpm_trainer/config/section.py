@@ -51,6 +51,9 @@ class Section(BaseModel):
 
     A constant default stands in the field. A default that depends on something else is None here, and is chosen by
     the function that turns the section into a spec.
+
+    A stored run that lacks a key gets the field's default, which must therefore give the old behaviour. Where new
+    runs get a better one, that is in defaults.py, and the field's help names it.
     """
 
     model_config = ConfigDict(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
@@ -12,12 +12,26 @@ from ddpm_trainer.errors import TrainerError
 
 OptimizerName = Literal["adamw", "muon", "prodigy", "dadapt-adam", "dadapt-adan"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Betas = Annotated[tuple[Beta, Beta], BeforeValidator(split_commas)]
 
 FOLLOWS_OPTIMIZER = Follows("optimizer")
 
-_ADAPTIVE = ("prodigy", "dadapt-adam", "dadapt-adan")
-_DEFAULT_RATES = {"adamw": 3e-4, "muon": 2e-3}
-_DEFAULT_BETAS = {"adamw": (0.9, 0.99), "muon": (0.9, 0.99), "prodigy": (0.9, 0.999), "dadapt-adam": (0.9, 0.999)}
+
+class _Usual(NamedTuple):
+    """An optimizer's usual settings."""
+
+    lr: float | None
+    """None if it finds its own step size."""
+    betas: tuple[float, float] | None
+
+
+_USUAL: dict[OptimizerName, _Usual] = {
+    "adamw": _Usual(lr=3e-4, betas=(0.9, 0.99)),
+    "muon": _Usual(lr=2e-3, betas=(0.9, 0.99)),
+    "prodigy": _Usual(lr=None, betas=(0.9, 0.999)),
+    "dadapt-adam": _Usual(lr=None, betas=(0.9, 0.999)),
+    "dadapt-adan": _Usual(lr=None, betas=None),
+}
 
 
 class UpdateOptions(Section):
@@ -27,9 +41,7 @@ class UpdateOptions(Section):
     """Default: muon, and adamw with --from or a module of your own."""
     own_optimizer: Annotated[str | None, Field(title="the optimizer"), FIXED, DERIVED] = None
     own_scheduler: Annotated[str | None, Field(title="the scheduler"), FIXED, DERIVED] = None
-    betas: Annotated[Annotated[tuple[Beta, Beta], BeforeValidator(split_commas)] | None, FIXED, FOLLOWS_OPTIMIZER] = (
-        None
-    )
+    betas: Annotated[Betas | None, FIXED, FOLLOWS_OPTIMIZER] = None
     """Decay of the first and second moments, as B1,B2. Default: to suit the optimizer."""
     weight_decay: Annotated[NonNegativeFloat, FIXED] = 0.0
     """Decoupled weight decay."""
@@ -55,18 +67,19 @@ class OptimizerSpec:
     @property
     def is_adaptive(self) -> bool:
         """Whether it finds its own step size, which the learning rate only multiplies."""
-        return self.name in _ADAPTIVE
+        return _USUAL[self.name].lr is None
 
     def default_rate(self, scale: float) -> float:
         """Return its usual learning rate, for a model that wants `scale` times the usual."""
-        return 1.0 if self.is_adaptive else _DEFAULT_RATES[self.name] * scale
+        usual = _USUAL[self.name].lr
+        return 1.0 if usual is None else usual * scale
 
     def to_flat(self) -> FlatSettings:
         return plain(optimizer=self.name, betas=self.betas, weight_decay=self.weight_decay)
 
 
 @dataclass(frozen=True)
-class OwnOptimizerSpec:
+class UserOptimizerSpec:
     """An optimizer that a library user has built, and perhaps a scheduler for it."""
 
     name: str
@@ -97,7 +110,7 @@ class EmaSpec:
 class UpdateSpec:
     """How a gradient becomes new weights."""
 
-    optimizer: OptimizerSpec | OwnOptimizerSpec
+    optimizer: OptimizerSpec | UserOptimizerSpec
     max_grad_norm: float
     """0 is no limit."""
     ema: EmaSpec
@@ -112,10 +125,10 @@ class UpdateSpec:
         )
 
 
-def resolve_update(options: UpdateOptions, default: OptimizerName, own: OwnOptimizerSpec | None) -> UpdateSpec:
+def resolve_update(options: UpdateOptions, default: OptimizerName, of_user: UserOptimizerSpec | None) -> UpdateSpec:
     """Return the update, with a user's own optimizer if there is one."""
     return UpdateSpec(
-        optimizer=own or _resolve_optimizer(options, options.optimizer or default),
+        optimizer=of_user or _resolve_optimizer(options, options.optimizer or default),
         max_grad_norm=options.clip_grad,
         ema=resolve_ema(options),
         max_skips=options.max_skips,
@@ -129,4 +142,4 @@ def resolve_ema(options: UpdateOptions) -> EmaSpec:
 def _resolve_optimizer(options: UpdateOptions, name: OptimizerName) -> OptimizerSpec:
     if name == "dadapt-adan" and options.betas:
         raise TrainerError("--betas sets two moments, and dadapt-adan has three. Leave it out.")
-    return OptimizerSpec(name, options.betas or _DEFAULT_BETAS.get(name), options.weight_decay)
+    return OptimizerSpec(name, options.betas or _USUAL[name].betas, options.weight_decay)

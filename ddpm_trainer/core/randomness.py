@@ -33,7 +33,7 @@ class Purpose(IntEnum):
     HELD_OUT = 3
     SAMPLE = 4
     AUGMENT = 5
-    LEVEL = 6
+    NOISE_LEVEL = 6
     NOISE = 7
     DROP_CONDITION = 8
     SAMPLER_NOISE = 9

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.objectives import DdpmSpec, EdmSpec, FlowSpec, Prediction
+from ddpm_trainer.config.objectives import BuiltinObjectiveSpec, DdpmSpec, EdmSpec, FlowSpec, Prediction
 from ddpm_trainer.core.randomness import normal_quantile
 from ddpm_trainer.diffusion.process import Denoiser, add_noise, alpha_sigma, clean_from, noisy_std
 from ddpm_trainer.diffusion.schedules import alpha_bars
@@ -207,7 +207,7 @@ class Edm(Objective):
         return ((alpha * self._sigma_data) ** 2 + sigma**2).sqrt()
 
 
-def build_objective(spec: FlowSpec | DdpmSpec | EdmSpec) -> Objective:
+def build_objective(spec: BuiltinObjectiveSpec) -> Objective:
     match spec:
         case FlowSpec():
             return Flow(spec)

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
+from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, sample_bytes
 from ddpm_trainer.models.sampling import Autoguidance, SampleRequest
 from ddpm_trainer.weights.autoguidance import open_autoguidance, open_guide
-from ddpm_trainer.weights.load import Opened
-from ddpm_trainer.weights.options import GuideOptions, WeightOptions
+from ddpm_trainer.weights.load import LoadedModel
 from ddpm_trainer.weights.posthoc_ema import apply_ema_length
 
 _EMA_LENGTHS = (0.02, 0.1, 0.15)
@@ -49,7 +49,7 @@ def best(trials: Sequence[Trial]) -> Trial:
 class Trials:
     """Samples and scores one model several times. All start from the same noise, so differences are not chance."""
 
-    opened: Opened
+    opened: LoadedModel
     """With the `weights` that are asked for."""
     request: SampleRequest
     weights: WeightOptions

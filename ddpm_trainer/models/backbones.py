@@ -1,6 +1,7 @@
 """Backbones: the part of a model that predicts the objective's target from noisy images."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.models.parts import Part
+from ddpm_trainer.networks.layers import Embedding
 
 
 class NoisyImages(NamedTuple):
@@ -35,6 +37,9 @@ class Backbone(Part, ABC):
         """The share of the objective's training levels, from the noisiest on, at which there is nothing to learn."""
         return 0.0
 
+    def select_classes(self, class_ids: Sequence[int]) -> None:
+        """Become a backbone of other classes, each of which begins as the old class with the given number."""
+
 
 class NetworkBackbone(Backbone):
     """A module whose `forward(images, time, condition)` is the prediction, as our own networks' is."""
@@ -47,6 +52,10 @@ class NetworkBackbone(Backbone):
         if condition.input_channels is not None:
             network_input = torch.cat([network_input, condition.input_channels], dim=1)
         return self._network(network_input, images.time, condition)
+
+    def select_classes(self, class_ids: Sequence[int]) -> None:
+        for embedding in [module for module in self._network.modules() if isinstance(module, Embedding)]:
+            embedding.select_classes(class_ids)
 
     def modules(self) -> dict[str, nn.Module]:
         return {"network": self._network}

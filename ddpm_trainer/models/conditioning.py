@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.conditioning import ConditioningSpec, ConditionRequest, TextSpec
+from ddpm_trainer.config.conditioning import ConditionRequest, TextSpec
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
 from ddpm_trainer.errors import TrainerError, did_you_mean
 from ddpm_trainer.models.parts import Part
@@ -27,13 +28,15 @@ _REFUSALS = {
 """For each field of `ConditionRequest`, what to say if it is given to a model that has no use for it."""
 
 
-class Choices(NamedTuple):
+class SampleConditions(NamedTuple):
     """The conditions of a set of samples. Each is a `Condition` of one row, as the data would give it."""
 
     wanted: Sequence[Condition]
     """These take turns from image to image."""
     negative: Condition
     """What classifier-free guidance pushes away from."""
+    are_rows: bool = True
+    """Whether a grid gives each of them a row. If not, as with one for every image, the grid is about square."""
 
 
 class ConditionKind(Part, ABC):
@@ -49,8 +52,12 @@ class ConditionKind(Part, ABC):
         """Return this kind's condition of each example: from the batch's own, or derived from its images."""
 
     @abstractmethod
-    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> Choices:
-        """Return this kind's conditions for sampling. `examples` are real ones, in case the request names none."""
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
+        """Return this kind's conditions for sampling.
+
+        `examples` are real ones, in case the request names none. Grids and scores pass some. The `sample` command and
+        method pass none, and a kind that then has nothing to go by raises a TrainerError that names its flag.
+        """
 
     @abstractmethod
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
@@ -68,10 +75,10 @@ class ClassLabels(ConditionKind):
     def from_batch(self, batch: Batch) -> Condition:
         return Condition(class_ids=batch.condition.class_ids)
 
-    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> Choices:
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
         class_ids = [self._class_id(name) for name in request.class_ or ()] or range(len(self._classes))
         wanted = [Condition(class_ids=torch.tensor([class_id])) for class_id in class_ids]
-        return Choices(wanted, negative=Condition(class_ids=torch.tensor([ANY_CLASS])))
+        return SampleConditions(wanted, negative=Condition(class_ids=torch.tensor([ANY_CLASS])))
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         assert condition.class_ids is not None
@@ -101,10 +108,10 @@ class Captions(ConditionKind):
     def from_batch(self, batch: Batch) -> Condition:
         return Condition(captions=self._captions_of(batch))
 
-    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> Choices:
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
         prompts = request.prompt or [caption for batch in examples for caption in self._captions_of(batch)] or [""]
         wanted = [Condition(captions=[prompt]) for prompt in prompts]
-        return Choices(wanted, negative=Condition(captions=[request.negative_prompt]))
+        return SampleConditions(wanted, negative=Condition(captions=[request.negative_prompt]))
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         assert condition.captions is not None
@@ -140,7 +147,7 @@ class Conditioner(Part):
         """Return the conditions of a batch's examples."""
         return _combined(kind.from_batch(batch) for kind in self._kinds)
 
-    def from_request(self, request: ConditionRequest, examples: Iterable[Batch] = ()) -> Choices:
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch] = ()) -> SampleConditions:
         """Return the conditions for sampling, and refuse any part of the request that would be ignored."""
         used = {field for kind in self._kinds for field in kind.request_fields}
         if ignored := [field for field in _REFUSALS if getattr(request, field) and field not in used]:
@@ -150,7 +157,8 @@ class Conditioner(Part):
         wanted = [
             _combined(choices.wanted[turn % len(choices.wanted)] for choices in of_kinds) for turn in range(turns)
         ]
-        return Choices(wanted, negative=_combined(choices.negative for choices in of_kinds))
+        negative = _combined(choices.negative for choices in of_kinds)
+        return SampleConditions(wanted, negative, are_rows=all(choices.are_rows for choices in of_kinds))
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         """Return what the network reads, with nothing told about the rows where [n] `dropped` is true."""
@@ -163,11 +171,11 @@ class Conditioner(Part):
         return {name: module for kind in self._kinds for name, module in kind.groups().items()}
 
 
-def build_conditioner(spec: ConditioningSpec) -> Conditioner:
+def build_conditioner(model: ModelSpec) -> Conditioner:
     """Return the conditioner of one of our own networks. A pretrained family builds its own."""
     kinds: list[ConditionKind] = []
-    if spec.classes:
-        kinds.append(ClassLabels(spec.classes))
+    if model.conditioning.classes:
+        kinds.append(ClassLabels(model.conditioning.classes))
     return Conditioner(kinds)
 
 

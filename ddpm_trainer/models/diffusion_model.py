@@ -55,7 +55,7 @@ class DiffusionModel(nn.Module):
         Each position of the global batch has its own slice of the distribution, which lowers the variance of the loss
         (Kingma et al., 2021, arXiv 2107.00630).
         """
-        quantile = (batch.positions + uniform(batch.keys, Purpose.LEVEL)) / batch.global_size
+        quantile = (batch.positions + uniform(batch.keys, Purpose.NOISE_LEVEL)) / batch.global_size
         first = self.backbone.first_trained_quantile
         quantile = first + (1 - first) * quantile
         return self.objective.training_half_logsnr(quantile.clamp(QUANTILE_MARGIN, 1 - QUANTILE_MARGIN))

@@ -71,7 +71,7 @@ class MixtureResidual(Backbone):
         self._mixture.fit(images_and_classes, count)
 
     def select_classes(self, class_ids: Sequence[int]) -> None:
-        """Become a mixture of other classes, each of which begins as the old class with the given number."""
+        self._inner.select_classes(class_ids)
         self._mixture.log_weights.data = self._mixture.log_weights[[*class_ids, ANY_CLASS]]
 
     def modules(self) -> dict[str, nn.Module]:

@@ -24,7 +24,7 @@ from ddpm_trainer.diffusion.process import Denoiser, add_noise, noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.codecs import Codec, Shape
-from ddpm_trainer.models.conditioning import Choices, Conditioner
+from ddpm_trainer.models.conditioning import Conditioner, SampleConditions
 
 _GPU_BATCH_PIXELS = 2**18
 _GPU_BATCH_SIZE = 64
@@ -81,7 +81,7 @@ class SampleRequest:
     sampling: SamplingSpec
     batch_size: int
     """Images are always computed this many at a time, because a kernel's rounding can depend on the batch's size."""
-    conditions: Choices
+    conditions: SampleConditions
     images_per_turn: int = 1
     """How many images in a row take one condition, before the next has its turn."""
     original: Original | None = None
@@ -91,8 +91,9 @@ class SampleRequest:
 
     @property
     def grid_shape(self) -> tuple[int, int]:
-        """Rows and columns: a row for each condition, and one for an interpolation."""
-        rows = min(len(self.conditions.wanted), self.count) if self.interpolate_to is None else 1
+        """Rows and columns: a row for each class or prompt, and otherwise one."""
+        has_rows = self.conditions.are_rows and self.interpolate_to is None
+        rows = min(len(self.conditions.wanted), self.count) if has_rows else 1
         return rows, math.ceil(self.count / rows)
 
     def batches(self) -> list[range]:

@@ -46,8 +46,8 @@ def to_pipeline(model: DiffusionModel) -> Any:
     spec, network = model.spec, model.network
     if not isinstance(spec.backbone, DdpmUNetSpec) or not isinstance(network, DdpmUNet):
         raise TrainerError(f"diffusers has no network like --network {spec.backbone.name}. {_WAY_OUT}")
-    if spec.conditioning.classes:
-        raise TrainerError(f"No stock diffusers pipeline passes class labels to a U-Net. {_WAY_OUT}")
+    if kinds := spec.conditioning.kinds:
+        raise TrainerError(f"No stock diffusers pipeline passes {kinds[0]} to such a U-Net. {_WAY_OUT}")
     if isinstance(spec.objective, EdmSpec):
         raise TrainerError(f"No stock diffusers pipeline scales a U-Net's input as EDM does. {_WAY_OUT}")
     if any(side % network.multiple for side in spec.image.image_size):

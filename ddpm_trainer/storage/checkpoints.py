@@ -60,6 +60,13 @@ class RunMetadata:
     changes: list[str] = field(default_factory=list)
     """A line for each setting that was changed on resume."""
 
+    def begin_in_new_folder(self) -> None:
+        """Forget the earlier milestones, which stay in the folder that the checkpoint came from."""
+        self.id = new_run_id()
+        self.first_own_milestone = self.milestone + 1
+        self.best = {}
+        self.guide = 0
+
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     plain = to_plain(checkpoint) | {"format_version": FORMAT_VERSION}

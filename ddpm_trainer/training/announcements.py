@@ -5,7 +5,7 @@ import signal
 
 import torch
 
-from ddpm_trainer.config.update import OwnOptimizerSpec
+from ddpm_trainer.config.update import UserOptimizerSpec
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.training.run import Run
 
@@ -51,7 +51,7 @@ def _update_line(run: Run) -> str:
     optimizer, first_phase = run.config.update.optimizer, run.config.schedule.phases[0]
     rate = next(iter(first_phase.peak_rates.values()))
     curve = f"{first_phase.lr_schedule} after {first_phase.warmup_steps} warm-up steps"
-    if isinstance(optimizer, OwnOptimizerSpec) and optimizer.scheduler_name:
+    if isinstance(optimizer, UserOptimizerSpec) and optimizer.scheduler_name:
         curve = optimizer.scheduler_name
     return f"Update: {count:,} parameters; {optimizer.name} at {rate:g}, {curve}"
 

@@ -17,10 +17,9 @@ from ddpm_trainer.training.loop import train_step
 from ddpm_trainer.training.replica import Replica, explaining_memory_errors
 from ddpm_trainer.training.state import TrainState
 
-_SECONDS = 3.0
-"""The shortest timing."""
-_LONGEST_IN_SHORTEST = 10
-_MINUTES_FOR_THE_SHORTEST = 3
+_SECONDS_PER_MINUTE = 1.0  # of timing, for each minute of the run
+_LEAST_SECONDS = 3.0
+_MOST_SECONDS = 30.0
 _FEWEST_STEPS = 2  # the first is slow, and does not count
 
 _HARMLESS_RATE = 1e-6
@@ -28,8 +27,8 @@ _ANY_MAX_NORM = 1.0
 
 
 def seconds_to_spend(minutes: float | None) -> float:
-    """Return a second for each minute of the run, within bounds, so that a brief stall cannot halve a long run."""
-    return _SECONDS * min(max((minutes or 0) / _MINUTES_FOR_THE_SHORTEST, 1), _LONGEST_IN_SHORTEST)
+    """Return how long to time steps for. A long run gets longer, so that a brief stall cannot halve it."""
+    return min(max(_SECONDS_PER_MINUTE * (minutes or 0), _LEAST_SECONDS), _MOST_SECONDS)
 
 
 def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: LaunchSpec, seconds: float) -> float:
@@ -41,16 +40,17 @@ def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: 
         micro_batches = feed.peek()
         twin = _copy_of(state, distributed.device)
         ema = PowerEma(twin.model, resolve_ema(UpdateOptions()))
-        model = Replica(twin.model, distributed, seed=0, precision=launch.precision, compiled=False)
+        replica = Replica(twin.model, distributed, seed=0, precision=launch.precision, compiled=False)
         times: list[float] = []
         # All processes take the same number of steps, since a model may communicate.
         while all(distributed.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < seconds)):
             began = time.perf_counter()
-            twin.begin_step(dict.fromkeys(twin.groups, _HARMLESS_RATE))
-            _, grad_norm = train_step(model, twin, micro_batches, twin.groups, _ANY_MAX_NORM)
+            twin.begin_step(len(times) + 1)
+            twin.set_learning_rates(dict.fromkeys(twin.groups, _HARMLESS_RATE))
+            _, grad_norm = train_step(replica, twin, micro_batches, twin.groups, _ANY_MAX_NORM)
             float(grad_norm)  # waits for the device, as a real step does
             twin.optimizer.step()
-            twin.clear_gradients()
+            twin.model.zero_grad()
             ema.update()
             times.append(time.perf_counter() - began)
     return max(distributed.gather(statistics.mean(times[1:])))

@@ -30,7 +30,7 @@ class Checkpointer:
         state, folder, output = self._run.state, self._run.folder, self._run.config.output
         if not state.is_finite():
             raise TrainerError(
-                f"The weights are not finite at step {state.step}, and were not saved. {self.way_back()}"
+                f"The weights are not finite at step {state.step}, and were not saved. {self.divergence_advice()}"
             )
         path = folder.milestone(state.metadata.milestone) if as_milestone else folder.rolling_save
         self._log.sync()  # so that no checkpoint is ever ahead of the log
@@ -43,7 +43,7 @@ class Checkpointer:
         self._last_save_time = time.monotonic()
         return path
 
-    def way_back(self) -> str:
+    def divergence_advice(self) -> str:
         """Return the advice for a run that has diverged."""
         place = f"The last good checkpoint is {self._last_good}" if self._last_good else "Nothing had been saved"
         return f"{place}. Check the data, or try a lower --lr."

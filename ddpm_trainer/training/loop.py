@@ -28,14 +28,14 @@ class StepHooks(Protocol):
 
 
 def train_step(
-    model: Replica, state: TrainState, micro_batches: list[MicroBatch], groups: Collection[str], max_norm: float
+    replica: Replica, state: TrainState, micro_batches: list[MicroBatch], groups: Collection[str], max_norm: float
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Run forward, backward and clip, and return the model's scalars and the gradient norm. No value leaves a GPU."""
     totals: dict[str, Any] = defaultdict(float)
     for micro_batch in micro_batches:
-        with model.accumulating(micro_batch, is_last=micro_batch is micro_batches[-1]):
-            scalars = model.forward(micro_batch.batch)
-            state.scaler.scale(scalars["loss"] * model.loss_weight(micro_batch)).backward()
+        with replica.accumulating(micro_batch, is_last=micro_batch is micro_batches[-1]):
+            scalars = replica.forward(micro_batch.batch)
+            state.scaler.scale(scalars["loss"] * replica.loss_weight(micro_batch)).backward()
         for name, value in scalars.items():
             totals[name] += micro_batch.share * value.detach()
     parameters = state.keep_gradients_of(groups)
@@ -43,22 +43,25 @@ def train_step(
     return totals, clip_grad_norm(parameters, max_norm)
 
 
-def train_loop(run: Run, model: Replica, hooks: StepHooks, outputs: Outputs, stops: Stops) -> StopFlags:
+def train_loop(run: Run, replica: Replica, hooks: StepHooks, outputs: Outputs, stops: Stops) -> StopFlags:
     """Train to the launch's last step or to a stop, and return what asked for that stop."""
     state, config = run.state, run.config
     batches = run.feed.steps_after(state.step)
-    while state.step < config.last_step:
+    for step in range(state.step + 1, config.last_step + 1):
         began = time.perf_counter()
+        state.begin_step(step)
         micro_batches = next(batches)
-        rates = learning_rates(config.schedule, state.step + 1)
-        logged_rates = state.begin_step(rates)
+        rates = learning_rates(config.schedule, step)
+        state.set_learning_rates(rates)
+        logged_rates = state.learning_rates_for_log(rates.keys())
 
-        scalars, grad_norm = train_step(model, state, micro_batches, rates.keys(), config.update.max_grad_norm)
-        metrics, flags = reduce_step(run.distributed, scalars, grad_norm, logged_rates, stops.own_flags())
+        scalars, grad_norm = train_step(replica, state, micro_batches, rates.keys(), config.update.max_grad_norm)
+        metrics, flags = reduce_step(run.distributed, scalars, grad_norm, logged_rates, stops.local_flags())
         if metrics.is_finite:
             hooks.before_step()
             state.optimizer.step()
-            state.clear_gradients()
+            state.scaler.update()
+            state.model.zero_grad()
             hooks.after_step()
             if state.ema is not None:  # only the main process keeps one
                 state.ema.update()
@@ -66,11 +69,12 @@ def train_loop(run: Run, model: Replica, hooks: StepHooks, outputs: Outputs, sto
             state.skip_update(loss_is_finite=metrics.loss_is_finite)
         state.end_step(updated=metrics.is_finite)
 
-        action = decide(state.step, state.metadata.streak, flags, config)
+        action = decide(step, state.metadata.streak, flags, config)
         outputs.after_step(metrics, action, micro_batches, seconds=time.perf_counter() - began)
         if action.stop:
             return flags
-        if (flags := stops.look_again(after_save=action.save)).stop:  # a signal may have come during the outputs
+        flags = stops.poll_after_outputs(after_save=action.save)  # a signal may have come while they were written
+        if flags.stop:
             outputs.save_unless_saved()
             return flags
     return StopFlags()

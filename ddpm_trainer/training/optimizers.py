@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ddpm_trainer.config.schedule import ScheduleSpec
-from ddpm_trainer.config.update import OptimizerSpec, OwnOptimizerSpec
+from ddpm_trainer.config.update import OptimizerSpec, UserOptimizerSpec
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.training.muon import Muon, hidden_matrices
 
@@ -46,9 +46,9 @@ def groups_of(optimizer: Optimizer, model: nn.Module) -> Groups:
     return groups
 
 
-def describe_own(
+def describe_user_optimizer(
     optimizer: Optimizer | None, scheduler: LRScheduler | None, model: nn.Module
-) -> OwnOptimizerSpec | None:
+) -> UserOptimizerSpec | None:
     """Return the spec of a user's optimizer and scheduler, if they gave one. Refuse a pair that cannot work."""
     if scheduler and (optimizer is None or scheduler.optimizer is not optimizer):
         raise TrainerError("Pass the optimizer that the scheduler was made for, too.")
@@ -60,7 +60,7 @@ def describe_own(
         return None
     # As torch's schedulers do, note the first rate in the group: an earlier launch may have left a decayed one there.
     rates = [float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups]
-    return OwnOptimizerSpec(
+    return UserOptimizerSpec(
         name=type(optimizer).__name__,
         scheduler_name=type(scheduler).__name__ if scheduler else None,
         initial_rates=dict(zip(groups_of(optimizer, model), rates, strict=True)),

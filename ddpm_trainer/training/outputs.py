@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class Outputs:
 
         self._run.distributed.on_main(on_main)
 
-    def save_what_is_owed(self) -> None:
+    def save_missing_checkpoint(self) -> None:
         """Write the checkpoint that a resumed run lacks before its first step, if there is one."""
         run, resume = self._run, self._run.start.resume
         if resume and resume.imported:  # from now on the folder stands by itself
@@ -55,19 +56,12 @@ class Outputs:
         run.state.metadata.seconds += seconds
         self._step_is_saved = action.save
         loader_states = self._gather_loader_states() if action.save else []
-
-        def on_main() -> None:
-            record = StepRecord(
-                row=self._log_step(metrics, validate=action.milestone),
-                scalar_names=list(metrics.scalars),
-                images_per_second=run.feed.examples_in(micro_batches) / seconds,
-            )
-            self._carry_out(action, record, loader_states)
-
+        images_per_second = run.feed.examples_in(micro_batches) / seconds
+        carry_out = partial(self._carry_out, action, metrics, images_per_second, loader_states)
         if action.save or action.diverged:
-            run.distributed.on_main(on_main)
+            run.distributed.on_main(carry_out)
         elif run.distributed.is_main:
-            on_main()
+            carry_out()
 
     def save_unless_saved(self) -> None:
         """Write the rolling save, unless this launch has already saved the present step."""
@@ -88,12 +82,16 @@ class Outputs:
         note_best(state.metadata, row, milestone=state.metadata.milestone + 1)
         return row
 
-    def _carry_out(self, action: Action, record: StepRecord, loader_states: list[Any]) -> None:
+    def _carry_out(
+        self, action: Action, metrics: StepMetrics, images_per_second: float, loader_states: list[Any]
+    ) -> None:
+        row = self._log_step(metrics, validate=action.milestone)
+        record = StepRecord(row, scalar_names=list(metrics.scalars), images_per_second=images_per_second)
         if action.diverged:
             state = self._run.state
             raise TrainerError(
                 f"The loss or its gradient was not finite for {state.metadata.streak} steps in a row, "
-                f"up to step {state.step}. {self.checkpointer.way_back()}"
+                f"up to step {state.step}. {self.checkpointer.divergence_advice()}"
             )
         if action.milestone:
             record.milestone = self._save_milestone(loader_states)

@@ -15,11 +15,11 @@ from ddpm_trainer.config.lengths import ScheduleFacts, has_length, resolve_sched
 from ddpm_trainer.config.output import OutputOptions, resolve_output
 from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.config.schedule import ScheduleOptions
-from ddpm_trainer.config.update import OptimizerSpec, OwnOptimizerSpec, UpdateOptions, UpdateSpec, resolve_update
+from ddpm_trainer.config.update import OptimizerSpec, UpdateOptions, UpdateSpec, UserOptimizerSpec, resolve_update
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError, import_extra
-from ddpm_trainer.storage.checkpoints import new_run_id, to_plain
+from ddpm_trainer.storage.checkpoints import to_plain
 from ddpm_trainer.storage.lucidrains import drop_frozen
 from ddpm_trainer.storage.resume import ResumePoint
 from ddpm_trainer.training.calibration import seconds_to_spend, time_steps
@@ -32,38 +32,38 @@ from ddpm_trainer.training.state import TrainState
 
 
 @dataclass(frozen=True)
-class OwnOptimizer:
+class UserOptimizer:
     """An optimizer that the caller has built, and perhaps a scheduler for it."""
 
-    spec: OwnOptimizerSpec
+    spec: UserOptimizerSpec
     optimizer: Optimizer
     scheduler: LRScheduler | None
 
 
 @dataclass(frozen=True)
-class Trainee:
+class TrainingInputs:
     """What the caller has handed over to be trained."""
 
     model: nn.Module
     data: Iterable[Any] | Stream
     groups: Mapping[str, list[nn.Parameter]]
-    own: OwnOptimizer | None
+    user_optimizer: UserOptimizer | None
 
 
-def prepare_run(context: RunContext, trainee: Trainee) -> Run:
+def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
     """Resolve the config, build the optimizer and the feed, and load the checkpoint that the launch starts from."""
     options, defaults, distributed = context.options, context.defaults, context.distributed
     context.refuse_given_changes()
     launch = resolve_launch(options.section(LaunchOptions), str(distributed.accelerator.mixed_precision))
     output = resolve_output(options.section(OutputOptions), defaults.num_samples)
-    own_optimizer = trainee.own.spec if trainee.own else None
-    update = resolve_update(options.section(UpdateOptions), defaults.optimizer, own_optimizer)
+    user_optimizer = inputs.user_optimizer.spec if inputs.user_optimizer else None
+    update = resolve_update(options.section(UpdateOptions), defaults.optimizer, user_optimizer)
     asked = options.section(ScheduleOptions)
     if output.tensorboard:
         import_extra("tensorboard", "tensorboard")
 
-    state = _build_state(trainee, update, launch, distributed)
-    feed = _build_feed(trainee.data, context, launch)
+    state = _build_state(inputs, update, launch, distributed)
+    feed = _build_feed(inputs.data, context, launch)
     seconds_per_step = cache(partial(_seconds_per_step, context, state, feed, launch))
     facts = ScheduleFacts(
         batch_size=feed.batch_size,
@@ -86,24 +86,27 @@ def prepare_run(context: RunContext, trainee: Trainee) -> Run:
         _resume(state, resume, changes)
     elif distributed.is_main:
         to_plain(state.state_dict())  # better to learn now that something cannot be saved
-    return Run(context, config, state, feed, changes, warnings, estimated_seconds)
+    return Run(context, config, state, feed, changes=changes, warnings=warnings, estimated_seconds=estimated_seconds)
 
 
-def _build_state(trainee: Trainee, update: UpdateSpec, launch: LaunchSpec, distributed: Distributed) -> TrainState:
-    model = trainee.model.to(distributed.device)
-    if own := trainee.own:
-        groups = groups_of(own.optimizer, model)
-        optimizer = own.optimizer
+def _build_state(
+    inputs: TrainingInputs, update: UpdateSpec, launch: LaunchSpec, distributed: Distributed
+) -> TrainState:
+    model = inputs.model.to(distributed.device)
+    scheduler = None
+    if inputs.user_optimizer:
+        optimizer, scheduler = inputs.user_optimizer.optimizer, inputs.user_optimizer.scheduler
+        groups = groups_of(optimizer, model)
     else:
         assert isinstance(update.optimizer, OptimizerSpec)
-        groups = name_groups(model, trainee.groups)
+        groups = name_groups(model, inputs.groups)
         optimizer = build_optimizer(update.optimizer, model, groups)
 
     scaler = torch.amp.GradScaler(distributed.device.type, enabled=launch.precision == "fp16")
     if launch.precision == "fp16" and distributed.accelerator.scaler is not None:
         scaler = distributed.accelerator.scaler
     ema = PowerEma(model, update.ema) if distributed.is_main else None
-    return TrainState(model, groups, optimizer, own.scheduler if own else None, scaler, ema)
+    return TrainState(model, groups, optimizer, scheduler, scaler, ema)
 
 
 def _build_feed(data: Iterable[Any] | Stream, context: RunContext, launch: LaunchSpec) -> Feed:
@@ -164,8 +167,5 @@ def _resume(state: TrainState, resume: ResumePoint, changes: list[str]) -> None:
     metadata = state.metadata
     metadata.changes += changes
     metadata.origin = resume.origin or metadata.origin
-    if resume.imported:  # its earlier milestones are in another folder
-        metadata.id = new_run_id()
-        metadata.first_own_milestone = metadata.milestone + 1
-        metadata.best = {}
-        metadata.guide = 0
+    if resume.imported:
+        metadata.begin_in_new_folder()

@@ -15,9 +15,15 @@ from ddpm_trainer.training.feeds import MicroBatch
 
 _AUTOCAST_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_WARM_UP = object()
+"""In place of a batch, this asks for a loss of zero that reaches every parameter, and touches nothing else."""
+
 
 class Replica:
-    """Runs the forward passes of a step. The model itself stays bare, so that its state has plain names."""
+    """Runs the forward passes of a step. The model itself stays bare, so that its state has plain names.
+
+    Making one puts the model in training mode, and compiles it if that is asked for.
+    """
 
     def __init__(
         self, model: nn.Module, distributed: Distributed, seed: int, precision: str, *, compiled: bool
@@ -33,7 +39,7 @@ class Replica:
             # DDP regroups its buckets after the first backward pass, which with 3 or more processes changes the
             # rounding. Spending that pass here makes a resumed step round just as it would have.
             for _ in range(2):
-                self._module(None)["loss"].backward()
+                self._module(_WARM_UP)["loss"].backward()
         self._module.zero_grad()
 
     @contextmanager
@@ -68,7 +74,7 @@ class _ScalarsOfModel(nn.Module):
             model.compile()
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
-        if batch is None:  # a loss of zero that reaches every parameter, and touches nothing else
+        if batch is _WARM_UP:
             sums = [parameter.sum().real for parameter in self.parameters() if parameter.requires_grad]
             return {"loss": 0 * torch.stack(sums).sum()}
         device = self._distributed.device

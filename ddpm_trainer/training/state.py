@@ -32,21 +32,26 @@ class TrainState:
     step: int = 0
     metadata: RunMetadata = field(default_factory=RunMetadata)
 
-    def begin_step(self, rates: Mapping[str, float]) -> dict[str, float]:
-        """Count the step and set its learning rates. Return the rates in force, under their names in the log."""
-        self.step += 1
+    def begin_step(self, step: int) -> None:
+        """Enter a step, and remember the model's buffers in case its update is skipped."""
+        self.step = step
         self._buffers_before_step = BufferSnapshot(self.model)
-        groups = dict(zip(self.groups, self.optimizer.param_groups, strict=True))
-        leader = next(iter(rates))
-        if self.scheduler is None:
-            for name, group in groups.items():
-                group["lr"] = rates.get(
-                    name, rates[leader]
-                )  # adaptive optimizers read the first group's, frozen or not
 
-        in_force = {name: float(group["lr"]) if name in rates else 0.0 for name, group in groups.items()}
-        logged = {"lr": in_force[leader]}
-        if len(groups) > 1:
+    def set_learning_rates(self, rates: Mapping[str, float]) -> None:
+        """Give each group that trains its learning rate, unless a user's scheduler does that."""
+        if self.scheduler is not None:
+            return
+        # A frozen group gets one too, since adaptive optimizers read the first group's, frozen or not.
+        first_rate = next(iter(rates.values()))
+        for name, group in zip(self.groups, self.optimizer.param_groups, strict=True):
+            group["lr"] = rates.get(name, first_rate)
+
+    def learning_rates_for_log(self, trained_groups: Collection[str]) -> dict[str, float]:
+        """Return the learning rates in force, under their names in the log. A frozen group's is 0."""
+        groups = zip(self.groups, self.optimizer.param_groups, strict=True)
+        in_force = {name: float(group["lr"]) if name in trained_groups else 0.0 for name, group in groups}
+        logged = {"lr": in_force[next(iter(trained_groups))]}
+        if len(in_force) > 1:
             logged |= {f"lr/{name}": rate for name, rate in in_force.items()}
         if (effective := effective_rate(self.optimizer.param_groups[0])) is not None:
             logged["lr_effective"] = effective
@@ -65,16 +70,12 @@ class TrainState:
             raise TrainerError("The loss does not depend on any parameter that is being trained.")
         return kept
 
-    def clear_gradients(self) -> None:
-        """Get ready for the next backward pass."""
-        self.scaler.update()  # which backs off if unscaling found an overflow
-        self.model.zero_grad()
-
     def skip_update(self, *, loss_is_finite: bool) -> None:
         """Undo what the step's forward passes did, and count the skip. The step and its examples stay used up."""
         scaler_is_finding_its_scale = loss_is_finite and self.scaler.get_scale() > 1
         self._buffers_before_step.restore()
-        self.clear_gradients()
+        self.scaler.update()  # which backs off if unscaling found an overflow
+        self.model.zero_grad()
         self.metadata.skipped += 1
         if not scaler_is_finding_its_scale:
             self.metadata.streak += 1

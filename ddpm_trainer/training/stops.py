@@ -22,7 +22,7 @@ class Stops:
         self._pause_requested = pause_requested
         self._deadline = time.monotonic() + 60 * (run.config.launch.stop_after_minutes or math.inf)
 
-    def own_flags(self) -> StopFlags:
+    def local_flags(self) -> StopFlags:
         """Return what this process asks for."""
         return StopFlags(
             signal=self._signals.received,
@@ -30,7 +30,7 @@ class Stops:
             save=self._distributed.is_main and self._checkpointer.is_due,
         )
 
-    def look_again(self, *, after_save: bool) -> StopFlags:
+    def poll_after_outputs(self, *, after_save: bool) -> StopFlags:
         """Return the flags of all processes once more, where that costs no waiting, and otherwise none.
 
         A request that came during a step's outputs then need not wait for a whole further step. Asking is free for a
@@ -38,4 +38,4 @@ class Stops:
         """
         if self._distributed.size > 1 and not after_save:
             return StopFlags()
-        return StopFlags.reduce_max(self._distributed.gather(self.own_flags()))
+        return StopFlags.reduce_max(self._distributed.gather(self.local_flags()))

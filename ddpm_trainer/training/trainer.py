@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpm_trainer.config.given import from_keywords, with_own_optimizer
+from ddpm_trainer.config.given import from_keywords, with_user_optimizer
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError
@@ -24,15 +24,15 @@ from ddpm_trainer.training.callbacks.base import Callback, StepRecord
 from ddpm_trainer.training.callbacks.standard import with_standard_callbacks
 from ddpm_trainer.training.decision import StopFlags
 from ddpm_trainer.training.loop import train_loop
-from ddpm_trainer.training.optimizers import describe_own
+from ddpm_trainer.training.optimizers import describe_user_optimizer
 from ddpm_trainer.training.outputs import Outputs
-from ddpm_trainer.training.preparation import OwnOptimizer, Trainee, prepare_run
+from ddpm_trainer.training.preparation import TrainingInputs, UserOptimizer, prepare_run
 from ddpm_trainer.training.replica import Replica, explaining_memory_errors
 from ddpm_trainer.training.run import Run, RunContext
 from ddpm_trainer.training.signals import StopSignals
 from ddpm_trainer.training.stops import Stops
 
-_EXIT_STATUS_OF_SIGNAL_0 = 128  # as a shell reports a process that a signal has ended
+_SIGNAL_EXIT_OFFSET = 128  # as a shell reports a process that a signal has ended
 
 
 class Hook:
@@ -83,23 +83,25 @@ class Trainer:
         if isinstance(optimizer, str):
             settings["optimizer"] = optimizer
             optimizer = None
-        own_spec = describe_own(optimizer, scheduler, model)
-        own = OwnOptimizer(own_spec, optimizer, scheduler) if own_spec and optimizer else None
+        spec = describe_user_optimizer(optimizer, scheduler, model)
+        user_optimizer = UserOptimizer(spec, optimizer, scheduler) if spec and optimizer else None
 
         if isinstance(out, RunContext):
+            assert not settings and accelerator is None, "an open context already has its settings and its processes"
             context = out
         else:
             context = RunContext.open(Path(out).expanduser(), from_keywords(settings), accelerator)
-        if own:
-            context = replace(context, options=with_own_optimizer(context.options, own.spec))
+        if user_optimizer:
+            context = replace(context, options=with_user_optimizer(context.options, user_optimizer.spec))
 
-        self._trainee = Trainee(model, data, {name: list(group) for name, group in (groups or {}).items()}, own)
+        listed_groups = {name: list(group) for name, group in (groups or {}).items()}
+        self._inputs = TrainingInputs(model, data, listed_groups, user_optimizer)
         self._hooks = _HookCalls(self, [watcher for watcher in watchers if isinstance(watcher, Hook)])
         given_callbacks = [watcher for watcher in watchers if isinstance(watcher, Callback)]
         self._callbacks = [*with_standard_callbacks(given_callbacks, model, validation), self._hooks]
         self._pause_requested = False
         self._has_trained = False
-        self._run = prepare_run(context, self._trainee)
+        self._run = prepare_run(context, self._inputs)
 
     @property
     def model(self) -> nn.Module:
@@ -147,7 +149,7 @@ class Trainer:
         if self._run.distributed.is_main:
             announce_end(self._run, flags.signal)
         if flags.signal and self.step < self.total_steps:
-            raise SystemExit(_EXIT_STATUS_OF_SIGNAL_0 + flags.signal)
+            raise SystemExit(_SIGNAL_EXIT_OFFSET + flags.signal)
 
     def _claim_folder(self, closing: ExitStack) -> None:
         """Lock the run folder. If this trainer or another job has written to it since it was read, read it again."""
@@ -157,7 +159,7 @@ class Trainer:
             return self._has_trained or list_checkpoints(self._run.folder) != self._run.start.listing
 
         if self._run.distributed.on_main(lock_and_see_if_changed):
-            self._run = prepare_run(self._run.context.reopened(), self._trainee)
+            self._run = prepare_run(self._run.context.reopened(), self._inputs)
         self._has_trained = True
         self._pause_requested = False
 
@@ -181,11 +183,11 @@ class Trainer:
             outputs.open(closing)
             if run.start.resume and (warning := run.feed.restore(run.start.resume.loader_states)):
                 run.distributed.warn(warning)
-            model = Replica(self.model, run.distributed, run.config.seed, launch.precision, compiled=launch.compile)
-            model.connect()
+            replica = Replica(self.model, run.distributed, run.config.seed, launch.precision, compiled=launch.compile)
+            replica.connect()
             stops = Stops(run, signals, outputs.checkpointer, lambda: self._pause_requested)
-            outputs.save_what_is_owed()
-            return train_loop(run, model, self._hooks, outputs, stops)
+            outputs.save_missing_checkpoint()
+            return train_loop(run, replica, self._hooks, outputs, stops)
 
 
 class _HookCalls(Callback):

@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
+from ddpm_trainer.config.weights import GuideOptions
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Autoguidance
 from ddpm_trainer.weights.history import history_of
-from ddpm_trainer.weights.load import Opened, open_model
-from ddpm_trainer.weights.options import GuideOptions
+from ddpm_trainer.weights.load import LoadedModel, open_model
 
 GUIDE_SHARE = 0.2
 """How far into a run its own guide is taken."""
 
 
-def open_autoguidance(opened: Opened, options: GuideOptions) -> Autoguidance | None:
+def open_autoguidance(opened: LoadedModel, options: GuideOptions) -> Autoguidance | None:
     """Return the autoguidance that the options ask for, if any."""
     return None if options.weight == 1 else Autoguidance(open_guide(opened, options.guide), options.weight)
 
 
-def open_guide(opened: Opened, source: str | None) -> DiffusionModel:
+def open_guide(opened: LoadedModel, source: str | None) -> DiffusionModel:
     """Return a guide on the model's device: a milestone by number, any model, or by default an early milestone."""
     if source is None or source.isdecimal():
         source = str(_own_guide(opened, int(source) if source else None))
@@ -37,12 +37,12 @@ def _traits(model: DiffusionModel) -> dict[str, object]:
     return {
         "size": list(model.noise_shape),
         "classes": list(model.spec.conditioning.classes),
-        "use of prompts": model.spec.conditioning.text is not None,
+        "conditions": model.spec.conditioning.kinds,
         "objective": model.spec.objective.name,
     }
 
 
-def _own_guide(opened: Opened, milestone: int | None) -> Path:
+def _own_guide(opened: LoadedModel, milestone: int | None) -> Path:
     *earlier, last = history_of(opened, "Autoguidance without a path for --guide")
     if candidates := [save for save in earlier if milestone in (None, save.milestone)]:
         return min(candidates, key=lambda save: abs(save.updates - GUIDE_SHARE * last.updates)).path

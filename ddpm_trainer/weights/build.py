@@ -17,7 +17,7 @@ from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.mixture_residual import VIEWS, MixtureResidual
 from ddpm_trainer.networks.build import build_network
-from ddpm_trainer.networks.layers import Embedding, NetworkShape
+from ddpm_trainer.networks.layers import NetworkShape
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.lora import add_lora
 from ddpm_trainer.pretrained.pipelines import build_fine_tune
@@ -25,12 +25,15 @@ from ddpm_trainer.storage.checkpoints import load_weights
 
 
 def build_model(spec: ModelSpec, base: DiffusionModel | None = None, seed: int = 0) -> DiffusionModel:
-    """Return a model with its base's weights, and otherwise with new ones from the seed. `base` is used up."""
+    """Return a model with its base's weights, and otherwise with new ones from the seed.
+
+    The modules of `base` are taken over or changed, so the caller must not use it afterwards.
+    """
     seed_globals(seed, Purpose.INITIALISE)
     if base and isinstance(base.backbone, PipelineBackbone):
         model = build_fine_tune(base.backbone.family, spec)
     else:
-        model = _compose_own(spec)
+        model = _compose_builtin(spec)
         if base:
             _take_weights(model, base)
     if spec.lora:
@@ -38,11 +41,11 @@ def build_model(spec: ModelSpec, base: DiffusionModel | None = None, seed: int =
     return model
 
 
-def _compose_own(spec: ModelSpec) -> DiffusionModel:
+def _compose_builtin(spec: ModelSpec) -> DiffusionModel:
     """Return a model around one of our own networks."""
     assert not isinstance(spec.backbone, PipelineSpec) and not isinstance(spec.objective, PretrainedDdpmSpec)
     codec = Identity()
-    conditioner = build_conditioner(spec.conditioning)
+    conditioner = build_conditioner(spec)
     objective = build_objective(spec.objective)
 
     channels, height, width = noise_shape = codec.encoded_shape(spec.image.shape)
@@ -66,14 +69,7 @@ def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
                 "LoRA leaves the class embeddings frozen, so the data must have the base model's classes."
             )
         known = {name: class_id for class_id, name in enumerate(base_classes)}
-        _select_classes(base, [known.get(name, ANY_CLASS) for name in classes])
+        base.backbone.select_classes([known.get(name, ANY_CLASS) for name in classes])
     assert model.spec.base is not None
     whole = model.with_spec(replace(model.spec, lora=None))  # whose state is every tensor, frozen or not
     load_weights(whole, base.state_dict(), f"With these settings, {model.spec.base.location}")
-
-
-def _select_classes(model: DiffusionModel, class_ids: list[int]) -> None:
-    for embedding in [module for module in model.modules() if isinstance(module, Embedding)]:
-        embedding.select_classes(class_ids)
-    if isinstance(model.backbone, MixtureResidual):
-        model.backbone.select_classes(class_ids)

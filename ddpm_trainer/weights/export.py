@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.networks import PipelineSpec
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, explaining_write_errors
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
@@ -18,11 +17,13 @@ from ddpm_trainer.storage.exports import EXPORT_NAME, write_export
 
 
 def export(model: DiffusionModel, kind: str, out: Path, provenance: str) -> None:
-    """Write the model in one of the formats, with a README.md that begins with `provenance`. `model` is used up."""
+    """Write the model in one of the formats, with a README.md that begins with `provenance`.
+
+    A LoRA adapter may be merged into `model` on the way, so the caller must not use it afterwards.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise TrainerError(f"{out} exists and is not an empty folder. Choose another --out.")
-    is_own_network = not isinstance(model.spec.backbone, PipelineSpec)
-    if kind == "diffusers" or (kind == "safetensors" and is_own_network):
+    if kind == "diffusers" or (kind == "safetensors" and not model.spec.is_pipeline):
         model = merge_lora(model)
     with _appearing_whole(out.resolve()) as folder:
         usage = _WRITERS[kind](model, folder)

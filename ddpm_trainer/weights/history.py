@@ -8,7 +8,7 @@ from ddpm_trainer.config.update import EmaSpec, UpdateOptions, resolve_ema
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, read_checkpoint, settings_of
 from ddpm_trainer.storage.run_folder import RunFolder
-from ddpm_trainer.weights.load import Opened
+from ddpm_trainer.weights.load import LoadedModel
 
 
 class Save(NamedTuple):
@@ -22,7 +22,7 @@ class Save(NamedTuple):
     """As it was since the save before."""
 
 
-def history_of(opened: Opened, purpose: str) -> list[Save]:
+def history_of(opened: LoadedModel, purpose: str) -> list[Save]:
     """Return the checkpoints of its run that are in its folder, in order, up to and with its own.
 
     `purpose` says what needs them, for the message if it has none.

@@ -27,7 +27,7 @@ PIPELINE_INDEX = "model_index.json"
 _FINGERPRINT_DIGITS = 32
 
 
-class Opened(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model, and where it came from."""
 
     model: DiffusionModel
@@ -49,13 +49,13 @@ def load(source: str | os.PathLike[str], *, ema: bool = True, device: str | torc
         return open_model(os.fspath(source), ema=ema).model.to(device)
 
 
-def open_model(source: str, *, ema: bool = True) -> Opened:
+def open_model(source: str, *, ema: bool = True) -> LoadedModel:
     """Return the model at a source, on the CPU and in evaluation mode."""
     path = Path(source).expanduser().absolute()
     if is_hub_model(source):
-        return Opened(load_pipeline(source), source)
+        return LoadedModel(load_pipeline(source), source)
     if (path / PIPELINE_INDEX).exists():
-        return Opened(load_pipeline(str(path)), str(path))
+        return LoadedModel(load_pipeline(str(path)), str(path))
     if (path / EXPORT_NAME).exists():
         path /= EXPORT_NAME
 
@@ -76,7 +76,7 @@ def open_model(source: str, *, ema: bool = True) -> Opened:
     else:
         model = build_model(resolve_model(settings, base=None))
     load_weights(model, weights, path)
-    return Opened(model.eval(), str(path), checkpoint)
+    return LoadedModel(model.eval(), str(path), checkpoint)
 
 
 def open_base(source: str) -> Base:

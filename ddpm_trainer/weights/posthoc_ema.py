@@ -12,12 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from ddpm_trainer.config.update import EmaSpec
+from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import ema_weights_of, load_weights, read_checkpoint
 from ddpm_trainer.weights.history import history_of
-from ddpm_trainer.weights.load import Opened, open_model
-from ddpm_trainer.weights.options import WeightOptions
+from ddpm_trainer.weights.load import LoadedModel, open_model
 
 _POINTS = 4096  # at which the profiles are compared
 _ROUGH_ERROR = 0.5
@@ -25,7 +25,7 @@ _SMALLEST_DECAY = 1e-300  # the first update's is 0, which has no logarithm
 _RANK_CUTOFF = 1e-6
 
 
-def open_chosen(source: str, options: WeightOptions) -> Opened:
+def open_chosen(source: str, options: WeightOptions) -> LoadedModel:
     """Return the model at a source with its live weights, its tracked EMA, or an EMA of another length."""
     opened = open_model(source, ema=options.weights == "ema")
     if options.ema_length:
@@ -33,7 +33,7 @@ def open_chosen(source: str, options: WeightOptions) -> Opened:
     return opened
 
 
-def apply_ema_length(opened: Opened, length: float) -> None:
+def apply_ema_length(opened: LoadedModel, length: float) -> None:
     """Give the model the EMA of that length, as nearly as the checkpoints beside its own allow."""
     saves = [save for save in history_of(opened, "--ema-length") if save.updates]
     if not saves:

@@ -76,7 +76,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys):
 
 
 def test_data_with_no_length_gets_one_with_an_estimate(pictures, capsys, monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.training.calibration._SECONDS", 0.01)
+    monkeypatch.setattr("ddpm_trainer.training.calibration._MOST_SECONDS", 0.01)
     succeed(f"train --data {pictures} --dry-run")
     assert "2000 steps of 32 examples, about" in capsys.readouterr().out
 

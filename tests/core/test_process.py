@@ -21,7 +21,7 @@ def test_the_switches_hold_during_training_and_neither_before_nor_after(length, 
         def after_step(self, trainer):
             seen.append(switches())
 
-    monkeypatch.setattr("ddpm_trainer.training.calibration._SECONDS", 0.01)
+    monkeypatch.setattr("ddpm_trainer.training.calibration._MOST_SECONDS", 0.01)
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     trainer = Trainer(Regression(), loader(), out="run", threads=2, deterministic=True, hooks=[Looking()], **length)
     seen = [switches()]

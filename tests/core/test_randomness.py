@@ -11,7 +11,7 @@ def test_keys_are_splitmix64():
 
 def test_noise_is_standard_normal_and_unrelated_between_keys_and_purposes():
     keys = child_keys(root_key(0, Purpose.EXAMPLE, 1), torch.arange(2))
-    draws = torch.cat([normal(keys, purpose, [200_000]) for purpose in (Purpose.NOISE, Purpose.LEVEL)])
+    draws = torch.cat([normal(keys, purpose, [200_000]) for purpose in (Purpose.NOISE, Purpose.NOISE_LEVEL)])
     torch.testing.assert_close(draws.cov(), torch.eye(4), atol=0.01, rtol=0)
     assert draws.mean().abs() < 0.005
     assert abs(draws.pow(4).mean() - 3) < 0.05

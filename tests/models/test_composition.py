@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ddpm_trainer import load
+from ddpm_trainer import TrainerError, load
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.core.batch import ANY_CLASS, Condition
-from ddpm_trainer.models.conditioning import Choices, ClassLabels, Conditioner, ConditionKind
+from ddpm_trainer.models.conditioning import ClassLabels, Conditioner, ConditionKind, SampleConditions
 from tests.helpers import assert_same_run, noise_picture, pixels, succeed, trainer_for
 
 
@@ -24,9 +24,11 @@ class Brightness(ConditionKind):
         return Condition(input_channels=batch.images.mean(1, keepdim=True))
 
     def from_request(self, request, examples):
-        greys = torch.cat([self.from_batch(batch).input_channels for batch in examples])
-        wanted = [Condition(input_channels=grey) for grey in greys.split(1)]
-        return Choices(wanted, negative=Condition(input_channels=torch.zeros_like(greys[:1])))
+        greys = [grey for batch in examples for grey in self.from_batch(batch).input_channels.split(1)]
+        if not greys:
+            raise TrainerError("This model needs a grey image.")  # a real kind would read one by `read_picture`
+        wanted = [Condition(input_channels=grey) for grey in greys]
+        return SampleConditions(wanted, negative=Condition(input_channels=torch.zeros_like(greys[0])), are_rows=False)
 
     def encode(self, condition, dropped):
         return Condition(input_channels=condition.input_channels * ~dropped[:, None, None, None])
@@ -35,7 +37,8 @@ class Brightness(ConditionKind):
 @pytest.fixture
 def with_brightness(monkeypatch):
     def build(spec):
-        return Conditioner([Brightness(), *([ClassLabels(spec.classes)] if spec.classes else [])])
+        classes = spec.conditioning.classes
+        return Conditioner([Brightness(), *([ClassLabels(classes)] if classes else [])])
 
     monkeypatch.setattr("ddpm_trainer.weights.build.build_conditioner", build)
 
@@ -65,10 +68,20 @@ def test_a_new_kind_of_condition_reaches_the_network_in_training_and_in_the_grid
     assert abs(pixels("run/sample-3.png") - 127.5 * (first_held_out.numpy() + 1)).mean() < 20
 
 
+def test_a_condition_for_every_image_makes_a_square_grid_and_cannot_be_left_out(with_brightness, tiny):
+    tiny("--out run --steps 1 --num-samples 9 --sample-steps 2")
+    height, width, _ = pixels("run/sample-1.png").shape
+    assert height == width
+    with pytest.raises(TrainerError, match="needs a grey image"):
+        load("run").sample()
+
+
 def test_several_kinds_take_their_turns_together():
     class Letters(Brightness):
         def from_request(self, request, examples):
-            return Choices([Condition(captions=[letter]) for letter in "abc"], negative=Condition(captions=[""]))
+            return SampleConditions(
+                [Condition(captions=[letter]) for letter in "abc"], negative=Condition(captions=[""])
+            )
 
     choices = Conditioner([ClassLabels(["cat", "dog"]), Letters()]).from_request(ConditionRequest())
     wanted = Condition.join(choices.wanted)

@@ -255,3 +255,12 @@ def test_a_run_goes_on_in_another_memory_format():
 
     trained("broken", 3, torch.contiguous_format)
     torch.testing.assert_close(trained("broken", 6, torch.channels_last), trained("whole", 6, torch.contiguous_format))
+
+
+def test_a_batch_of_none_reaches_the_model():
+    class Skipping(Regression):
+        def forward(self, batch):
+            return self.head.weight.sum() * 0 + 7 if batch is None else super().forward(batch)
+
+    Trainer(Skipping(), itertools.repeat(None), out="run", steps=2).train()
+    assert column("run", "loss") == [7, 7]

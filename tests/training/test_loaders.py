@@ -90,7 +90,7 @@ def test_one_without_is_said_to_be_inexact_once(capsys):
 
 
 def test_timing_uses_up_no_batch(monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.training.calibration._SECONDS", 0.01)
+    monkeypatch.setattr("ddpm_trainer.training.calibration._MOST_SECONDS", 0.01)
     model = Noting()
     Trainer(model, (torch.tensor([n]) for n in itertools.count()), out="run", minutes=5, stop_at_step=3).train()
     assert model.seen == [0, 1, 2]

@@ -80,7 +80,7 @@ def test_the_last_step_is_a_milestone(tiny):
 
 
 def test_minutes_are_calibrated_once_and_leave_no_trace(tiny, monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.training.calibration._SECONDS", 0.05)
+    monkeypatch.setattr("ddpm_trainer.training.calibration._MOST_SECONDS", 0.05)
     tiny("--out timed --minutes 0.01 --stop-at-step 1")
     total = checkpoint("timed/model-last.pt")["settings"]["steps"]
     tiny("--out timed --minutes 0.01")

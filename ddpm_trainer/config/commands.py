@@ -1,4 +1,4 @@
-"""The flags of `sample`, `evaluate`, `export` and `check-data`. Importing this does not import torch."""
+"""Settings of the commands besides `train`: `sample`, `evaluate`, `export` and `check-data`."""
 
 from typing import Annotated, Literal
 

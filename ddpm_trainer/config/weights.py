@@ -1,4 +1,4 @@
-"""The flags with which several commands choose among a run's weights. Importing this does not import torch."""
+"""Settings with which several commands choose among a run's weights."""
 
 from typing import Annotated, Literal
 

@@ -1,0 +1,30 @@
+"""A setting that is not stored would silently go back to its default on resume."""
+
+from pathlib import Path
+
+from ddpm_trainer.config.given import TRAIN_SECTIONS
+from ddpm_trainer.config.section import TRANSIENT, fields_of
+from tests.helpers import trainer_for
+from tests.pretrained.pipelines import text_to_image
+
+STORED_IN_ANOTHER_FORM = {"epochs", "minutes", "warmup_epochs"}  # as steps
+ONLY_FOR_A_USERS_OPTIMIZER = {"own_optimizer", "own_scheduler"}
+
+
+def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.training.calibration._MOST_SECONDS", 0.01)
+    Path("phases.toml").write_text("[[phases]]\nsteps = 1\n")
+    base = text_to_image(Path("base"))
+    small = {"data": str(pictures), "batch_size": 2, "num_samples": 0, "stop_at_step": 1}
+    text = {"instance_prompt": "a", "class_data": str(pictures), "class_prompt": "b", "preview_prompts": "c"}
+    launches = [
+        {"minutes": 0.01, "epoch_length": 2, "group_lr": "model=1", "keep": 1, "threads": 1, "wandb": ""},
+        {"config": "phases.toml", "objective": "edm", "label_column": "x", "caption_column": "y"},
+        {"steps": 1, "network": "ddpm-unet", "widths": "8", "objective": "ddpm", "val_data": str(pictures)},
+        {"steps": 1, "from_": str(base), "lora_rank": 1, "lora_targets": "to_q", **text},
+    ]
+    stored = set()
+    for number, flags in enumerate(launches):
+        stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.to_flat().keys()
+    lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}
+    assert lasting - stored == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_USERS_OPTIMIZER
