@@ -1,25 +1,36 @@
 """What the loop costs beside a bare one, and beside denoising-diffusion-pytorch's on that library's own module.
 
-    python -m benchmarks.overhead [--device cuda]
+    python -m benchmarks.overhead [--device cuda] [--only bare] [--steps N]
 
 A shared machine's speed drifts by more than these differences, so the two sides take turns.
 """
 
-import argparse
 import copy
-import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
+from benchmarks.common import (
+    first_batch,
+    hide_gpus,
+    model_of,
+    new_parser,
+    seconds_in_steps,
+    trainer_for,
+    unconditional_predictor,
+)
 from benchmarks.race.sets import as_folder
 from ddpm_trainer import Hook, Trainer
-from ddpm_trainer.commands.train import assemble
+
+_UNTIMED_STEPS = 3  # at the start of each side's turn against the peer
 
 
 def now() -> float:
@@ -29,91 +40,124 @@ def now() -> float:
 
 
 class BareTwin(Hook):
-    """After every few steps, some of a copy of the model: only forward, backward and the optimizer.
+    """A copy of the model that takes a turn of bare steps after every few of the loop's.
 
-    The strict kind has no noise to draw and a plain squared error. The other calls the model on one fixed batch.
+    A bare step is only forward, backward and the optimizer.
+    The strict kind has no noise to make, and a plain squared error.
+    The other kind calls the model on one fixed batch.
     """
 
-    EVERY, TURN = 10, 4
+    EVERY = 10
+    STEPS_IN_A_TURN = 4
+    KINDS = ("strict", "with noise and loss")
 
-    def __init__(self, trainer: Trainer) -> None:
-        model, self.optimizer = copy.deepcopy((trainer.model, trainer.optimizer))
-        for group in self.optimizer.param_groups:
+    def __init__(self) -> None:
+        self.seconds: dict[str, list[float]] = {kind: [] for kind in self.KINDS}
+
+    def copy_from(self, trainer: Trainer) -> None:
+        """Copy the trainer's model and optimizer. Call it before training, so that the copying is not timed."""
+        model, self._optimizer = copy.deepcopy((model_of(trainer), trainer.optimizer))
+        for group in self._optimizer.param_groups:
             group["lr"] = 1e-3
-        batch = trainer._setup.feed.peek()[0][0]
-        noisy, levels = torch.randn_like(batch.images), torch.rand(batch.global_size, device=model.device)
-        self.losses = {
-            "strict": lambda: (model._predict(noisy, levels, None) - batch.images).square().mean(),
+        batch = first_batch(trainer)
+        noisy = torch.randn_like(batch.images)
+        half_logsnr = torch.rand(batch.global_size, device=model.device)
+        predict = unconditional_predictor(model, batch.global_size)
+        self._losses: dict[str, Callable[[], Tensor]] = {
+            "strict": lambda: (predict(noisy, half_logsnr) - batch.images).square().mean(),
             "with noise and loss": lambda: model(batch)["loss"],
         }
-        self.seconds: dict[str, list[float]] = {kind: [] for kind in self.losses}
 
-    def on_log(self, trainer: Trainer, row: dict) -> None:
-        turn, left = divmod(trainer.step, self.EVERY)
-        kind = list(self.losses)[turn % 2]
-        if not left:
-            began = now()
-            for _ in range(self.TURN):
-                self.losses[kind]().backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-            self.seconds[kind].append(now() - began)
+    def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
+        turn, steps_since = divmod(trainer.step, self.EVERY)
+        if steps_since:
+            return
+        kind = self.KINDS[turn % len(self.KINDS)]
+        began = now()
+        for _ in range(self.STEPS_IN_A_TURN):
+            self._losses[kind]().backward()
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        self.seconds[kind].append(now() - began)
 
 
-def against_a_bare_loop(work: Path) -> None:
-    """The default job, with its log, validation, checkpoints, grids and report."""
-    trainer = assemble([{"out": str(work / "default")}])
-    trainer._hooks.append(twin := BareTwin(trainer))
+def against_a_bare_loop(work: Path, steps: int | None, recipe: str | None) -> None:
+    """Time the default job, with its log, validation, checkpoints, grids and report."""
+    twin = BareTwin()
+    trainer = trainer_for({"out": str(work / "default"), "steps": steps, "recipe": recipe}, hooks=[twin])
+    twin.copy_from(trainer)
     began = now()
     trainer.train()
     whole = (now() - began - sum(map(sum, twin.seconds.values()))) / trainer.step
-    print(f"ms a step: {1e3 * trainer._state.record.seconds / trainer.step:.1f}, with milestones {1e3 * whole:.1f}")
+    print(f"ms a step: {1e3 * seconds_in_steps(trainer) / trainer.step:.1f}, with milestones {1e3 * whole:.1f}")
     for kind, turns in twin.seconds.items():
-        bare = statistics.mean(turns) / twin.TURN
+        bare = statistics.mean(turns) / twin.STEPS_IN_A_TURN
         print(f"Bare, {kind}: {1e3 * bare:.1f} ms; the whole loop has {bare / whole:.1%} of its speed")
 
 
-def time_peers_module(side: str, folder: Path, out: Path, steps: int = 8) -> float:
-    """The same module, dataset class and batches of 2 x 16. Neither side saves or samples within the timed steps."""
+def time_peers_module(side: str, folder: Path, out: Path, steps: int, image_size: int) -> float:
+    """Return the seconds of a step in one side's trainer.
+
+    Both sides have the same module, dataset class and batches of 2 x 16.
+    Neither saves or samples within the timed steps.
+    """
     import denoising_diffusion_pytorch as peer
     from denoising_diffusion_pytorch.denoising_diffusion_pytorch import Dataset
 
-    model, stamps = peer.GaussianDiffusion(peer.Unet(16, dim_mults=(1, 2)), image_size=32), []
+    model = peer.GaussianDiffusion(peer.Unet(16, dim_mults=(1, 2)), image_size=image_size)
+    length = steps + _UNTIMED_STEPS
     if side == "theirs":
-        options = {"gradient_accumulate_every": 2, "train_num_steps": steps + 3, "calculate_fid": False}
+        options = {"gradient_accumulate_every": 2, "train_num_steps": length, "calculate_fid": False}
         trainer = peer.Trainer(model, str(folder), results_folder=str(out), **options)
         optimizer = trainer.opt.optimizer
     else:
-        loader = DataLoader(Dataset(folder, 32, augment_horizontal_flip=True), 16, shuffle=True)
-        trainer = Trainer(model, loader, out=out, steps=steps + 3, accumulate=2, lr=1e-4, num_samples=0)
+        loader = DataLoader(Dataset(folder, image_size, augment_horizontal_flip=True), 16, shuffle=True)
+        trainer = Trainer(model, loader, out=out, steps=length, accumulate=2, lr=1e-4, num_samples=0)
         optimizer = trainer.optimizer
+    stamps: list[float] = []
     optimizer.register_step_post_hook(lambda *_: stamps.append(now()))
     trainer.train()
     return (stamps[-1] - stamps[-1 - steps]) / steps
 
 
-def against_the_peer(work: Path, rounds: int = 3) -> None:
-    """Each side has its own process, since ours tunes the allocator."""
-    folder, times = as_folder("tiles", work), {"theirs": [], "ours": []}
+def against_the_peer(work: Path, rounds: int, steps: int, image_size: int) -> None:
+    """Time both trainers in turns. Each has its own process, since ours tunes the allocator."""
+    folder = as_folder("tiles", work)
+    times: dict[str, list[float]] = {"theirs": [], "ours": []}
     with ProcessPoolExecutor(1) as first, ProcessPoolExecutor(1) as second:
         for number in range(rounds):
             for side, pool in zip(times, (first, second), strict=True):
-                times[side].append(
-                    1e3 * pool.submit(time_peers_module, side, folder, work / f"{side}{number}").result()
-                )
-    listed = "; ".join(f"{side} {', '.join(f'{each:.0f}' for each in values)}" for side, values in times.items())
+                turn = pool.submit(time_peers_module, side, folder, work / f"{side}{number}", steps, image_size)
+                times[side].append(1e3 * turn.result())
+    listed = "; ".join(f"{side} {', '.join(f'{turn:.0f}' for turn in turns)}" for side, turns in times.items())
     print(f"ms a step: {listed}: {sum(times['theirs']) / sum(times['ours']):.2f} times as fast")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = new_parser(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", choices=["bare", "peer"])
     parser.add_argument("--work", type=Path, help="a new folder in which to leave the runs")
-    flags = parser.parse_args()
+    bare = parser.add_argument_group("against a bare loop")
+    bare.add_argument("--steps", type=int, help="the job's length, which also sizes its default network")
+    bare.add_argument("--recipe", help="in place of the default job")
+    peer = parser.add_argument_group("against the peer")
+    peer.add_argument("--rounds", type=int, default=3, help="turns for each side")
+    peer.add_argument("--peer-steps", type=int, default=8, help="timed steps in a turn")
+    peer.add_argument("--peer-image-size", type=int, default=32)
+    flags = parser.parse_args(arguments)
+    fewest_steps = BareTwin.EVERY * len(BareTwin.KINDS)
+    if flags.steps is not None and flags.steps < fewest_steps:
+        parser.error(f"--steps must be at least {fewest_steps}, for each kind of bare loop to have a turn.")
     if flags.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with tempfile.TemporaryDirectory() as work:
-        for name, measure in (("peer", against_the_peer), ("bare", against_a_bare_loop)):
-            if flags.only in (None, name):
-                measure(flags.work or Path(work))
+        hide_gpus()
+    with tempfile.TemporaryDirectory() as temporary:
+        work = flags.work or Path(temporary)
+        if flags.only != "bare":
+            against_the_peer(work, flags.rounds, flags.peer_steps, flags.peer_image_size)
+        if flags.only != "peer":
+            against_a_bare_loop(work, flags.steps, flags.recipe)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""What the benchmarks share. Every look into a trainer's private run is here."""
+
+import argparse
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ddpm_trainer import Hook, Trainer
+from ddpm_trainer.commands.train import build_trainer
+from ddpm_trainer.config.given import from_flags
+from ddpm_trainer.core.batch import Batch, Condition
+from ddpm_trainer.core.process import set_up_for_training
+from ddpm_trainer.diffusion.objectives import Predictor
+from ddpm_trainer.models.diffusion_model import DiffusionModel
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser whose help shows a docstring as it is laid out."""
+    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def hide_gpus() -> None:
+    """Keep this process and its children on the CPU. An Accelerator takes any GPU that it can see."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def as_in_training(device: str) -> AbstractContextManager[None]:
+    """Return a context with the switches that hold during `Trainer.train`: the tuned allocator, or TF32 on a GPU."""
+    return set_up_for_training(torch.device(device), threads=None, deterministic=False)
+
+
+def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:
+    """Return the trainer that `ddpm-trainer train` builds from these flags. A flag that is None is left out."""
+    return build_trainer(from_flags({key: value for key, value in flags.items() if value is not None}), hooks=hooks)
+
+
+def model_of(trainer: Trainer) -> DiffusionModel:
+    assert isinstance(trainer.model, DiffusionModel)
+    return trainer.model
+
+
+def network_size(trainer: Trainer) -> int:
+    """Return the number of parameters in the network."""
+    return sum(parameter.numel() for parameter in model_of(trainer).network.parameters())
+
+
+def unconditional_predictor(model: DiffusionModel, count: int) -> Predictor:
+    """Return the model's backbone as a function of `count` noisy images and their levels."""
+    return model.predictor(Condition(), torch.zeros(count, dtype=torch.bool, device=model.device))
+
+
+def batch_size_of(trainer: Trainer) -> int:
+    batch_size = trainer._run.feed.batch_size
+    assert batch_size, "the built-in data always has one"
+    return batch_size
+
+
+def first_batch(trainer: Trainer) -> Batch:
+    return trainer._run.feed.peek()[0].batch
+
+
+def seconds_in_steps(trainer: Trainer) -> float:
+    """Return the time that the run has spent in steps, without its milestones."""
+    return trainer._run.state.metadata.seconds
