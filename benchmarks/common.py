@@ -2,8 +2,13 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+import platform
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +25,35 @@ from ddpm_trainer.models.diffusion_model import DiffusionModel
 def new_parser(description: str | None) -> argparse.ArgumentParser:
     """Return a parser whose help shows a docstring as it is laid out."""
     return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a Markdown table, each row as soon as it comes."""
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Return a context that discards the standard output. Warnings and errors still show."""
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        yield
+
+
+def now() -> float:
+    """Return the time in seconds, once any GPU has done its queued work."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def machine_name(device: str) -> str:
+    """Return the name of the GPU or of the CPU."""
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    described = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", described.read_text()) if described.exists() else []
+    return names[0] if names else platform.machine()
 
 
 def hide_gpus() -> None:

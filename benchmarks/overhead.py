@@ -8,8 +8,7 @@ A shared machine's speed drifts by more than these differences, so the two sides
 import copy
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from benchmarks.common import (
     hide_gpus,
     model_of,
     new_parser,
+    now,
     seconds_in_steps,
     trainer_for,
     unconditional_predictor,
@@ -31,12 +31,6 @@ from benchmarks.race.sets import as_folder
 from ddpm_trainer import Hook, Trainer
 
 _UNTIMED_STEPS = 3  # at the start of each side's turn against the peer
-
-
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 class BareTwin(Hook):
@@ -133,7 +127,7 @@ def against_the_peer(work: Path, rounds: int, steps: int, image_size: int) -> No
     print(f"ms a step: {listed}: {sum(times['theirs']) / sum(times['ours']):.2f} times as fast")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", choices=["bare", "peer"])
