@@ -17,22 +17,30 @@ import torch
 from PIL import Image
 
 from benchmarks.race.peers import EVALUATIONS, PEERS, Stopwatch
-from benchmarks.race.sets import FASHION, as_folder, to_bytes
+from benchmarks.race.sets import as_our_data, to_bytes
 
 OURS = "ddpm-trainer"
-_GROUP = {"cpu": 50, "cuda": 1000}
+USUAL_CORES = 2
+USUAL_SAMPLES = 1000
+_DRAWN_AT_ONCE = {"cpu": 50, "cuda": 1000}
+_RECORDED_SETTINGS = ("widths", "patch_size", "depth", "batch_size", "lr")
 _ROOT = Path(__file__).parents[2]
+
+Row = dict[str, Any]
+"""A line of the results: one entrant's facts and scores at one moment."""
 
 
 @dataclass(frozen=True)
 class Entrant:
+    """A table of entrants-DEVICE.toml, with one of its seeds."""
+
     name: str
     tool: str
     images: str
     minutes: float
     seed: int = 0
-    cores: int = 2
-    samples: int = 1000
+    cores: int = USUAL_CORES
+    samples: int = USUAL_SAMPLES
     earlier: list[float] = field(default_factory=list)
     """For a peer: further moments to score, in minutes."""
     sampler: str = "ddim"
@@ -69,22 +77,23 @@ class Entrant:
             PEERS[self.tool](self.images, self.options, device).train(Stopwatch(self.moments, folder), work)
 
     def _train_ours(self, folder: Path, work: Path) -> None:
-        """By the command that a user would type. A resumed run would be timed wrongly, so each try starts anew."""
+        """Train by the command that a user would type. A resumed run would be timed wrongly, so each try is new."""
         run = folder / f"run-{len(list(folder.iterdir()))}"
-        data = FASHION if self.images == "fashion" else as_folder(self.images, work)
-        flags = {"data": data, "out": run, "seed": self.seed, "threads": self.cores}
+        flags = {"data": as_our_data(self.images, work), "out": run, "seed": self.seed, "threads": self.cores}
         flags |= {} if "steps" in self.options else {"minutes": self.minutes}
         began = time.perf_counter()
         output = self._run(["accelerate.commands.launch", "-m", "ddpm_trainer", "train"], flags | self.options, work)
         whole = time.perf_counter() - began
         last = torch.load(max(run.glob("model-*.pt"), key=lambda path: path.stat().st_mtime))
         print(output)
-        seconds = last["run"]["seconds"] + sum(map(float, re.findall(r"fitted in ([\d.]+) s", output)))
+        fitting_seconds = sum(map(float, re.findall(r"fitted in ([\d.]+) s", output)))
+        seconds = last["run"]["seconds"] + fitting_seconds
         facts = {"run": run.name, "steps": last["step"], "seconds": seconds, "command_seconds": whole}
-        facts |= {key: last["settings"].get(key) for key in ("widths", "patch_size", "depth", "batch_size", "lr")}
+        facts |= {key: last["settings"].get(key) for key in _RECORDED_SETTINGS}
         torch.save(json.loads(json.dumps(facts)), folder / f"{self.minutes:g}.pt")
 
     def _run(self, module: list[str], flags: dict[str, Any], work: Path) -> str:
+        """Run a Python module beside this entrant's version of the package, and return its output."""
         source = work / "commits" / self.commit if self.commit else _ROOT
         if not source.exists():
             archive = subprocess.check_output(["git", "archive", str(self.commit), "ddpm_trainer"], cwd=_ROOT)
@@ -94,13 +103,16 @@ class Entrant:
         return subprocess.check_output([sys.executable, "-m", *module, *arguments], cwd=source, text=True)
 
     def draw(self, moment: float, work: Path, device: str) -> tuple[np.ndarray, dict[str, Any]]:
-        """The samples, and what is known of the training behind them."""
-        facts, group = torch.load(work / self._run_key / f"{moment:g}.pt"), _GROUP[device]
+        """Return the samples, and what is known of the training behind them."""
+        facts = torch.load(work / self._run_key / f"{moment:g}.pt")
+        group = _DRAWN_AT_ONCE[device]
         if self.tool == OURS:
-            run, out = work / self._run_key / facts.pop("run"), work / self.key / "drawn"
+            run = work / self._run_key / facts.pop("run")
+            out = work / self.key / "drawn"
             flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": group, "out": out}
             self._run(["ddpm_trainer", "sample", str(run)], flags | {"seed": self.seed} | self.drawing, work)
-            return np.stack([np.atleast_3d(Image.open(path)) for path in sorted(out.glob("*.png"))]), facts
+            pictures = [np.asarray(Image.open(path)) for path in sorted(out.glob("*.png"))]
+            return np.stack([np.atleast_3d(picture) for picture in pictures]), facts
         peer = PEERS[self.tool](self.images, self.options, device)
         peer.model.load_state_dict(facts.pop("weights"))
         peer.model.eval()

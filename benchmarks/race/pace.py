@@ -10,23 +10,44 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.common import as_in_training, hide_gpus, new_parser, seconds_in_steps, trainer_for
 from benchmarks.race.entrants import read_entrants
-from benchmarks.race.peers import PEERS, Stopwatch
-from benchmarks.race.sets import FASHION
-from ddpm_trainer.commands.train import assemble
+from benchmarks.race.peers import PEERS, Peer, Stopwatch
+from benchmarks.race.sets import as_our_data
 
-TURNS, MINUTES = 4, 0.08
+_OUR_JOB = {"steps": 1000, "save_every": 1000}  # a length that gets the 1-minute network
+
+
+def peers_turn(peer: Peer, minutes: float, work: Path) -> tuple[int, float]:
+    """Train the peer for that long, and return the steps that were timed and their seconds."""
+    with as_in_training("cpu"):  # so that the allocator is tuned for both sides
+        peer.train(Stopwatch([minutes], work), work)
+    snapshot = torch.load(work / f"{minutes:g}.pt")
+    return snapshot["steps"] - 1, snapshot["seconds"]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--turns", type=int, default=4, help="for each side")
+    parser.add_argument("--minutes", type=float, default=0.08, help="in a turn")
+    flags = parser.parse_args(arguments)
+    hide_gpus()
+    entrant = max(read_entrants(), key=lambda each: each.minutes)
+    peer = PEERS[entrant.tool](entrant.images, entrant.options, "cpu")
+    their_steps, their_seconds = 0, 0.0
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(temporary)
+        places = {"data": str(as_our_data(entrant.images, work)), "out": str(work / "ours")}
+        trainer = trainer_for({**_OUR_JOB, **places, "stop_after_minutes": flags.minutes})
+        for _ in range(flags.turns):
+            trainer.train()
+            steps, seconds = peers_turn(peer, flags.minutes, work)
+            their_steps += steps
+            their_seconds += seconds
+    ours = trainer.step / seconds_in_steps(trainer)
+    theirs = their_steps / their_seconds
+    print(f"Steps a second: ours {ours:.2f}, {entrant.name} {theirs:.2f}; a ratio of {ours / theirs:.2f}")
+
 
 if __name__ == "__main__":
-    entrant = max(read_entrants(), key=lambda each: each.minutes)
-    peer, theirs = PEERS[entrant.tool](entrant.images, entrant.options, "cpu"), [0.0, 0.0]
-    with tempfile.TemporaryDirectory() as work:
-        flags = {"data": str(FASHION), "steps": 1000, "save_every": 1000, "stop_after_minutes": MINUTES}
-        trainer = assemble([flags | {"out": f"{work}/ours"}])  # which tunes the allocator for the peer too
-        for _ in range(TURNS):
-            trainer.train()
-            peer.train(Stopwatch([MINUTES], Path(work)), Path(work))
-            turn = torch.load(Path(work) / f"{MINUTES:g}.pt")
-            theirs = [theirs[0] + turn["steps"] - 1, theirs[1] + turn["seconds"]]
-    ours, peers = trainer.step / trainer._state.record.seconds, theirs[0] / theirs[1]
-    print(f"Steps a second: ours {ours:.2f}, {entrant.name} {peers:.2f}; a ratio of {ours / peers:.2f}")
+    main()

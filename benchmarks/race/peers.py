@@ -16,21 +16,25 @@ EVALUATIONS = 20
 
 
 class Stopwatch:
-    """Runs from the end of the first step, so that a peer's start-up is free."""
+    """A peer's clock. It runs from the end of the first step, so that a peer's start-up is free."""
 
     def __init__(self, moments: Sequence[float], folder: Path) -> None:
-        self._waiting, self._folder, self._length = sorted(moments), folder, 60 * max(moments)
-        self._began, self.steps = math.nan, 0
+        self._waiting = sorted(moments)
+        self._folder = folder
+        self._length = 60 * max(moments)
+        self._began = math.nan
+        self.steps = 0
 
     @property
     def progress(self) -> float:
         return (time.perf_counter() - self._began) / self._length if self.steps else 0.0
 
     def after_step(self, weights: Callable[[], dict[str, Tensor]]) -> bool:
-        """Returns whether to go on."""
-        if not self.steps:
-            self._began = time.perf_counter()
+        """Count a step, save the weights if a moment has come, and return whether to go on."""
         self.steps += 1
+        if self.steps == 1:
+            self._began = time.perf_counter()
+            return True
         seconds = time.perf_counter() - self._began
         if seconds >= 60 * self._waiting[0]:
             snapshot = {"weights": weights(), "steps": self.steps, "seconds": seconds}
@@ -39,10 +43,14 @@ class Stopwatch:
 
 
 class Peer:
+    """Another trainer, with its network for one of the sets."""
+
     defaults: dict[str, Any]
 
     def __init__(self, images: str, options: dict[str, Any], device: str) -> None:
-        self.images, self.options, self.device = images, self.defaults | options, device
+        self.images = images
+        self.options = self.defaults | options
+        self.device = device
         self.side, self.channels = open_set(images)[0].pixels.shape[2:]
         self.padding = -self.side % 2 ** (len(self.options["widths"]) - 1) // 2  # the U-Nets halve without rounding
         self.size = self.side + 2 * self.padding
@@ -55,7 +63,7 @@ class Peer:
         raise NotImplementedError
 
     def draw(self, count: int, sampler: str) -> Tensor:
-        """[count, channels, side, side] in 0..1."""
+        """Return [count, channels, side, side] in 0..1."""
         raise NotImplementedError
 
 

@@ -15,9 +15,20 @@ from torch import Tensor
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 PHOTOGRAPHS = Path("/usr/share/backgrounds/mate/nature")
 
+_FASHION_SHAPE = (28, 28, 1)
+_IDX_IMAGES_HEADER = 16  # bytes
+_IDX_LABELS_HEADER = 8
+
+_PHOTOGRAPH_SIZE = (256, 168)
+_TILE_SIDE = 32
+_TILE_STRIDE = 8
+_HELD_OUT_TILES = 1000
+
 
 @dataclass(frozen=True)
 class Split:
+    """Some labelled images."""
+
     pixels: np.ndarray
     """uint8 [n, height, width, channels]"""
     labels: np.ndarray
@@ -25,7 +36,7 @@ class Split:
 
 @cache
 def open_set(name: str) -> tuple[Split, Split]:
-    """The images to train on, and the held-out ones."""
+    """Return the images to train on, and the held-out ones."""
     return {"fashion": _fashion, "tiles": _tiles}[name]()
 
 
@@ -33,26 +44,29 @@ def _fashion() -> tuple[Split, Split]:
     def read(name: str, header: int) -> np.ndarray:
         return np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=header).copy()
 
-    training, held_out = (
-        Split(read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28, 1), read(f"{part}-labels-idx1-ubyte.gz", 8))
-        for part in ("train", "t10k")
-    )
-    return training, held_out
+    def split(part: str) -> Split:
+        pixels = read(f"{part}-images-idx3-ubyte.gz", _IDX_IMAGES_HEADER)
+        labels = read(f"{part}-labels-idx1-ubyte.gz", _IDX_LABELS_HEADER)
+        return Split(pixels.reshape(-1, *_FASHION_SHAPE), labels)
+
+    return split("train"), split("t10k")
 
 
 def _tiles() -> tuple[Split, Split]:
-    """Colour tiles of 32x32, each labelled by its photograph. They overlap, held-out ones with the others too."""
+    """Return colour tiles of 32x32, each labelled by its photograph. They overlap, even across the split."""
     parts = []
     for path in sorted(PHOTOGRAPHS.glob("*.jpg")):
-        photograph = np.array(Image.open(path).convert("RGB").resize((256, 168), Image.Resampling.LANCZOS))
-        parts.append(rearrange(sliding_window_view(photograph, (32, 32), (0, 1))[::8, ::8], "y x c h w -> (y x) h w c"))
-    pixels, labels = np.concatenate(parts), np.arange(len(parts)).repeat(len(parts[0]))
-    held_out, training = np.split(np.random.default_rng(0).permutation(len(pixels)), [1000])
+        photograph = np.array(Image.open(path).convert("RGB").resize(_PHOTOGRAPH_SIZE, Image.Resampling.LANCZOS))
+        windows = sliding_window_view(photograph, (_TILE_SIDE, _TILE_SIDE), axis=(0, 1))
+        parts.append(rearrange(windows[::_TILE_STRIDE, ::_TILE_STRIDE], "y x c h w -> (y x) h w c"))
+    pixels = np.concatenate(parts)
+    labels = np.arange(len(parts)).repeat(len(parts[0]))
+    held_out, training = np.split(np.random.default_rng(0).permutation(len(pixels)), [_HELD_OUT_TILES])
     return Split(pixels[training], labels[training]), Split(pixels[held_out], labels[held_out])
 
 
 def as_folder(name: str, work: Path) -> Path:
-    """The training images as PNG files."""
+    """Return a folder of the training images as PNG files."""
     folder = work / "sets" / name
     if not folder.exists():
         partial = folder.with_suffix(".partial")
@@ -63,8 +77,13 @@ def as_folder(name: str, work: Path) -> Path:
     return folder
 
 
+def as_our_data(name: str, work: Path) -> Path:
+    """Return the --data of a set. We read Fashion-MNIST's own files."""
+    return FASHION if name == "fashion" else as_folder(name, work)
+
+
 def to_floats(pixels: np.ndarray) -> Tensor:
-    """[n, channels, height, width] in 0..1."""
+    """Return stored pixels as [n, channels, height, width] in 0..1."""
     return rearrange(torch.tensor(pixels), "n h w c -> n c h w").contiguous() / 255
 
 

@@ -1,26 +1,106 @@
 import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.race import peers
-from benchmarks.race.__main__ import main
+from benchmarks.race import __main__ as race
+from benchmarks.race import judges, pace, peers
 from benchmarks.race.entrants import Entrant, read_entrants
 from benchmarks.race.sets import Split
 from benchmarks.race.summary import plot, tabulate
-from tests.helpers import ROOT
+from tests.helpers import ROOT, pixels
 
 ROWS = [json.loads(line) for line in (ROOT / "benchmarks/race/results-cpu.jsonl").read_text().splitlines()]
 
 
-def test_the_docs_show_the_stored_results(tmp_path):
+def test_the_docs_show_the_stored_results():
     assert {(row["key"], row["minutes"]) for row in ROWS} == {
         (entrant.key, moment) for entrant in read_entrants() for moment in entrant.moments
     }
     assert tabulate(ROWS) in (ROOT / "docs/speed.md").read_text()
-    plot(ROWS, tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+def made_up_row(name, tool, minutes, seconds, distance, **changes):
+    """A row whose distance by DINOv2 is ten times that by the classifier."""
+    scores = {"classifier": {"frechet": distance}, "dinov2": {"frechet": 10 * distance}}
+    usual = {"images": "fashion", "samples": 1000, "cores": 2, "finished": True}
+    return {"name": name, "tool": tool, "minutes": minutes, "seconds": seconds} | scores | usual | changes
+
+
+def points_of(axes, marker, hollow=False):
+    chosen = [line for line in axes.lines if line.get_marker() == marker]
+    chosen = [line for line in chosen if (line.get_markerfacecolor() == "white") == hollow]
+    return [line.get_xydata().tolist() for line in chosen]
+
+
+def test_the_plot_has_means_seeds_and_hollow_points():
+    ours = "ddpm-trainer"
+    left_out = [
+        made_up_row("ddpm-trainer, autoguided", ours, 1, 60, 1),
+        made_up_row("few samples", "diffusers", 1, 60, 1, samples=50),
+        made_up_row("one core", "diffusers", 1, 60, 1, cores=1),
+    ]
+    rows = [
+        made_up_row(ours, ours, 4, 240, 10),
+        made_up_row(ours, ours, 1, 30, 20),
+        made_up_row(ours, ours, 1, 90, 40),
+        made_up_row("peer", "diffusers", 2, 120, 80, finished=False),
+        made_up_row(ours, ours, 1, 60, 7, images="tiles"),
+    ]
+    figure = plot(rows + left_out)
+    charts = {axes.get_title(): axes for axes in figure.axes}
+    by_classifier = charts["Fashion-MNIST, Classifier features"]
+    assert points_of(by_classifier, "o") == [[[1, 30], [4, 10]], [[2, 80]]]
+    assert points_of(by_classifier, ".") == [[[0.5, 20], [1.5, 40]], [[4, 10]], [[2, 80]]]
+    assert points_of(by_classifier, "o", hollow=True) == [[[2, 80]]]
+    assert points_of(charts["Fashion-MNIST, DINOv2 features"], "o") == [[[1, 300], [4, 100]], [[2, 800]]]
+    assert points_of(charts["Colour tiles, Classifier features"], "o") == [[[1, 7]]]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [ours, "peer"]
+    assert plot(left_out) is None
+
+
+def test_the_plot_of_the_stored_results_shows_our_first_minute():
+    seeds = [row for row in ROWS if row["key"].startswith("fashion/ddpm-trainer/1min")]
+    expected = [mean(row["seconds"] for row in seeds) / 60, mean(row["classifier"]["frechet"] for row in seeds)]
+    (line,) = [line for line in plot(ROWS).axes[0].lines if line.get_label() == "ddpm-trainer"]
+    assert line.get_xydata()[0].tolist() == pytest.approx(expected)
+
+
+def test_our_entrant_is_trained_drawn_and_scored_once(fashion, features, monkeypatch, capsys):
+    options = {"recipe": "tiny", "steps": 3, "num_samples": 0}
+    entrant = Entrant("ddpm-trainer", "ddpm-trainer", "fashion", 1, cores=1, samples=8, options=options)
+    monkeypatch.setattr(race, "read_entrants", lambda _: [entrant, replace(entrant, images="tiles")])
+    monkeypatch.setattr(race, "usable_cores", lambda: 1)
+    monkeypatch.setattr(judges, "_DINOV2", features.removeprefix("--features "))
+    monkeypatch.setattr(judges, "_FEWEST_REFERENCES", 20)
+    for _ in range(2):
+        race.main(["fashion/", "--results", "results.jsonl", "--work", "work"])
+
+    (row,) = race.read_rows(Path("results.jsonl"))
+    assert (row["key"], row["steps"], row["widths"], row["batch_size"]) == (entrant.key, 3, [16, 16], 8)
+    assert tabulate([row]) in capsys.readouterr().out
+    drawn = np.load(f"work/{entrant.key}/1.npy")
+    assert drawn.shape == (8, 28, 28, 1)
+    assert (drawn[0, ..., 0] == pixels(min(Path(f"work/{entrant.key}/drawn").glob("*.png")))).all()
+    for name in judges.JUDGES:  # three steps draw little but noise
+        real = judges.judge(name, fashion.pixels[:8], "fashion", Path("work").absolute())
+        assert row[name]["frechet"] > real["frechet"]
+
+
+def test_the_pace_counts_the_steps_of_every_turn(fashion, monkeypatch, capsys):
+    # A turn this short is one step of ours, and one timed step of the peer's. Both clocks are then replaced.
+    peers_turn = pace.peers_turn
+    monkeypatch.setattr(pace, "peers_turn", lambda *arguments: (peers_turn(*arguments)[0], 2.0))
+    monkeypatch.setattr(pace, "seconds_in_steps", lambda _: 1.0)
+    pace.main(["--turns", "2", "--minutes", "1e-9"])
+    output = capsys.readouterr().out
+    assert re.findall(r"saved at step (\d+)", output) == ["1", "2"]
+    assert output.endswith("Steps a second: ours 2.00, diffusers, tuned 0.50; a ratio of 4.00\n")
 
 
 @pytest.mark.parametrize("sampler", ["ddpm", "ddim", "sde-dpmsolver++"])
@@ -32,14 +112,12 @@ def test_a_peer_trains_and_gets_twenty_evaluations(sampler, tmp_path, monkeypatc
     entrant.train(tmp_path, "cpu")
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(type(module).__name__)):
-        pixels, facts = entrant.draw(1e-6, tmp_path, "cpu")
-    assert pixels.shape == (3, 6, 6, 1) and facts["steps"] == 2 and calls.count("UNet2DModel") == 20
+        drawn, facts = entrant.draw(1e-6, tmp_path, "cpu")
+    assert drawn.shape == (3, 6, 6, 1) and facts["steps"] == 2 and calls.count("UNet2DModel") == 20
 
 
-def test_times_from_two_machines_are_not_mixed(tmp_path, monkeypatch, capsys):
+def test_times_from_two_machines_are_not_mixed(tmp_path, capsys):
     (results := tmp_path / "results.jsonl").write_text(stored := json.dumps(ROWS[0] | {"machine": "an abacus"}))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("sys.argv", ["race", "tiles/", "--results", str(results), "--work", str(tmp_path)])
     with pytest.raises(SystemExit):
-        main()
+        race.main(["tiles/", "--results", str(results), "--work", str(tmp_path)])
     assert "another machine, an abacus" in capsys.readouterr().err and results.read_text() == stored
