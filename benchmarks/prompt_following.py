@@ -1,79 +1,123 @@
 """Train a small pipeline of Stable Diffusion's layout on captioned shapes; count how often it draws the named colour.
 
-PYTHONPATH=. python benchmarks/prompt_following.py
+    python -m benchmarks.prompt_following
+
+The run is left in results/shapes.
 """
 
 import tempfile
+from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import diffusers
 import numpy as np
 import torch
+from einops import rearrange
 from PIL import Image, ImageDraw
+from torch import Tensor
 
+from benchmarks.common import new_parser, trainer_for
 from ddpm_trainer import load
-from ddpm_trainer.cli.main import main
-from tests.pretrained.pipelines import text_to_image
+
+# By name, so that mypy does not follow it into the tests, which have no annotations.
+pipelines = import_module("tests.pretrained.pipelines")
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 190, 30), "blue": (30, 60, 230), "yellow": (230, 220, 30)}
-SHAPES = ("square", "circle")
-PER_PROMPT = 16
+_GREYS = (0, 128, 255)
+_SHAPES = ("square", "circle")
+_PICTURES = 400
+_SIDE = 16
+_SHAPE_SIDES = range(8, 12)
+
+_PIPELINE_WIDTH = 32
+_AUTOENCODER_RATE = 3e-3
+_AUTOENCODER_BATCH_SIZE = 16
+_KL_WEIGHT = 1e-6
+
+_GUIDANCE = 3
+_OUT = Path("results/shapes")
+_JOB = {"train_text_encoder": True, "optimizer": "muon", "lr": 3e-3, "batch_size": 16, "guidance": _GUIDANCE}
+_SAMPLES_IN_THE_GRID = 32
 
 
-def write_pictures(folder: Path) -> torch.Tensor:
-    random, pictures = np.random.default_rng(0), []
+def caption(colour: str, shape: str) -> str:
+    return f"a {colour} {shape}"
+
+
+def write_pictures(folder: Path) -> Tensor:
+    """Write shapes on black with their captions, and return them as [n, 3, side, side] in -1..1."""
+    random = np.random.default_rng(0)
+    kinds = list(product(_SHAPES, COLOURS))
     folder.mkdir()
-    for index in range(400):
-        colour, shape = list(COLOURS)[index % 4], SHAPES[index // 4 % 2]
-        picture, side = Image.new("RGB", (16, 16)), int(random.integers(8, 12))
-        left, top = random.integers(0, 16 - side, 2).tolist()
+    pictures = []
+    for index in range(_PICTURES):
+        shape, colour = kinds[index % len(kinds)]
+        side = int(random.integers(_SHAPE_SIDES.start, _SHAPE_SIDES.stop))
+        left, top = random.integers(0, _SIDE - side, 2).tolist()
+        picture = Image.new("RGB", (_SIDE, _SIDE))
         pen = ImageDraw.Draw(picture)
-        (pen.rectangle if shape == "square" else pen.ellipse)((left, top, left + side, top + side), COLOURS[colour])
+        draw = pen.rectangle if shape == "square" else pen.ellipse
+        draw((left, top, left + side, top + side), COLOURS[colour])
         picture.save(folder / f"{index}.png")
-        (folder / f"{index}.txt").write_text(f"a {colour} {shape}")
+        (folder / f"{index}.txt").write_text(caption(colour, shape))
         pictures.append(np.array(picture))
-    return torch.tensor(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+    return rearrange(torch.tensor(np.stack(pictures)), "n h w c -> n c h w") / 127.5 - 1
 
 
-def fit_autoencoder(base: Path, images: torch.Tensor) -> None:
-    """Fine-tuning leaves the autoencoder frozen, so it has to work beforehand. The rest stays random."""
+def fit_autoencoder(base: Path, images: Tensor, steps: int) -> None:
+    """Train a pipeline's autoencoder in place, since fine-tuning leaves it frozen. The rest stays random."""
     vae = diffusers.AutoencoderKL.from_pretrained(base / "vae")
-    optimizer = torch.optim.Adam(vae.parameters(), 3e-3)
-    for _ in range(300):
-        batch = images[torch.randint(len(images), [16])]
+    optimizer = torch.optim.Adam(vae.parameters(), _AUTOENCODER_RATE)
+    for _ in range(steps):
+        batch = images[torch.randint(len(images), [_AUTOENCODER_BATCH_SIZE])]
         posterior = vae.encode(batch).latent_dist
-        ((vae.decode(posterior.sample()).sample - batch).square().mean() + 1e-6 * posterior.kl().mean()).backward()
+        error = (vae.decode(posterior.sample()).sample - batch).square().mean()
+        (error + _KL_WEIGHT * posterior.kl().mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
-    vae.register_to_config(scaling_factor=1 / vae.encode(images).latent_dist.mean.std().item())
+    latents = vae.encode(images).latent_dist.mean
+    vae.register_to_config(scaling_factor=1 / latents.std().item())
     vae.save_pretrained(base / "vae")
 
 
-def colour_of(image: torch.Tensor) -> str:
-    """The nearest to the mean of the brightest quarter of the pixels; "none" if that is nearer to black or grey."""
+def colour_of(image: Tensor) -> str:
+    """Return the colour nearest to the mean of the brightest quarter of the pixels, or "none" if a grey is nearer."""
     pixels = 255 * image.flatten(1)
-    mean = pixels[:, pixels.amax(0).argsort()[-64:]].mean(1)
-    candidates = [*COLOURS.items(), *(("none", (level,) * 3) for level in (0, 128, 255))]
-    return min(candidates, key=lambda candidate: float((mean - torch.tensor(candidate[1])).norm()))[0]
+    brightest = pixels.amax(0).argsort()[-pixels.shape[1] // 4 :]
+    mean = pixels[:, brightest].mean(1)
+    candidates = [*COLOURS.items(), *(("none", (grey, grey, grey)) for grey in _GREYS)]
+    name, _ = min(candidates, key=lambda candidate: float((mean - torch.tensor(candidate[1])).norm()))
+    return name
 
 
-def score(source: Path) -> str:
-    model, prompts = load(source), [(colour, f"a {colour} {shape}") for colour in COLOURS for shape in SHAPES]
-    right = [
-        colour_of(image) == colour
-        for seed, (colour, prompt) in enumerate(prompts)
-        for image in model.sample(PER_PROMPT, prompt=prompt, seed=seed, guidance=3)
-    ]
-    return f"{sum(right)} of {len(right)} ({np.mean(right):.1%})"
+def score(source: Path, per_prompt: int) -> str:
+    """Return how many of a model's samples have the colour that their prompt names."""
+    model = load(source)
+    is_right = []
+    for seed, (colour, shape) in enumerate(product(COLOURS, _SHAPES)):
+        images = model.sample(per_prompt, prompt=caption(colour, shape), seed=seed, guidance=_GUIDANCE)
+        is_right += [colour_of(image) == colour for image in images]
+    return f"{sum(is_right)} of {len(is_right)} ({np.mean(is_right):.1%})"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--autoencoder-steps", type=int, default=300)
+    parser.add_argument("--per-prompt", type=int, default=16, help="samples of each of the 8 prompts")
+    flags = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(temporary)
+        base = pipelines.text_to_image(work / "base", width=_PIPELINE_WIDTH)
+        fit_autoencoder(base, write_pictures(work / "shapes"), flags.autoencoder_steps)
+        places = {"from_": str(base), "data": str(work / "shapes"), "cache_dir": str(work / "cache"), "out": str(_OUT)}
+        one_milestone = {"steps": flags.steps, "save_every": flags.steps, "num_samples": _SAMPLES_IN_THE_GRID}
+        trainer_for({**_JOB, **places, **one_milestone}).train()
+        before = score(base, flags.per_prompt)
+        after = score(_OUT, flags.per_prompt)
+    print(f"The named colour at guidance {_GUIDANCE}: before {before}, after {after}")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        base, data = text_to_image(Path(name) / "base", width=32), Path(name) / "shapes"
-        fit_autoencoder(base, write_pictures(data))
-        flags = (
-            "--train-text-encoder --optimizer muon --lr 3e-3 --batch-size 16 --steps 600 --num-samples 32 --guidance 3"
-        )
-        places = ["--from", str(base), "--data", str(data), "--out", "results/shapes", "--cache-dir", f"{name}/cache"]
-        if main(["train", *places, *flags.split(), "--save-every", "600"]) == 0:
-            print(f"The named colour at guidance 3: before {score(base)}, after {score(Path('results/shapes'))}")
+    main()
