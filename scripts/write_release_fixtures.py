@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -17,16 +18,19 @@ import torch
 
 from ddpm_trainer import load
 from ddpm_trainer.cli.main import main
-from tests.compatibility import cases, surface
-from tests.helpers import checkpoint, rows, write_pictures
-from tests.pretrained import pipelines
+
+# By name, so that mypy does not follow them into the tests, which have no annotations.
+cases = import_module("tests.compatibility.cases")
+helpers = import_module("tests.helpers")
+pipelines = import_module("tests.pretrained.pipelines")
+surface = import_module("tests.compatibility.surface")
 
 PHASES = '[[phases]]\nsteps = 3\n\n[[phases]]\nepochs = 1\nlr_schedule = "cosine"\nlr = 0.5\n'
 OWN_BASE = "--data pictures --widths 8,8 --depth 1 --mixture-clusters 2 --class-conditional --steps 5 --num-samples 0"
 
 
 def write_inputs() -> None:
-    for path in write_pictures("pictures", 12).glob("*/*.png"):
+    for path in helpers.write_pictures("pictures", 12).glob("*/*.png"):
         path.with_suffix(".txt").write_text(f"an {path.parent.name} one")
     Path("phases.toml").write_text(PHASES)
     pipelines.unconditional("bases/unconditional", width=8)
@@ -49,11 +53,11 @@ def make_paths_relative() -> None:
 
 def write_expectations(case: str) -> None:
     """Store the paused run's settings and keys, and the log and a sample of its unbroken twin."""
-    paused = checkpoint(f"runs/{case}")
+    paused = helpers.checkpoint(f"runs/{case}")
     with tempfile.TemporaryDirectory() as unbroken:
         cases.train(case, unbroken)
         np.save(f"expected/{case}.npy", cases.sample(case, unbroken))
-        next_rows = rows(unbroken)[cases.PAUSE :]
+        next_rows = helpers.rows(unbroken)[cases.PAUSE :]
     keys = {part: list(paused[part]) for part in ("model", "ema", "run")}
     write_json(f"expected/{case}.json", {"settings": paused["settings"], "keys": keys, "next_rows": next_rows})
 
