@@ -6,7 +6,6 @@ The run is left in results/shapes.
 """
 
 import tempfile
-from importlib import import_module
 from itertools import product
 from pathlib import Path
 
@@ -19,9 +18,7 @@ from torch import Tensor
 
 from benchmarks.common import new_parser, trainer_for
 from ddpm_trainer import load
-
-# By name, so that mypy does not follow it into the tests, which have no annotations.
-pipelines = import_module("tests.pretrained.pipelines")
+from tests.pretrained import pipelines
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 190, 30), "blue": (30, 60, 230), "yellow": (230, 220, 30)}
 _GREYS = (0, 128, 255)

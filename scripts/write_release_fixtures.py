@@ -10,7 +10,6 @@ import os
 import shutil
 import sys
 import tempfile
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +17,9 @@ import torch
 
 from ddpm_trainer import load
 from ddpm_trainer.cli.main import main
-
-# By name, so that mypy does not follow them into the tests, which have no annotations.
-cases = import_module("tests.compatibility.cases")
-helpers = import_module("tests.helpers")
-pipelines = import_module("tests.pretrained.pipelines")
-surface = import_module("tests.compatibility.surface")
+from tests import helpers
+from tests.compatibility import cases, surface
+from tests.pretrained import pipelines
 
 PHASES = '[[phases]]\nsteps = 3\n\n[[phases]]\nepochs = 1\nlr_schedule = "cosine"\nlr = 0.5\n'
 OWN_BASE = "--data pictures --widths 8,8 --depth 1 --mixture-clusters 2 --class-conditional --steps 5 --num-samples 0"
