@@ -1,9 +1,12 @@
 """What the benchmarks share. Every look into a trainer's private run is here."""
 
 import argparse
+import io
 import os
 import platform
 import re
+import subprocess
+import tarfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
@@ -20,6 +23,8 @@ from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.diffusion.objectives import Predictor
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+
+_ROOT = Path(__file__).parents[1]
 
 
 def new_parser(description: str | None) -> argparse.ArgumentParser:
@@ -64,6 +69,16 @@ def hide_gpus() -> None:
 def as_in_training(device: str) -> AbstractContextManager[None]:
     """Return a context with the switches that hold during `Trainer.train`: the tuned allocator, or TF32 on a GPU."""
     return set_up_for_training(torch.device(device), threads=None, deterministic=False)
+
+
+def package_at(commit: str | None, work: Path) -> Path:
+    """Return a folder that holds the package as it was at that commit, or with None as it is now."""
+    folder = work / "commits" / commit if commit else _ROOT
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", str(commit), "ddpm_trainer"], cwd=_ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+    return folder
 
 
 def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:

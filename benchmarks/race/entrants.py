@@ -1,11 +1,9 @@
 """An entrant is one training run. It leaves weights at one or more moments, and samples are drawn from those."""
 
-import io
 import json
 import re
 import subprocess
 import sys
-import tarfile
 import time
 import tomllib
 from dataclasses import dataclass, field, replace
@@ -16,6 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.common import package_at
 from benchmarks.race.peers import EVALUATIONS, PEERS, Stopwatch
 from benchmarks.race.sets import as_our_data, to_bytes
 
@@ -24,7 +23,6 @@ USUAL_CORES = 2
 USUAL_SAMPLES = 1000
 _DRAWN_AT_ONCE = {"cpu": 50, "cuda": 1000}
 _RECORDED_SETTINGS = ("widths", "patch_size", "depth", "batch_size", "lr")
-_ROOT = Path(__file__).parents[2]
 
 Row = dict[str, Any]
 """A line of the results: one entrant's facts and scores at one moment."""
@@ -94,11 +92,7 @@ class Entrant:
 
     def _run(self, module: list[str], flags: dict[str, Any], work: Path) -> str:
         """Run a Python module beside this entrant's version of the package, and return its output."""
-        source = work / "commits" / self.commit if self.commit else _ROOT
-        if not source.exists():
-            archive = subprocess.check_output(["git", "archive", str(self.commit), "ddpm_trainer"], cwd=_ROOT)
-            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-                files.extractall(source, filter="data")
+        source = package_at(self.commit, work)
         arguments = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
         return subprocess.check_output([sys.executable, "-m", *module, *arguments], cwd=source, text=True)
 

@@ -74,7 +74,7 @@ def _plan(
     if options.steps:
         sampling = sampling.model_copy(update={"sample_steps": options.steps})
     if options.mask:
-        sampling = sampling.for_inpainting()
+        sampling = sampling.for_inpainting(model.spec.sampling)
     request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
     return replace(
         request,

@@ -10,10 +10,11 @@ from PIL import Image
 from torch import nn
 
 from ddpm_trainer.commands.callbacks import KeepGuide, MilestoneScores
+from ddpm_trainer.commands.model_choice import resolve_spec
 from ddpm_trainer.commands.run_folder import choose_run_folder
 from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.defaults import DataFacts, loop_defaults, resolve_model_to_train, validation_batch_size
+from ddpm_trainer.config.defaults import DataFacts, loop_defaults, validation_batch_size
 from ddpm_trainer.config.evaluation import resolve_scoring
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inheritance import inherit, with_base
@@ -36,8 +37,9 @@ from ddpm_trainer.training.callbacks.base import Callback
 from ddpm_trainer.training.callbacks.grids import SampleGrids
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.training.trainer import Hook, Trainer
-from ddpm_trainer.weights.build import build_model
+from ddpm_trainer.weights.build import add_perceptual_loss, build_model
 from ddpm_trainer.weights.load import Base, find_base, open_base
+from ddpm_trainer.weights.loss_network import open_loss_network
 
 _MOST_VALIDATED = 256
 
@@ -114,10 +116,12 @@ def _build_model(context: RunContext, dataset: Dataset, facts: DataFacts, base: 
     """Return the model on its device, and say what it is. A resumed run's weights are loaded later, by `Trainer`."""
     options, distributed = context.options, context.distributed
     resuming = context.start.resume is not None
-    base_model = base.model if base else None
-    base_spec = base.model.spec if base else None
-    spec = resolve_model_to_train(options, facts, base_spec, resuming=resuming, on_cpu=distributed.on_cpu)
-    model = build_model(spec, base_model, options.section(ScheduleOptions).seed)
+    seed = options.section(ScheduleOptions).seed
+    spec = resolve_spec(context, facts, base.model.spec if base else None)
+    model = build_model(spec, base.model if base else None, seed)
+    if spec.perceptual:
+        features, _ = open_loss_network(spec.perceptual.network)
+        model = add_perceptual_loss(model, features.to(distributed.device), seed)
     distributed.say(dataset.describe())
     distributed.say(_describe(spec))
 
@@ -146,7 +150,10 @@ def _describe(spec: ModelSpec) -> str:
     if spec.lora:
         phrases.append(f"LoRA of rank {spec.lora.rank}")
     phrases.append(f"objective {spec.objective.name}")
-    phrases.append(f"sampled by {spec.sampling.sampler} in {spec.sampling.sample_steps} steps")
+    if spec.perceptual:
+        phrases.append(f"feature loss {spec.perceptual.feature_weight:g}, critic {spec.perceptual.critic_weight:g}")
+    after = " after the mixture's" if spec.sampling.mixture_steps else ""
+    phrases.append(f"sampled by {spec.sampling.sampler} in {spec.sampling.sample_steps} steps{after}")
     return f"Model: {', '.join(phrases)}"
 
 

@@ -4,7 +4,8 @@ These reach new runs only, since a run stores every value that it resolves.
 """
 
 from bisect import bisect
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS, TextOptions
 from ddpm_trainer.config.data import DataSpec
@@ -15,6 +16,15 @@ from ddpm_trainer.config.model import ModelSpec, resolve_model
 from ddpm_trainer.config.network_sizes import Budget
 from ddpm_trainer.config.networks import NetworkOptions, PipelineSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
+from ddpm_trainer.config.perceptual import CRITIC
+from ddpm_trainer.config.photographs import (
+    COST_OF_AN_EXAMPLE,
+    CPU_BATCH_SIZE,
+    CRITIC_RATE,
+    are_photographs,
+    leaves_room_for_photograph_defaults,
+    photograph_defaults,
+)
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.update import OptimizerName
 
@@ -83,18 +93,31 @@ class LoopDefaults:
     steps: int | None = None
     """None leaves it to the length of an epoch."""
     num_samples: int = 25
+    adversaries: Mapping[str, float] = field(default_factory=dict)
+    """The parameter groups that play against the rest, each with its learning rate."""
 
 
 def resolve_model_to_train(
-    options: Layers, data: DataFacts, base: ModelSpec | None, *, resuming: bool, on_cpu: bool
+    options: Layers, data: DataFacts, base: ModelSpec | None, *, resuming: bool, on_cpu: bool, perceptual: bool
 ) -> ModelSpec:
-    """Return a launch's model. Only one that begins from nothing gets the defaults for its data and its budget."""
+    """Return a launch's model. Only one that begins from nothing gets the defaults for its data and its budget.
+
+    `perceptual` says whether those include the defaults for photographs.
+    """
     settings = Layer(options.merged.flat | data.spec.to_flat() | given_in(data.text))
     if resuming or base:
         return resolve_model(settings, base, on_cpu=on_cpu)
-    budget = _budget(options.section(ScheduleOptions), data)
+    budget = _budget(options.section(ScheduleOptions), data, perceptual=perceptual)
     defaults = _new_model_defaults(settings, data, budget, on_cpu=on_cpu)
+    if perceptual:
+        defaults |= photograph_defaults(settings, data.spec.image)
     return resolve_model(Layer(defaults | settings.flat), None, budget=budget, on_cpu=on_cpu)
+
+
+def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
+    """Return whether a new model is to get the perceptual losses, and the sampler and the batch that go with them."""
+    has_mixture = bool(options.merged.flat.get("mixture_clusters", _default_clusters(data)))
+    return has_mixture and are_photographs(data.spec.image) and leaves_room_for_photograph_defaults(options)
 
 
 def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_cpu: bool) -> FlatSettings:
@@ -115,16 +138,18 @@ def _default_clusters(data: DataFacts) -> int:
     return min(_MOST_CLUSTERS, data.distinct_examples // _IMAGES_PER_CLUSTER)
 
 
-def _budget(schedule: ScheduleOptions, data: DataFacts) -> Budget:
+def _budget(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool) -> Budget:
     """Return the budget from the length as it is asked for, not from a timing: one command must build one network."""
     if schedule.minutes:
         return Budget(bisect(_BUDGET_MINUTES, schedule.minutes))
-    batch_size = schedule.batch_size or default_batch_size(data.examples, data.spec.image.side, on_cpu=True)
+    usual_batch_size = default_batch_size(data.examples, data.spec.image.side, on_cpu=True)
+    batch_size = schedule.batch_size or (CPU_BATCH_SIZE if perceptual else usual_batch_size)
     epoch_length = schedule.epoch_length or steps_in_epoch(data.examples, batch_size)
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
     asked_steps = sum((phase.steps or 0) + (phase.epochs or 0) * epoch_length for phase in phases)
     steps = asked_steps or _steps_for(data.spec) or default_steps(epoch_length)
-    return Budget(bisect(_BUDGET_EXAMPLES, batch_size * steps))
+    cost = COST_OF_AN_EXAMPLE if perceptual else 1
+    return Budget(bisect(_BUDGET_EXAMPLES, cost * batch_size * steps))
 
 
 def _steps_for(data: DataSpec) -> int | None:
@@ -156,6 +181,10 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDef
         )
 
     defaults = LoopDefaults(batch_size=default_batch_size(data.examples, model.image.side, on_cpu=on_cpu))
+    if model.perceptual and on_cpu:
+        defaults = replace(defaults, batch_size=CPU_BATCH_SIZE)
+    if model.perceptual and model.perceptual.critic_weight:
+        defaults = replace(defaults, adversaries={CRITIC: CRITIC_RATE})
     classes = len(model.conditioning.classes)
     if classes >= _FEWEST_CLASSES_FOR_FULL_ROWS:
         defaults = replace(defaults, num_samples=_SAMPLES_PER_CLASS * min(classes, _MOST_CLASSES_SHOWN))

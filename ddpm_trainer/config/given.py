@@ -15,6 +15,7 @@ from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.output import OutputOptions
+from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, Sections, fields_of
@@ -50,6 +51,7 @@ TRAIN_SECTIONS: Sections = (
     *LOOP_SECTIONS,
     NetworkOptions,
     ObjectiveOptions,
+    PerceptualOptions,
     ConditioningOptions,
     SamplingOptions,
     FineTuningOptions,
@@ -60,6 +62,7 @@ TRAIN_SECTIONS: Sections = (
 """The settings of `ddpm-trainer train`, in the order of its help."""
 
 _DATA_KEYS = ("data", "val_data", "class_data")
+_MODEL_KEYS = ("from_", "loss_network")
 
 _SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
 _SET_BY_A_SCHEDULER = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs")
@@ -85,8 +88,7 @@ def _portable(layer: Layer) -> Layer:
     recorded = [key for key, field in fields.items() if FIXED in field.metadata and DERIVED in field.metadata]
     flat = without(layer.flat, *recorded, "base")
     flat |= {key: absolute_data(flat[key]) for key in _DATA_KEYS if key in flat}
-    if "from_" in flat and not is_hub_model(flat["from_"]):
-        flat["from_"] = str(Path(flat["from_"]).absolute())
+    flat |= {key: str(Path(flat[key]).absolute()) for key in _MODEL_KEYS if key in flat and not is_hub_model(flat[key])}
     return Layer(flat)
 
 

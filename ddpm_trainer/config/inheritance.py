@@ -10,6 +10,7 @@ from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.networks import NetworkOptions, NetworkSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
+from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import fields_of, flag
 from ddpm_trainer.errors import TrainerError
@@ -19,7 +20,7 @@ _FREE_TO_CHANGE = {"dropout", "activation_checkpointing", "condition_dropout", "
 _DICTATED = {*fields_of((NetworkOptions, ObjectiveOptions, ConditioningOptions)), "channels"} - _FREE_TO_CHANGE
 """What the base's weights depend on. A fine-tune cannot say otherwise."""
 
-_SUGGESTED = {*SamplingOptions.model_fields, *_FREE_TO_CHANGE, "image_size", "class_conditional"}
+_SUGGESTED = {*fields_of((SamplingOptions, PerceptualOptions)), *_FREE_TO_CHANGE, "image_size", "class_conditional"}
 """What a fine-tune takes from its base unless it says otherwise."""
 
 

@@ -1,7 +1,7 @@
 """Turning lengths in epochs or minutes, from any layer, into a schedule in steps."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -38,6 +38,8 @@ class ScheduleFacts:
     """None for endless data."""
     group_names: Sequence[str]
     default_rate: float
+    group_rates: Mapping[str, float]
+    """The default learning rates of groups that do not follow the run's."""
     default_steps: int | None
     """None leaves it to the length of an epoch."""
     seconds_per_step: Callable[[], float]
@@ -70,7 +72,8 @@ def has_length(options: Layers) -> bool:
 def resolve_schedule(options: Layers, facts: ScheduleFacts) -> ScheduleSpec:
     """Return the schedule. A run without `phases` is one phase."""
     run = options.section(ScheduleOptions)
-    run = run.model_copy(update={"batch_size": facts.batch_size, "lr": run.lr or facts.default_rate})
+    rates = {"lr": run.lr or facts.default_rate, "group_lr": {**facts.group_rates, **(run.group_lr or {})} or None}
+    run = run.model_copy(update={"batch_size": facts.batch_size, **rates})
     stored = options.stored.section(ScheduleOptions)
     stored_phases: Sequence[PhaseOptions | ScheduleOptions] = stored.phases or [stored]
     epoch_length = run.epoch_length or facts.epoch_length
@@ -136,10 +139,9 @@ def _peak_rates(run: ScheduleOptions, phase: PhaseOptions, facts: ScheduleFacts)
     if unknown := [name for name in named if name not in groups]:
         hint = did_you_mean(unknown[0], groups)
         raise TrainerError(f"There is no parameter group {unknown[0]!r}; this model has {', '.join(groups)}.{hint}")
+    rates = dict.fromkeys(groups, run.lr or facts.default_rate) | (run.group_lr or {})
     if phase.lr:
-        rates = dict.fromkeys(groups, phase.lr)
-    else:
-        rates = dict.fromkeys(groups, run.lr or facts.default_rate) | (run.group_lr or {})
+        rates |= {name: phase.lr for name in groups if name not in facts.group_rates}
     rates |= phase.group_lr or {}
     return {name: rates[name] for name in groups if name in (phase.train or groups)}
 

@@ -25,6 +25,7 @@ from ddpm_trainer.config.objectives import (
     objective_to_flat,
     resolve_objective,
 )
+from ddpm_trainer.config.perceptual import PerceptualOptions, PerceptualSpec, resolve_perceptual
 from ddpm_trainer.config.sampling import SamplingOptions, SamplingSpec, resolve_sampling
 from ddpm_trainer.errors import TrainerError
 
@@ -38,6 +39,7 @@ class ModelSpec:
     mixture: MixtureSpec | None
     objective: ObjectiveSpec
     conditioning: ConditioningSpec
+    perceptual: PerceptualSpec | None
     sampling: SamplingSpec
     """How it samples unless it is told otherwise."""
     base: BaseSpec | None
@@ -56,8 +58,7 @@ class ModelSpec:
     def sampling_with(self, options: SamplingOptions) -> SamplingSpec:
         """Return how to sample, with these options laid over the model's own."""
         layers = Layers((SamplingOptions,), given=(Layer(given_in(options)),), stored=Layer(flatten(self.sampling)))
-        can_be_guided = self.conditioning.can_be_guided
-        return resolve_sampling(layers.section(SamplingOptions), self.objective, can_be_guided=can_be_guided)
+        return resolve_sampling(layers.section(SamplingOptions), self.objective, self.mixture, self.conditioning)
 
     def with_base_at(self, location: str) -> "ModelSpec":
         """Return this spec with the place where its base has been found."""
@@ -70,6 +71,7 @@ class ModelSpec:
             | (self.lora.to_flat() if self.lora else {})
             | self.conditioning.to_flat()
             | objective_to_flat(self.objective)
+            | (self.perceptual.to_flat() if self.perceptual else {})
             | backbone_to_flat(self.backbone, self.mixture)
             | flatten(self.sampling)
         )
@@ -80,7 +82,8 @@ class ModelSpec:
 
     def to_exported_flat(self) -> FlatSettings:
         """Return the stored settings without the paths that mean nothing to whoever gets an export."""
-        return without(self.to_flat(), "from_", "class_data")
+        is_local = self.perceptual is not None and self.perceptual.network.revision is None
+        return without(self.to_flat(), "from_", "class_data", *(["loss_network"] if is_local else []))
 
     def as_public_table(self) -> Mapping[str, object]:
         """Return the settings by name, for a model card. A base on this machine is given by its file's name alone."""
@@ -105,12 +108,15 @@ def resolve_model(
     conditioning = resolve_conditioning(settings, takes_prompts=bool(base and base.conditioning.text))
     network_options = settings.section(NetworkOptions)
     objective_options = settings.section(ObjectiveOptions)
+    perceptual = resolve_perceptual(settings.section(PerceptualOptions))
 
     backbone: NetworkSpec | PipelineSpec
     objective: ObjectiveSpec
     if base and isinstance(base.objective, PretrainedDdpmSpec):
         if settings.section(UsageOptions).class_conditional or network_options.dropout:
             raise TrainerError("--class-conditional and --dropout cannot be added to a diffusers model.")
+        if perceptual:
+            raise TrainerError("--feature-loss and --critic-loss cannot be added to a diffusers model.")
         backbone = PipelineSpec(network_options.activation_checkpointing)
         objective = replace(base.objective, min_snr=objective_options.min_snr)
     else:
@@ -118,13 +124,14 @@ def resolve_model(
         objective = resolve_objective(objective_options, image.side)
 
     mixture = resolve_mixture(network_options)
-    sampling = resolve_sampling(settings.section(SamplingOptions), objective, can_be_guided=conditioning.can_be_guided)
+    sampling = resolve_sampling(settings.section(SamplingOptions), objective, mixture, conditioning)
     return ModelSpec(
         image=image,
         backbone=backbone,
         mixture=mixture,
         objective=objective,
         conditioning=conditioning,
+        perceptual=perceptual,
         sampling=sampling,
         base=resolve_base(tuning),
         lora=lora,
@@ -148,7 +155,8 @@ def describe_pipeline(
         mixture=None,
         objective=objective,
         conditioning=conditioning,
-        sampling=resolve_sampling(sampling, objective, can_be_guided=conditioning.can_be_guided),
+        perceptual=None,
+        sampling=resolve_sampling(sampling, objective, None, conditioning),
         base=None,
         lora=None,
     )

@@ -38,6 +38,9 @@ class NetworkOptions(Section):
     mixture_first: Annotated[bool, FIXED, _NETWORK, Follows("mixture_clusters")] = False
     """unet, transformer: leave the highest noise to the mixture alone, and train the network on the rest.
     Default: on for a unet with a mixture, but not with --from."""
+    mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, _NETWORK, Follows("mixture_clusters")] = 1.0
+    """unet, transformer: with --mixture-first, the network takes over at this noise or lower.
+    Default: 0.85 where the perceptual losses are a default, else 1."""
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0
@@ -114,12 +117,16 @@ class MixtureSpec:
     clusters: int
     first: bool
     """Whether the highest noise is left to the mixture alone."""
+    until: float
+    """The highest sigma at which the network may take over."""
 
 
 def resolve_mixture(options: NetworkOptions) -> MixtureSpec | None:
     if options.mixture_first and not options.mixture_clusters:
         raise TrainerError("--mixture-first needs a mixture, and --mixture-clusters is 0.")
-    return MixtureSpec(options.mixture_clusters, options.mixture_first) if options.mixture_clusters else None
+    if not options.mixture_clusters:
+        return None
+    return MixtureSpec(options.mixture_clusters, options.mixture_first, options.mixture_until)
 
 
 def backbone_to_flat(spec: NetworkSpec | PipelineSpec, mixture: MixtureSpec | None) -> FlatSettings:
@@ -131,4 +138,5 @@ def backbone_to_flat(spec: NetworkSpec | PipelineSpec, mixture: MixtureSpec | No
 def mixture_to_flat(spec: NetworkSpec, mixture: MixtureSpec | None) -> FlatSettings:
     if not spec.takes_mixture:
         return {}
-    return {"mixture_clusters": mixture.clusters if mixture else 0, "mixture_first": bool(mixture and mixture.first)}
+    stored = mixture or MixtureSpec(clusters=0, first=False, until=NetworkOptions().mixture_until)
+    return {"mixture_clusters": stored.clusters, "mixture_first": stored.first, "mixture_until": stored.until}

@@ -94,13 +94,20 @@ def resolve_objective(options: ObjectiveOptions, image_side: float) -> BuiltinOb
     _refuse_options_of_other_objectives(options)
     match options.objective:
         case "flow":
-            # Averaging s x s pixels divides the noise by s (Hoogeboom et al., 2023, arXiv 2301.11093, section 3.1).
-            noise_shift = options.noise_shift or max(1.0, image_side / _UNSHIFTED_SIDE)
+            noise_shift = options.noise_shift or usual_noise_shift(image_side)
             return FlowSpec(noise_shift, options.clamp_loss, options.huber_delta)
         case "ddpm":
             return _resolve_ddpm(options)
         case "edm":
             return EdmSpec(options.data_deviation)
+
+
+def usual_noise_shift(image_side: float) -> float:
+    """Return the shift that gives a large image the noise of a small one, at a glance.
+
+    Averaging s x s pixels divides the noise by s (Hoogeboom et al., 2023, arXiv 2301.11093, section 3.1).
+    """
+    return max(1.0, image_side / _UNSHIFTED_SIDE)
 
 
 def _refuse_options_of_other_objectives(options: ObjectiveOptions) -> None:

@@ -42,6 +42,8 @@ class Purpose(IntEnum):
     FORWARD = 12
     LOADER = 13
     LATENT = 14
+    JITTER = 15
+    INITIALISE_CRITIC = 16
 
 
 def root_key(seed: int, purpose: Purpose, counter: int = 0) -> int:

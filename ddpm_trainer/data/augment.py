@@ -15,13 +15,18 @@ def augment(batch: Batch, spec: AugmentSpec) -> Batch:
     if not spec.flip and not spec.shift:
         return batch
     images = batch.images
-    mirror, down, across = uniform(batch.keys, Purpose.AUGMENT, [3]).unbind(1)
+    quantiles = uniform(batch.keys, Purpose.AUGMENT, [3])
     if spec.flip:
-        images = torch.where((mirror < 0.5)[:, None, None, None], images.flip(_WIDTH), images)
+        images = torch.where((quantiles[:, 0] < 0.5)[:, None, None, None], images.flip(_WIDTH), images)
     if spec.shift:
-        images = _shift(images, _offsets(down, spec.shift), _HEIGHT)
-        images = _shift(images, _offsets(across, spec.shift), _WIDTH)
+        images = shift(images, quantiles[:, 1:], spec.shift)
     return batch._replace(images=images)
+
+
+def shift(images: Tensor, quantiles: Tensor, most: int) -> Tensor:
+    """Move each image down and across by up to `most` pixels each way, as [n, 2] quantiles in (0, 1) decide."""
+    down, across = _offsets(quantiles, most).unbind(1)
+    return _shift_along(_shift_along(images, down, _HEIGHT), across, _WIDTH)
 
 
 def _offsets(quantiles: Tensor, most: int) -> Tensor:
@@ -29,7 +34,7 @@ def _offsets(quantiles: Tensor, most: int) -> Tensor:
     return (quantiles * (2 * most + 1)).long().clamp(max=2 * most) - most
 
 
-def _shift(images: Tensor, offsets: Tensor, dimension: int) -> Tensor:
+def _shift_along(images: Tensor, offsets: Tensor, dimension: int) -> Tensor:
     """Move each image by its offset along one dimension. What moves in at an edge repeats the edge."""
     side = images.shape[dimension]
     sources = (torch.arange(side, device=images.device) - offsets[:, None]).clamp(0, side - 1)  # [n, side]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ddpm_trainer.config.objectives import BuiltinObjectiveSpec, DdpmSpec, EdmSpec, FlowSpec, Prediction
 from ddpm_trainer.core.randomness import normal_quantile
-from ddpm_trainer.diffusion.process import Denoiser, add_noise, alpha_sigma, clean_from, noisy_std
+from ddpm_trainer.diffusion.process import Denoiser, alpha_sigma, clean_from, noisy_std
 from ddpm_trainer.diffusion.schedules import alpha_bars
 
 Predictor = Callable[[Tensor, Tensor], Tensor]
@@ -20,6 +20,9 @@ Predictor = Callable[[Tensor, Tensor], Tensor]
 
 QUANTILE_MARGIN = 2**-23
 """How far to keep from a quantile of 0 or 1, which is an infinite noise level."""
+
+SPACING_POWER = 1.5
+"""In flow matching, alpha grows as this power of the sampler's progress."""
 
 _TIME_RANGE = 1000  # that of DDPM's timesteps, which the networks' time features resolve
 
@@ -47,11 +50,10 @@ class Objective(nn.Module, ABC):
         """Return [n] factors on the target's error."""
         return torch.ones_like(half_logsnr)
 
-    def errors(self, predict: Predictor, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor) -> Tensor:
-        """Return each example's mean error, [n], before the weight."""
+    def errors(self, prediction: Tensor, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor) -> Tensor:
+        """Return the mean error of each example's prediction of the target, [n], before the weight."""
         a, b = self.target_mix(half_logsnr)
-        noisy = add_noise(clean, epsilon, half_logsnr)
-        difference = predict(noisy, half_logsnr).to(clean.dtype) - (a * clean + b * epsilon)
+        difference = prediction - (a * clean + b * epsilon)
         return self._penalty(difference, clean, half_logsnr).flatten(1).mean(1)
 
     def _penalty(self, difference: Tensor, clean: Tensor, half_logsnr: Tensor) -> Tensor:
@@ -75,7 +77,6 @@ class Flow(Objective):
     """
 
     _MEAN, _STD = 0.6, 1.2
-    _SPACING_POWER = 1.5
     _HUBER_FADES_FROM = 4  # sigma / alpha
 
     def __init__(self, spec: FlowSpec) -> None:
@@ -91,7 +92,7 @@ class Flow(Objective):
 
         The first steps are the shortest: a photograph's overall colour is decided while alpha is a few percent.
         """
-        progress = torch.linspace(0, 1, steps, dtype=torch.float64) ** self._SPACING_POWER
+        progress = torch.linspace(0, 1, steps, dtype=torch.float64) ** SPACING_POWER
         unshifted_final = final_noise / (final_noise + (1 - final_noise) * math.exp(-self._offset))
         alphas = progress * (1 - max(unshifted_final, 1 / steps))
         return [*(alphas.logit() + self._offset).tolist(), math.inf]

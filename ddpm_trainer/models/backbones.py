@@ -1,5 +1,6 @@
 """Backbones: the part of a model that predicts the objective's target from noisy images."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,6 +32,11 @@ class Backbone(Part, ABC):
     @abstractmethod
     def predict(self, images: NoisyImages, condition: Condition) -> Tensor:
         """Return a prediction of the objective's target, in the shape of the noisy images."""
+
+    @property
+    def switch_half_logsnr(self) -> float:
+        """The noise level up to which a mixture can do without the network. With no mixture, that is pure noise."""
+        return -math.inf
 
     @property
     def first_trained_quantile(self) -> float:

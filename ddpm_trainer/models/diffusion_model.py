@@ -1,4 +1,4 @@
-"""The built-in model: a backbone, an objective, a codec and a conditioner. The loop sees only its `forward`."""
+"""The built-in model: a backbone, an objective, a codec, a conditioner and losses. The loop sees only its `forward`."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,10 +13,12 @@ from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.randomness import Purpose, normal, uniform
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
+from ddpm_trainer.diffusion.process import add_noise, clean_from
 from ddpm_trainer.models.backbones import Backbone, NoisyImages
 from ddpm_trainer.models.codecs import Codec, Shape
 from ddpm_trainer.models.conditioning import Conditioner
-from ddpm_trainer.models.losses import training_scalars, validation_scalars
+from ddpm_trainer.models.losses import training_scalars, validation_scalars, with_extra_loss
+from ddpm_trainer.models.perceptual import PerceptualLoss
 from ddpm_trainer.models.sampling import plan_samples, sample_all
 
 
@@ -27,17 +29,27 @@ class DiffusionModel(nn.Module):
     """Every backbone has a module of this name."""
 
     def __init__(
-        self, spec: ModelSpec, backbone: Backbone, objective: Objective, codec: Codec, conditioner: Conditioner
+        self,
+        spec: ModelSpec,
+        backbone: Backbone,
+        objective: Objective,
+        codec: Codec,
+        conditioner: Conditioner,
+        perceptual: PerceptualLoss | None = None,
     ) -> None:
+        """`perceptual` is only for training. A model that has been loaded to sample has none."""
         super().__init__()
         self.spec = spec
         self.backbone = backbone
         self.objective = objective
         self.codec = codec
         self.conditioner = conditioner
+        self.perceptual = perceptual
         # Stored optimizer states and the fingerprints of base models depend on this order.
-        for name, module in (backbone.modules() | codec.modules() | conditioner.modules()).items():
-            self.add_module(name, module)
+        self._parts = [backbone, codec, conditioner, *([perceptual] if perceptual else [])]
+        for part in self._parts:
+            for name, module in part.modules().items():
+                self.add_module(name, module)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Return the loss. All randomness comes from the examples' keys, so none depends on how a step was split."""
@@ -46,8 +58,18 @@ class DiffusionModel(nn.Module):
         epsilon = normal(batch.keys, Purpose.NOISE, clean.shape[1:])
         drop_condition = uniform(batch.keys, Purpose.DROP_CONDITION) < self.spec.conditioning.dropout
         predict = self.predictor(self.conditioner.from_batch(batch), drop_condition)
-        losses = self.objective.weight(half_logsnr) * self.objective.errors(predict, clean, epsilon, half_logsnr)
-        return training_scalars(losses, batch) if self.training else validation_scalars(losses, batch)
+
+        noisy = add_noise(clean, epsilon, half_logsnr)
+        prediction = predict(noisy, half_logsnr).to(clean.dtype)
+        losses = self.objective.weight(half_logsnr) * self.objective.errors(prediction, clean, epsilon, half_logsnr)
+        if not self.training:
+            return validation_scalars(losses, batch)
+        scalars = training_scalars(losses, batch)
+        if self.perceptual is None:
+            return scalars
+        estimate = clean_from(prediction, self.objective.target_mix(half_logsnr), noisy, half_logsnr)
+        sigma = (-half_logsnr).sigmoid()
+        return with_extra_loss(scalars, self.perceptual(estimate, clean, sigma, batch.keys))
 
     def _noise_levels(self, batch: Batch) -> Tensor:
         """Return each example's half log-SNR.
@@ -100,11 +122,15 @@ class DiffusionModel(nn.Module):
 
     def groups(self) -> dict[str, nn.Module]:
         """Return the modules that train, by the names of their parameter groups."""
-        return self.backbone.groups() | self.conditioner.groups()
+        return {name: module for part in self._parts for name, module in part.groups().items()}
 
     def with_spec(self, spec: ModelSpec) -> "DiffusionModel":
         """Return a model of the very same parts under another description."""
         return DiffusionModel(spec, self.backbone, self.objective, self.codec, self.conditioner).train(self.training)
+
+    def with_perceptual_loss(self, perceptual: PerceptualLoss) -> "DiffusionModel":
+        """Return a model of the very same parts that also trains on this loss."""
+        return DiffusionModel(self.spec, self.backbone, self.objective, self.codec, self.conditioner, perceptual)
 
     def train(self, mode: bool = True) -> Self:  # noqa: FBT001, FBT002
         """Set the mode of the modules that train. The others stay in evaluation mode."""

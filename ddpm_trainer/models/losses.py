@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.models.perceptual import ExtraLoss
 
 _NOISE_SLICES = 8
 
@@ -18,6 +19,15 @@ def training_scalars(losses: Tensor, batch: Batch) -> dict[str, Tensor]:
     instance_loss = 2 * (losses * ~batch.prior.rows).mean()  # each kind is half of the rows
     prior_loss = 2 * (losses * batch.prior.rows).mean()
     return {"loss": instance_loss + batch.prior.weight * prior_loss, "prior_loss": prior_loss}
+
+
+def with_extra_loss(scalars: dict[str, Tensor], extra: ExtraLoss) -> dict[str, Tensor]:
+    """Return the scalars with further terms beside them. "loss" gains their gradient, and keeps its own value.
+
+    The log's "loss" so stays comparable between runs. A term that is not finite still makes it NaN, and skips the step.
+    """
+    loss = scalars["loss"] + (extra.total - extra.total.detach())
+    return scalars | {"loss": loss} | extra.terms
 
 
 def validation_scalars(losses: Tensor, batch: Batch) -> dict[str, Tensor]:

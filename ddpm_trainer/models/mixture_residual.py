@@ -46,6 +46,10 @@ class MixtureResidual(Backbone):
         correction = self._inner.predict(images._replace(network_input=views), condition)
         return torch.addcmul(guess, is_corrected.reshape(-1, 1, 1, 1).to(guess.dtype), correction)
 
+    @property
+    def switch_half_logsnr(self) -> float:
+        return float(self._mixture.switch_half_logsnr)
+
     @cached_property
     def first_trained_quantile(self) -> float:
         """The share of the objective's training levels that is left to the mixture alone."""
@@ -69,6 +73,7 @@ class MixtureResidual(Backbone):
             return batch.images, torch.full([len(places)], ANY_CLASS) if class_ids is None else class_ids
 
         self._mixture.fit(images_and_classes, count)
+        self._mixture.switch_half_logsnr.clamp_(min=-torch.tensor(self._spec.until).logit().item())
 
     def select_classes(self, class_ids: Sequence[int]) -> None:
         self._inner.select_classes(class_ids)

@@ -1,4 +1,4 @@
-"""What a backbone, a codec and a conditioner have in common."""
+"""What a backbone, a codec, a conditioner and a loss have in common."""
 
 from torch import nn
 

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -18,11 +19,13 @@ from ddpm_trainer.config.sampling import SamplingSpec
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.images import to_grid
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
+from ddpm_trainer.diffusion.few_steps import levels_after_switch, levels_before_switch
 from ddpm_trainer.diffusion.guidance import apply_guidance, clip_to_pixels, inpaint
 from ddpm_trainer.diffusion.objectives import Objective, Predictor
 from ddpm_trainer.diffusion.process import Denoiser, add_noise, noisy_std
-from ddpm_trainer.diffusion.samplers import build_sampler
+from ddpm_trainer.diffusion.samplers import build_sampler, sample_adams_bashforth
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.models.backbones import Backbone
 from ddpm_trainer.models.codecs import Codec, Shape
 from ddpm_trainer.models.conditioning import Conditioner, SampleConditions
 
@@ -39,6 +42,7 @@ class Model(Protocol):
 
     spec: ModelSpec
     network: nn.Module
+    backbone: Backbone
     objective: Objective
     codec: Codec
     conditioner: Conditioner
@@ -168,11 +172,8 @@ def _trajectory(model: Model, request: SampleRequest, indices: range) -> Iterato
     def noise(purpose: Purpose, step: int = 0) -> Tensor:
         return _noise(request, indices, purpose, step, model.noise_shape).to(device)
 
-    half_logsnrs = model.objective.sampling_half_logsnrs(sampling.sample_steps, sampling.final_noise)
-    if original:
-        steps = max(1, round(original.strength * (len(half_logsnrs) - 1)))
-        half_logsnrs = half_logsnrs[-1 - steps :]
-    first = torch.full([len(indices)], half_logsnrs[0], device=device)
+    of_mixture, half_logsnrs = _levels(model, sampling, original.strength if original else 1.0)
+    first = torch.full([len(indices)], (of_mixture or half_logsnrs)[0], device=device)
     noisy = noise(Purpose.NOISE) * noisy_std(first)
     denoise = _guided_denoiser(model, request, indices)
     if original:
@@ -181,8 +182,31 @@ def _trajectory(model: Model, request: SampleRequest, indices: range) -> Iterato
             noisy = add_noise(known, noise(Purpose.NOISE), first)
         if original.mask is not None:
             denoise = inpaint(denoise, known, F.adaptive_max_pool2d(original.mask, list(known.shape[2:])).to(device))
-    sampler = build_sampler(sampling.sampler, sampling.eta)
-    return sampler(denoise, noisy, half_logsnrs, lambda step: noise(Purpose.SAMPLER_NOISE, step))
+
+    fresh_noise = partial(noise, Purpose.SAMPLER_NOISE)
+    # The mixture's denoiser is exact, so it takes an accurate sampler, whichever the network is given.
+    for state in sample_adams_bashforth(denoise, noisy, of_mixture, fresh_noise):
+        noisy = state
+        yield state
+    yield from build_sampler(sampling.sampler, sampling.eta)(denoise, noisy, half_logsnrs, fresh_noise)
+
+
+def _levels(model: Model, sampling: SamplingSpec, strength: float) -> tuple[list[float], list[float]]:
+    """Return the half log-SNRs of any --mixture-steps, and those of the sampler, which begin where the first end.
+
+    A `strength` below 1 leaves only that share of the sampler's steps.
+    """
+    if sampling.mixture_steps:
+        switch = model.backbone.switch_half_logsnr
+        of_mixture = levels_before_switch(switch, sampling.mixture_steps)
+        of_sampler = levels_after_switch(switch, sampling.sample_steps, sampling.final_noise)
+    else:
+        of_mixture = []
+        of_sampler = model.objective.sampling_half_logsnrs(sampling.sample_steps, sampling.final_noise)
+    if strength == 1:
+        return of_mixture, of_sampler
+    steps = max(1, round(strength * (len(of_sampler) - 1)))
+    return [], of_sampler[-1 - steps :]
 
 
 def _guided_denoiser(model: Model, request: SampleRequest, indices: range) -> Denoiser:

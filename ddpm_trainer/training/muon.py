@@ -6,7 +6,7 @@ CPUs run some 50 times slower than fp32.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from functools import reduce
 from typing import Any
 
@@ -60,11 +60,11 @@ def _iterate_on_gram(x: Tensor) -> Tensor:
     return reduce(torch.matmul, reversed(factors)) @ x
 
 
-def hidden_matrices(model: nn.Module) -> set[Tensor]:
+def hidden_matrices(model: nn.Module, excluded: Set[Tensor] = frozenset()) -> set[Tensor]:
     """Return the weights of linear and convolutional layers, but for the two that touch the input and the output."""
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     weights = [module.weight for module in model.modules() if isinstance(module, kinds)]
-    return set(weights[1:-1])
+    return set([weight for weight in weights if weight not in excluded][1:-1])
 
 
 class Muon(torch.optim.Optimizer):

@@ -1,7 +1,7 @@
 """One optimizer over named parameter groups, for the whole life of a run."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ddpm_trainer.training.muon import Muon, hidden_matrices
 Groups = dict[str, list[nn.Parameter]]
 
 _SMALLEST_USUAL_ADAPTIVE_RATE = 0.1
+_ADVERSARY_BETAS = (0.0, 0.99)
 
 
 def name_groups(model: nn.Module, groups: Mapping[str, Iterable[nn.Parameter]]) -> Groups:
@@ -67,9 +68,16 @@ def describe_user_optimizer(
     )
 
 
-def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups) -> Optimizer:
-    """Return the optimizer. Its learning rate is a placeholder, which the loop sets before every update."""
-    listed = [{"params": parameters, "name": name} for name, parameters in groups.items()]
+def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, adversaries: Collection[str]) -> Optimizer:
+    """Return the optimizer. Its learning rate is a placeholder, which the loop sets before every update.
+
+    The groups named in `adversaries` play against the rest. They get Adam without momentum, which would carry them past
+    a target that keeps moving.
+    """
+    listed: list[dict[str, Any]] = [
+        {"params": parameters, "name": name} | ({"betas": _ADVERSARY_BETAS} if name in adversaries else {})
+        for name, parameters in groups.items()
+    ]
     options: dict[str, Any] = {"lr": 1.0, "weight_decay": spec.weight_decay}
     if spec.betas:
         options["betas"] = spec.betas
@@ -78,7 +86,8 @@ def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups) -> Op
         case "adamw":
             return torch.optim.AdamW(listed, fused=fused or None, **options)
         case "muon":
-            return Muon(listed, hidden_matrices(model), fused=fused, **options)
+            excluded = {parameter for name in adversaries for parameter in groups[name]}
+            return Muon(listed, hidden_matrices(model, excluded), fused=fused, **options)
         case "prodigy":
             # Without the safeguard, a warm-up's small steps inflate the estimate of the step size.
             prodigy = import_extra("prodigyopt", "adaptive").Prodigy

@@ -17,7 +17,6 @@ from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.update import OptimizerSpec, UpdateOptions, UpdateSpec, UserOptimizerSpec, resolve_update
 from ddpm_trainer.core.batch import Stream
-from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.storage.checkpoints import to_plain
 from ddpm_trainer.storage.lucidrains import drop_frozen
@@ -62,7 +61,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
     if output.tensorboard:
         import_extra("tensorboard", "tensorboard")
 
-    state = _build_state(inputs, update, launch, distributed)
+    state = _build_state(inputs, context, update, launch)
     feed = _build_feed(inputs.data, context, launch)
     seconds_per_step = cache(partial(_seconds_per_step, context, state, feed, launch))
     facts = ScheduleFacts(
@@ -70,6 +69,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
         epoch_length=feed.epoch_length,
         group_names=list(state.groups),
         default_rate=update.optimizer.default_rate(defaults.rate_scale),
+        group_rates=defaults.adversaries,
         default_steps=defaults.steps,
         seconds_per_step=seconds_per_step,
     )
@@ -89,9 +89,8 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
     return Run(context, config, state, feed, changes=changes, warnings=warnings, estimated_seconds=estimated_seconds)
 
 
-def _build_state(
-    inputs: TrainingInputs, update: UpdateSpec, launch: LaunchSpec, distributed: Distributed
-) -> TrainState:
+def _build_state(inputs: TrainingInputs, context: RunContext, update: UpdateSpec, launch: LaunchSpec) -> TrainState:
+    distributed = context.distributed
     model = inputs.model.to(distributed.device)
     scheduler = None
     if inputs.user_optimizer:
@@ -100,7 +99,7 @@ def _build_state(
     else:
         assert isinstance(update.optimizer, OptimizerSpec)
         groups = name_groups(model, inputs.groups)
-        optimizer = build_optimizer(update.optimizer, model, groups)
+        optimizer = build_optimizer(update.optimizer, model, groups, context.defaults.adversaries)
 
     scaler = torch.amp.GradScaler(distributed.device.type, enabled=launch.precision == "fp16")
     if launch.precision == "fp16" and distributed.accelerator.scaler is not None:

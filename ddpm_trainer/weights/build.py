@@ -16,8 +16,10 @@ from ddpm_trainer.models.codecs import Identity
 from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.mixture_residual import VIEWS, MixtureResidual
+from ddpm_trainer.models.perceptual import PerceptualLoss
 from ddpm_trainer.networks.build import build_network
 from ddpm_trainer.networks.layers import NetworkShape
+from ddpm_trainer.networks.resnet import ResNetFeatures
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.lora import add_lora
 from ddpm_trainer.pretrained.pipelines import build_fine_tune
@@ -39,6 +41,13 @@ def build_model(spec: ModelSpec, base: DiffusionModel | None = None, seed: int =
     if spec.lora:
         add_lora(model, spec.lora)
     return model
+
+
+def add_perceptual_loss(model: DiffusionModel, features: ResNetFeatures, seed: int) -> DiffusionModel:
+    """Return the model with the perceptual losses of its spec. Any critic is new, and comes from the seed."""
+    assert model.spec.perceptual is not None
+    seed_globals(seed, Purpose.INITIALISE_CRITIC)
+    return model.with_perceptual_loss(PerceptualLoss(model.spec.perceptual, features))
 
 
 def _compose_builtin(spec: ModelSpec) -> DiffusionModel:

@@ -15,6 +15,7 @@ from ddpm_trainer.config.update import EmaSpec
 from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.models.perceptual import without_critic
 from ddpm_trainer.storage.checkpoints import ema_weights_of, load_weights, read_checkpoint
 from ddpm_trainer.weights.history import history_of
 from ddpm_trainer.weights.load import LoadedModel, open_model
@@ -50,7 +51,7 @@ def apply_ema_length(opened: LoadedModel, length: float) -> None:
         checkpoint = read_checkpoint(save.path)  # one at a time, which bounds the memory
         for name, ema in ema_weights_of(checkpoint).items():
             mixed[name] = mixed.get(name, 0) + of_live * checkpoint["model"][name].float() + of_ema * ema
-    load_weights(opened.model, checkpoint["model"] | mixed, opened.location)
+    load_weights(opened.model, without_critic(checkpoint["model"] | mixed), opened.location)
 
 
 def power_for(length: float) -> float:

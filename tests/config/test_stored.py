@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from ddpm_trainer.config.given import TRAIN_SECTIONS
+from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.section import TRANSIENT, fields_of
 from tests.helpers import trainer_for
 from tests.pretrained.pipelines import text_to_image
 
 STORED_IN_ANOTHER_FORM = {"epochs", "minutes", "warmup_epochs"}  # as steps
 ONLY_FOR_A_USERS_OPTIMIZER = {"own_optimizer", "own_scheduler"}
+CHECKED_WITH_A_LOSS_NETWORK = PerceptualOptions.model_fields.keys()  # in tests/models/test_perceptual.py
 
 
 def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, monkeypatch):
@@ -27,4 +29,4 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
     for number, flags in enumerate(launches):
         stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.to_flat().keys()
     lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}
-    assert lasting - stored == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_USERS_OPTIMIZER
+    assert lasting - stored == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_USERS_OPTIMIZER | CHECKED_WITH_A_LOSS_NETWORK

@@ -68,9 +68,9 @@ def test_the_last_step_starts_from_the_final_noise(shift, steps, final_noise, la
 def penalty_of_estimates(objective, estimates, clean, half_logsnr):
     half_logsnr = torch.full([len(clean)], half_logsnr)
     (_, noise), clean = alpha_sigma(half_logsnr), clean.reshape(-1, 1, 1, 1)
-    return objective.errors(
-        lambda noisy, _: (noisy - estimates) / noise, clean, torch.ones_like(clean), half_logsnr
-    ).mean()
+    epsilon = torch.ones_like(clean)
+    velocity = (add_noise(clean, epsilon, half_logsnr) - estimates) / noise
+    return objective.errors(velocity, clean, epsilon, half_logsnr).mean()
 
 
 def test_a_clamped_loss_forgives_only_overshoot_and_is_still_least_at_the_mean():
@@ -112,9 +112,5 @@ def test_every_combination_is_finite_or_refused(timesteps):
             continue
         objective = build_objective(resolve_objective(settings, 32))
         half_logsnr = objective.training_half_logsnr(torch.linspace(0, 1, 6))
-        assert (
-            (objective.weight(half_logsnr) * objective.errors(lambda x, _: x, CLEAN, EPSILON, half_logsnr))
-            .isfinite()
-            .all()
-        )
+        assert (objective.weight(half_logsnr) * objective.errors(CLEAN, CLEAN, EPSILON, half_logsnr)).isfinite().all()
         assert objective.denoiser(lambda x, _: x)(EPSILON, half_logsnr).isfinite().all(), choice

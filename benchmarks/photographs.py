@@ -1,0 +1,102 @@
+"""Train on a set of photographs by the real launcher, and score the samples. docs/photographs.md has the method.
+
+    python -m benchmarks.photographs cats.zip --out results/cats -- --minutes 2
+    python -m benchmarks.photographs cats.zip --out results/cats-before --commit e5b411e -- --minutes 2
+
+The set needs a test split. What follows the -- goes to `train`. It writes grid.png and scores.json under --out.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from benchmarks.common import new_parser, package_at
+from benchmarks.race.sets import to_floats
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.core.images import save_png, to_grid
+from ddpm_trainer.data.dataset import DataReader
+from ddpm_trainer.evaluation.copies import check_copies
+from ddpm_trainer.evaluation.features import BATCH, Extractor
+from ddpm_trainer.evaluation.metrics import compare
+from ddpm_trainer.storage.run_folder import open_checkpoint
+
+_DINOV2_SIDE = 112
+_NEIGHBOURS = 5
+_GRID_SHAPE = (4, 12)
+_KIB_IN_A_GIB = 2**20
+
+
+def coverage(samples: Tensor, real: Tensor) -> float:
+    """Return the share of real images with a sample among their 5 nearest neighbours (arXiv 2002.09797)."""
+    radii = torch.cdist(real, real).kthvalue(_NEIGHBOURS + 1).values  # the nearest is the image itself
+    return float((torch.cdist(real, samples).amin(1) < radii).double().mean())
+
+
+def colourfulness(pixels: np.ndarray) -> float:
+    """Return the mean spread between a pixel's highest and lowest channel."""
+    return float(np.ptp(pixels, axis=-1).mean())
+
+
+def score(samples: np.ndarray, data: Path, features: str, cache: Path) -> dict[str, float | None]:
+    """Return the scores of uint8 [n, height, width, 3] samples against all of a set's test images."""
+    reading = ReadingOptions(data=str(data), image_size=samples.shape[1:3])
+    dataset = DataReader(print).dataset(reading, UsageOptions())
+    assert dataset.held_out, "the set needs a test split"
+    pixels, test_rows = dataset.held_out.store.pixels, dataset.held_out.rows
+
+    extractor = Extractor(features, torch.device("cpu"), side=_DINOV2_SIDE)
+    real = extractor.of_stored(pixels, test_rows, cache)
+    drawn = extractor.of(np.array_split(samples, math.ceil(len(samples) / BATCH)), len(samples))
+    originals = dataset.training.rows[dataset.training.distinct]
+    return compare(drawn, real) | {
+        "coverage": coverage(drawn, real),
+        "copies": check_copies(samples, pixels, originals, flips=True).share,
+        "colour": colourfulness(samples) / colourfulness(pixels[test_rows]),
+    }
+
+
+def run_module(arguments: list[object], package: Path) -> float:
+    """Run a Python module beside that version of the package, and return its largest process's peak memory in GiB."""
+    process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], cwd=package)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{arguments[0]} failed.")
+    return usage.ru_maxrss / _KIB_IN_A_GIB
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--commit", help="train and sample with that version of this trainer")
+    parser.add_argument("--count", type=int, default=300, help="the number of samples")
+    parser.add_argument("--features", default="dinov2")
+    parser.add_argument("training", nargs="*", help="flags for `train`")
+    flags = parser.parse_intermixed_args(arguments)
+    data, out = flags.data.absolute(), flags.out.absolute()
+    package = package_at(flags.commit, out)
+
+    launcher = ["accelerate.commands.launch", "--num_processes", 1, "-m", "ddpm_trainer"]
+    peak = run_module([*launcher, "train", "--data", data, "--out", out / "run", *flags.training], package)
+    run_module(["ddpm_trainer", "sample", out / "run", "--count", flags.count, "--out", out / "samples"], package)
+    samples = np.stack([np.asarray(Image.open(path)) for path in sorted(out.glob("samples/*.png"))])
+    save_png(to_grid(to_floats(samples[: math.prod(_GRID_SHAPE)]), _GRID_SHAPE[1]), out / "grid.png")
+
+    (_, last), _ = open_checkpoint(out / "run")
+    result: dict[str, Any] = {"steps": last["step"], "seconds": last["run"]["seconds"], "peak_gib": peak}
+    result |= score(samples, data, flags.features, cache=out.parent)
+    (out / "scores.json").write_text(json.dumps(result, indent=2))
+    print(", ".join(f"{name} {value:.4g}" for name, value in result.items() if value is not None))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Settling which model `ddpm-trainer train` trains, which can depend on whether a frozen network is to be had."""
+
+from dataclasses import replace
+from functools import partial
+
+from ddpm_trainer.config.defaults import DataFacts, gets_photograph_defaults, resolve_model_to_train
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.photographs import names_a_perceptual_loss
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.training.run import RunContext
+from ddpm_trainer.weights.loss_network import open_loss_network
+
+_WAY_ON = "Give --loss-network a folder with its model.safetensors."
+
+
+def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) -> ModelSpec:
+    """Return the launch's model, with the very weights of any loss network noted in it.
+
+    A new run that only has the perceptual losses by default does without them if their network cannot be had. Any
+    other run stops, since it must never train on another loss than it was meant to.
+    """
+    options, distributed = context.options, context.distributed
+    resuming = context.start.resume is not None
+    resolve = partial(resolve_model_to_train, options, facts, base, resuming=resuming, on_cpu=distributed.on_cpu)
+    by_default = not resuming and base is None and gets_photograph_defaults(options, facts)
+    spec = resolve(perceptual=by_default)
+    if (perceptual := spec.perceptual) is None:
+        return spec
+    try:
+        found = distributed.on_main(lambda: open_loss_network(perceptual.network)[1])
+    except TrainerError as error:
+        if not by_default or names_a_perceptual_loss(options):
+            raise TrainerError(f"The perceptual losses need their network. {error} {_WAY_ON}") from error
+        distributed.warn(f"{error} This run trains without the feature loss and the critic, and will be less sharp.")
+        return resolve(perceptual=False)
+    return replace(spec, perceptual=replace(perceptual, network=found))

@@ -1,0 +1,60 @@
+"""The defaults for colour photographs: the perceptual losses, and the noise levels and the sampler that suit them.
+
+docs/photographs.md has what they rest on.
+"""
+
+from ddpm_trainer.config.data import ImageSpec
+from ddpm_trainer.config.flat import FlatSettings, select
+from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.objectives import ObjectiveOptions, usual_noise_shift
+from ddpm_trainer.config.perceptual import PerceptualOptions
+from ddpm_trainer.config.update import UpdateOptions
+
+CPU_BATCH_SIZE = 16
+CRITIC_RATE = 2e-3
+COST_OF_AN_EXAMPLE = 3
+"""Its time with the perceptual losses, in examples without them."""
+
+_LOSSES = {"feature_loss": 0.5, "critic_loss": 0.15}
+
+_LARGEST_SIDE_OF_A_THUMBNAIL = 40
+_NOISE_SHIFT_FACTOR = 1.6  # sampling ends early, so little training is spent on the lowest noise
+_NETWORK_TAKES_OVER_AT = 0.85
+_FINAL_NOISE = 0.3
+_MIXTURE_STEPS = 15
+_SAMPLER = {"sampler": "ddim", "eta": 0.75}
+
+
+def are_photographs(image: ImageSpec) -> bool:
+    """Return whether images are in colour, and large enough for the frozen network to make something of."""
+    return image.channels == 3 and image.side > _LARGEST_SIDE_OF_A_THUMBNAIL
+
+
+def leaves_room_for_photograph_defaults(options: Layers) -> bool:
+    """Return whether the user has left open how the model is trained.
+
+    A recipe, a network, an objective or any of its options is a choice of its own, and so is an adaptive optimizer,
+    which cannot give a critic another learning rate.
+    """
+    recipe, chosen = options.given[0], options.merged.flat
+    has_chosen = recipe.flat or "network" in chosen or select(chosen, ObjectiveOptions)
+    keeps_a_loss = any(chosen.get(key, weight) for key, weight in _LOSSES.items())
+    is_adaptive = options.section(UpdateOptions).optimizer not in (None, "muon", "adamw")
+    return keeps_a_loss and chosen.get("mixture_first", True) and not has_chosen and not is_adaptive
+
+
+def names_a_perceptual_loss(options: Layers) -> bool:
+    """Return whether the user has asked for the losses, which then cannot be left out for want of their network."""
+    return any(select(options.merged.flat, PerceptualOptions).values())
+
+
+def photograph_defaults(settings: Layer, image: ImageSpec) -> FlatSettings:
+    """Return the defaults, to be laid under the settings."""
+    defaults: FlatSettings = {
+        **_LOSSES,
+        "noise_shift": _NOISE_SHIFT_FACTOR * usual_noise_shift(image.side),
+        "mixture_until": _NETWORK_TAKES_OVER_AT,
+        "mixture_steps": _MIXTURE_STEPS,
+        "final_noise": _FINAL_NOISE,
+    }
+    return defaults if "sampler" in settings.flat else defaults | _SAMPLER

@@ -1,0 +1,114 @@
+"""The perceptual losses: a feature loss and a critic, both on the model's estimate of the clean image.
+
+A squared error asks for the mean of all the images that could lie under the noise, and a small network's mean is a
+blur. These losses ask for an estimate that looks like one of them.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ddpm_trainer.config.perceptual import CRITIC, PerceptualSpec
+from ddpm_trainer.core.cpu import has_native_bf16
+from ddpm_trainer.core.randomness import Purpose, uniform
+from ddpm_trainer.data.augment import shift
+from ddpm_trainer.models.parts import Part
+from ddpm_trainer.networks.critic import Critic
+from ddpm_trainer.networks.resnet import MAP_STRIDES, MAP_WIDTHS, ResNetFeatures
+
+_COLOUR_CELL = 8  # pixels to a side
+_JITTER = 1  # pixels each way
+
+
+class ExtraLoss(NamedTuple):
+    """What is added to the denoising loss, and its terms before their weights, by their names in the log."""
+
+    total: Tensor
+    terms: dict[str, Tensor]
+
+
+class PerceptualLoss(Part):
+    """Both losses. Each is a mean over examples of what depends on one example alone, so a batch can be split."""
+
+    def __init__(self, spec: PerceptualSpec, features: ResNetFeatures) -> None:
+        """`features` must be on the model's device. It is not among `modules`, which keeps it out of checkpoints."""
+        self._spec = spec
+        self._features = features
+        self._critic = Critic(MAP_WIDTHS, MAP_STRIDES) if spec.critic_weight else None
+
+    def __call__(self, estimate: Tensor, clean: Tensor, sigma: Tensor, keys: Tensor) -> ExtraLoss:
+        """Compare images in -1..1 with the estimates that were made of them at [n] noise levels `sigma`."""
+        # A true clamp: a gradient that passed through it would let the critic drive pixels ever further out.
+        estimate = estimate.clamp(-1, 1)
+        # The denoising loss alone decides what is outside of the band. Here it would become a colour cast, or speckle.
+        estimate = _with_gradient_of(estimate, _band_pass(estimate))
+        # On a fixed grid, the frozen network's strides would print a fine check pattern on every image.
+        quantiles = uniform(keys, Purpose.JITTER, [2])
+        estimate, clean = (_as_rgb(shift(images, quantiles, _JITTER)) for images in (estimate, clean))
+
+        with _in_bf16_where_native(clean.device):
+            fake, real = self._features(estimate), self._features(clean)
+            distance = _mean([(a - b).square().sum(1).float() for a, b in zip(fake, real, strict=True)])
+            total = self._spec.feature_weight * distance
+            terms = {"feature_loss": distance}
+            if self._critic is not None:
+                # With the gradient reversed on its way to the network, one backward pass serves both players.
+                opposed = [_with_gradient_of(features, -self._spec.critic_weight * features) for features in fake]
+                terms["critic_loss"] = _critic_loss(self._critic, opposed, real, sigma)
+                total = total + terms["critic_loss"]
+        return ExtraLoss(total, terms)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {} if self._critic is None else {CRITIC: self._critic}
+
+    def groups(self) -> dict[str, nn.Module]:
+        return self.modules()
+
+
+def without_critic(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a checkpoint's weights without those that only training needs."""
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(f"{CRITIC}.")}
+
+
+def _critic_loss(critic: Critic, fake: Sequence[Tensor], real: Sequence[Tensor], sigma: Tensor) -> Tensor:
+    """Return the critic's cross-entropy: 2 log 2 if it cannot tell the two apart, and 0 if it always can.
+
+    The network maximises this same number, which is the minimax game of Goodfellow et al., 2014. Its gradient fades
+    wherever the critic is sure. So a critic that is winning cannot drag the network away from the other losses.
+    """
+    pairs = zip(critic(fake, sigma), critic(real, sigma), strict=True)
+    return _mean([F.softplus(of_fake) + F.softplus(-of_real) for of_fake, of_real in pairs])
+
+
+def _with_gradient_of(values: Tensor, surrogate: Tensor) -> Tensor:
+    """Return exactly `values`, whose gradient then flows back through `surrogate`."""
+    return values.detach() + (surrogate - surrogate.detach())
+
+
+def _band_pass(images: Tensor) -> Tensor:
+    """Return the images without their broad colours and without their finest check pattern."""
+    padded = F.pad(images, (1, 1, 1, 1), mode="replicate")
+    smooth = F.avg_pool2d(F.avg_pool2d(padded, 2, stride=1), 2, stride=1)  # the filter (1, 2, 1) / 4, both ways
+    cells = F.avg_pool2d(smooth, _COLOUR_CELL, ceil_mode=True)
+    return smooth - F.interpolate(cells, images.shape[2:], mode="bilinear")
+
+
+def _as_rgb(images: Tensor) -> Tensor:
+    """Return three channels: grey is repeated, and transparency is left out."""
+    return images[:, :3].expand(-1, 3, -1, -1)
+
+
+def _mean(maps: Sequence[Tensor]) -> Tensor:
+    """Return the mean of the maps' means, so that a coarse map counts as much as a fine one."""
+    return torch.stack([values.mean() for values in maps]).mean()
+
+
+def _in_bf16_where_native(device: torch.device) -> AbstractContextManager[object]:
+    """Return bf16 autocast on a CPU that has instructions for it. Elsewhere the run's own precision holds."""
+    if device.type == "cpu" and has_native_bf16():
+        return torch.autocast("cpu", torch.bfloat16)
+    return nullcontext()

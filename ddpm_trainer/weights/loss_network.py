@@ -1,0 +1,42 @@
+"""Finding the frozen network of the perceptual losses, on a hub or in a folder."""
+
+import hashlib
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from safetensors import SafetensorError
+from safetensors.torch import load
+
+from ddpm_trainer.config.perceptual import LossNetworkSpec
+from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.networks.resnet import ResNetFeatures
+
+_FILE_NAME = "model.safetensors"
+_FINGERPRINT_DIGITS = 32
+
+
+def open_loss_network(wanted: LossNetworkSpec) -> tuple[ResNetFeatures, LossNetworkSpec]:
+    """Return the network, and a spec with the revision and the fingerprint of the weights that were found."""
+    path, revision = _locate(wanted)
+    try:
+        content = path.read_bytes()
+        network = ResNetFeatures(load(content))
+    except OSError as error:
+        raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
+    except (SafetensorError, RuntimeError) as error:
+        raise TrainerError(f"{path} is not a ResNet-18 in torchvision's or timm's layout.") from error
+    fingerprint = hashlib.sha256(content).hexdigest()[:_FINGERPRINT_DIGITS]
+    return network, LossNetworkSpec(wanted.location, revision, fingerprint)
+
+
+def _locate(wanted: LossNetworkSpec) -> tuple[Path, str | None]:
+    """Return the file, and its revision if it is a hub's."""
+    if not is_hub_model(wanted.location):
+        path = Path(wanted.location)
+        return path / _FILE_NAME if path.is_dir() else path, None
+    try:
+        path = Path(hf_hub_download(wanted.location, _FILE_NAME, revision=wanted.revision))
+    except Exception as error:  # the kind depends on the hub's version and on its HTTP client
+        raise TrainerError(f"Cannot download {wanted.location} ({type(error).__name__}).") from error
+    return path, path.parent.name  # the cache keeps each file in snapshots/<commit>/

@@ -1,0 +1,284 @@
+"""The feature loss and the critic, on a ResNet-18 with random weights."""
+
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torchvision.models.feature_extraction import create_feature_extractor
+
+from ddpm_trainer import load
+from ddpm_trainer.config.perceptual import LossNetworkSpec, PerceptualOptions, PerceptualSpec
+from ddpm_trainer.models.perceptual import PerceptualLoss
+from ddpm_trainer.networks.resnet import ResNetFeatures
+from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, launch, pixels, succeed, trainer_for
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    torch.manual_seed(0)
+    network = torchvision.models.resnet18()
+    network(torch.randn(4, 3, 32, 32) + 1)  # gives the batch norms statistics that matter
+    return network.eval()
+
+
+@pytest.fixture(scope="module")
+def folder(resnet, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resnet")
+    save_file(resnet.state_dict(), folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture
+def losses(folder):
+    return f"--feature-loss 0.5 --critic-loss 0.2 --loss-network {folder} --image-size 18x20"
+
+
+@pytest.fixture
+def in_fp32(monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.models.perceptual.has_native_bf16", lambda: False)
+
+
+@pytest.fixture(scope="module")
+def photographs(tmp_path_factory):
+    """Enough colour images, and large enough, for the defaults for photographs."""
+    path = tmp_path_factory.mktemp("photographs") / "images.npy"
+    colours = np.random.default_rng(0).integers(0, 256, (130, 3, 3, 3), np.uint8)
+    np.save(path, colours.repeat(14, 1).repeat(14, 2))
+    return path
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """The revisions that a stand-in for the hub has been asked for."""
+    snapshot = shutil.copytree(folder, tmp_path / "snapshots" / "abc123")
+    asked = []
+
+    def download(name, file, revision):
+        asked.append(revision)
+        return str(snapshot / file)
+
+    monkeypatch.setattr("ddpm_trainer.weights.loss_network.hf_hub_download", download)
+    return asked
+
+
+def perceptual_loss(resnet, feature_weight, critic_weight):
+    torch.manual_seed(0)
+    spec = PerceptualSpec(feature_weight, critic_weight, LossNetworkSpec("", None, None))
+    return PerceptualLoss(spec, ResNetFeatures(resnet.state_dict()))
+
+
+def images(seed):
+    return torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(seed)) - 0.5
+
+
+def call(loss, estimate, clean):
+    return loss(estimate, clean, torch.tensor([0.3, 0.7]), torch.tensor([1, 2]))
+
+
+def test_the_features_are_torchvisions_at_unit_length(resnet):
+    layers = create_feature_extractor(resnet, ["relu", "layer1", "layer2", "layer3"])
+    normalised = torchvision.models.ResNet18_Weights.DEFAULT.transforms(crop_size=32, resize_size=32)(
+        images(0) / 2 + 0.5
+    )
+    for ours, theirs in zip(ResNetFeatures(resnet.state_dict())(images(0)), layers(normalised).values(), strict=True):
+        torch.testing.assert_close(ours, F.normalize(theirs), atol=1e-4, rtol=0)
+
+
+def test_the_feature_loss_is_zero_only_for_the_clean_image(resnet):
+    loss = perceptual_loss(resnet, 1, 0)
+    assert call(loss, images(0), images(0)).total == 0 < call(loss, images(1), images(0)).total
+
+
+def test_the_critic_descends_its_loss_and_the_network_ascends_it(resnet, in_fp32):
+    loss = perceptual_loss(resnet, 0, 0.5)
+    estimate = images(1).requires_grad_()
+    before = call(loss, estimate, images(0))
+    before.total.backward()
+    assert before.terms["critic_loss"].item() == pytest.approx(2 * math.log(2), rel=0.1)
+
+    moved = estimate - 0.05 * estimate.grad / estimate.grad.norm()
+    assert call(loss, moved, images(0)).terms["critic_loss"] > before.terms["critic_loss"]
+    torch.optim.SGD(loss.groups()["critic"].parameters(), 0.01).step()
+    assert call(loss, estimate, images(0)).terms["critic_loss"] < before.terms["critic_loss"]
+
+
+def test_the_critics_weight_scales_only_the_networks_gradient(resnet, in_fp32):
+    def gradients(weight):
+        loss, estimate = perceptual_loss(resnet, 0, weight), images(1).requires_grad_()
+        return torch.autograd.grad(call(loss, estimate, images(0)).total, [estimate, *loss._critic.parameters()])
+
+    (of_estimate, *of_critic), (doubled, *same) = gradients(1), gradients(2)
+    torch.testing.assert_close(doubled, 2 * of_estimate, atol=1e-9, rtol=1e-3)
+    torch.testing.assert_close(same, of_critic)
+
+
+def test_a_critic_that_is_sure_no_longer_moves_the_network(resnet, in_fp32):
+    loss = perceptual_loss(resnet, 0, 1)
+
+    def push():
+        estimate = images(1).requires_grad_()
+        return torch.autograd.grad(call(loss, estimate, images(0)).total, estimate)[0].norm()
+
+    unsure = push()
+    for head in loss._critic.heads:
+        torch.nn.init.constant_(head.logit.bias, -10)
+    assert push() < unsure / 1000
+
+
+def test_no_gradient_asks_for_a_colour_cast_a_check_pattern_or_an_overshoot(resnet, in_fp32):
+    cast = torch.zeros(3, 1, 1, requires_grad=True)
+    check = torch.zeros((), requires_grad=True)
+    pattern = (-1.0) ** (torch.arange(32)[:, None] + torch.arange(32))
+    estimate = images(1) + cast + check * pattern
+    estimate.retain_grad()
+    call(perceptual_loss(resnet, 1, 1), estimate, images(0) + 0.4).total.backward()
+    scale = estimate.grad.abs().sum()
+    assert cast.grad.abs().max() < 1e-5 * scale and check.grad.abs() < 1e-3 * scale
+
+    outside = (images(1) + 3).requires_grad_()
+    call(perceptual_loss(resnet, 1, 1), outside, images(0)).total.backward()
+    assert not outside.grad.any()
+
+
+def test_the_logged_loss_is_the_denoising_loss_and_the_gradient_is_not(tiny, losses):
+    tiny(f"--out with --steps 2 {losses}")
+    tiny("--out without --steps 2 --image-size 18x20")
+    assert column("with", "loss")[0] == column("without", "loss")[0]
+    assert column("with", "loss")[1] != column("without", "loss")[1]
+    assert min(column("with", "feature_loss") + column("with", "critic_loss")) > 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--optimizer muon", "--mixed-precision fp16 --objective ddpm", "--channels 1 --objective edm --accumulate 2"],
+)
+def test_a_run_with_a_critic_resumes_to_the_bit(tiny, losses, flags):
+    for out, stop in (("whole", 4), ("broken", 2), ("broken", 4)):
+        tiny(f"--out {out} --steps 4 --batch-size 2 --stop-at-step {stop} {losses} {flags}")
+    assert_same_run("whole", "broken")
+    assert column("whole", "critic_loss")[-1] > 0
+
+
+def test_one_global_batch_gives_one_run_on_any_layout(pictures, losses):
+    flags = f"{ROOT / 'train.py'} --recipe tiny --data {pictures} --num-samples 0 --steps 3 --batch-size 5 {losses}"
+    succeed(f"train {flags.partition(' ')[2]} --out one")
+    finish(launch(f"{flags} --out four --accumulate 2", processes=2))
+    for name in ("loss", "feature_loss", "critic_loss", "grad_norm"):
+        assert column("four", name) == pytest.approx(column("one", name), rel=1e-2)  # it may be in bf16
+
+
+def test_the_critic_has_adam_without_momentum_and_leaves_muons_choice_alone(tiny, losses):
+    tiny(f"--out with --steps 1 --optimizer muon --lr 0.1 {losses}")
+    tiny("--out without --steps 1 --optimizer muon --image-size 18x20")
+    model, critic = checkpoint("with")["opt"]["param_groups"]
+    assert model["orthogonal"] == checkpoint("without")["opt"]["param_groups"][0]["orthogonal"]
+    assert (critic["name"], critic["lr"], critic["betas"][0], any(critic["orthogonal"])) == ("critic", 2e-3, 0, False)
+
+
+def test_the_critic_is_in_no_export_and_the_frozen_network_in_no_file(tiny, losses, folder):
+    shutil.copytree(folder, "mine")
+    tiny(f"--out run --steps 4 --save-every 1 {losses} --loss-network mine")
+    shutil.rmtree("mine")
+    succeed("export run --out exported --ema-length 0.1")
+    assert {name.split(".")[0] for name in checkpoint("run")["model"]} == {"network", "critic"}
+    assert {name.split(".")[0] for name in load_file("exported/model.safetensors")} == {"network"}
+    assert str(Path.cwd()).encode() not in b"".join(path.read_bytes() for path in Path("exported").iterdir())
+    assert load("exported").sample(1).shape == load("run").sample(1).shape == (1, 3, 18, 20)
+
+
+def test_a_resume_never_trains_on_another_loss(tiny, losses, folder, resnet, refused):
+    shutil.copytree(folder, "mine")
+    tiny(f"--out run --steps 2 --stop-at-step 1 {losses} --loss-network mine")
+    Path("mine").rename("moved")
+    assert "need their network" in refused("train --out run")
+    save_file(resnet.state_dict() | {"conv1.weight": 2 * resnet.conv1.weight}, "other.safetensors")
+    assert "the weights of --loss-network" in refused("train --out run --loss-network other.safetensors")
+    save_file({"weight": torch.zeros(1)}, "wrong.safetensors")
+    assert "is not a ResNet-18" in refused("train --out run --loss-network wrong.safetensors")
+    succeed("train --out run --loss-network moved")
+    assert checkpoint("run")["step"] == 2
+
+
+@pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
+def test_a_fine_tune_keeps_the_losses_with_a_new_critic(tiny, losses, pictures, flags):
+    tiny(f"--out base --steps 1 {losses}")
+    for stop in (1, 2):
+        succeed(
+            f"train --from base --data {pictures} --out run --steps 2 --stop-at-step {stop} --num-samples 0 {flags}"
+        )
+    assert min(column("run", "critic_loss")) > 0
+    assert load("run").sample(1).isfinite().all()
+
+
+def test_photographs_get_the_losses_by_default_and_a_resume_asks_for_the_same_revision(photographs, hub):
+    succeed(f"train --data {photographs} --out run --steps 2 --stop-at-step 1 --num-samples 0")
+    assert hub[0] is None
+    hub.clear()
+    succeed("train --out run")
+    settings = checkpoint("run")["settings"]
+    assert set(hub) == {"abc123"} and settings["feature_loss"] > 0 and settings["critic_loss"] > 0
+    assert settings.keys() >= PerceptualOptions.model_fields.keys()
+
+
+def test_offline_a_new_run_says_so_in_one_line_and_trains_as_without_them(photographs, capsys):
+    train = f"train --data {photographs} --steps 1 --num-samples 0"
+    succeed(f"{train} --out offline")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "without the feature loss and the critic" in line
+    succeed(f"{train} --out off --feature-loss 0 --critic-loss 0")
+    assert not capsys.readouterr().err
+    assert_same_run("offline", "off")
+
+
+def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused):
+    assert "Cannot download timm/resnet18.a1_in1k" in refused(f"train --data {photographs} --feature-loss 1 --steps 1")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *("--recipe tiny", "--network unet", "--objective flow", "--huber-delta 0", "--optimizer prodigy"),
+        *("--mixture-clusters 0", "--no-mixture-first", "--image-size 32", "--channels 1"),
+    ],
+)
+def test_the_default_gives_way_to_a_choice_and_downloads_nothing(photographs, hub, flags, capsys):
+    succeed(f"train --data {photographs} --steps 1 --dry-run {flags}")
+    assert not hub and "feature loss" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flag", "logged"), [("--critic-loss 0", "feature_loss"), ("--feature-loss 0", "critic_loss")])
+def test_each_loss_can_be_turned_off_alone(photographs, hub, flag, logged):
+    succeed(f"train --data {photographs} --out run --steps 1 --num-samples 0 {flag}")
+    assert column("run", logged)[0] > 0
+    assert checkpoint("run")["settings"][flag[2:-2].replace("-", "_")] == 0
+
+
+def test_sampling_calls_the_network_only_for_its_few_steps(photographs, hub):
+    model, sigmas = trainer_for(data=str(photographs), steps=1).model.eval(), []
+    model.network.register_forward_hook(lambda _, inputs, __: sigmas.append(inputs[1][0].item() / 1000))
+    model.sample(1)
+    first, last = (-model.mixture.handover).sigmoid().item(), model.spec.sampling.final_noise
+    assert first <= model.spec.mixture.until + 1e-6
+    assert sigmas == pytest.approx(np.linspace(first, last, model.spec.sampling.sample_steps), abs=1e-5)
+
+
+def test_every_way_to_sample_works_after_the_mixtures_steps(photographs, hub):
+    succeed(f"train --data {photographs} --out run --steps 1 --lr 1e-9 --num-samples 0")
+    model, real = load("run"), np.load(photographs)
+    for sampler in ("adams-bashforth", "ancestral", "euler", "heun", "dpmpp-2m", "dpmpp-2m-sde"):
+        # An untrained network leaves the mixture's own samples, whose blocks of colour vary as the data's do.
+        assert (255 * model.sample(16, sampler=sampler)).std() == pytest.approx(real.std(), rel=0.35), sampler
+
+    Image.fromarray(real[0]).save("image.png")
+    Image.fromarray(np.uint8(255 * (np.arange(42) >= 21))[None].repeat(42, 0)).save("mask.png")
+    succeed("sample run --count 1 --out painted --image image.png --mask mask.png")
+    succeed("sample run --count 1 --out varied --image image.png --strength 0.3")
+    painted, varied = (abs(pixels(f"{out}/sample-000000.png") - real[0]) for out in ("painted", "varied"))
+    assert painted[:, :21].max() == 0 and painted[:, 21:].mean() > 20 > varied.mean()
