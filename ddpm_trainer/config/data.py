@@ -1,15 +1,22 @@
 """Settings of the data: which images to read, at what size, and how to use them."""
 
+import codecs
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from PIL import ImageColor
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from ddpm_trainer.config.flat import FlatSettings, flatten, plain
-from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section
+from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, split_commas
+
+FIRST_READER, NEWEST_READER = 1, 2
+"""The versions of the rules by which files become examples. A run keeps the one that it began with."""
+
+NO_METADATA = "none"
 
 _LARGEST_SIDE = 4096
 
@@ -33,6 +40,31 @@ def _parse_colour(name: str) -> str:
     return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(name))
 
 
+def _parse_encoding(name: str) -> str:
+    """Return Python's own name for a text encoding."""
+    try:
+        b" ".decode(name, errors="replace")
+    except (LookupError, ValueError):
+        raise ValueError("no text encoding has this name; try utf-8, cp1252, cp1251, shift-jis or gbk") from None
+    return codecs.lookup(name).name
+
+
+def _parse_range(value: Any) -> Any:
+    """Read BLACK,WHITE."""
+    ends = split_commas(value)
+    if not isinstance(ends, list | tuple) or len(ends) != 2:
+        raise ValueError("write BLACK,WHITE")
+    return ends
+
+
+def _refuse_empty_range(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] == ends[1]:
+        raise ValueError("black and white must differ")
+    return ends
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+ValueRange = Annotated[tuple[float, float], BeforeValidator(_parse_range), AfterValidator(_refuse_empty_range)]
 Side = Annotated[int, Field(ge=1, le=_LARGEST_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
 Channels = Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(value) if value in ("1", "3", "4") else value)]
@@ -42,8 +74,8 @@ class ReadingOptions(Section):
     """The images"""
 
     data: PathText | None = None
-    """A folder, archive, array or Parquet file, a pattern of them, hf:NAME, cifar10, mnist or fashion-mnist.
-    Default: a small bundled set."""
+    """A folder, archive, array or Parquet file, a pattern of them, hf:NAME[@REVISION], cifar10, mnist or
+    fashion-mnist. Default: a small bundled set."""
     image_size: Annotated[Size | None, FIXED] = None
     """N or HxW. Default: the images' own if they have one size up to 64, else 64."""
     channels: Annotated[Channels | None, FIXED] = None
@@ -52,14 +84,49 @@ class ReadingOptions(Section):
     """What to do with images of another aspect ratio."""
     background: Annotated[str, AfterValidator(_parse_colour), FIXED] = "#ffffff"
     """Behind transparency and padding: a name or #rrggbb."""
+    resize_filter: Annotated[Literal["bicubic", "lanczos", "box", "nearest"], FIXED] = "bicubic"
+    """nearest keeps the colours and edges of pixel art."""
+    value_range: Annotated[ValueRange | None, FIXED] = None
+    """The values of black and white in arrays and in grey files of over 8 bits, as in --value-range=-1000,400.
+    Default: one range that suits the whole set."""
+    use_images: Literal["auto", "all", "listed"] = "auto"
+    """auto passes over masks, thumbnails and previews. listed takes only the images that have a row of metadata."""
+    splits: bool = True
+    """Take names such as train and test for splits. With --no-splits they are ordinary folders and files."""
+    train_split: Names | None = None
+    """The splits to train on, as A,B. Default: those named like train."""
+    val_split: Names | None = None
+    """The splits to hold out, as A,B. Default: those named like test, val, dev or eval."""
+    hf_config: str | None = None
+    """Which config to read of an hf: dataset that has several."""
+    metadata: PathText | None = None
+    """The one table of labels or captions to read, or none. Default: every table that describes the images."""
+    image_column: str | None = None
+    """In metadata files, tables and .npz files: the images or their names. Default: file_name, image or the like."""
     label_column: str | None = None
     """In metadata files and tables. Default: label, class or category."""
     caption_column: str | None = None
     """In metadata files and tables. Default: text, caption or prompt."""
+    caption_lines: Literal["join", "first"] = "join"
+    """What to take of a caption file that has several lines."""
+    text_encoding: Annotated[str, AfterValidator(_parse_encoding)] | None = None
+    """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
     strict: bool = False
     """Refuse damaged files instead of skipping them."""
     cache_dir: Annotated[PathText | None, TRANSIENT] = None
     """Where decoded images are kept. Default: $DDPM_TRAINER_CACHE, else your cache folder."""
+    reader_version: Annotated[
+        int, Field(ge=FIRST_READER, le=NEWEST_READER, title="the version of the data's reader"), FIXED, DERIVED
+    ] = NEWEST_READER
+
+    def for_other_images(self) -> "ReadingOptions":
+        """Return these options without the names that mean something only inside --data, for a second set of images."""
+        update: dict[str, Any] = {"train_split": None, "val_split": None, "hf_config": None}
+        if self.metadata != NO_METADATA:
+            update["metadata"] = None
+        if self.use_images == "listed":
+            update["use_images"] = "auto"
+        return self.model_copy(update=update)
 
 
 class UsageOptions(Section):
@@ -90,6 +157,7 @@ class ImageSpec:
     channels: int
     fit: str
     background: str
+    resize_filter: str = "bicubic"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -107,6 +175,31 @@ class ImageSpec:
 
 
 @dataclass(frozen=True)
+class SourceSpec:
+    """How files become examples: which of them are read, and with what values, labels, captions and splits."""
+
+    reader_version: int
+    value_range: tuple[float, float] | None
+    use_images: str
+    splits: bool
+    train_split: tuple[str, ...] | None
+    val_split: tuple[str, ...] | None
+    hf_config: str | None
+    metadata: str | None
+    """A name inside the data, an absolute path, or `NO_METADATA`."""
+    image_column: str | None
+    label_column: str | None
+    caption_column: str | None
+    caption_lines: str
+    text_encoding: str | None
+
+    @property
+    def is_first_reader(self) -> bool:
+        """Whether this is a run of release 1, which must get the very examples that it had, misread or not."""
+        return self.reader_version == FIRST_READER
+
+
+@dataclass(frozen=True)
 class AugmentSpec:
     """How each training example is varied."""
 
@@ -121,8 +214,7 @@ class DataSpec:
     location: str | None
     """None is the bundled set."""
     image: ImageSpec
-    label_column: str | None
-    caption_column: str | None
+    source: SourceSpec
     strict: bool
     class_conditional: bool
     augment: AugmentSpec
@@ -137,8 +229,7 @@ class DataSpec:
         return plain(
             data=self.location,
             **flatten(self.image),
-            label_column=self.label_column,
-            caption_column=self.caption_column,
+            **flatten(self.source),
             strict=self.strict,
             class_conditional=self.class_conditional,
             **flatten(self.augment),
@@ -153,7 +244,21 @@ def resolve_image(reading: ReadingOptions) -> ImageSpec:
     """Return the form of the images, from options in which the size and the channels have been settled."""
     if reading.image_size is None or reading.channels is None:
         raise ValueError("the size and the channels come from the data, which has not been read")
-    return ImageSpec(reading.image_size, reading.channels, reading.fit, reading.background)
+    return ImageSpec(reading.image_size, reading.channels, reading.fit, reading.background, reading.resize_filter)
+
+
+def resolve_source(reading: ReadingOptions) -> SourceSpec:
+    """Return how the files are read. --metadata is looked for inside the data first, and then where it is typed."""
+    settings = {field.name: getattr(reading, field.name) for field in fields(SourceSpec)}
+    table = reading.metadata
+    if table and table != NO_METADATA and Path(table).is_file() and not Path(reading.data or "", table).is_file():
+        settings["metadata"] = str(Path(table).absolute())
+    return SourceSpec(**settings)
+
+
+def with_reader_version(stored: FlatSettings) -> FlatSettings:
+    """Return a run's stored settings with the version of its reader, which release 1 did not store."""
+    return {"reader_version": FIRST_READER} | stored if "fingerprint" in stored else stored
 
 
 def resolve_held_out_share(usage: UsageOptions, images: int, *, has_own_split: bool) -> float:

@@ -1,5 +1,6 @@
 """Settings as TOML: a user's config, a recipe, or a run's config.toml."""
 
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,14 +9,25 @@ import tomli_w
 
 from ddpm_trainer.config.flat import FlatSettings, without
 from ddpm_trainer.config.section import key_for
+from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.files import atomic_write
-from ddpm_trainer.core.text import decode_text
+from ddpm_trainer.core.text import UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
 from ddpm_trainer.errors import TrainerError, did_you_mean
 
 FORMAT_VERSION = 1
 """The version of checkpoints, configs and run folders alike; see docs/format.md."""
 
 _RECIPES = Path(__file__).parent / "recipes"
+
+# Python holds the bytes of a file name that is not UTF-8 as lone surrogates, which TOML forbids. On disk, code points
+# of the last private-use plane stand in for them.
+_SURROGATES = range(0xD800, 0xE000)
+_STAND_INS = range(0x10F000, 0x10F800)
+_TO_STAND_INS = dict(zip(_SURROGATES, _STAND_INS, strict=True))
+_FROM_STAND_INS = dict(zip(_STAND_INS, _SURROGATES, strict=True))
+
+# Text copied from a web page has no-break spaces. Strings and comments are matched too, so that they keep theirs.
+_KEPT_OR_NO_BREAK_SPACE = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|#.*)|\u00a0""")
 
 
 class NewerFormat(TrainerError):
@@ -33,7 +45,7 @@ def refuse_newer(version: object, path: Path) -> None:
 def read_toml(path: Path) -> FlatSettings:
     """Return a file's settings and its `format_version`, if it has one. Keys may be spelt like flags, with hyphens."""
     try:
-        table = _parse(decode_text(path.read_bytes()))
+        table = tomllib.loads(_read_text(path))
     except OSError as error:
         raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
@@ -45,11 +57,14 @@ def read_toml(path: Path) -> FlatSettings:
     return settings
 
 
-def _parse(text: str) -> FlatSettings:
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError:
-        return tomllib.loads(text.replace("\u00a0", " "))  # text copied from a web page has no-break spaces
+def _read_text(path: Path) -> str:
+    """Return a file's text for the parser. TOML is UTF-8, but PowerShell and old editors save it otherwise."""
+    content = path.read_bytes()
+    encoding = marked_encoding(content) or (UTF8 if is_utf8(content) else guess_encoding(content))
+    if encoding != UTF8:
+        warn(f"{path} is not UTF-8, and is read as {encoding}. If that is wrong, save it as UTF-8.")
+    text = decode_text(content, encoding).translate(_FROM_STAND_INS)
+    return _KEPT_OR_NO_BREAK_SPACE.sub(lambda match: match[1] or " ", text)
 
 
 def read_config(path: Path) -> FlatSettings:
@@ -62,7 +77,7 @@ def write_config(path: Path, settings: FlatSettings, comments: Iterable[str] = (
     table = {"format_version": FORMAT_VERSION} | {key.rstrip("_"): value for key, value in settings.items()}
     heading = "".join(f"# {' '.join(comment.split())}\n" for comment in comments)
     with atomic_write(path) as file:
-        file.write((heading + tomli_w.dumps(table)).encode(errors="backslashreplace"))
+        file.write((heading + tomli_w.dumps(table)).translate(_TO_STAND_INS).encode())
 
 
 def recipe_names() -> list[str]:

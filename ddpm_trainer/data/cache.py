@@ -4,59 +4,80 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
-from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.data import ReadingOptions, resolve_source
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from ddpm_trainer.core.locations import is_dataset_name
-from ddpm_trainer.data.entries import Columns, Container, Findings, Unusable, all_entries, count_entries
+from ddpm_trainer.data.building import decoding_some, write_store
+from ddpm_trainer.data.entries import Container, Findings, Unusable, all_entries, count_entries
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
 from ddpm_trainer.data.images.resize import Target, measure_entry, resize_entry
+from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
 from ddpm_trainer.data.sources.discover import read_containers
 from ddpm_trainer.data.sources.downloads import fetch
 from ddpm_trainer.data.sources.listing import File, list_files
-from ddpm_trainer.data.store import Store, write_store
+from ddpm_trainer.data.store import Store
 from ddpm_trainer.errors import TrainerError
 
 BUNDLED = Path(__file__).parent / "bundled"
 
-_DECODER_VERSION = 1  # raise it whenever the same file would give other pixels
+_DECODER_VERSION = 2  # raise it whenever the same files and settings would give another store
 _DEFAULT_SIDE = 64  # for images that are larger than this, or differ in size
 _HASH_DIGITS = 16
-_USUAL_CACHE_HOMES = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}
 
 
 def default_cache_dir() -> Path:
     """Return $DDPM_TRAINER_CACHE, or else our folder in the user's cache."""
     if chosen := os.environ.get("DDPM_TRAINER_CACHE"):
         return Path(chosen)
-    home = os.environ.get("XDG_CACHE_HOME") or _USUAL_CACHE_HOMES.get(sys.platform, "~/.cache")
-    return Path(home).expanduser() / "ddpm-trainer"
+    return user_cache_path("ddpm-trainer", appauthor=False)
 
 
-def open_store(location: str | None, settings: ReadingOptions, *, keep: bool = True) -> Store:
+def open_store(
+    location: str | None,
+    settings: ReadingOptions,
+    *,
+    keep: bool = True,
+    most_decoded: int | None = None,
+    value_ranges: Mapping[str, Range] | None = None,
+) -> Store:
     """Return the decoded images of `location`, or of the bundled data, and decode them if the cache has none.
 
-    A size or a number of channels that `settings` leave open is taken from the images. Without `keep`, nothing is
-    left in the cache folder.
+    A size or a number of channels that `settings` leave open is taken from the images. `value_ranges` are those of
+    another store, which this one is to share. Without `keep`, nothing is left in the cache folder, and `most_decoded`
+    may then limit the files that are decoded: the others are only counted.
     """
-    source = _Source(location or str(BUNDLED), settings, keep=keep)
-    size = settings.image_size
-    channels = settings.channels
-    if size is None or channels is None:
-        natural_height, natural_width, natural_channels = source.natural_shape()
-        size = size or (natural_height, natural_width)
-        channels = channels or natural_channels  # type: ignore[assignment]
-    assert size and channels
-    return source.store(Target(*size, channels, settings.fit, settings.background))
+    given_ranges = {ANY_KIND: settings.value_range} if settings.value_range else value_ranges or {}
+    with nullcontext() if keep else tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        dry_run = _DryRun(Path(scratch), most_decoded) if scratch else None
+        source = _Source(location or str(BUNDLED), settings, ValueRanges(given_ranges), dry_run)
+        size = settings.image_size
+        channels = settings.channels
+        if size is None or channels is None:
+            natural_height, natural_width, natural_channels = source.natural_shape()
+            size = size or (natural_height, natural_width)
+            channels = channels or natural_channels  # type: ignore[assignment]
+        assert size and channels
+        return source.store(Target(*size, channels, settings.fit, settings.background, settings.resize_filter))
+
+
+class _DryRun(NamedTuple):
+    """How to read without writing to the cache."""
+
+    scratch: Path
+    most_decoded: int | None
 
 
 def _hash(*things: object) -> str:
@@ -71,40 +92,48 @@ class _Source:
     the files, so that a new one can evict the stale.
     """
 
-    def __init__(self, location: str, settings: ReadingOptions, *, keep: bool) -> None:
+    def __init__(self, location: str, settings: ReadingOptions, ranges: ValueRanges, dry_run: _DryRun | None) -> None:
         self._location = location
-        self._keep = keep
+        self._ranges = ranges
+        self._dry_run = dry_run
         self._root = Path(settings.cache_dir or default_cache_dir()).resolve()
-        self._columns = Columns(settings.label_column, settings.caption_column)
+        self._spec = resolve_source(settings)
         self._findings = Findings()
         self._identity = location if is_dataset_name(location) else str(Path(location).resolve())
         if not is_dataset_name(location) and self._root.is_relative_to(self._identity):
             raise TrainerError(f"The cache {self._root} would be inside the data. Choose another --cache-dir.")
+        self._subject = (self._identity, self._spec, ranges.given)
         self._state = self._hash_state()
 
     def _hash_state(self) -> str:
         """Return a hash that changes with any of the files, and with the decoder."""
         state = hashlib.sha256(ascii((_DECODER_VERSION, reads_heic())).encode())
-        for file in self._files():
+        table = self._spec.metadata or ""
+        for file in chain(self._files(), list_files(table) if Path(table).is_absolute() else ()):
             state.update(ascii((file.name, file.stamp, file.fault)).encode())
         return state.hexdigest()[:_HASH_DIGITS]
 
     def _files(self) -> Iterable[File]:
-        return fetch(self._location, self._root) if is_dataset_name(self._location) else list_files(self._location)
+        if not is_dataset_name(self._location):
+            return list_files(self._location)
+        return fetch(self._location, self._spec.hf_config, self._root, self._dry_run.scratch if self._dry_run else None)
 
     @cached_property
     def _containers(self) -> list[Container]:
-        return read_containers(self._files(), self._columns, self._findings)
+        containers = read_containers(self._files(), self._spec, self._ranges, self._findings)
+        if self._dry_run and self._dry_run.most_decoded:
+            return decoding_some(containers, self._dry_run.most_decoded)
+        return containers
 
     def natural_shape(self) -> tuple[int, int, int]:
         """Return the height, width and channels that suit the images, from the cache or by measuring them."""
-        path = self._root / f"{_hash(self._identity)}-{self._state}"
+        path = self._root / f"{_hash(self._subject)}-{self._state}"
         with self._build_lock(path):
             with suppress(OSError, ValueError):
                 height, width, channels = json.loads(path.read_bytes())
                 return height, width, channels
             shape = self._measure()
-            if self._keep:
+            if not self._dry_run:
                 with atomic_write(path) as file:
                     file.write(json.dumps(shape).encode())
                 _evict_others(path)
@@ -115,9 +144,16 @@ class _Source:
         default_size = (_DEFAULT_SIDE, _DEFAULT_SIDE)
         sizes: set[tuple[int, int]] = set()  # two of them mean the default size
         all_grey = True
-        with our_pillow_rules(), ProgressBar("reading sizes", count_entries(self._containers), "file") as bar:
-            for entry in all_entries(self._containers):
-                bar.advance()
+        containers = self._containers
+        before = self._findings.snapshot()  # decoding meets the same files again, and counts them
+        one_pixel = Target(1, 1, 1, ranges=self._ranges)
+        with (
+            our_pillow_rules(long_png_text=not self._spec.is_first_reader),
+            ProgressBar("reading sizes", count_entries(containers), "file") as bar,
+        ):
+            for entry in all_entries(containers):
+                if entry.expected:
+                    bar.advance()
                 size_is_open = len(sizes) < 2
                 with suppress(Unusable):
                     size, grey = measure_entry(entry, exact_up_to=_DEFAULT_SIDE if size_is_open else 0)
@@ -126,26 +162,29 @@ class _Source:
                     changes_size = size_is_open and not new_sizes <= sizes
                     changes_channels = all_grey and not grey
                     if changes_size or changes_channels:
-                        resize_entry(entry, Target(1, 1, 1))  # raises for a file that will be skipped: it has no say
+                        resize_entry(entry, one_pixel)  # raises for a file that will be skipped: it has no say
                         sizes |= new_sizes
                         all_grey = all_grey and grey
                 if len(sizes) > 1 and not all_grey:
                     break
+        self._findings.restore(before)
         height, width = sizes.pop() if len(sizes) == 1 else default_size
         return height, width, 1 if all_grey else 3
 
     def store(self, target: Target) -> Store:
         """Return the store of the images at `target`, from the cache or by decoding them."""
-        path = self._root / f"{_hash(self._identity, target, self._columns)}-{self._state}"
+        path = self._root / f"{_hash(self._subject, target)}-{self._state}"
         with self._build_lock(path):
             with suppress(OSError, ValueError):  # a store that has lost a file or part of one is built again
                 return Store(path)
-            if not self._keep:
-                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                    write_store(Path(folder), self._containers, target, self._findings)
-                    return Store(Path(folder))
+            if self._dry_run:
+                self._write_store(self._dry_run.scratch, target)
+                return Store(self._dry_run.scratch)
             self._build_store(path, target)
             return Store(path)
+
+    def _write_store(self, folder: Path, target: Target) -> None:
+        write_store(folder, self._containers, replace(target, ranges=self._ranges), self._spec, self._findings)
 
     def _build_store(self, path: Path, target: Target) -> None:
         """Clear away the stale stores, and write one that appears at `path` only when it is whole."""
@@ -154,7 +193,7 @@ class _Source:
         _evict_others(path)
         try:
             partial.mkdir()
-            write_store(partial, self._containers, target, self._findings)
+            self._write_store(partial, target)
             partial.rename(path)
             sync_folder(self._root)
         finally:
@@ -167,7 +206,7 @@ class _Source:
         Of the processes that start together, the first builds and the rest find it done.
         """
         try:
-            if not self._keep:
+            if self._dry_run:
                 yield
                 return
             self._root.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """A run's data: the images that train, those held out, and a fingerprint of the former."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,14 +13,19 @@ from ddpm_trainer.config.data import (
     UsageOptions,
     resolve_held_out_share,
     resolve_image,
+    resolve_source,
 )
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import open_store
+from ddpm_trainer.data.images.value_ranges import Range
+from ddpm_trainer.data.inspection import near_twins
+from ddpm_trainer.data.sources.names import is_paperwork
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream
 from ddpm_trainer.errors import TrainerError
 
 _FAULTS_SHOWN = 20
+_MOST_DECODED_IN_A_DRY_RUN = 2000
 _HASH_RANGE = 2**32  # of the part of an image's digest that decides whether it is held out
 _FINGERPRINT_DIGITS = 32
 
@@ -57,26 +62,28 @@ class DataReader:
 
     def dataset(self, reading: ReadingOptions, usage: UsageOptions, *, with_captions: bool = False) -> Dataset:
         """Return the data of a run."""
-        store = self._usable_store(reading.data, reading)
+        # A stored fingerprint and --strict are each a question about every file.
+        needs_all = self.keep_cache or reading.strict or usage.fingerprint is not None
+        store = self._usable_store(reading.data, reading, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
         height, width, channels = store.pixels.shape[1:]
         reading = reading.model_copy(update={"image_size": (height, width), "channels": channels})
         if usage.shift >= min(height, width):
             raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
-        classes = _classes(store) if usage.class_conditional else ()
+        classes = self._classes(store) if usage.class_conditional else ()
 
         is_held_out, share = self._split(store, usage)
         training = Examples(store, ~is_held_out, classes, with_captions=with_captions)
         held_out = None
         if usage.val_data:
-            held_out = self.examples(usage.val_data, reading, classes, with_captions=with_captions)
+            other = self._usable_store(usage.val_data, reading.for_other_images(), value_ranges=store.value_ranges)
+            held_out = Examples(other, np.ones(len(other), bool), classes, with_captions=with_captions)
         elif is_held_out.any():
             held_out = Examples(store, is_held_out, classes, with_captions=with_captions)
 
         spec = DataSpec(
             location=reading.data and absolute_data(reading.data),
             image=resolve_image(reading),
-            label_column=reading.label_column,
-            caption_column=reading.caption_column,
+            source=resolve_source(reading),
             strict=reading.strict,
             class_conditional=usage.class_conditional,
             augment=AugmentSpec(usage.flip, usage.shift),
@@ -91,27 +98,53 @@ class DataReader:
         self, location: str, reading: ReadingOptions, classes: Sequence[str] = (), *, with_captions: bool = False
     ) -> Examples:
         """Return every image at a location, whatever its split."""
-        store = self._usable_store(location, reading)
+        store = self._usable_store(location, reading.for_other_images())
         return Examples(store, np.ones(len(store), bool), classes, with_captions=with_captions)
 
-    def _usable_store(self, location: str | None, reading: ReadingOptions) -> Store:
-        store = open_store(location, reading, keep=self.keep_cache)
+    def _usable_store(
+        self,
+        location: str | None,
+        reading: ReadingOptions,
+        most_decoded: int | None = None,
+        value_ranges: Mapping[str, Range] | None = None,
+    ) -> Store:
+        store = open_store(
+            location, reading, keep=self.keep_cache, most_decoded=most_decoded, value_ranges=value_ranges
+        )
         faults = [f"{name} {reason}" for name, reason in store.findings.skipped]
         where = absolute_data(location) if location else "the bundled data"
         more = f", and {len(faults) - 1} more; `ddpm-trainer check-data` lists them" if len(faults) > 1 else ""
         if not len(store):
-            raise TrainerError(
-                f"No usable image in {where}: {faults[0]}{more}." if faults else f"No images in {where}."
-            )
+            if faults:
+                raise TrainerError(f"No usable image in {where}: {faults[0]}{more}.")
+            raise TrainerError(" ".join([f"No images in {where}.", *store.findings.notes[-1:]]))
         if faults and reading.strict:
             raise TrainerError(f"--strict refuses {where}: {faults[0]}{more}.")
         for fault in faults[:_FAULTS_SHOWN]:
             self.warn(f"skipping: {fault}")
-        for note in store.findings.notes:
-            self.warn(note)
         if len(faults) > _FAULTS_SHOWN:
             self.warn(f"skipping {len(faults) - _FAULTS_SHOWN} more; `ddpm-trainer check-data` lists them all")
+        for note in store.findings.notes:
+            self.warn(note)
+        if ignored := [name for name in store.findings.ignored if not is_paperwork(name)]:
+            self.warn(f"{len(ignored):,} file(s) are ignored, as not images, such as {ignored[0]}.")
         return store
+
+    def _classes(self, store: Store) -> tuple[str, ...]:
+        unlabelled = np.flatnonzero((store.labels < 0) & ~store.held_out.astype(bool))
+        if len(unlabelled):
+            raise TrainerError(
+                f"--class-conditional needs labels, and {len(unlabelled)} image(s) have none, such as "
+                f"{store.names()[unlabelled[0]]}. Use a subfolder for each class, or a metadata.csv."
+            )
+        if len(store.classes) == 1:
+            self.warn(
+                f"Every image has the one class {store.classes[0]}, so --class-conditional has nothing to tell apart. "
+                "If a table has the labels, give --label-column."
+            )
+        for note in near_twins(store.classes):
+            self.warn(note)
+        return tuple(store.classes)
 
     def _split(self, store: Store, usage: UsageOptions) -> tuple[np.ndarray, float]:
         """Return which rows are held out, and the share that was chosen by hash beside the data's own split."""
@@ -124,16 +157,6 @@ class DataReader:
         if share and not is_held_out.any():
             self.warn(f"--held-out {share} holds out none of so few images, so there is no validation")
         return is_held_out, share
-
-
-def _classes(store: Store) -> tuple[str, ...]:
-    unlabelled = np.flatnonzero((store.labels < 0) & ~store.held_out.astype(bool))
-    if len(unlabelled):
-        raise TrainerError(
-            f"--class-conditional needs labels, and {len(unlabelled)} image(s) have none, such as "
-            f"{store.names()[unlabelled[0]]}. Use a subfolder for each class, or a metadata.csv."
-        )
-    return tuple(store.classes)
 
 
 def _fingerprint(examples: Examples) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-HELD_OUT_SPLITS = ("test", "val", "valid", "validation", "t10k")
+_MOST_NAMED = 12  # in one sentence
 
 IMAGE_SUFFIXES = frozenset(
     [
@@ -51,6 +51,21 @@ class Unusable(Exception):
     """The reason why one file is skipped."""
 
 
+class NotDecoded(Unusable):
+    """In place of the content of an image that a dry run only counts."""
+
+
+class Extent(NamedTuple):
+    """The lowest and the highest of some values that are not bytes."""
+
+    kind: str
+    """What they are, such as "float" or "16-bit". A data set has one range for each kind."""
+    low: float
+    high: float
+    bits: int | None
+    """The depth that their file declares, if it does."""
+
+
 class Entry(NamedTuple):
     """One file or row that may be an image, not yet decoded, with its label and caption."""
 
@@ -73,6 +88,13 @@ class Container:
     """Reads them from the start, each time that it is called."""
     class_order: Sequence[str] = ()
     """The names of the classes in the source's own order, if it has one."""
+    name: str = ""
+    extent: Extent | None = None
+    """Of an array whose values are yet to be scaled to bytes."""
+
+
+_Tallies = dict[tuple[str, str], tuple[int, str]]
+"""A count and the first example, by what is counted and the advice about it."""
 
 
 @dataclass
@@ -84,13 +106,32 @@ class Findings:
     ignored: list[str] = field(default_factory=list)
     """Files that are not images and do not claim to be."""
     notes: list[str] = field(default_factory=list)
+    """What was guessed or passed over, each with the flag that overrules it."""
+    splits: set[str] = field(default_factory=set)
+    """The names of the splits that have been met."""
+    _tallies: _Tallies = field(default_factory=dict)
 
+    def tally(self, what: str, example: str, advice: str = "") -> None:
+        """Count one more case for the note "<count> <what>, such as <the first example>. <advice>"."""
+        count, first = self._tallies.get((what, advice), (0, example))
+        self._tallies[what, advice] = count + 1, first
 
-class Columns(NamedTuple):
-    """The columns that the user chose. The repr is hashed into the names of cached stores."""
+    def snapshot(self) -> tuple[int, int, _Tallies]:
+        """Return what `restore` needs to forget all the files that are found from now on."""
+        return len(self.skipped), len(self.ignored), dict(self._tallies)
 
-    label: str | None = None
-    caption: str | None = None
+    def restore(self, snapshot: tuple[int, int, _Tallies]) -> None:
+        skipped, ignored, self._tallies = snapshot
+        del self.skipped[skipped:], self.ignored[ignored:]
+
+    def summary(self) -> dict[str, list]:
+        """Return what a store keeps, with the tallies as notes, and with nothing twice."""
+        tallied = [
+            f"{count:,} {what}, such as {example}. {advice}".strip()
+            for (what, advice), (count, example) in self._tallies.items()
+        ]
+        notes = list(dict.fromkeys(self.notes + tallied))
+        return {"skipped": list(dict.fromkeys(self.skipped)), "ignored": self.ignored, "notes": notes}
 
 
 def count_entries(containers: Sequence[Container]) -> int:
@@ -108,13 +149,7 @@ def suffix_of(name: str) -> str:
     return f".{suffix.lower()}" if dot and "/" not in suffix else ""
 
 
-def names_a_held_out_split(name: str) -> bool:
-    """Return whether a word of the path is the name of a held-out split.
-
-    It is in test/0.parquet, data/validation-00000-of-00001.parquet and t10k-images-idx3-ubyte.
-    """
-    for segment in PurePosixPath(name.lower()).parts:
-        words = segment.replace("_", "-").split("-")
-        if any(word.partition(".")[0] in HELD_OUT_SPLITS for word in words):
-            return True
-    return False
+def some_of(names: Sequence[str]) -> str:
+    """Return the first few names, for a sentence."""
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

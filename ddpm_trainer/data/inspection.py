@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,13 @@ from einops import rearrange
 from PIL import Image
 
 from ddpm_trainer.core.files import explaining_write_errors
+from ddpm_trainer.data.entries import some_of
 from ddpm_trainer.data.store import Store
 
 _MOST_SHOWN = 10  # of a list that may be long
 _MOST_DUPLICATE_SETS_SHOWN = 50
+
+_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[-_ ]+(?=[^\W\d_])")  # 1-2 and 12 do differ
 
 # A file name that is too long is cut, and ends in a hash of the whole.
 _LONGEST_FILE_NAME = 255  # bytes
@@ -27,6 +32,8 @@ def describe(store: Store) -> Iterator[str]:
     height, width, channels = store.pixels.shape[1:]
     held_out = f", {store.held_out.sum():,} of them in a held-out split" if store.held_out.any() else ""
     yield f"{len(store):,} usable images{held_out}; the model would see them at {height}x{width}x{channels}"
+    if held_out:
+        yield "--val-split holds out another split, and --no-splits none."
     yield from _describe_sizes(store)
     yield from _describe_classes(store)
 
@@ -40,6 +47,20 @@ def describe(store: Store) -> Iterator[str]:
     yield from _listed("Ignored, as not images", findings.ignored, _MOST_SHOWN)
     yield from _listed("Skipped", [f"{name} {reason}" for name, reason in findings.skipped])
     yield from findings.notes
+    yield from near_twins(store.classes)
+
+
+def near_twins(classes: Iterable[str]) -> Iterator[str]:
+    """Yield a sentence if some classes differ only in letter case, width, spacing or a closing full stop."""
+    by_essence = defaultdict(list)
+    for name in classes:
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:!")
+        by_essence[_BETWEEN_LETTERS.sub("", folded)].append(name)
+    if twins := [" = ".join(map(repr, names)) for names in by_essence.values() if len(names) > 1]:
+        yield (
+            f"Some labels differ only in letter case, spacing or punctuation: {some_of(twins)}. "
+            "They are separate classes; spell them alike to merge them."
+        )
 
 
 def _describe_sizes(store: Store) -> Iterator[str]:
@@ -50,7 +71,7 @@ def _describe_sizes(store: Store) -> Iterator[str]:
     target_height, target_width = store.pixels.shape[1:3]
     is_smaller = (store.heights < target_height) | (store.widths < target_width)
     if is_smaller.any():
-        yield f"{int(is_smaller.sum()):,} are smaller than that on some side"
+        yield f"{int(is_smaller.sum()):,} are smaller than that on some side; --resize-filter nearest suits pixel art"
 
 
 def _describe_classes(store: Store) -> Iterator[str]:

@@ -57,7 +57,7 @@ def prepare_text_data(
     image = dataset.spec.image
     like_the_data = {"data": text.class_data, "image_size": image.image_size, "channels": image.channels}
     usage = UsageOptions(flip=dataset.spec.augment.flip, held_out=0)
-    prior = reader.dataset(reading.model_copy(update=like_the_data), usage)
+    prior = reader.dataset(reading.for_other_images().model_copy(update=like_the_data), usage)
     stream = WithClassImages(dataset.stream, prior.stream, text.class_prompt, text.prior_weight)
     found = {"class_data": prior.spec.location, "class_fingerprint": prior.spec.fingerprint}
     return stream, text.model_copy(update=found)

@@ -1,22 +1,54 @@
-"""Line charts as inline SVG."""
+"""The geometry of line charts, which chart.html turns into SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
-from html import escape
 from itertools import cycle
+from typing import NamedTuple
 
 Points = Sequence[tuple[float, float]]
 """The (x, y) of one line."""
 
-# The picture, and the margins around the plot, in SVG units.
-_WIDTH = 440
-_HEIGHT = 230
-_LEFT = 58
-_RIGHT = 20
-_TOP = 10
-_BOTTOM = 24
-_LABEL_GAP = 6
-_LABEL_DROP = 4  # from a rule to the baseline of its label, which centres the text on it
+
+class Frame(NamedTuple):
+    """The size of a chart, and the edges of the plot inside it, in SVG units."""
+
+    width: int
+    height: int
+    left: int
+    right: int
+    top: int
+    bottom: int
+
+
+class Tick(NamedTuple):
+    """A label, and its place along its axis."""
+
+    place: float
+    label: str
+
+
+class Line(NamedTuple):
+    """One series, in SVG units."""
+
+    name: str
+    colour: str
+    corners: Points
+
+    @property
+    def dots(self) -> Points:
+        return self.corners if len(self.corners) <= _MOST_DOTS else ()
+
+
+class Chart(NamedTuple):
+    """All that a chart shows."""
+
+    title: str
+    lines: list[Line]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+
+
+FRAME = Frame(width=440, height=230, left=58, right=420, top=10, bottom=206)
 
 _COLOURS = ("#2a78d6", "#e8590c", "#2f9e44", "#9c36b5", "#868e96")
 _MOST_DOTS = 60  # a line with more points is shown without dots
@@ -28,25 +60,20 @@ _MOST_SUBDIVIDED_DECADES = 4
 _DECADES_BEFORE_THINNING = 10
 
 
-def chart(title: str, series: Mapping[str, Points], *, logarithmic: bool = False) -> str:
-    """Return an HTML figure with a line for each series, or "" if none has a point.
+def chart(title: str, series: Mapping[str, Points], *, logarithmic: bool = False) -> Chart | None:
+    """Return a chart with a line for each series, or None if none has a point.
 
     `logarithmic` allows a logarithmic y axis, which is used if the values are positive and far enough apart.
     """
     series = {name: points for name, points in series.items() if points}
     if not series:
-        return ""
+        return None
     axes = _Axes([point for points in series.values() for point in points], logarithmic=logarithmic)
-    marks = axes.marks()
-    legend = []
-    for (name, points), colour in zip(series.items(), cycle(_COLOURS)):
-        marks += _line_marks(points, colour, axes)
-        legend.append(f'<span style="color:{colour}">{escape(name)}</span>')
-    shown_legend = " ".join(legend) if len(legend) > 1 else ""
-    return (
-        f"<figure><figcaption><b>{escape(title)}</b> {shown_legend}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(marks)}</svg></figure>'
-    )
+    lines = [
+        Line(name, colour, [(axes.svg_x(x), axes.svg_y(y)) for x, y in points])
+        for (name, points), colour in zip(series.items(), cycle(_COLOURS))
+    ]
+    return Chart(title, lines, axes.x_ticks(), axes.y_ticks())
 
 
 class _Axes:
@@ -60,37 +87,19 @@ class _Axes:
         self._logarithmic = logarithmic and self._y_low > 0 and self._y_high > _LEAST_LOGARITHMIC_RATIO * self._y_low
 
     def svg_x(self, x: float) -> float:
-        return _LEFT + (_WIDTH - _LEFT - _RIGHT) * _fraction(x, self._x_low, self._x_high)
+        return round(FRAME.left + (FRAME.right - FRAME.left) * _fraction(x, self._x_low, self._x_high), 1)
 
     def svg_y(self, y: float) -> float:
         warp = math.log if self._logarithmic else float
         fraction = _fraction(warp(y), warp(self._y_low), warp(self._y_high))
-        return _HEIGHT - _BOTTOM - (_HEIGHT - _BOTTOM - _TOP) * fraction
+        return round(FRAME.bottom - (FRAME.bottom - FRAME.top) * fraction, 1)
 
-    def marks(self) -> list[str]:
-        """Return the SVG of the horizontal rules and of the labels on both axes."""
-        marks = []
-        y_ticks = _log_ticks if self._logarithmic else _ticks
-        for y in y_ticks(self._y_low, self._y_high):
-            down = self.svg_y(y)
-            marks.append(f'<path class="rule" d="M{_LEFT} {down:.1f}H{_WIDTH - _RIGHT}"/>')
-            baseline = down + _LABEL_DROP
-            marks.append(f'<text x="{_LEFT - _LABEL_GAP}" y="{baseline:.1f}" text-anchor="end">{y:.4g}</text>')
-        for x in _ticks(self._x_low, self._x_high):
-            if x == round(x):
-                across = self.svg_x(x)
-                marks.append(f'<text x="{across:.1f}" y="{_HEIGHT - _LABEL_GAP}" text-anchor="middle">{x:,.0f}</text>')
-        return marks
+    def x_ticks(self) -> list[Tick]:
+        return [Tick(self.svg_x(x), f"{x:,.0f}") for x in _ticks(self._x_low, self._x_high) if x == round(x)]
 
-
-def _line_marks(points: Points, colour: str, axes: _Axes) -> list[str]:
-    """Return the SVG of one line, and of its dots if they are few."""
-    places = [(f"{axes.svg_x(x):.1f}", f"{axes.svg_y(y):.1f}") for x, y in points]
-    corners = " ".join(f"{x},{y}" for x, y in places)
-    marks = [f'<polyline points="{corners}" stroke="{colour}"/>']
-    if len(places) <= _MOST_DOTS:
-        marks += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>' for x, y in places]
-    return marks
+    def y_ticks(self) -> list[Tick]:
+        ticks = _log_ticks if self._logarithmic else _ticks
+        return [Tick(self.svg_y(y), f"{y:.4g}") for y in ticks(self._y_low, self._y_high)]
 
 
 def _fraction(value: float, low: float, high: float) -> float:

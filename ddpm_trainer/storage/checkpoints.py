@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddpm_trainer.config.data import with_reader_version
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.toml import FORMAT_VERSION, refuse_newer
 from ddpm_trainer.core.files import atomic_write
@@ -113,7 +114,7 @@ def _explain(error: Exception, path: Path) -> TrainerError:
 
 def settings_of(checkpoint: Checkpoint) -> Layer:
     """Return a checkpoint's settings. Another trainer's has none."""
-    return Layer(checkpoint.get("settings", {}))
+    return Layer(with_reader_version(checkpoint.get("settings", {})))
 
 
 def to_plain(value: Any) -> Any:

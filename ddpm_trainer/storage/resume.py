@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpm_trainer.config.changes import SavedSettings
+from ddpm_trainer.config.data import with_reader_version
 from ddpm_trainer.config.flat import select
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
@@ -125,7 +126,7 @@ def _read_own_config(folder: RunFolder, sections: Sections, warnings: list[str])
         config = read_toml(folder.config)
         if "format_version" not in config:
             return None
-        return Layer.checked(select(config, *sections), sections, str(folder.config))
+        return Layer.checked(select(with_reader_version(config), *sections), sections, str(folder.config))
     except NewerFormat:
         raise
     except TrainerError as error:

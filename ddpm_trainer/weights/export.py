@@ -1,5 +1,7 @@
 """Weights for other tools, each with a model card."""
 
+import html
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from pathlib import Path
 
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, explaining_write_errors
+from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.export import write_adapter, write_pipeline
@@ -27,7 +30,7 @@ def export(model: DiffusionModel, kind: str, out: Path, provenance: str) -> None
         model = merge_lora(model)
     with _appearing_whole(out.resolve()) as folder:
         usage = _WRITERS[kind](model, folder)
-        (folder / "README.md").write_text(_card(model.spec, provenance, usage), "utf-8", "replace")
+        (folder / "README.md").write_bytes(encode_text(_card(model.spec, provenance, usage)))
 
 
 @contextmanager
@@ -66,9 +69,16 @@ _WRITERS: dict[str, Callable[[DiffusionModel, Path], str]] = {
 
 def _card(spec: ModelSpec, provenance: str, usage: str) -> str:
     task = "text-to-image" if spec.conditioning.text else "unconditional-image-generation"
-    rows = "".join(f"| {key} | {str(value).replace('|', '/')} |\n" for key, value in spec.as_public_table().items())
+    rows = "".join(f"| {key} | {_as_plain_markdown(value)} |\n" for key, value in spec.as_public_table().items())
     return (
         f"---\npipeline_tag: {task}\ntags: [diffusion, ddpm-trainer]\n---\n\n# A diffusion model\n\n"
-        f"{provenance} It can reproduce its training images, so their licence and privacy bear on it.\n\n"
+        f"{_as_plain_markdown(provenance)} "
+        "It can reproduce its training images, so their licence and privacy bear on it.\n\n"
         f"```python\n{usage}\n```\n\n| Setting | Value |\n|---|---|\n{rows}"
     )
+
+
+def _as_plain_markdown(value: object) -> str:
+    """Return a user's text on one line, so that Markdown shows it as it is: with no tag, link or end of a cell."""
+    line = " ".join(str(value).split())
+    return re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", html.escape(line, quote=False))

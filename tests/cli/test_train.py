@@ -100,6 +100,22 @@ def test_any_size_and_channel_count(tiny, channels):
     assert pixels("results/pictures/sample-1.png").shape == (24, 34, channels)[: 2 if channels == 1 else 3]
 
 
+def test_a_config_keeps_the_no_break_spaces_in_its_strings_and_its_encoding_is_named(capsys):
+    Path("mine.toml").write_bytes("instance_prompt\u00a0= 'un\u00a0caf\u00e9' # it's\nlr =\u00a01".encode("cp1252"))
+    assert read_config(Path("mine.toml")) == {"instance_prompt": "un\u00a0caf\u00e9", "lr": 1}
+    assert "read as cp1252" in capsys.readouterr().err
+
+
+def test_names_that_are_not_utf8_give_a_config_that_reads_back(capsys):
+    for number, label in enumerate(("th\udce9", "milk")):
+        write_pictures(f"caf\udce9/{label}", 1, first=number)
+    for flags in ("--data caf\udce9 --class-conditional --steps 1", "--steps 2"):
+        succeed(f"train --recipe tiny --out run --num-samples 0 {flags}")
+    stored = read_config(Path("run/config.toml"))
+    assert stored["data"].endswith("caf\udce9") and stored["classes"] == ["milk", "th\udce9"]
+    assert "set aside" not in capsys.readouterr().err
+
+
 def test_a_folder_whose_name_is_not_utf8_trains_and_resumes():
     write_pictures("caf\udce9", 2)
     for steps in (1, 2):

@@ -47,7 +47,7 @@ def test_a_change_is_noticed_even_at_the_same_size_and_time_and_the_stale_store_
 
 def test_an_interrupted_store_is_never_used(builds, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("ddpm_trainer.data.store._in_order", lambda *_: 1 / 0)
+        patch.setattr("ddpm_trainer.data.building._in_order", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             store()
     assert len(store()) == 4 and len(builds) == 2
@@ -90,6 +90,25 @@ def test_a_damaged_file_has_no_say_in_the_shape(builds):
     noise_picture(0, (90, 90)).save("data/cut.png")
     os.truncate("data/cut.png", 500)
     assert store().pixels.shape == (4, 8, 8, 3)
+
+
+def test_a_dry_run_decodes_only_a_sample_unless_it_is_strict(monkeypatch, capsys):
+    monkeypatch.setattr("ddpm_trainer.data.dataset._MOST_DECODED_IN_A_DRY_RUN", 2)
+    write_pictures("data", 6)
+    succeed("train --recipe tiny --data data --dry-run")
+    said = capsys.readouterr()
+    assert "6 images of 8x8x3" in said.out and "4 image(s) are only counted" in said.err
+    succeed("train --recipe tiny --data data --dry-run --strict")
+    assert "only counted" not in capsys.readouterr().err
+
+
+def test_the_counter_counts_images_only(monkeypatch):
+    write_pictures("data", 4)
+    Path("data/notes.md").write_text("Hello")
+    bars = []
+    monkeypatch.setattr("ddpm_trainer.core.console.ProgressBar.__exit__", lambda bar, *_: bars.append(bar))
+    store()
+    assert [(bar._done, bar._total) for bar in bars] == [(4, 4)] * 2
 
 
 def test_a_run_folder_inside_the_data_is_not_data():

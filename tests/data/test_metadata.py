@@ -57,7 +57,7 @@ def test_columns_can_be_chosen():
         ("metadata.csv", CSV + "a.png,3,blue\n", "line 4 describes a.png again"),
         ("metadata.csv", CSV + "gone.png,3,blue\n", "such as gone.png"),
         ("metadata.jsonl", "", "gives no labels"),
-        ("metadata.csv", "a.png,1\n", "no header row"),
+        ("metadata.csv", "what,how\nsky,1\n", "no header row"),
         ("metadata.csv", "file_name,species\na.png,1\n", "--label-column"),
         ("metadata.jsonl", f"{FIRST}\n{SECOND[:-9]}\n", "line 2 is not valid JSON"),
     ],

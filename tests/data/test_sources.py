@@ -170,6 +170,12 @@ def test_data_by_name_comes_through_torchvision(offline):
     assert store.classes == ["T-shirt/top", "Trouser", "Pullover", "Dress"] and store.held_out.tolist() == [0, 0, 0, 1]
 
 
+def test_a_dry_run_leaves_no_download_in_the_cache(monkeypatch, capsys):
+    monkeypatch.setattr("torchvision.datasets.MNIST.download", lambda self: write_mnist(self.raw_folder))
+    succeed("train --data mnist --recipe tiny --dry-run --cache-dir cache")
+    assert "3 images" in capsys.readouterr().out and not Path("cache").exists()
+
+
 @pytest.mark.parametrize("location", ["saved", "hub", "hf:hub"])
 def test_hugging_face_datasets(location):
     import datasets

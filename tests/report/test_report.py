@@ -36,6 +36,15 @@ def test_a_short_log_is_read_whole_and_a_long_one_stays_small():
     assert len(read_curves(folder.log).validation) == 20 and folder.report.stat().st_size < 150_000
 
 
+def test_every_text_is_escaped_and_a_name_that_is_not_utf8_is_written():
+    folder = folder_with(4)
+    folder.scores.parent.mkdir(exist_ok=True)
+    folder.scores.write_text(json.dumps({HOSTILE: HOSTILE}))
+    write_report(folder, {HOSTILE: HOSTILE, "data": "caf\udce9"}, 4)
+    page = folder.report.read_text()
+    assert "<img" not in page and page.count("&lt;img") == 6 and "caf?" in page
+
+
 def test_a_held_out_loss_that_turns_up_is_warned_of():
     folder = folder_with(8, held_out=lambda step: 1 + abs(step - 4))
     assert "from 1 at step 4 to 5" in write_report(folder, {}, 8)

@@ -9,10 +9,11 @@ from functools import cache
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
-from ddpm_trainer.data.entries import Unusable, suffix_of
-from ddpm_trainer.data.images.value_ranges import to_bytes, value_range
+from ddpm_trainer.data.entries import Extent, Unusable, suffix_of
+from ddpm_trainer.data.images.foreign import HEAD_BYTES, foreign_format
+from ddpm_trainer.data.images.value_ranges import ValueRanges, extent_of, to_bytes
 from ddpm_trainer.errors import first_line
 
 MOST_PIXELS = 2**28  # 16,384 squared; the largest phone sensors have 200 million
@@ -25,12 +26,21 @@ _HEIC_BRAND_BYTES = slice(4, 12)
 _EXIF_ORIENTATIONS = range(1, 9)
 _TIFF_WHITE_IS_ZERO = 0  # a PhotometricInterpretation
 
+_LONGEST_PNG_TEXT = 64 * 2**20  # bytes; an editor's history outgrows Pillow's limit of 1 MiB
+
 _GIANT_PIXELS = MOST_PIXELS // 4
 _one_giant_at_a_time = multiprocessing.Lock()
 
 
 class NotAnImage(Unusable):
     """The reason for a file that is in no format we read, as against a damaged image."""
+
+
+class ForeignFormat(NotAnImage):
+    """The reason for a file in a known format that is not read. Its arguments are the format and the way on."""
+
+    def __str__(self) -> str:
+        return "is a {} file, which is not read; {}".format(*self.args)
 
 
 @cache
@@ -50,13 +60,16 @@ def reads_heic() -> bool:
 
 
 @contextmanager
-def our_pillow_rules() -> Iterator[None]:
+def our_pillow_rules(*, long_png_text: bool = True) -> Iterator[None]:
     """Limit an image's pixels, refuse cut files and silence warnings, inside the block.
 
     Pillow's switches are global, and other libraries flip them.
     """
     most_pixels_before = Image.MAX_IMAGE_PIXELS
     load_truncated_before = ImageFile.LOAD_TRUNCATED_IMAGES
+    longest_text_before = PngImagePlugin.MAX_TEXT_CHUNK
+    if long_png_text:
+        PngImagePlugin.MAX_TEXT_CHUNK = _LONGEST_PNG_TEXT
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # it refuses at twice this
     ImageFile.LOAD_TRUNCATED_IMAGES = False
     try:
@@ -65,6 +78,7 @@ def our_pillow_rules() -> Iterator[None]:
     finally:
         Image.MAX_IMAGE_PIXELS = most_pixels_before
         ImageFile.LOAD_TRUNCATED_IMAGES = load_truncated_before
+        PngImagePlugin.MAX_TEXT_CHUNK = longest_text_before
 
 
 @contextmanager
@@ -83,16 +97,23 @@ def opened(file: IO[bytes], name: str) -> Iterator[Image.Image]:
                 yield image
     except UnidentifiedImageError:
         file.seek(0)
-        head = file.read(_HEIC_BRAND_BYTES.stop)
-        if head[_HEIC_BRAND_BYTES] in _HEIC_BRANDS and not reads_heic():
-            raise Unusable("is HEIC, which needs an extra: pip install '.[heic]'") from None
-        raise NotAnImage("is damaged, or not an image" if head else "is empty") from None
+        raise _unidentified(name, file.read(HEAD_BYTES)) from None
     except Image.DecompressionBombError:
         raise Unusable(f"is over the limit of {MOST_PIXELS:,} pixels") from None
     except Unusable:
         raise
     except Exception as error:  # decoders raise all sorts
         raise Unusable(f"is damaged: {first_line(error)}") from error
+
+
+def _unidentified(name: str, head: bytes) -> Unusable:
+    """Return the reason for a file that Pillow does not know, from its name and its first bytes."""
+    if head[_HEIC_BRAND_BYTES] in _HEIC_BRANDS and not reads_heic():
+        return Unusable("is HEIC, which needs an extra: pip install '.[heic]'")
+    is_a_damaged_image = head[_HEIC_BRAND_BYTES] in (*_HEIC_BRANDS, b"ftypavif")  # these begin as videos do
+    if not is_a_damaged_image and (foreign := foreign_format(name, head)):
+        return ForeignFormat(*foreign)
+    return NotAnImage("is damaged, or not an image" if head else "is empty")
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -114,17 +135,30 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA") or _is_deep_grey(image) or _png_raw_mode(image) == "LA;16B"
 
 
-def load_eight_bit(image: Image.Image, file: IO[bytes]) -> Image.Image:
-    """Decode the image into mode L, LA, RGB, RGBA or CMYK. An animation gives its first frame."""
+def load_eight_bit(image: Image.Image, file: IO[bytes], ranges: ValueRanges) -> tuple[Image.Image, Extent | None]:
+    """Decode the image into mode L, LA, RGB, RGBA or CMYK. For deep grey, also return the extent of its values.
+
+    An animation gives its first frame.
+    """
     raw_mode = _png_raw_mode(image)
     image.load()
     # A PNG without an alpha channel may name one value that stands for transparent.
     clear_value: Any = image.info.get("transparency") if image.format == "PNG" else None
-    if _is_deep_grey(image):
-        values = np.asarray(image)
-        black, white = _black_and_white(image, values)
-        grey = Image.fromarray(to_bytes(values, black, white))
-        return grey if clear_value is None else _with_alpha(grey, values != clear_value)
+    if not _is_deep_grey(image):
+        return _in_a_plain_mode(image, file, raw_mode, clear_value), None
+
+    values = np.asarray(image)
+    extent = extent_of(values, _declared_bits(image))
+    assert extent
+    black, white = ranges.range_of(extent)
+    if _white_is_zero(image):
+        black, white = white, black
+    grey = Image.fromarray(to_bytes(values, black, white))
+    return (grey if clear_value is None else _with_alpha(grey, values != clear_value)), extent
+
+
+def _in_a_plain_mode(image: Image.Image, file: IO[bytes], raw_mode: str, clear_value: Any) -> Image.Image:
+    """Return a loaded image of up to 8 bits without a palette, and with any transparency as a channel."""
     if clear_value is not None and raw_mode in ("L;2", "L;4"):
         # Pillow stretches the pixels to 8 bits, and in some releases not the value that marks them as clear.
         bits = int(raw_mode.removeprefix("L;"))
@@ -153,17 +187,21 @@ def _png_raw_mode(image: Any) -> str:
     return image.tile[0].args if image.format == "PNG" and image.tile else ""
 
 
-def _black_and_white(image: Any, values: np.ndarray) -> tuple[float, float]:
-    """Return the values that stand for black and for white in a deep grey image."""
-    if image.mode.startswith("I;16") and image.format == "TIFF":
-        bits = image.tag_v2[ExifTags.Base.BitsPerSample][0]  # scanners write 12 bits, too
-        largest = 2**bits - 1
-        if image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == _TIFF_WHITE_IS_ZERO:
-            return largest, 0
-        return 0, largest
-    if image.mode == "F" or image.format == "TIFF":
-        return value_range(values)
-    return 0, 2**16 - 1
+def _is_sixteen_bit_tiff(image: Image.Image) -> bool:
+    return image.mode.startswith("I;16") and image.format == "TIFF"
+
+
+def _declared_bits(image: Any) -> int | None:
+    """Return the depth of a deep grey image, or None for floats and for the wide or signed integers of TIFF."""
+    if _is_sixteen_bit_tiff(image):
+        return image.tag_v2[ExifTags.Base.BitsPerSample][0]  # scanners write 12 bits, too
+    return None if image.mode == "F" or image.format == "TIFF" else 16
+
+
+def _white_is_zero(image: Any) -> bool:
+    if not _is_sixteen_bit_tiff(image):
+        return False
+    return image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == _TIFF_WHITE_IS_ZERO
 
 
 def _low_bytes(file: IO[bytes]) -> np.ndarray:

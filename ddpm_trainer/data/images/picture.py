@@ -15,7 +15,7 @@ from ddpm_trainer.errors import TrainerError
 
 def read_picture(path: str, spec: ImageSpec) -> Tensor:
     """Return a picture as [1, channels, height, width] in 0..1, read as training images are."""
-    target = Target(*spec.image_size, spec.channels, spec.fit, spec.background)
+    target = Target(*spec.image_size, spec.channels, spec.fit, spec.background, spec.resize_filter)
     try:
         with our_pillow_rules():
             pixels = resize_entry(Entry(path, Path(path)), target).pixels

@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -12,8 +12,9 @@ from typing import IO, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms
 
-from ddpm_trainer.data.entries import Entry, Unusable
+from ddpm_trainer.data.entries import Entry, Extent, Unusable
 from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
+from ddpm_trainer.data.images.value_ranges import ValueRanges
 
 # The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
@@ -26,6 +27,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+_OPAQUE = 255
 _REDUCING_GAP = 4  # Pillow first shrinks by a whole factor, which is quick, to no less than this many times the size
 
 
@@ -40,6 +42,9 @@ class Target:
     """What is done about another aspect ratio: "crop" or "pad"."""
     background: str = "#ffffff"
     """The colour of padding, and of what lies behind transparency."""
+    resize_filter: str = "bicubic"
+    ranges: ValueRanges = field(default_factory=lambda: ValueRanges({}), repr=False, compare=False)
+    """Black and white for grey files of over 8 bits. Where it knows none, each file is judged by itself."""
 
 
 class Resized(NamedTuple):
@@ -51,6 +56,9 @@ class Resized(NamedTuple):
     """63 bits of the source's hash, which unlike the pixels does not depend on Pillow's release."""
     source_size: tuple[int, int]
     """Height and width, upright."""
+    extent: Extent | None = None
+    """Of the source's values, if they had to be scaled."""
+    lost_transparency: bool = False
 
 
 def resize_entry(entry: Entry, target: Target) -> Resized:
@@ -62,11 +70,12 @@ def resize_entry(entry: Entry, target: Target) -> Resized:
 
 def _resize_array(array: np.ndarray, target: Target) -> Resized:
     height, width, channels = array.shape
-    digest = _first_63_bits(hashlib.sha256(array.tobytes()).digest())
+    digest = first_63_bits(hashlib.sha256(array.tobytes()).digest())
+    lost_transparency = channels == 4 and target.channels != 4 and bool(array[..., 3].min() < _OPAQUE)
     if array.shape != (target.height, target.width, target.channels):
         image = Image.fromarray(array[..., 0] if channels == 1 else array)
         array = _to_pixels(_resize_upright(image, target, orientation=1), target)
-    return Resized(array, digest, (height, width))
+    return Resized(array, digest, (height, width), lost_transparency=lost_transparency)
 
 
 def _resize_file(entry: Entry, target: Target) -> Resized:
@@ -75,7 +84,7 @@ def _resize_file(entry: Entry, target: Target) -> Resized:
         # A JPEG decodes several times as fast at 1/2, 1/4 or 1/8. Twice the size leaves the filter enough.
         draft_side = 2 * max(target.height, target.width)
         image.draft(None, (draft_side, draft_side))
-        eight_bit = load_eight_bit(image, file)
+        eight_bit, extent = load_eight_bit(image, file, target.ranges)
 
         orientation = orientation_of(image)
         if image.format == "TIFF":  # loading has turned it
@@ -89,7 +98,12 @@ def _resize_file(entry: Entry, target: Target) -> Resized:
 
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
-    return Resized(pixels, _first_63_bits(digest), (height, width))
+    lost_transparency = target.channels != 4 and _has_transparency(resized)
+    return Resized(pixels, first_63_bits(digest), (height, width), extent, lost_transparency)
+
+
+def _has_transparency(image: Image.Image) -> bool:
+    return image.mode in ("LA", "RGBA") and bool(np.asarray(image)[..., -1].min() < _OPAQUE)
 
 
 def measure_entry(entry: Entry, exact_up_to: int) -> tuple[tuple[int, int], bool]:
@@ -123,7 +137,7 @@ def _open_content(entry: Entry) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _first_63_bits(digest: bytes) -> int:
+def first_63_bits(digest: bytes) -> int:
     """Shorten a hash to an int64 that is not negative."""
     return int.from_bytes(digest[:8]) >> 1
 
@@ -147,7 +161,8 @@ def _resize_upright(image: Image.Image, target: Target, orientation: int) -> Ima
         left = max(0.0, (image.width - width / scale) / 2)
         top = max(0.0, (image.height - height / scale) / 2)
         box = (left, top, image.width - left, image.height - top)
-    image = image.resize((width, height), Image.Resampling.BICUBIC, box, reducing_gap=_REDUCING_GAP)
+    resample = Image.Resampling[target.resize_filter.upper()]
+    image = image.resize((width, height), resample, box, reducing_gap=_REDUCING_GAP)
     return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
 
 

@@ -93,7 +93,7 @@ def _resize_chunk(chunk: list[Entry], target: Target) -> list[Outcome]:
         try:
             outcomes.append(resize_entry(entry, target))
         except Unusable as error:
-            outcomes.append(type(error)(str(error)))  # without the traceback, which holds the image
+            outcomes.append(type(error)(*error.args))  # without the traceback, which holds the image
     return outcomes
 
 

@@ -10,9 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ddpm_trainer.data.entries import Columns, Container, Entry, Findings, Unusable
-from ddpm_trainer.data.sources.folders import LARGEST_SIDECAR, Tree, is_metadata, is_text
+from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.core.text import DOS_CODE_PAGES, UTF8, guess_encoding, is_utf8
+from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable
+from ddpm_trainer.data.sources.catalog import LARGEST_TABLE, is_metadata, is_text
+from ddpm_trainer.data.sources.folders import Tree
 from ddpm_trainer.data.sources.listing import is_clutter
+from ddpm_trainer.data.sources.sidecars import LARGEST_SIDECAR
 from ddpm_trainer.errors import first_line
 
 LARGEST_MEMBER = 512 * 2**20  # bytes
@@ -21,6 +25,7 @@ ARCHIVE_ENDINGS = (".zip", ".cbz", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.
 
 _ZIP_SUFFIXES = (".zip", ".cbz")
 _ZIP_UTF8_FLAG = 0x800
+_ZIP_CODE_PAGE = "cp437"  # in which zipfile reads every name without that flag
 
 # RuntimeError is zipfile's word for a password or an unknown method, and KeyError tarfile's for a broken link.
 _FAULTS = (OSError, EOFError, RuntimeError, KeyError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
@@ -42,48 +47,64 @@ class _Member(NamedTuple):
         except _FAULTS as error:
             return Unusable(f"cannot be read from the archive: {first_line(error)}")
         if max(self.size, len(content)) > limit:
-            return Unusable(f"is over the limit of {limit // 2**20} MiB")
+            return _over(limit)
         return content
 
 
-def read_archive(path: Path, prefix: str, columns: Columns, findings: Findings) -> Container:
+def read_archive(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> Container:
     """Return the entries of an archive, with `prefix` before their names.
 
     It takes two passes, the text and then the images, since a compressed tar cannot jump back.
     """
-    names, texts = _read_names_and_texts(path, findings)
+    names, texts = _read_names_and_texts(path, spec, findings)
 
-    def read_text(name: str) -> bytes:
+    def read_text(name: str, limit: int) -> bytes:
         content = texts[name]
         if isinstance(content, Unusable):
             raise content
+        if len(content) > limit:
+            raise _over(limit)
         return content
 
-    tree = Tree(names, read_text, columns, findings)
+    tree = Tree(names, read_text, spec, findings)
 
     def entries() -> Iterator[Entry]:
-        with _open_members(path) as members:
+        with _open_members(path, spec, Findings()) as members:  # the first pass has told of the names
             for name, member in zip(names, members, strict=False):  # which stops short of any damage
-                if not is_text(name):
+                if tree.wants(name):
                     yield tree.entry(name, prefix, member.read)
 
-    count = sum(not is_text(name) for name in names)
-    return Container(count, entries)
+    return Container(tree.count, entries)
 
 
-def _read_names_and_texts(path: Path, findings: Findings) -> tuple[list[str], dict[str, bytes | Unusable]]:
+def read_zip_member(archive: zipfile.ZipFile, name: str) -> bytes | Unusable:
+    """Return the content of one member, or the reason why not."""
+    return _Member(name, 0, partial(archive.open, name)).read()
+
+
+def _over(limit: int) -> Unusable:
+    return Unusable(f"is over the limit of {limit // 2**20} MiB")
+
+
+def _read_names_and_texts(
+    path: Path, spec: SourceSpec, findings: Findings
+) -> tuple[list[str], dict[str, bytes | Unusable]]:
     """Return the names of the members up to any damage, and the content of those that are text."""
     names: list[str] = []
     texts: dict[str, bytes | Unusable] = {}
+    room = LARGEST_TABLE  # for all the text together that is too large for a sidecar, and so may be a table
     try:
-        with _open_members(path) as members:
+        with _open_members(path, spec, findings) as members:
             for member in members:
                 if len(names) == MOST_MEMBERS:
                     raise Unusable(f"is over the limit of {MOST_MEMBERS:,} members; split it into shards")
                 names.append(member.name)
-                if is_text(member.name):
-                    limit = LARGEST_MEMBER if is_metadata(member.name) else LARGEST_SIDECAR
-                    texts[member.name] = member.read(limit)
+                if is_metadata(member.name, spec):
+                    texts[member.name] = member.read(LARGEST_TABLE)
+                elif is_text(member.name, spec):
+                    is_large = LARGEST_SIDECAR < member.size <= room
+                    texts[member.name] = member.read(member.size if is_large else LARGEST_SIDECAR)
+                    room -= member.size if is_large else 0
     except _FAULTS as error:
         if not names:
             raise Unusable(f"is not a readable archive: {first_line(error)}") from error
@@ -92,21 +113,39 @@ def _read_names_and_texts(path: Path, findings: Findings) -> tuple[list[str], di
 
 
 @contextmanager
-def _open_members(path: Path) -> Iterator[Iterator[_Member]]:
+def _open_members(path: Path, spec: SourceSpec, findings: Findings) -> Iterator[Iterator[_Member]]:
     """Open a zip or tar archive, and yield an iterator over its files."""
     suffix = path.suffix.lower()
     if suffix in _ZIP_SUFFIXES:
         with zipfile.ZipFile(path) as zipped:
-            yield _tidied(_zip_members(zipped))
+            yield _tidied(_zip_members(zipped, spec, findings))
     else:
         with tarfile.open(path) as tarred:
             yield _tidied(_tar_members(tarred, compressed=suffix != ".tar"))
 
 
-def _zip_members(archive: zipfile.ZipFile) -> Iterator[_Member]:
-    for info in archive.infolist():
-        if not info.is_dir():
-            yield _Member(_zip_name(info), info.file_size, partial(archive.open, info))
+def _zip_members(archive: zipfile.ZipFile, spec: SourceSpec, findings: Findings) -> Iterator[_Member]:
+    """Yield the files of a zip. Many programs write UTF-8 names without the flag for it, and others a code page."""
+    files = [info for info in archive.infolist() if not info.is_dir()]
+    raw_names = list(map(_raw_name, files))
+    in_a_code_page = dict.fromkeys(raw for raw in raw_names if not is_utf8(raw))
+    code_page = spec.text_encoding or _ZIP_CODE_PAGE
+    if in_a_code_page and not spec.text_encoding and not spec.is_first_reader:
+        code_page = guess_encoding(b"\n".join(in_a_code_page), DOS_CODE_PAGES)
+
+    for info, raw in zip(files, raw_names, strict=True):
+        name = raw.decode(code_page if raw in in_a_code_page else UTF8, errors="replace")
+        if raw in in_a_code_page:
+            advice = "If that garbles them, give --text-encoding."
+            findings.tally(f"name(s) in a zip are not UTF-8, and are read as {code_page}", name, advice)
+        yield _Member(name, info.file_size, partial(archive.open, info))
+
+
+def _raw_name(info: zipfile.ZipInfo) -> bytes:
+    """Return a member's name as bytes: UTF-8 if the zip says what it is, and else just as it is written there."""
+    written = info.filename.encode(_ZIP_CODE_PAGE, errors="ignore")
+    is_declared = info.flag_bits & _ZIP_UTF8_FLAG or len(written) < len(info.filename)  # by an extra field
+    return info.filename.encode() if is_declared else written
 
 
 def _tar_members(archive: tarfile.TarFile, *, compressed: bool) -> Iterator[_Member]:
@@ -118,19 +157,6 @@ def _tar_members(archive: tarfile.TarFile, *, compressed: bool) -> Iterator[_Mem
             )
         if info.isfile() or info.islnk() or info.issym():
             yield _Member(info.name, info.size, partial(archive.extractfile, info))
-
-
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    """Return a member's name, read as UTF-8 if it can be.
-
-    Many programs write UTF-8 without setting the flag that says so.
-    """
-    if info.flag_bits & _ZIP_UTF8_FLAG:
-        return info.filename
-    try:
-        return info.filename.encode("cp437").decode()
-    except UnicodeError:
-        return info.filename
 
 
 def _tidied(members: Iterator[_Member]) -> Iterator[_Member]:

@@ -6,27 +6,36 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from ddpm_trainer.core.text import decode_text
-from ddpm_trainer.data.entries import Container, Entry, Unusable, names_a_held_out_split
-from ddpm_trainer.data.images.value_ranges import to_bytes, value_range
+from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.data.entries import Container, Findings, Unusable, some_of
+from ddpm_trainer.data.sources import first_reader
+from ddpm_trainer.data.sources.names import pick_column
+from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
+from ddpm_trainer.data.sources.stacks import container_of
+from ddpm_trainer.data.sources.texts import decoded_labels, text_of
 from ddpm_trainer.errors import first_line
 
 _FAULTS = (OSError, ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error)
-_CHANNEL_COUNTS = (1, 3, 4)
+
+# An array of two dimensions is one grey picture if it is shaped like one, and not like rows of flattened pictures.
+_SHORTEST_SIDE = 8
+_MOST_ELONGATION = 4
 
 _IDX_NAME = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$")
+_IDX_LABELS_NAME = re.compile(r"labels[-.]idx1-ubyte(\.gz)?$")
 _IDX_UINT8 = 8  # the header's code for that type
 
 # The usual keys in an .npz file, in lower case.
 _IMAGES_KEY = re.compile(r"^(x|arr_0|data)(_|$)|im(a)?g|_x$")
 _LABELS_KEY = re.compile(r"^(y|arr_1)(_|$)|label|target|_y$")
+_LATENTS_KEY = re.compile(r"latent")
 
 # What in the name of an .npy file of images is replaced by what, to give the name of its labels.
 _LABEL_SPELLINGS = (
@@ -43,14 +52,19 @@ def is_idx_images(name: str) -> bool:
     return bool(_IDX_NAME.search(name))
 
 
-def read_arrays(path: Path, prefix: str) -> list[Container]:
+def is_idx_labels(name: str) -> bool:
+    """Return whether the name is like MNIST's train-labels-idx1-ubyte, which is read along with its images."""
+    return bool(_IDX_LABELS_NAME.search(name))
+
+
+def read_arrays(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> list[Container]:
     """Return a container for each stack of images in the file, with `prefix` before the entries' names."""
     try:
         if is_idx_images(path.name):
-            return [_read_idx_pair(path, prefix)]
+            return _read_idx_pair(path, prefix, spec, findings)
         if path.suffix.lower() == ".npy":
-            return [_read_npy(path, prefix)]
-        return _read_npz(path, prefix)
+            return [_read_npy(path, prefix, spec, findings)]
+        return _read_npz(path, prefix, spec, findings)
     except _FAULTS as error:
         raise Unusable(f"cannot be read as an array: {first_line(error)}") from error
 
@@ -64,38 +78,80 @@ def labels_beside(path: Path) -> Path | None:
     return None
 
 
-def _read_npy(path: Path, prefix: str) -> Container:
+def _read_npy(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> Container:
     """Read an .npy file in place. It is mapped anew for each pass, because a mapping holds a file open."""
+    name = _name_of(path, prefix)
+    labels_path = labels_beside(path)
+    labels = decoded_labels(labels_path.name, np.load(labels_path).reshape(-1), spec, findings) if labels_path else None
+    shape = np.load(path, mmap_mode="r").shape
+    is_one_grey = not labels_path and _is_one_grey_picture(shape, spec)
+    is_one_colour = not labels_path and len(shape) == 3 and shape[0] == 3  # rather than three grey ones
+    if is_one_grey:
+        findings.tally("array(s) of two dimensions are each read as one grey image", name)
 
     def mapped() -> Container:
         images = np.load(path, mmap_mode="r")
-        labels_path = labels_beside(path)
-        labels = np.load(labels_path).reshape(-1) if labels_path else None
-        if images.ndim == 3 and len(images) == 3 and not labels_path:
-            images = images[None]  # one picture with its channels first, rather than three grey ones
-        return _container_of(images, prefix, labels)
+        return container_of(images[None] if is_one_grey or is_one_colour else images, name, prefix, labels)
 
-    return Container(mapped().count, lambda: mapped().entries())
+    return replace(mapped(), entries=lambda: mapped().entries())
 
 
-def _read_npz(path: Path, prefix: str) -> list[Container]:
+def _name_of(path: Path, prefix: str) -> str:
+    return prefix.removesuffix("/") or path.name
+
+
+def _is_one_grey_picture(shape: tuple[int, ...], spec: SourceSpec) -> bool:
+    if len(shape) != 2 or spec.is_first_reader:
+        return False
+    return min(shape) >= _SHORTEST_SIDE and max(shape) <= _MOST_ELONGATION * min(shape)
+
+
+def _read_npz(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> list[Container]:
     """Read the training stacks of an .npz file, and then the held-out ones.
 
     Within each of the two, if some stacks are named like images, the others are left out.
     """
+    name = _name_of(path, prefix)
     arrays = _load_npz(path)
-    stack_keys = [key for key, array in arrays.items() if array.ndim in (3, 4)]
-    if not stack_keys:
-        raise Unusable("has no array of 3 or 4 dimensions")
+    stacks = _npz_stacks(arrays, spec)
+    splits = {key: first_reader.split_of(key) if spec.is_first_reader else split_word(key) for key in stacks}
+    findings.splits.update(splits.values())
+    class_names = [str(each) for each in arrays.get("classes", ())]
+
     containers = []
-    for held_out in (False, True):
-        split_keys = [key for key in stack_keys if names_a_held_out_split(key) == held_out]
-        image_keys = [key for key in split_keys if _IMAGES_KEY.search(key.lower())]
-        for key in image_keys or split_keys:
-            labels = _npz_labels(arrays, key)
-            class_names = [str(name) for name in arrays.get("classes", ())]
-            containers.append(_container_of(arrays[key], f"{prefix}{key}/", labels, class_names, held_out=held_out))
+    for side in (Side.TRAINING, Side.HELD_OUT):
+        keys = [key for key in stacks if side_of(splits[key], spec) is side]
+        image_keys = [key for key in keys if _IMAGES_KEY.search(key.lower())] or keys
+        for key in keys:
+            if key not in image_keys:
+                findings.tally("array(s) are not read", f"{key} in {name}", "--image-column names the one to read.")
+                continue
+            labels = decoded_labels(name, _npz_labels(arrays, key, len(stacks[key]), spec), spec, findings)
+            held_out = side is Side.HELD_OUT
+            containers.append(
+                container_of(stacks[key], name, f"{prefix}{key}/", labels, class_names, held_out=held_out)
+            )
     return containers
+
+
+def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceSpec) -> dict[str, np.ndarray]:
+    """Return the arrays that may be images, each with 3 or 4 dimensions."""
+    if spec.image_column:
+        key = pick_column(arrays, spec.image_column)
+        if key is None:
+            raise Unusable(f"has no array {spec.image_column} among {some_of(list(arrays))}")
+        arrays = {key: arrays[key]}
+    elif not spec.is_first_reader and any(_LATENTS_KEY.search(key.lower()) for key in arrays):
+        arrays = {key: array for key, array in arrays.items() if not _LATENTS_KEY.search(key.lower())}
+        if not any(array.ndim in (3, 4) for array in arrays.values()):
+            raise Unusable("holds an autoencoder's latents, which are not pixels; give --data the images themselves")
+
+    stacks = {key: array for key, array in arrays.items() if array.ndim in (3, 4)}
+    if not stacks and not any(_LABELS_KEY.search(key.lower()) and array.ndim == 1 for key, array in arrays.items()):
+        stacks = {key: array[None] for key, array in arrays.items() if _is_one_grey_picture(array.shape, spec)}
+    if not stacks:
+        raise Unusable("has no array of 3 or 4 dimensions")
+    return stacks
 
 
 def _load_npz(path: Path) -> dict[str, np.ndarray]:
@@ -110,27 +166,33 @@ def _load_npz(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _npz_labels(arrays: dict[str, np.ndarray], images_key: str) -> np.ndarray | None:
+def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec: SourceSpec) -> np.ndarray | None:
     """Return the first array that is named like labels, has one for each image, and is of the images' split."""
 
-    def split_of(key: str) -> tuple[bool, bool]:
-        return names_a_held_out_split(key), "val" in key  # the second tells validation from test
+    def split_of(key: str) -> object:
+        if spec.is_first_reader:
+            return first_reader.split_of(key), "val" in key
+        return "" if is_training(key) else split_word(key)[: len("val")]  # val and validation are one split
 
+    if spec.label_column and not spec.is_first_reader and (chosen := pick_column(arrays, spec.label_column)):
+        return arrays[chosen].reshape(-1)
     for key, array in arrays.items():
-        has_one_per_image = array.size == len(arrays[images_key])
-        if _LABELS_KEY.search(key.lower()) and has_one_per_image and split_of(key) == split_of(images_key):
+        if _LABELS_KEY.search(key.lower()) and array.size == count and split_of(key) == split_of(images_key):
             return array.reshape(-1)
     return None
 
 
-def _read_idx_pair(path: Path, prefix: str) -> Container:
+def _read_idx_pair(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> list[Container]:
     """Read an IDX file of images, with any labels and classes.txt beside it."""
     stem = _IDX_NAME.sub("", path.name)
     label_paths = sorted(path.parent.glob(f"{stem}labels[-.]idx1-ubyte*"))
     labels = _read_idx(label_paths[0]) if label_paths else None
-    classes_path = path.with_name("classes.txt")
-    class_names = decode_text(classes_path.read_bytes()).strip().split("\n") if classes_path.exists() else []
-    return _container_of(_read_idx(path), prefix, labels, class_names, held_out=names_a_held_out_split(path.name))
+    class_names = []
+    if (classes_path := path.with_name("classes.txt")).exists():
+        class_names = text_of(classes_path.name, classes_path.read_bytes(), spec, findings).strip().split("\n")
+    split = first_reader.split_of(path.name) if spec.is_first_reader else split_word(path.name)
+    held_out = side_of(split, spec) is Side.HELD_OUT
+    return [container_of(_read_idx(path), _name_of(path, prefix), prefix, labels, class_names, held_out=held_out)]
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -155,52 +217,3 @@ def _check_fits_in_memory(size: int) -> None:
     """Refuse a file that unpacks to more than half of the available memory."""
     if size > psutil.virtual_memory().available // 2:
         raise Unusable(f"unpacks to {size / 2**30:.1f} GiB, too much for memory; a .npy file is read in place")
-
-
-def _container_of(
-    images: np.ndarray,
-    prefix: str,
-    labels: np.ndarray | None,
-    class_names: Sequence[str] = (),
-    *,
-    held_out: bool = False,
-) -> Container:
-    """Return a stack of images, in any layout and range, as entries of bytes."""
-    images = _channels_last(images)
-    if labels is not None and len(labels) != len(images):
-        raise Unusable(f"has {len(images)} images and {len(labels)} labels")
-    black, white = value_range(images)  # of the whole stack, so that a dark image stays dark
-
-    def entries() -> Iterator[Entry]:
-        for index, image in enumerate(np.asarray(images)):
-            pixels = to_bytes(image, black, white)
-            label = None if labels is None else _label_text(labels[index].item(), class_names)
-            yield Entry(f"{prefix}{index}", pixels, label, held_out=held_out)
-
-    return Container(len(images), entries, class_names)
-
-
-def _label_text(value: str | bytes | float, class_names: Sequence[str]) -> str:
-    """Return a label as text. A number stands for the class name at that place, if there is one."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if 0 <= value < len(class_names):
-        return class_names[int(value)]
-    return f"{value:.12g}"
-
-
-def _channels_last(array: np.ndarray) -> np.ndarray:
-    """Return a view of the images as [n, height, width, channels]."""
-    if array.size and array.ndim == 3:
-        is_one_image = array.shape[2] in _CHANNEL_COUNTS  # or else a stack of grey ones
-        return array[None] if is_one_image else array[..., None]
-    if array.size and array.ndim == 4:
-        if array.shape[3] in _CHANNEL_COUNTS:
-            return array
-        if array.shape[1] in _CHANNEL_COUNTS:
-            return array.transpose(0, 2, 3, 1)
-    raise Unusable(
-        f"has shape {list(array.shape)}; images are [n, H, W], [n, H, W, C] or [n, C, H, W], C being 1, 3 or 4"
-    )

@@ -11,11 +11,18 @@ from ddpm_trainer.data.sources.listing import File, list_files
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
 
-def fetch(name: str, cache: Path) -> list[File]:
-    """Return the files of a torchvision or Hugging Face dataset, and download them if they are not here yet."""
+def fetch(name: str, hf_config: str | None, cache: Path, scratch: Path | None) -> list[File]:
+    """Return the files of a torchvision or Hugging Face dataset, and download them if they are not here yet.
+
+    With a `scratch` folder, a torchvision dataset that the cache lacks goes there instead.
+    """
     if name.startswith(HUB_DATASET_PREFIX):
-        return _from_hugging_face(name.removeprefix(HUB_DATASET_PREFIX))
+        return _from_hugging_face(name.removeprefix(HUB_DATASET_PREFIX), hf_config)
     path = cache / "downloads" / f"{name}.npz"
+    if path.exists():
+        return list(list_files(str(path)))
+    if scratch:
+        path = scratch / path.name
     make_folder(path.parent)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
@@ -44,13 +51,18 @@ def _from_torchvision(name: str, path: Path) -> None:
         np.savez(file, **{key: np.asarray(array) for key, array in arrays.items()})  # type: ignore[arg-type]
 
 
-def _from_hugging_face(name: str) -> list[File]:
+def _from_hugging_face(name: str, config: str | None) -> list[File]:
     """Return the Arrow files in Hugging Face's own cache, named after their splits."""
     datasets = import_extra("datasets", "datasets")
+    repository, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
     try:
-        splits = datasets.load_dataset(name)
+        splits = datasets.load_dataset(repository, config, revision=revision or None)
     except Exception as error:  # the library has a class of its own for each cause
-        raise TrainerError(f"Cannot load the dataset {name}; is this machine offline? {first_line(error)}") from error
+        if isinstance(error, ValueError) and "config" in str(error).lower():
+            reason = " ".join(str(error).partition("Example of usage")[0].split())
+            raise TrainerError(f"Cannot load the dataset {name}; choose with --hf-config. {reason}") from error
+        hint = "; is this machine offline?" if isinstance(error, OSError) else "."
+        raise TrainerError(f"Cannot load the dataset {name}{hint} {first_line(error)}") from error
     files = []
     for split, dataset in splits.items():
         for index, cached in enumerate(dataset.cache_files):

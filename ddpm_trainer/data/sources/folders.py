@@ -1,187 +1,159 @@
-"""A tree of files, in a folder or an archive: which are images, and what each one's label and caption are."""
+"""A tree of files, in a folder or an archive: which are images, and each one's label, caption and split."""
 
-import json
 import posixpath
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
-from ddpm_trainer.core.text import decode_text
-from ddpm_trainer.data.entries import (
-    HELD_OUT_SPLITS,
-    IMAGE_SUFFIXES,
-    UNSUPPORTED_SUFFIXES,
-    Columns,
-    Entry,
-    Findings,
-    Unusable,
-    suffix_of,
+from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, Entry, Findings, Unusable, suffix_of
+from ddpm_trainer.data.sources import first_reader
+from ddpm_trainer.data.sources.catalog import Catalog, is_text
+from ddpm_trainer.data.sources.companions import find_companions, tell_of_companions
+from ddpm_trainer.data.sources.metadata import Annotation
+from ddpm_trainer.data.sources.names import is_paperwork
+from ddpm_trainer.data.sources.sidecars import Read, Sidecars
+from ddpm_trainer.data.sources.splits import (
+    Role,
+    Side,
+    folder_roles,
+    has_both_sides,
+    side_of,
+    split_word,
+    tell_of_lone_splits,
 )
-from ddpm_trainer.data.sources.metadata import METADATA_NAMES, Annotation, annotation_of, match_key, read_metadata, tidy
 
-LARGEST_SIDECAR = 2**20  # bytes
-
-_SIDECAR_SUFFIXES = (".txt", ".caption", ".cls", ".json")
-
-
-def is_text(name: str) -> bool:
-    """Return whether the file describes images: a sidecar, such as 1.txt beside 1.png, or a metadata file."""
-    return suffix_of(name) in _SIDECAR_SUFFIXES or is_metadata(name)
-
-
-def is_metadata(name: str) -> bool:
-    """Return whether the file is a table of labels and captions, such as metadata.csv."""
-    return name.rpartition("/")[2].lower() in METADATA_NAMES
-
-
-class _FolderRole(NamedTuple):
-    """What a folder's path says about the images in it."""
-
-    label: str | None = None
-    held_out: bool = False
+_NOTHING = Annotation()
+_NO_ROLE = Role()
+_REPEAT_COUNT = re.compile(r"([1-9]\d{0,2})_\D")  # kohya's 10_zork cat
 
 
 class Tree:
-    """The labels, captions and splits of a tree of files.
+    """The images of a tree of files, with their labels, captions and splits.
 
-    Metadata files overrule sidecars, and those overrule the name of the subfolder.
+    A declared table overrules sidecars, those overrule any other table, and that overrules the folders' names.
     """
 
-    def __init__(self, names: Sequence[str], read_text: Callable[[str], bytes], columns: Columns, findings: Findings):
-        self._read_text = read_text
-        self._columns = columns
+    def __init__(self, names: Sequence[str], read: Read, spec: SourceSpec, findings: Findings) -> None:
+        self._spec = spec
         self._findings = findings
+        self._side_of = cache(partial(side_of, spec=spec))
 
-        texts = [name for name in names if is_text(name)]
-        self._sidecars = {_with_lower_case_suffix(name): name for name in texts}
+        texts = dict.fromkeys(name for name in names if is_text(name, spec))
+        files = [name for name in names if name not in texts]
+        images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES] or files  # scrapers drop suffixes
+        passes_over = spec.use_images != "all" and not spec.is_first_reader
+        companions = find_companions(images) if passes_over else set()
 
-        images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES] or names  # scrapers drop suffixes
-        self._roles = _folder_roles({posixpath.dirname(name) for name in images if not is_text(name)})
+        self._sidecars = Sidecars(texts, read, spec, findings)
+        self._catalog = Catalog(files, companions, read, spec, findings)
+        self._catalog.read(texts, self._sidecars.of_any(files))
+        listed = self._catalog.declared.keys() | self._catalog.found.keys()
+        if passes_over:
+            companions = (companions - self._catalog.declared.keys()) | self._catalog.companions
+            images = [name for name in images if name not in companions]
+            tell_of_companions(companions, images, findings)
+        unlisted = {name for name in images if name not in listed} if spec.use_images == "listed" else set()
+        images = [name for name in images if name not in unlisted]
 
-        self._metadata: dict[str, Annotation] = {}
-        for name in filter(is_metadata, texts):
-            content = self._read_or_report(name)
-            if content is not None:
-                rows = read_metadata(name, content, columns, findings)
-                self._metadata |= self._match_rows(name, rows, names)
+        self._roles = self._folder_roles(images)
+        self._has_splits_in_names = self._are_named_after_splits(images)
+        findings.splits.update(map(self._split_of, images))
+        left_out = {name for name in images if self._side_of(self._split_of(name)) is Side.LEFT_OUT}
+        self._found_labels = self._labels_of_found_tables(images)
+
+        self._passed_over = texts.keys() | companions | unlisted | left_out
+        self.count = sum(name not in left_out and not is_paperwork(name) for name in images)
+        """The number of files that look like images to be read."""
+        self._tell_of_unlisted(images, listed, unlisted)
+
+    def wants(self, name: str) -> bool:
+        """Return whether a file is to be tried as an image."""
+        return name not in self._passed_over
 
     def entry(self, name: str, prefix: str, content: Callable[[], Path | bytes | Unusable]) -> Entry:
         """Return the entry of one file, with `prefix` before its name. `content` is called only if it is needed."""
         suffix = suffix_of(name)
         if suffix in UNSUPPORTED_SUFFIXES:
             return Entry(prefix + name, Unusable(f"{suffix} files are not read; export them as JPEG or PNG"))
-        folder = self._roles.get(posixpath.dirname(name), _FolderRole())
-        metadata = self._metadata.get(name, Annotation())
-        sidecars = self._read_sidecars(name)
+        declared = self._catalog.declared.get(name, _NOTHING)
+        sidecars = self._sidecars.annotation(name)
+        found = self._catalog.found.get(name, _NOTHING)
         return Entry(
             prefix + name,
             content(),
-            label=metadata.label or sidecars.label or folder.label,
-            caption=metadata.caption or sidecars.caption,
-            held_out=folder.held_out,
+            label=declared.label or sidecars.label or self._guessed_label(name, found.label),
+            caption=declared.caption or sidecars.caption or found.caption,
+            held_out=self._side_of(self._split_of(name)) is Side.HELD_OUT,
             expected=suffix in IMAGE_SUFFIXES,
         )
 
-    def _match_rows(self, source: str, rows: dict[str, Annotation], names: Sequence[str]) -> dict[str, Annotation]:
-        """Return the rows of the metadata file `source` by the name of the file that each describes.
+    def _folder_roles(self, images: Collection[str]) -> dict[str, Role]:
+        folders = set(map(posixpath.dirname, images))
+        if self._spec.is_first_reader:
+            return first_reader.folder_roles(folders)
+        roles = folder_roles(folders, self._spec)
+        tell_of_lone_splits({role.label or "" for role in roles.values() if not role.split}, self._spec, self._findings)
+        _tell_of_repeat_counts({role.label for role in roles.values() if role.label}, self._findings)
+        return roles
 
-        They are matched by path; failing that, by a name in any case or without its suffix, if only one file fits.
-        """
-        by_key = {match_key(name): name for name in names if not is_text(name)}
-        all_are_exact = rows.keys() <= by_key.keys()
-        by_spelling = {} if all_are_exact else _by_loose_spelling(by_key)
-        matched = {}
-        unmatched = []
-        for key, annotation in rows.items():
-            fits = by_spelling.get(key.lower()) or by_spelling.get(posixpath.basename(key).lower(), [])
-            if key in by_key:
-                matched[by_key[key]] = annotation
-            elif len(fits) == 1 and match_key(fits[0]) not in rows:
-                matched[fits[0]] = annotation
-            else:
-                unmatched.append(key)
-        if unmatched:
-            reason = f"{len(unmatched)} row(s) match no one file, such as {unmatched[0]}"
-            self._findings.skipped.append((source, reason))
-        return matched
+    def _labels_of_found_tables(self, images: Collection[str]) -> set[str]:
+        """Return the classes in undeclared tables. A few rows do not displace folders that tell classes apart."""
+        labels = [row.label for row in self._catalog.found.values() if row.label]
+        if not labels:
+            return set()
+        training = sum(self._side_of(self._split_of(name)) is Side.TRAINING for name in images)
+        if 2 * len(labels) >= training or len({role.label for role in self._roles.values()} - {None}) < 2:
+            return set(labels)
+        self._findings.notes.append(
+            "Few images have a label in a table, so folders give the classes. --metadata overrules."
+        )
+        return set()
 
-    def _read_sidecars(self, name: str) -> Annotation:
-        """Return the label and caption in the files beside an image. Plain text overrules JSON."""
-        if not self._sidecars:
-            return Annotation()
-        folder, slash, base = name.rpartition("/")
-        webdataset_stem = folder + slash + base.partition(".")[0]
-        stems = (name, posixpath.splitext(name)[0], webdataset_stem)
-        texts = {suffix: self._sidecar_text(stems, suffix) for suffix in _SIDECAR_SUFFIXES}
+    def _guessed_label(self, name: str, in_a_table: str | None) -> str | None:
+        """Return an undeclared table's class, or the folder's. Beside a table's classes, other folders are shards."""
+        of_folder = self._roles.get(posixpath.dirname(name), _NO_ROLE).label
+        if not self._found_labels:
+            return of_folder
+        return in_a_table or (of_folder if of_folder in self._found_labels else None)
 
-        from_json = Annotation()
-        with suppress(ValueError, RecursionError):  # other programs keep their own JSON beside images
-            record = json.loads(texts[".json"]) if texts[".json"] else None
-            if isinstance(record, dict):
-                from_json = annotation_of(record, self._columns)
-        label = tidy(texts[".cls"]) or from_json.label
-        caption = tidy(texts[".txt"] or texts[".caption"]) or from_json.caption
-        return Annotation(label, caption)
+    def _are_named_after_splits(self, images: Collection[str]) -> bool:
+        """Return whether every file's own name has its split, as train_0001.jpg and test_0001.jpg have."""
+        if self._spec.is_first_reader or not self._spec.splits:
+            return False
+        if not all(split_word(posixpath.basename(name)) for name in images):
+            return False
+        if found := has_both_sides(map(posixpath.basename, images)):
+            self._findings.notes.append("The files' names are taken to give their splits. --no-splits overrules.")
+        return found
 
-    def _sidecar_text(self, stems: Sequence[str], suffix: str) -> str:
-        """Return the text of the first of the stems that has a file with this suffix, or ""."""
-        for stem in stems:
-            if sidecar := self._sidecars.get(stem + suffix):
-                return decode_text(self._read_or_report(sidecar) or b"")
-        return ""
+    def _split_of(self, name: str) -> str:
+        folder, _, base = name.rpartition("/")
+        return (
+            self._catalog.declared.get(name, _NOTHING).split
+            or self._catalog.found.get(name, _NOTHING).split
+            or self._roles.get(folder, _NO_ROLE).split
+            or (split_word(base) if self._has_splits_in_names else "")
+        )
 
-    def _read_or_report(self, name: str) -> bytes | None:
-        """Return a text file's bytes, or None after recording why it is skipped."""
-        try:
-            return self._read_text(name)
-        except (OSError, Unusable) as error:
-            self._findings.skipped.append((name, getattr(error, "strerror", None) or str(error)))
-            return None
-
-
-def _with_lower_case_suffix(name: str) -> str:
-    suffix = suffix_of(name)
-    return name[: -len(suffix)] + suffix
+    def _tell_of_unlisted(self, images: Collection[str], listed: Collection[str], unlisted: Collection[str]) -> None:
+        for name in sorted(unlisted):
+            self._findings.tally("image(s) have no row of metadata, and --use-images listed leaves them out", name)
+        for name in images if listed else ():
+            if name not in listed and self._side_of(self._split_of(name)) is Side.TRAINING:
+                advice = "--use-images listed leaves them out."
+                self._findings.tally("image(s) have no row of metadata, and are trained on", name, advice)
 
 
-def _by_loose_spelling(by_key: dict[str, str]) -> dict[str, list[str]]:
-    """Return the names of the files by their path, their last segment and its stem, all in lower case."""
-    by_spelling: dict[str, list[str]] = {}
-    for key, name in by_key.items():
-        base = posixpath.basename(key).lower()
-        for spelling in {key.lower(), base, posixpath.splitext(base)[0]}:
-            by_spelling.setdefault(spelling, []).append(name)
-    return by_spelling
-
-
-def _folder_roles(folders: set[str]) -> dict[str, _FolderRole]:
-    """Return the class and the split of each folder.
-
-    The class is the first folder in which paths differ. train/ beside test/ or val/ are splits, not classes.
-    """
-    paths = _past_common_folders({folder: folder.split("/") if folder else [] for folder in folders})
-    tops = {folder: path[0].lower() for folder, path in paths.items() if path}
-    has_splits = "train" in tops.values() and any(top in HELD_OUT_SPLITS for top in tops.values())
-    if not has_splits:
-        return {folder: _FolderRole(_class_of(path)) for folder, path in paths.items()}
-
-    in_splits = [folder for folder, top in tops.items() if top in ("train", *HELD_OUT_SPLITS)]
-    inner_paths = _past_common_folders({folder: paths[folder][1:] for folder in in_splits})
-    return {
-        folder: _FolderRole(_class_of(path), held_out=tops[folder] != "train") for folder, path in inner_paths.items()
-    }
-
-
-def _class_of(path: list[str]) -> str | None:
-    return tidy(path[0]) if path else None
-
-
-def _past_common_folders(paths: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Drop the leading segments that all the paths share, for as long as some path has more than one."""
-    while any(len(path) > 1 for path in paths.values()):
-        first_segments = {tuple(path[:1]) for path in paths.values()}
-        if len(first_segments) > 1:
-            break
-        paths = {folder: path[1:] for folder, path in paths.items()}
-    return paths
+def _tell_of_repeat_counts(classes: Collection[str], findings: Findings) -> None:
+    """Say so if the folders are named as for kohya's scripts. Numbers that run 1, 2, 3 only put classes in order."""
+    counts = sorted(int(match[1]) for match in map(_REPEAT_COUNT.match, classes) if match)
+    is_numbering = len(counts) > 2 and counts == list(range(1, len(counts) + 1))
+    if len(counts) == len(classes) and not is_numbering:
+        for name in sorted(classes):
+            findings.tally(
+                "folder(s) seem to begin with a repeat count",
+                name,
+                "Repeat counts are not followed: each image comes once in an epoch, and the class is the whole name.",
+            )

@@ -1,6 +1,7 @@
 """Listing files: following links without looping, and passing over clutter."""
 
 import glob
+import math
 import os
 import re
 import stat
@@ -8,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from braceexpand import braceexpand
+
+from ddpm_trainer.data.entries import Unusable
 from ddpm_trainer.errors import TrainerError
 
 _CLUTTER = {
@@ -21,7 +25,8 @@ _CLUTTER = {
 }
 
 _TEXT_SUFFIXES = (".txt", ".caption", ".cls", ".json", ".jsonl", ".csv", ".tsv")  # these come along with a pattern
-_BRACE_RANGE = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}")
+_BRACE_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
+_MOST_SHARDS = 10_000_000
 
 # The stamps of what is not a regular file.
 _FOLDER = "folder"
@@ -55,6 +60,16 @@ def list_files(location: str) -> Iterator[File]:
         yield from _list_pattern(location)
 
 
+def read_file(path: str, limit: int) -> bytes:
+    """Return the content of a file of up to `limit` bytes, or raise `Unusable`."""
+    try:
+        if Path(path).stat().st_size > limit:
+            raise Unusable(f"is over the limit of {limit // 2**20} MiB")
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise Unusable(f"cannot be opened: {error.strerror}") from error
+
+
 def _list_pattern(pattern: str) -> Iterator[File]:
     """Yield the files that match a pattern, the text files beside them, and the files in folders that match."""
     matches: set[Path] = set()
@@ -75,20 +90,21 @@ def _list_pattern(pattern: str) -> Iterator[File]:
             yield from _walk(str(path), f"{name}/")
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    """Expand ranges as in WebDataset's shard-{000..099}.tar. Every shard must exist."""
-    match = _BRACE_RANGE.search(pattern)
-    if not match:
-        return [pattern]
-    first, last = match.groups()
-    shards = []
-    for number in range(int(first), int(last) + 1):
-        padded = str(number).zfill(len(first))
-        shards += _expand_braces(pattern.replace(match[0], padded, 1))
+def _expand_braces(pattern: str) -> Iterator[str]:
+    """Expand WebDataset's shard-{000..099}.tar, and {a,b}. Every shard must exist."""
+    if "{" not in pattern or glob.glob(pattern):  # noqa: PTH207 - a folder may have braces in its name
+        yield pattern
+        return
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in _BRACE_RANGE.findall(pattern)) > _MOST_SHARDS:
+        raise TrainerError(f"The pattern {pattern} is over the limit of {_MOST_SHARDS:,} shards.")
+    try:
+        shards = braceexpand(pattern, escape=False)
+    except ValueError:
+        raise TrainerError(f"The data {pattern} does not exist, and as a pattern it has an unpaired brace.") from None
     for shard in shards:
         if not glob.glob(shard):  # noqa: PTH207
             raise TrainerError(f"The shard {shard} does not exist.")
-    return shards
+        yield shard
 
 
 def _walk(root: str, root_prefix: str = "") -> Iterator[File]:

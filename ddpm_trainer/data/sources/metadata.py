@@ -1,70 +1,92 @@
-"""Labels and captions in metadata.csv and metadata.jsonl, as people and spreadsheets save them."""
+"""What one table says about images: which of its columns are the files, labels, captions and splits."""
 
-import csv
 import io
-import json
 import posixpath
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from ddpm_trainer.core.text import decode_text
-from ddpm_trainer.data.entries import Columns, Findings, Unusable
+from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Findings, Unusable, some_of, suffix_of
+from ddpm_trainer.data.sources import records
+from ddpm_trainer.data.sources.names import FileIndex, match_key, pick_column, plain_name, tidy
+from ddpm_trainer.data.sources.records import Record, Records
+from ddpm_trainer.data.sources.texts import text_of
+from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
-METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.json")
-
-# The usual names of columns, the best first, as `_plain` spells them.
-_FILE_COLUMNS = ("filename", "file", "image", "imagepath", "imagefile", "imagename", "filepath", "path")
+# The usual names of columns, the best first, as `plain_name` spells them.
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "cls", "finelabel")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt")
+SPLIT_COLUMNS = ("split", "subset", "partition", "set", "dataset", "usage", "isvalid", "istest", "istrain")
+_FILE_COLUMNS = ("filename", "file", "image", "imagepath", "imagefile", "imagename", "filepath", "path")
+_ID_COLUMNS = ("imageid", "imgid", "img", "imgname", "fileid", "fname", "id", "idcode", "name", "key")
+_TARGET_COLUMNS = ("target", "edited", "output")  # how they begin; of a pair of images, this is the one to learn
 
-_LINES_BEFORE_A_HEADER = 50
-_LONGEST_HEADER = 10_000  # characters
-_DELIMITERS = ",;\t|"
-_END_PADDING = "\x1a\0"  # DOS's end-of-file mark, and zeros
-_INVISIBLE = re.compile(r"[\0\ufeff\u200b]|\x1b\[[0-9;]*m")  # padding, marks and terminal colours
-_BETWEEN_JSON_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
+# The columns in which a split is a code, and what the codes mean. The numbers of partitions are CelebA's.
+_SPLIT_CODES = {
+    "partition": {"0": "train", "1": "val", "2": "test"},
+    "isvalid": {"0": "train", "false": "train", "1": "val", "true": "val"},
+    "istest": {"0": "train", "false": "train", "1": "test", "true": "test"},
+    "istrain": {"0": "test", "false": "test", "1": "train", "true": "train"},
+}
 
-_Records = Iterator[tuple[int, dict[str, Any] | str]]
-"""Line numbers, each with a record or with what is wrong with it."""
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ROWS_SAMPLED = 1000
+_MOST_WORDS_IN_A_LABEL = 2  # on average, in a column without a name
 
 
 class Annotation(NamedTuple):
-    """The label and the caption of one image."""
+    """What a table or a sidecar says about one image."""
 
     label: str | None = None
     caption: str = ""
+    split: str = ""
+    companions: tuple[str, ...] = ()
+    """The other pictures that its row names, such as a mask."""
 
 
-def pick_column(names: Iterable[str], chosen: str | None, usual: Iterable[str]) -> str | None:
-    """Return the column that the user chose, or without a choice the first of the usual ones, if it is in `names`.
+class Columns(NamedTuple):
+    """The columns to read. For files, labels and captions, None means the first of the usual names in each row."""
 
-    Case and spacing do not matter.
-    """
-    by_plain_name = {_plain(name): name for name in names}
-    candidates = [_plain(chosen)] if chosen else usual
-    for candidate in candidates:
-        if candidate in by_plain_name:
-            return by_plain_name[candidate]
-    return None
+    file: str | None = None
+    label: str | None = None
+    caption: str | None = None
+    split: str | None = None
+    companions: tuple[str, ...] = ()
 
 
-def _plain(name: str) -> str:
-    """Return the letters and digits of a name, in lower case."""
-    return re.sub(r"[\W_]", "", name).lower()
+@dataclass
+class Table:
+    """A table that has been read, and not yet matched with files."""
+
+    name: str
+    rows: dict[str, Annotation] = field(default_factory=dict)
+    """By the `match_key` of each image, relative to the same root as `name`."""
+    header: list[str] = field(default_factory=list)
+    faults: list[tuple[str, str]] = field(default_factory=list)
 
 
 def annotation_of(record: Mapping[str, Any], columns: Columns) -> Annotation:
-    """Return the label and the caption in one row of a table, or in one JSON object."""
+    """Return what one row of a table, or one JSON object, says."""
     label = _cell_text(record, columns.label, LABEL_COLUMNS)
     caption = _cell_text(record, columns.caption, CAPTION_COLUMNS)
     # A column of class numbers with one gap in it comes out of pandas as 3.0.
     label = re.sub(r"^(\d+)[.,]0+$", r"\1", label)
-    return Annotation(label or None, caption)
+    split = split_in(columns.split, record.get(columns.split)) if columns.split else ""
+    return Annotation(label or None, caption, split, tuple(_cell_text(record, name) for name in columns.companions))
 
 
-def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> str:
+def split_in(column: str, cell: object) -> str:
+    """Return the name of the split that a cell of this column stands for."""
+    text = "" if cell is None else tidy(str(cell))
+    return _SPLIT_CODES.get(plain_name(column), {}).get(text.lower(), text)
+
+
+def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[str] = ()) -> str:
     """Return the tidied text in the column that `pick_column` finds, or ""."""
     value = record.get(pick_column(record, chosen, usual) or "")
     if isinstance(value, list):  # several captions: the first
@@ -73,110 +95,135 @@ def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[st
     return "" if value is None or is_nan else tidy(str(value))
 
 
-def tidy(text: str) -> str:
-    """Return the text in NFC, without invisible characters, and with single spaces between its words."""
-    visible = _INVISIBLE.sub("", unicodedata.normalize("NFC", text))
-    return " ".join(visible.split())
-
-
-def match_key(name: str) -> str:
-    """Return a key that is equal for the spellings that one file's name has on different systems."""
-    return posixpath.normpath(tidy(name).replace("\\", "/"))
-
-
-def read_metadata(name: str, content: bytes, columns: Columns, findings: Findings) -> dict[str, Annotation]:
-    """Return a metadata file's annotations, by the `match_key` of each image, relative to the same root as `name`.
-
-    Whatever cannot be used is recorded in `findings`.
-    """
-    text = decode_text(content).rstrip(_END_PADDING)
-    records = _json_records(text) if ".json" in name.lower() else _csv_records(text)
-    folder = posixpath.dirname(name)
-    annotations: dict[str, Annotation] = {}
-    faults: list[tuple[str, str]] = []
-    missing_columns = {chosen for chosen in columns if chosen}
+def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceSpec, findings: Findings) -> Table:
+    """Return a table's rows, and whatever in it cannot be used."""
+    table = Table(name)
+    columns = Columns(spec.image_column, spec.label_column, spec.caption_column)
     try:
-        for line, record in records:
-            where = f"{name}, line {line}"
-            if isinstance(record, str):
-                faults.append((where, record))
-                continue
-            file = _cell_text(record, None, _FILE_COLUMNS)
-            if not file:
-                faults.append((where, "names no file"))
-                continue
-            missing_columns -= {chosen for chosen in missing_columns if pick_column(record, chosen, ())}
-            key = match_key(posixpath.join(folder, file.replace("\\", "/")))
-            annotation = annotation_of(record, columns)
-            first_annotation = annotations.setdefault(key, annotation)
-            if annotation != first_annotation:
-                faults.append((where, f"describes {file} again, differently"))
+        rows = _records(name, content, files, spec, findings)
+        if not spec.is_first_reader:
+            first_rows = list(islice(rows, _ROWS_SAMPLED))
+            sample = [record for _, record in first_rows if isinstance(record, dict)]
+            table.header = list(dict.fromkeys(key for record in sample for key in record))
+            columns = _find_columns(table, sample, files, columns)
+            rows = chain(first_rows, rows)
+            _tell_of_guesses(name, columns, spec, findings)
+        _add_rows(table, rows, columns)
     except Unusable as error:
-        faults.append((name, str(error)))
-
-    if annotations:
-        faults += [(name, f"has no column {chosen}") for chosen in sorted(missing_columns)]
-    if not faults and not any(label or caption for label, caption in annotations.values()):
-        faults.append((name, "gives no labels or captions; name them with --label-column or --caption-column"))
-    findings.skipped += faults
-    return annotations
+        table.faults.append((name, str(error)))
+    return table
 
 
-def _csv_records(text: str) -> _Records:
-    """Yield the rows below the header, but for blank ones and repeats of the header."""
-    lines = text.split("\n")
-    header_line, delimiter, header = _find_header(lines)
-    plain_header = list(map(_plain, header))
-    body = "\n".join(lines[header_line:])
-    rows = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True)
+def _records(name: str, content: bytes, files: FileIndex, spec: SourceSpec, findings: Findings) -> Records:
+    """Return the rows of a file, in the format that its suffix names."""
+    if suffix_of(name) == ".parquet":
+        return enumerate(_parquet_rows(content), start=1)
+    text = records.without_padding(text_of(name, content, spec, findings))
+    if spec.is_first_reader and ".json" in name.lower():
+        return records.json_records(text, records.plain_rows)
+    if suffix_of(name) in _JSON_SUFFIXES:
+        return records.json_records(text, partial(records.nested_rows, names_an_image=files.names_an_image))
+
+    layout = records.layout_by_header(text, [plain_name(spec.image_column)] if spec.image_column else _FILE_COLUMNS)
+    if not layout and not spec.is_first_reader:
+        layout = records.layout_by_header(text, _ID_COLUMNS) or records.layout_by_content(text, files.names_an_image)
+    if not layout:
+        raise Unusable("has no header row with a file_name column; --image-column names another")
+    return records.delimited_records(text, layout)
+
+
+def _parquet_rows(content: bytes) -> list[Record]:
     try:
-        for row in rows:
-            line = header_line + rows.line_num
-            surplus = row[len(header) :]
-            if any(cell.strip() for cell in surplus):
-                yield line, f"has more cells than the header; put quotes around text with a {delimiter!r} in it"
-            elif any(cell.strip() for cell in row) and list(map(_plain, row)) != plain_header:
-                yield line, dict(zip(header, row, strict=False))
-    except csv.Error as error:
-        raise Unusable(f"line {header_line + rows.line_num}: {error}") from error
+        return import_extra("pyarrow.parquet", "datasets").read_table(io.BytesIO(content)).to_pylist()
+    except (OSError, ValueError, TrainerError) as error:
+        raise Unusable(f"cannot be read as a table: {first_line(error)}") from error
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """Return the header's line number, counted from 1, its delimiter and its cells.
+def _find_columns(table: Table, sample: Sequence[Record], files: FileIndex, chosen: Columns) -> Columns:
+    """Return the columns that the user chose, completed by the names and the content of the others."""
+    header = table.header
+    file = pick_column(header, chosen.file, _FILE_COLUMNS) or _file_column(header, sample, files, chosen)
+    if sample and not file:
+        raise Unusable(f"has no column of file names among {some_of(header)}; --image-column names it")
+    others = [name for name in header if name != file]
+    companions = tuple(
+        name for name in others if any(suffix_of(str(row.get(name))) in IMAGE_SUFFIXES for row in sample[:1])
+    )
+    has_a_usual_name = plain_name(file or "") in _FILE_COLUMNS and not chosen.file
+    split = pick_column(others, None, SPLIT_COLUMNS)
+    columns = chosen._replace(file=None if has_a_usual_name else file, split=split, companions=companions)
 
-    It is the first line that, cut at some delimiter, has a column of file names and at least one more.
-    """
-    for number, line in enumerate(lines[:_LINES_BEFORE_A_HEADER], start=1):
-        for delimiter in _DELIMITERS:
-            reader = csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True)
-            cells = next(reader, [])
-            filled_cells = [cell for cell in cells if cell.strip()]
-            if len(filled_cells) > 1 and pick_column(cells, None, _FILE_COLUMNS):
-                while not cells[-1].strip():
-                    cells.pop()
-                return number, delimiter, cells
-    raise Unusable("has no header row with a file_name column and a label or text column")
+    is_one_unnamed_column = len(others) == 1 and others[0].isdecimal() and not companions
+    if not is_one_unnamed_column or chosen.label or chosen.caption:
+        return columns
+    return _with_unnamed_column(columns, others[0], table.name, sample)
 
 
-def _json_records(text: str) -> _Records:
-    """Yield JSON objects, which may be one to a line, spread over several, or in a list.
+def _tell_of_guesses(name: str, columns: Columns, spec: SourceSpec, findings: Findings) -> None:
+    if columns.file and not columns.file.isdecimal() and not spec.image_column:
+        what = f"table(s) have the images' names taken from the column {columns.file}"
+        findings.tally(what, name, "--image-column overrules.")
+    if (columns.label, columns.caption) != (spec.label_column, spec.caption_column):
+        kind, other, column = (
+            ("labels", "caption", columns.label) if columns.label else ("captions", "label", columns.caption)
+        )
+        findings.tally(
+            f"table(s) have a column without a name, which is taken for {kind}",
+            name,
+            f"--{other}-column {column} overrules.",
+        )
 
-    After invalid JSON, reading goes on at the next line.
-    """
-    decoder = json.JSONDecoder(strict=False)
-    position = 0
-    line = 1
-    while (gap := _BETWEEN_JSON_VALUES.match(text, position)) and gap.end() < len(text):
-        begin = gap.end()
-        line += text.count("\n", position, begin)
-        try:
-            value, position = decoder.raw_decode(text, begin)
-        except (ValueError, RecursionError):
-            yield line, "is not valid JSON"
-            line_end = text.find("\n", begin)
-            position = line_end if line_end >= 0 else len(text)
+
+def _file_column(header: list[str], sample: Sequence[Record], files: FileIndex, chosen: Columns) -> str | None:
+    """Return the column in which most cells name an image. Only in a column such as `id` may that be a bare number."""
+    if chosen.file:
+        return None
+
+    def count_images(column: str) -> int:
+        cells = [record.get(column) for record in sample]
+        if plain_name(column) in _ID_COLUMNS:
+            return sum(files.names_an_image(cell) or bool(files.alike(str(cell))) for cell in cells)
+        return sum(map(files.names_an_image, cells))
+
+    counts = {name: count_images(name) for name in header if plain_name(name) not in LABEL_COLUMNS + CAPTION_COLUMNS}
+    if not any(counts.values()):
+        return None
+    return max(counts, key=lambda name: (counts[name], plain_name(name).startswith(_TARGET_COLUMNS)))
+
+
+def _with_unnamed_column(columns: Columns, column: str, table_name: str, sample: Sequence[Record]) -> Columns:
+    """Take the one column beside the files for splits, captions or labels, by the table's name and the cells' words."""
+    title = posixpath.basename(table_name).lower()
+    if "partition" in title or "split" in title:
+        return columns._replace(split=column)
+    cells = [_cell_text(record, column) for record in sample]
+    is_prose = "caption" in title or fmean(len(cell.split()) for cell in cells) > _MOST_WORDS_IN_A_LABEL
+    if not is_prose:
+        return columns._replace(label=column)
+    has_letters = any(character.isalpha() for cell in cells for character in cell)  # boxes and landmarks have none
+    return columns._replace(caption=column) if has_letters else columns
+
+
+def _add_rows(table: Table, rows: Records, columns: Columns) -> None:
+    folder = posixpath.dirname(table.name)
+    missing_columns = {chosen for chosen in (columns.label, columns.caption) if chosen}
+    is_unnamed_split = bool(columns.split and columns.split.isdecimal())
+    for line, record in rows:
+        where = f"{table.name}, line {line}"
+        if isinstance(record, str):
+            table.faults.append((where, record))
             continue
-        records = value if isinstance(value, list) else [value]
-        for record in records:
-            yield line, record if isinstance(record, dict) else "is not a JSON object"
-        line += text.count("\n", begin, position)
+        file = _cell_text(record, columns.file, _FILE_COLUMNS)
+        if not file:
+            table.faults.append((where, "names no file"))
+            continue
+        missing_columns -= {chosen for chosen in missing_columns if pick_column(record, chosen)}
+        annotation = annotation_of(record, columns)
+        if is_unnamed_split and "partition" in table.name.lower():
+            annotation = annotation._replace(split=split_in("partition", annotation.split))
+        key = match_key(posixpath.join(folder, file.replace("\\", "/")))
+        first = table.rows.setdefault(key, annotation)
+        if (annotation.label, annotation.caption) != (first.label, first.caption):
+            table.faults.append((where, f"describes {file} again, differently"))
+    if table.rows:
+        table.faults += [(table.name, f"has no column {chosen}") for chosen in sorted(missing_columns)]

@@ -1,16 +1,38 @@
 """Parquet and Arrow files, which is how Hugging Face datasets are stored."""
 
 import json
-from collections.abc import Iterator
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ddpm_trainer.data.entries import Columns, Container, Entry, Findings, Unusable
-from ddpm_trainer.data.sources.metadata import CAPTION_COLUMNS, LABEL_COLUMNS, annotation_of, pick_column
+from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
+from ddpm_trainer.data.sources.archives import read_zip_member
+from ddpm_trainer.data.sources.metadata import (
+    CAPTION_COLUMNS,
+    LABEL_COLUMNS,
+    SPLIT_COLUMNS,
+    Columns,
+    annotation_of,
+    split_in,
+)
+from ddpm_trainer.data.sources.names import pick_column
+from ddpm_trainer.data.sources.splits import Side, are_splits, side_of, split_word
 from ddpm_trainer.errors import first_line, import_extra
 
 _ROWS_AT_ONCE = 64
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
+_COMPANION_COLUMN = re.compile(r"mask|seg|label|annot|depth|thumb|preview|condition|hash|embed|latent", re.IGNORECASE)
+_IN_A_LOCAL_ZIP = re.compile(r"zip://(?P<member>.+?)::(?P<archive>(?!.*://).+)")  # as Hugging Face writes it
+
+
+class NoImages(Unusable):
+    """The reason for a table that has no column of images."""
 
 
 class _Table:
@@ -49,36 +71,71 @@ class _Table:
         return self._arrow.ipc.open_stream(self._arrow.memory_map(str(self._path)))
 
 
-def read_table(path: Path, prefix: str, columns: Columns, findings: Findings) -> Container:
+def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> Container:
     """Return an entry for each row of a table, named by `prefix` and its number."""
     table = _Table(path)
-    image_column = _image_column(table.schema)
-    label_column = _annotation_column(table.schema, columns.label, LABEL_COLUMNS)
-    caption_column = _annotation_column(table.schema, columns.caption, CAPTION_COLUMNS)
+    image_column = _image_column(table.schema, path.name, spec, findings)
+    label_column = _annotation_column(table.schema, spec.label_column, LABEL_COLUMNS)
+    caption_column = _annotation_column(table.schema, spec.caption_column, CAPTION_COLUMNS)
+    split_column, splits = _splits(table, spec)
+    if split_column:
+        findings.splits.update(splits)
+        findings.tally("table(s) have a column of splits", path.name, "--no-splits ignores it.")
+    sides = {split: side_of(split, spec) for split in ("", *splits)}
     class_names = _class_names(table.schema, label_column)
-    wanted = list({image_column, label_column or image_column, caption_column or image_column})
+    columns = Columns(label=spec.label_column, caption=spec.caption_column, split=split_column)
+    wanted = list({image_column, *filter(None, (label_column, caption_column, split_column))})
 
     def entries() -> Iterator[Entry]:
-        try:
-            for index, row in enumerate(table.rows(wanted)):
-                if label_column and class_names and isinstance(row[label_column], int):
-                    number = row[label_column]
-                    row[label_column] = class_names[number] if 0 <= number < len(class_names) else None
-                content = _content(row.pop(image_column), path)
-                label, caption = annotation_of(row, columns)
-                yield Entry(f"{prefix}{index}", content, label, caption)
-        except table.errors as error:
-            findings.skipped.append((path.name, f"is damaged part of the way through: {first_line(error)}"))
+        with ExitStack() as opened:
+            open_zip = cache(lambda archive: opened.enter_context(zipfile.ZipFile(archive)))
+            try:
+                for index, row in enumerate(table.rows(wanted)):
+                    if label_column and class_names and isinstance(row[label_column], int):
+                        number = row[label_column]
+                        row[label_column] = class_names[number] if 0 <= number < len(class_names) else None
+                    cell = row.pop(image_column)
+                    label, caption, split, _ = annotation_of(row, columns)
+                    if sides[split] is not Side.LEFT_OUT:
+                        content = _content(cell, path, None if spec.is_first_reader else open_zip)
+                        yield Entry(f"{prefix}{index}", content, label, caption, sides[split] is Side.HELD_OUT)
+            except table.errors as error:
+                findings.skipped.append((path.name, f"is damaged part of the way through: {first_line(error)}"))
 
-    return Container(table.count, entries, class_names)
+    left_out = sum(count for split, count in splits.items() if sides[split] is Side.LEFT_OUT)
+    return Container(table.count - left_out, entries, class_names)
 
 
-def _image_column(schema: Any) -> str:
-    """Return the column of bytes that has one of the usual names, or else the first column of bytes."""
+def _image_column(schema: Any, name: str, spec: SourceSpec, findings: Findings) -> str:
+    """Return the column of bytes that was chosen or has a usual name, or else the first that is not like a mask."""
     binary = [field.name for field in schema if "binary" in str(field.type) and "list" not in str(field.type)]
     if not binary:
-        raise Unusable(f"has no column of encoded images among {', '.join(schema.names)}")
-    return pick_column(binary, None, _IMAGE_COLUMNS) or binary[0]
+        raise NoImages(f"has no column of encoded images among {some_of(schema.names)}")
+    column = pick_column(binary, spec.image_column, _IMAGE_COLUMNS)
+    if spec.image_column and not column:
+        raise Unusable(f"has no column {spec.image_column} among its columns of images: {some_of(binary)}")
+    if not column:
+        likely = [] if spec.is_first_reader else [each for each in binary if not _COMPANION_COLUMN.search(each)]
+        column = (likely or binary)[0]
+    if len(binary) > 1 and not spec.image_column:
+        others = some_of([each for each in binary if each != column])
+        what = f"table(s) have their images read from the column {column}, and not from {others}"
+        findings.tally(what, name, "--image-column overrules.")
+    return column
+
+
+def _splits(table: _Table, spec: SourceSpec) -> tuple[str | None, Counter[str]]:
+    """Return the column of splits and the number of rows in each, or nothing if the table has no such column."""
+    column = None if spec.is_first_reader else pick_column(table.schema.names, None, SPLIT_COLUMNS)
+    if column is None:
+        return None, Counter()
+    try:
+        counts = Counter(split_in(column, row[column]) for row in table.rows([column]))
+    except table.errors as error:
+        raise Unusable(f"cannot be read as a table: {first_line(error)}") from error
+    # One shard may hold nothing but test rows.
+    is_about_splits = are_splits(counts, spec) or (spec.splits and all(map(split_word, counts)))
+    return (column, counts) if is_about_splits else (None, Counter())
 
 
 def _annotation_column(schema: Any, chosen: str | None, usual: tuple[str, ...]) -> str | None:
@@ -97,12 +154,17 @@ def _class_names(schema: Any, label_column: str | None) -> list[str]:
     return feature.get("names", []) if isinstance(feature, dict) else []
 
 
-def _content(cell: Any, table_path: Path) -> bytes | Path | Unusable:
+def _content(cell: Any, table_path: Path, open_zip: Callable[[str], zipfile.ZipFile] | None) -> bytes | Path | Unusable:
     """Return the image in a cell, which is its encoded bytes or Hugging Face's {bytes, path}."""
     if not isinstance(cell, dict):
         return cell or Unusable("is empty")
     if cell.get("bytes"):
         return cell["bytes"]
-    if cell.get("path"):
-        return table_path.parent / cell["path"]
-    return Unusable("is empty")
+    if not cell.get("path"):
+        return Unusable("is empty")
+    if open_zip and (zipped := _IN_A_LOCAL_ZIP.fullmatch(cell["path"])):
+        try:
+            return read_zip_member(open_zip(zipped["archive"]), zipped["member"])
+        except (OSError, zipfile.BadZipFile) as error:
+            return Unusable(f"is in {zipped['archive']}, which cannot be opened: {first_line(error)}")
+    return table_path.parent / cell["path"]

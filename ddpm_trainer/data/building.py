@@ -1,0 +1,204 @@
+"""Writing a store: decoding every entry, and noting what that shows about the data."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.core.console import ProgressBar
+from ddpm_trainer.core.text import encode_text
+from ddpm_trainer.data.entries import Container, Entry, Findings, NotDecoded, all_entries, count_entries
+from ddpm_trainer.data.images.decode import ForeignFormat, NotAnImage, our_pillow_rules
+from ddpm_trainer.data.images.resize import Resized, Target, first_63_bits
+from ddpm_trainer.data.images.value_ranges import OutOfRange, Range
+from ddpm_trainer.data.images.workers import Outcome, resize_in_parallel
+from ddpm_trainer.data.store import INDEX_COLUMNS
+from ddpm_trainer.errors import TrainerError
+
+_LABEL_COLUMN = INDEX_COLUMNS.index("label")
+_NO_LABEL = -1
+_BYTES_BESIDE_AN_IMAGE = 200  # an estimate for its row of the index, its name and its caption
+_NEARLY_BLACK = 32  # of 255
+
+
+def write_store(
+    folder: Path, containers: list[Container], target: Target, spec: SourceSpec, findings: Findings
+) -> None:
+    """Decode every entry into a store in `folder`. What cannot be decoded is added to `findings`."""
+    _check_free_space(folder, count_entries(containers), target)
+    before = findings.snapshot()
+    decoding = _Pass(target, spec, findings)
+    index, found_classes = decoding.write(folder, containers)
+    if decoding.used_other_ranges():  # the set's range is known only once every file has been seen
+        findings.restore(before)
+        decoding = _Pass(replace(target, ranges=decoding.ranges), spec, findings)
+        index, found_classes = decoding.write(folder, containers)
+    decoding.tell()
+
+    given_order = [name for container in containers for name in container.class_order]
+    classes = _in_order(found_classes, given_order)
+    places = {name: place for place, name in enumerate(classes)}
+    final_labels = np.array([*(places[name] for name in found_classes), _NO_LABEL])  # -1 picks the last, and so stays
+    index[:, _LABEL_COLUMN] = final_labels[index[:, _LABEL_COLUMN]]
+
+    summary = {
+        "count": len(index),
+        "shape": [target.height, target.width, target.channels],
+        "classes": classes,
+        "value_ranges": {kind: ends for kind, ends in decoding.ranges.settled().items() if ends},
+        "findings": findings.summary(),
+    }
+    _write_synced(folder / "index", index.tobytes())
+    _write_synced(folder / "summary.json", json.dumps(summary).encode())
+
+
+def decoding_some(containers: list[Container], most: int) -> list[Container]:
+    """Return the containers with the content of only about `most` image files, spread evenly. Arrays are cheap."""
+    stride = math.ceil(count_entries(containers) / most)
+
+    def thinned(container: Container) -> Container:
+        def entries() -> Iterator[Entry]:
+            for place, entry in enumerate(container.entries()):
+                is_spared = place % stride and entry.expected and isinstance(entry.content, Path | bytes)
+                yield entry._replace(content=NotDecoded()) if is_spared else entry
+
+        return replace(container, entries=entries)
+
+    return list(map(thinned, containers)) if stride > 1 else containers
+
+
+class _Pass:
+    """One pass of decoding, and what it has seen."""
+
+    def __init__(self, target: Target, spec: SourceSpec, findings: Findings) -> None:
+        self._target = target
+        self._spec = spec
+        self._findings = findings
+        self.ranges = target.ranges.copy()
+        """Those of the target, with the values of the files that this pass has met."""
+        self._ranges_used: set[tuple[str, Range | None]] = set()
+        self._brightest = -1
+        self._latest = np.zeros((target.height, target.width, target.channels), np.uint8)
+
+    def write(self, folder: Path, containers: list[Container]) -> tuple[np.ndarray, list[str]]:
+        """Write the pixels, captions and names, and return the index and the classes.
+
+        The classes are in the order in which they were met, and the index's labels are places in that list.
+        """
+        index = array("q")
+        numbers: dict[str, int] = {}
+        with (
+            (folder / "pixels").open("wb") as pixels,
+            (folder / "captions").open("wb") as captions,
+            (folder / "names").open("wb") as names,
+            ProgressBar("decoding", count_entries(containers), "file") as bar,
+            our_pillow_rules(long_png_text=not self._spec.is_first_reader),
+        ):
+            for entry, outcome in resize_in_parallel(all_entries(containers), self._target):
+                if image := self._image_of(entry, outcome):
+                    pixels.write(image.pixels.tobytes())
+                    captions.write(self._encoded_caption(entry))
+                    names.write(json.dumps(entry.name).encode() + b"\n")
+                    label = _NO_LABEL if entry.label is None else numbers.setdefault(entry.label, len(numbers))
+                    index.extend((image.digest, label, entry.held_out, *image.source_size, captions.tell()))
+                if image or entry.expected:
+                    bar.advance()
+            for file in (pixels, captions, names):
+                _sync(file)
+        return np.frombuffer(index, np.int64).reshape(-1, len(INDEX_COLUMNS)), list(numbers)
+
+    def used_other_ranges(self) -> bool:
+        """Return whether some file was scaled otherwise than the whole set calls for."""
+        return not self._ranges_used <= self.ranges.settled().items()
+
+    def tell(self) -> None:
+        """Add the notes about the set as a whole."""
+        self._findings.notes += self.ranges.notes()
+        if 0 <= self._brightest < _NEARLY_BLACK:
+            self._findings.notes.append(
+                f"Every image is nearly black: the brightest pixel is {self._brightest} of 255. If they are masks or "
+                "raw measurements, scale them; --value-range does so for arrays and for grey files of over 8 bits."
+            )
+
+    def _image_of(self, entry: Entry, outcome: Outcome) -> Resized | None:
+        """Return the image to store for an entry, or None after recording why there is none."""
+        if isinstance(outcome, NotDecoded):
+            what = "image(s) are only counted in this dry run, so the numbers here are estimates"
+            self._findings.tally(what, entry.name, "`ddpm-trainer check-data` decodes all, and caches them.")
+            digest = first_63_bits(hashlib.sha256(ascii(entry.name).encode()).digest())
+            return Resized(self._latest, digest, (self._target.height, self._target.width))
+
+        extent = outcome.args[0] if isinstance(outcome, OutOfRange) else getattr(outcome, "extent", None)
+        if extent and not self._spec.is_first_reader:
+            self._ranges_used.add((extent.kind, self._target.ranges.range_or_none(extent)))
+            self.ranges.add(extent)
+
+        if isinstance(outcome, Resized):
+            self._notice(entry, outcome)
+            return outcome
+        if isinstance(outcome, ForeignFormat) and not entry.expected:
+            kind, way_on = outcome.args
+            self._findings.tally(f"{kind} file(s) are not read", entry.name, f"To go on, {way_on}.")
+        elif isinstance(outcome, NotAnImage) and not entry.expected:
+            self._findings.ignored.append(entry.name)
+        else:
+            self._findings.skipped.append((entry.name, str(outcome)))
+        return None
+
+    def _notice(self, entry: Entry, image: Resized) -> None:
+        self._latest = image.pixels
+        if self._brightest < _NEARLY_BLACK:
+            self._brightest = max(self._brightest, int(image.pixels.max()))
+        if image.lost_transparency:
+            what = f"image(s) have transparency, which is dropped for the background {self._target.background}"
+            self._findings.tally(what, entry.name, "--channels 4 keeps it, and --background chooses the colour.")
+
+    def _encoded_caption(self, entry: Entry) -> bytes:
+        encoded = encode_text(entry.caption)
+        if encoded.decode() != entry.caption:
+            self._findings.tally("image(s) have half of a character in their caption, which becomes ?", entry.name)
+        return encoded
+
+
+def _check_free_space(folder: Path, count: int, target: Target) -> None:
+    """Refuse to begin a store of `count` images that the disk cannot hold."""
+    image_bytes = target.height * target.width * target.channels
+    needed = count * (image_bytes + _BYTES_BESIDE_AN_IMAGE)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise TrainerError(
+            f"The decoded images need {needed / 1e9:.3g} GB, and {folder.parent} has {free / 1e9:.3g} GB free. "
+            "Choose another --cache-dir, or a smaller --image-size."
+        )
+
+
+def _write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        _sync(file)
+
+
+def _sync(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _in_order(names: list[str], given_order: list[str]) -> list[str]:
+    """Sort the names of classes: in the source's own order, then numbers by value, then words."""
+    places = {name: place for place, name in enumerate(dict.fromkeys(given_order))}
+
+    def sort_key(name: str) -> tuple[int, float, str]:
+        place = places.get(name, len(places))
+        number = int(name) if name.isdecimal() else float("inf")
+        return place, number, name
+
+    return sorted(names, key=sort_key)

@@ -1,0 +1,192 @@
+"""The rows of a text table, as people, spreadsheets and data sets' makers write them. It knows nothing of labels."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ddpm_trainer.data.entries import Unusable
+from ddpm_trainer.data.sources.names import pick_column, plain_name
+
+Record = dict[str, Any]
+Records = Iterator[tuple[int, Record | str]]
+"""Line numbers, each with a record or with what is wrong with it. Columns without names are "1", "2" and so on."""
+
+NamesAnImage = Callable[[object], bool]
+
+_LINES_BEFORE_A_HEADER = 50
+_LONGEST_HEADER = 10_000  # characters
+_DELIMITERS = ",;\t|"
+_SPACES = " "
+_END_PADDING = "\x1a\0"  # DOS's end-of-file mark, and zeros
+_BETWEEN_JSON_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
+_ITEMS_SAMPLED = 100
+
+
+class Layout(NamedTuple):
+    """How a delimited table is written."""
+
+    lines_above: int
+    """The number of lines before the first row."""
+    delimiter: str
+    header: list[str]
+
+
+def layout_by_header(text: str, file_columns: Iterable[str]) -> Layout | None:
+    """Return the layout by the first line that, cut at some delimiter, has one of these columns and one more."""
+    for number, line in enumerate(_first_lines(text), start=1):
+        for delimiter in _DELIMITERS:
+            cells = _cut(line, delimiter)
+            filled_cells = [cell for cell in cells if cell.strip()]
+            if len(filled_cells) > 1 and pick_column(cells, None, file_columns):
+                return Layout(number, delimiter, _without_empty_end(cells))
+    return None
+
+
+def layout_by_content(text: str, names_an_image: NamesAnImage) -> Layout | None:
+    """Return the layout by the first line that names an image. The line above is the header, if it fits."""
+    above = ""
+    for number, line in enumerate(_first_lines(text)):
+        for delimiter in (*_DELIMITERS, _SPACES):
+            cells = _without_empty_end(_cut(line, delimiter))
+            candidates = cells[:1] if delimiter == _SPACES else cells
+            if len(cells) > 1 and any(map(names_an_image, candidates)):
+                return Layout(number, delimiter, _header_for(cells, _cut(above, delimiter), delimiter))
+        if names_an_image(line):
+            return Layout(number, "\t", ["1"])
+        above = line if line.strip() else above
+    return None
+
+
+def _header_for(cells: list[str], above: list[str], delimiter: str) -> list[str]:
+    """Return the line above a first row as its header, or else numbers."""
+    above = _without_empty_end(above)
+    if len(above) > 1 and not any(cell.strip().isdecimal() for cell in above):
+        if len(above) >= len(cells):
+            return above
+        if len(above) == len(cells) - 1:  # CelebA leaves the column of files without a name
+            return ["1", *above]
+    count = 2 if delimiter == _SPACES else len(cells)  # a file, and then text with spaces of its own
+    return [str(number) for number in range(1, count + 1)]
+
+
+def _first_lines(text: str) -> list[str]:
+    return [line[:_LONGEST_HEADER] for line in text.split("\n", _LINES_BEFORE_A_HEADER)[:_LINES_BEFORE_A_HEADER]]
+
+
+def _cut(line: str, delimiter: str) -> list[str]:
+    if delimiter == _SPACES:
+        return line.split()
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _without_empty_end(cells: list[str]) -> list[str]:
+    while cells and not cells[-1].strip():
+        cells = cells[:-1]
+    return cells
+
+
+def without_padding(text: str) -> str:
+    return text.rstrip(_END_PADDING)
+
+
+def delimited_records(text: str, layout: Layout) -> Records:
+    """Yield the rows below the header, but for blank ones and repeats of the header."""
+    lines_above, delimiter, header = layout
+    lines = text.split("\n")[lines_above:]
+    if delimiter == _SPACES:
+        for line, content in enumerate(lines, start=lines_above + 1):
+            if cells := content.split(maxsplit=len(header) - 1):
+                yield line, dict(zip(header, cells, strict=False))
+        return
+
+    plain_header = list(map(plain_name, header))
+    rows = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in rows:
+            line = lines_above + rows.line_num
+            surplus = row[len(header) :]
+            if any(cell.strip() for cell in surplus):
+                yield line, f"has more cells than the header; put quotes around text with a {delimiter!r} in it"
+            elif any(cell.strip() for cell in row) and not _repeats(row, plain_header):
+                yield line, dict(zip(header, row, strict=False))
+    except csv.Error as error:
+        raise Unusable(f"line {lines_above + rows.line_num}: {error}") from error
+
+
+def _repeats(row: list[str], plain_header: list[str]) -> bool:
+    pairs = zip(row, plain_header, strict=False)
+    return len(row) == len(plain_header) and all(plain_name(cell) == name for cell, name in pairs)
+
+
+def json_records(text: str, unfold: Callable[[Any], Iterable[Any]]) -> Records:
+    """Yield the objects that `unfold` finds in each JSON value. Values may be one to a line or spread over several.
+
+    After invalid JSON, reading goes on at the next line.
+    """
+    decoder = json.JSONDecoder(strict=False)
+    position = 0
+    line = 1
+    while (gap := _BETWEEN_JSON_VALUES.match(text, position)) and gap.end() < len(text):
+        begin = gap.end()
+        line += text.count("\n", position, begin)
+        try:
+            value, position = decoder.raw_decode(text, begin)
+        except (ValueError, RecursionError):
+            yield line, "is not valid JSON"
+            line_end = text.find("\n", begin)
+            position = line_end if line_end >= 0 else len(text)
+            continue
+        for record in unfold(value):
+            yield line, record if isinstance(record, dict) else "is not a JSON object"
+        line += text.count("\n", begin, position)
+
+
+def plain_rows(value: Any) -> list[Any]:
+    """Return the rows of a JSON value that is one row, or a list of them."""
+    return value if isinstance(value, list) else [value]
+
+
+def nested_rows(value: Any, names_an_image: NamesAnImage) -> Iterable[Any]:
+    """Return the rows of a JSON value in any of the usual shapes."""
+    if not isinstance(value, dict):
+        return _rows_of(value, names_an_image) or plain_rows(value)
+    if any(map(names_an_image, value.values())):
+        return [value]
+    if isinstance(value.get("images"), list) and isinstance(value.get("annotations"), list):
+        return _coco_rows(value["images"], value["annotations"])
+    if rows := _rows_of(value, names_an_image):
+        return rows
+
+    # Rows under a key, as in StyleGAN's and EDM's {"labels": [[file, class], ...]}. Several keys may be splits.
+    parts = {key: rows for key, part in value.items() if (rows := _rows_of(part, names_an_image))}
+    if len(parts) > 1:
+        return [{"split": key} | row for key, rows in parts.items() for row in rows if isinstance(row, dict)]
+    return next(iter(parts.values()), [value])
+
+
+def _rows_of(value: Any, names_an_image: NamesAnImage) -> list[Any]:
+    """Return the rows of {file: what}, [file], [[file, what]] or [{column: file}], or none of anything else."""
+    if isinstance(value, dict) and any(map(names_an_image, islice(value, _ITEMS_SAMPLED))):
+        return [{"1": file} | (what if isinstance(what, dict) else {"2": what}) for file, what in value.items()]
+    if not isinstance(value, list):
+        return []
+    rows = [item if isinstance(item, dict) else _numbered(plain_rows(item)) for item in value]
+    return rows if any(names_an_image(cell) for row in rows[:_ITEMS_SAMPLED] for cell in row.values()) else []
+
+
+def _numbered(cells: list[Any]) -> Record:
+    return {str(number): cell for number, cell in enumerate(cells, start=1)}
+
+
+def _coco_rows(images: list[Any], annotations: list[Any]) -> list[Record]:
+    """Return each image's file with the fields of its first annotation, such as its caption."""
+    by_image = {str(each.get("image_id")): each for each in reversed(annotations) if isinstance(each, dict)}
+    return [
+        by_image.get(str(image.get("id")), {}) | {"file_name": image.get("file_name")}
+        for image in images
+        if isinstance(image, dict)
+    ]

@@ -1,0 +1,53 @@
+"""The text of captions and tables, with a word about every encoding but UTF-8."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.core.text import REPLACEMENT, UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
+from ddpm_trainer.data.entries import Findings
+from ddpm_trainer.data.sources import first_reader
+
+
+def needs_a_guess(content: bytes) -> bool:
+    """Return whether the bytes are in some code page, which they do not name."""
+    return not marked_encoding(content) and not is_utf8(content, allow_strays=True)
+
+
+def text_of(
+    name: str, content: bytes, spec: SourceSpec, findings: Findings, guess: Callable[[bytes], str] = guess_encoding
+) -> str:
+    """Return the text of the file `name`. Bytes that its encoding does not have are a fault, and are left out."""
+    encoding = _encoding_of(content, spec, guess)
+    if encoding not in (UTF8, spec.text_encoding):
+        advice = "" if marked_encoding(content) else "If that garbles them, give --text-encoding."
+        findings.tally(f"text file(s) are not UTF-8, and are read as {encoding}", name, advice)
+    elif not encoding.startswith((UTF8, "utf-8")) and not content.isascii() and is_utf8(content):
+        findings.tally(f"text file(s) look like UTF-8, but are read as --text-encoding {encoding}", name)
+
+    text = decode_text(content, encoding)
+    is_damaged = REPLACEMENT in text and REPLACEMENT not in content.decode(encoding, errors="ignore")
+    if not is_damaged or spec.is_first_reader:
+        return text
+    line = text.count("\n", 0, text.index(REPLACEMENT)) + 1
+    reason = f"has bytes that are not {encoding.replace('_', '-')}; mend them, or give --text-encoding"
+    findings.skipped.append((f"{name}, line {line}", reason))
+    return text.replace(REPLACEMENT, "")
+
+
+def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceSpec, findings: Findings) -> np.ndarray | None:
+    """Return an array of labels with text in place of bytes."""
+    if labels is None or labels.dtype.kind != "S":
+        return labels
+    if spec.is_first_reader:
+        return np.char.decode(labels, UTF8, errors="replace")
+    distinct, places = np.unique(labels, return_inverse=True)
+    lines = b"\n".join(b" ".join(label.splitlines()) for label in distinct.tolist())
+    return np.array(text_of(name, lines, spec, findings).split("\n"))[places]
+
+
+def _encoding_of(content: bytes, spec: SourceSpec, guess: Callable[[bytes], str]) -> str:
+    if spec.is_first_reader and not spec.text_encoding:
+        return first_reader.encoding_of(content)
+    return marked_encoding(content) or spec.text_encoding or (guess(content) if needs_a_guess(content) else UTF8)
