@@ -257,3 +257,13 @@ def test_braces_list_alternatives_and_may_be_part_of_a_name():
 
 def test_a_fault_is_listed_once():
     assert Reading(write("a.png", {"a.txt": bytes(2**20 + 1)})).faults == "a.txt is over the limit of 1 MiB"
+
+
+def test_the_readers_flags_are_stored_and_hold_on_resume(capsys):
+    write("one/a.png one/b.png two/c.png", {"t.lst": "a.png cat\nb.png dog\n"})
+    flags = "--train-split one --val-split two --metadata data/t.lst --text-encoding latin1 --value-range=-5,5"
+    succeed(f"train --recipe tiny --data data --out run --class-conditional --steps 1 --num-samples 0 {flags}")
+    succeed("train --out run --steps 2")
+    said = capsys.readouterr().out
+    assert said.count("2 images of 8x8x3 in 2 classes, 1 held out") == 2
+    assert set(re.findall(r"(\w+) changed", said)) <= {"steps", "save_every"}
