@@ -1,13 +1,13 @@
 """Settings in layers: defaults < the stored run < a recipe < a config file < flags."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
 from pydantic import ValidationError
 
-from ddpm_trainer.config.flat import FlatSettings, given_in, select
+from ddpm_trainer.config.flat import FlatSettings, given_in, select, without
 from ddpm_trainer.config.section import Follows, OneOf, Sections, SectionT, fields_of, flag
 from ddpm_trainer.errors import TrainerError, did_you_mean
 
@@ -50,6 +50,10 @@ class Layer:
     def section(self, section: type[SectionT]) -> SectionT:
         """Return one section of these settings, with its constant defaults filled in."""
         return section.model_validate(select(self.flat, section))
+
+    def with_values_of(self, other: "Layer", keys: Collection[str]) -> "Layer":
+        """Return these settings with each of the keys as the other layer has it, or unset if it has none."""
+        return Layer(without(self.flat, *keys) | {key: other.flat[key] for key in keys if key in other.flat})
 
     def as_table(self) -> Mapping[str, object]:
         """Return the settings by name, to show to a person."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
 from ddpm_trainer.config.flat import FlatSettings, plain
 from ddpm_trainer.config.section import DERIVED, FIXED, Follows, Section, split_commas
@@ -34,6 +34,12 @@ _USUAL: dict[OptimizerName, _Usual] = {
 }
 
 
+def _check_rise(factor: float) -> float:
+    if factor and factor <= 1:
+        raise ValueError("it should be a factor above 1, or 0")
+    return factor
+
+
 class UpdateOptions(Section):
     """The update"""
 
@@ -53,6 +59,8 @@ class UpdateOptions(Section):
     """Below that ceiling, the weights of update t count in proportion to t to this power."""
     max_skips: PositiveInt = 10
     """Stop after this many updates in a row that are not finite."""
+    max_loss_rise: Annotated[float, AfterValidator(_check_rise)] = 1000.0
+    """Stop as diverged when the loss stays above this many times its usual size; 0 accepts any finite loss."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,8 @@ class UpdateSpec:
     """0 is no limit."""
     ema: EmaSpec
     max_skips: int
+    max_loss_rise: float
+    """0 accepts any finite loss."""
 
     def to_flat(self) -> FlatSettings:
         return self.optimizer.to_flat() | plain(
@@ -122,6 +132,7 @@ class UpdateSpec:
             ema_decay=self.ema.max_decay,
             ema_power=self.ema.power,
             max_skips=self.max_skips,
+            max_loss_rise=self.max_loss_rise,
         )
 
 
@@ -132,6 +143,7 @@ def resolve_update(options: UpdateOptions, default: OptimizerName, of_user: User
         max_grad_norm=options.clip_grad,
         ema=resolve_ema(options),
         max_skips=options.max_skips,
+        max_loss_rise=options.max_loss_rise,
     )
 
 

@@ -44,6 +44,17 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def give_second_name(path: Path, name: Path) -> None:
+    """Keep a file's content under `name` too, without copying it. Where there are no hard links, the file is moved."""
+    if not path.exists():
+        return
+    name.unlink(missing_ok=True)
+    try:
+        name.hardlink_to(path)
+    except OSError:
+        path.replace(name)
+
+
 def sync_folder(folder: Path) -> None:
     """Make renames in `folder` durable. Windows and some network file systems cannot, and need not be asked."""
     with suppress(OSError):

@@ -14,11 +14,9 @@ from ddpm_trainer.config.section import FIXED, Sections, fields_of
 from ddpm_trainer.config.toml import NewerFormat, read_toml
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, settings_of
+from ddpm_trainer.storage.divergence import STEERING_KEYS, Divergence
 from ddpm_trainer.storage.lucidrains import adopt, is_foreign
 from ddpm_trainer.storage.run_folder import Loaded, RunFolder, open_checkpoint
-
-# Going back with other values of these is a new request, where the same command again is a requeued job.
-_STEERING_KEYS = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs", "clip_grad")
 
 Listing = list[tuple[str, int]]
 """The names of a folder's checkpoints, with their times."""
@@ -41,6 +39,8 @@ class ResumePoint:
         self.seconds: float = self._checkpoint["run"]["seconds"]
         self.settings = SavedSettings(settings_of(self._checkpoint), path, self.step, foreign)
         self.loader_states: list[Any] | None = from_plain(checkpoint.get("loader"))
+        self.last_healthy: dict[str, Any] | None = checkpoint.get("last_healthy")
+        self.has_unjudged_skips = "health" not in checkpoint and bool(self._checkpoint["run"]["streak"])
 
     def take_checkpoint(self) -> Checkpoint:
         """Return the whole checkpoint, once. It is three times the model's size, and must not outlive its loading."""
@@ -78,6 +78,8 @@ def find_start(folder: RunFolder, options: Layers) -> Start:
     start = Start(listing, list(search.damaged))
     if request := options.section(LaunchOptions).resume:
         start.resume = _go_back(request, folder, search.newest, options.merged_given, start)
+    elif search.divergence and search.divergence.healthy is None:
+        start.warnings.append(f"{search.reasons[-1]} It had no healthy checkpoint, so it starts anew.")
     elif search.newest:
         start.resume = ResumePoint(search.newest)
     elif search.damaged:
@@ -85,15 +87,21 @@ def find_start(folder: RunFolder, options: Layers) -> Start:
         raise TrainerError(f"{reason} No good checkpoint is left; use a new --out to start again.")
 
     if start.resume:
-        start.warnings += [f"{reason} Going on from {start.resume.path.name}." for reason in search.damaged.values()]
+        start.warnings += [f"{reason} Going on from {start.resume.path.name}." for reason in search.reasons]
         start.stored = Layer(select(start.resume.settings.layer.flat, *options.sections))
     is_imported = start.resume is not None and start.resume.imported
     if not is_imported and (config := _read_own_config(folder, options.sections, start.warnings)):
         start.has_own_config = True
         # Until the first save there is nothing to protect, so a command that disagrees simply starts afresh.
         if start.resume or _is_the_same_run(options, config):
-            start.stored = config
+            start.stored = _without_the_cause(config, search.divergence, start.stored)
     return start
+
+
+def _without_the_cause(config: Layer, divergence: Divergence | None, saved: Layer) -> Layer:
+    """Return a config with the checkpoint's values in place of those that the run has diverged with."""
+    steering = divergence.steering if divergence else {}
+    return config.with_values_of(saved, [key for key, value in steering.items() if config.flat.get(key) == value])
 
 
 def _go_back(request: str, folder: RunFolder, newest: Loaded | None, given: Layer, start: Start) -> ResumePoint:
@@ -101,9 +109,10 @@ def _go_back(request: str, folder: RunFolder, newest: Loaded | None, given: Laye
     is_number = request.isdecimal()
     path = folder.milestone(int(request)) if is_number else Path(request)
     if request in ("last", "latest") or path.resolve() == folder.path.resolve():
-        return ResumePoint(open_checkpoint(folder.path)[0])
+        return ResumePoint(newest or open_checkpoint(folder.path)[0])
 
-    steering = {key: given.flat[key] for key in _STEERING_KEYS if key in given.flat}
+    # Going back with other values of these is a new request, where the same command again is a requeued job.
+    steering = {key: given.flat[key] for key in STEERING_KEYS if key in given.flat}
     origin = json.dumps([request if is_number else str(path.resolve()), steering], sort_keys=True)
     if newest and newest.checkpoint.get("run", {}).get("origin") == origin:
         start.warnings.append(f"This run has already gone back to {path}, so it goes on from its newest save.")

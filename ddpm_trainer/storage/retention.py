@@ -1,13 +1,29 @@
 """Which milestones `--keep` removes, and which outlive it."""
 
 import math
+from contextlib import suppress
+from dataclasses import dataclass
 
-from ddpm_trainer.storage.checkpoints import RunMetadata
+from ddpm_trainer.config.output import OutputSpec
+from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
 from ddpm_trainer.storage.metrics_log import Row
+from ddpm_trainer.storage.resume import ResumePoint
 from ddpm_trainer.storage.run_folder import RunFolder
 
 RANKED_MEASURES = {"val/frechet": "Frechet distance", "val/loss": "held-out loss"}
 """The log's keys by which milestones are ranked, with their titles. The first that a run has decides which is best."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint in the run folder, as another's `last_healthy` entry names it."""
+
+    name: str
+    step: int
+    milestone: int
+    """The number of the latest milestone up to it."""
+    is_proven: bool = False
+    """Whether a step from it has had a usual loss."""
 
 
 def note_best(metadata: RunMetadata, row: Row, milestone: int) -> None:
@@ -17,14 +33,43 @@ def note_best(metadata: RunMetadata, row: Row, milestone: int) -> None:
             metadata.best[key] = min(metadata.best.get(key, [math.inf]), [row[key], milestone])
 
 
-def prune(folder: RunFolder, metadata: RunMetadata, keep: int, *, keep_best: bool) -> None:
-    """Remove all but the last `keep` of the run's own milestones. Call this only after a good save."""
-    best = next((metadata.best[key][1] for key in RANKED_MEASURES if key in metadata.best), None)
+def last_healthy_before(resume: ResumePoint, folder: RunFolder) -> Saved | None:
+    """Return what was the last healthy checkpoint when the resumed one was saved, if it is still in the folder."""
+    if resume.last_healthy:
+        saved = Saved(**resume.last_healthy)
+        is_there = saved.name != resume.path.name and (folder.path / saved.name).exists()
+        return saved if is_there else None
+    if resume.has_unjudged_skips:  # release 1 noted no losses, so its skips are all that there is to go by
+        for number, path in folder.milestones().items():
+            with suppress(DamagedCheckpoint):
+                checkpoint = read_checkpoint(path)
+                if not checkpoint.get("run", {}).get("streak"):
+                    return Saved(path.name, checkpoint["step"], number)
+    return None
+
+
+def prune(
+    folder: RunFolder, metadata: RunMetadata, output: OutputSpec, healthy: Saved | None, *, in_trouble: bool
+) -> None:
+    """Remove all but the last --keep of the run's own milestones, and never the last healthy checkpoint.
+
+    While the loss is `in_trouble`, the milestones since that one are counted apart, so they displace no healthy one.
+    """
+    assert output.keep
+    last_healthy_number = healthy.milestone if healthy else 0
+    spared = {folder.path / healthy.name} if healthy else set()
+    if in_trouble:
+        spared |= {
+            path for number, path in folder.milestones().items() if 0 <= last_healthy_number - number < output.keep
+        }
+    if output.keep_best and (key := next((key for key in RANKED_MEASURES if key in metadata.best), None)):
+        spared.add(folder.milestone(int(metadata.best[key][1])))
+
     for number, path in folder.milestones().items():
-        is_old = metadata.first_own_milestone <= number <= metadata.milestone - keep
-        if not is_old or (keep_best and number == best):
+        is_old = metadata.first_own_milestone <= number <= metadata.milestone - output.keep
+        if not is_old or path in spared:
             continue
-        if number == metadata.guide:
-            path.replace(folder.guide)
-        else:
+        if number != metadata.guide:
             path.unlink(missing_ok=True)
+        elif number <= last_healthy_number:  # a later one must not replace a healthy guide
+            path.replace(folder.guide)

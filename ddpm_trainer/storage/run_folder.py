@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ddpm_trainer.config.toml import read_toml
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ddpm_trainer.storage.divergence import Divergence, read_divergence
 
 
 class Loaded(NamedTuple):
@@ -24,6 +25,14 @@ class Search:
     newest: Loaded | None = None
     damaged: dict[Path, str] = field(default_factory=dict)
     """The files that were passed over, with the reasons."""
+    divergence: Divergence | None = None
+    """If the last launch diverged. `newest` is then the last healthy checkpoint, if that is there."""
+
+    @property
+    def reasons(self) -> list[str]:
+        """A sentence for each reason why `newest` may not be what the user expects."""
+        diverged = [f"The run diverged at step {self.divergence.step}."] if self.divergence else []
+        return [*self.damaged.values(), *diverged]
 
     def consider(self, path: Path) -> Checkpoint | None:
         """Read one more file, and return it unless it is damaged. At equal steps, the one considered first wins."""
@@ -45,6 +54,8 @@ class RunFolder:
         self.config = path / "config.toml"
         self.log = path / "metrics.jsonl"
         self.rolling_save = path / "model-last.pt"
+        self.healthy_save = path / "model-healthy.pt"
+        self.divergence = path / "diverged.json"
         self.base = path / "base.pt"
         self.guide = path / "guide.pt"
         self.report = path / "report.html"
@@ -74,8 +85,15 @@ class RunFolder:
         return read_toml(self.config).get("base", "")
 
     def find_newest(self) -> Search:
-        """Look for the good checkpoint with the highest step. At equal steps a milestone wins."""
-        search = Search()
+        """Look for the good checkpoint with the highest step. At equal steps a milestone wins.
+
+        After a divergence, look for the last healthy one first.
+        """
+        search = Search(divergence=read_divergence(self.divergence))
+        if search.divergence and search.divergence.healthy:
+            healthy = self.path / search.divergence.healthy
+            if healthy.exists() and search.consider(healthy):
+                return search
         for number, path in self.milestones().items():
             checkpoint = search.consider(path)
             # Numbers rise with steps, so the search ends at the first file that has not been renamed.
@@ -83,6 +101,8 @@ class RunFolder:
                 break
         if self.rolling_save.exists():
             search.consider(self.rolling_save)
+        if self.healthy_save.exists() and not (search.newest and search.newest.path == self.rolling_save):
+            search.consider(self.healthy_save)
         return search
 
 
@@ -95,4 +115,4 @@ def open_checkpoint(path: Path) -> tuple[Loaded, list[str]]:
     search = RunFolder(path).find_newest()
     if search.newest is None:
         raise TrainerError(next(iter(search.damaged.values()), f"There is no checkpoint in {path.absolute()}."))
-    return search.newest, [f"{reason} Using {search.newest.path.name}." for reason in search.damaged.values()]
+    return search.newest, [f"{reason} Using {search.newest.path.name}." for reason in search.reasons]

@@ -19,7 +19,7 @@ from ddpm_trainer.storage.resume import Start
 from ddpm_trainer.storage.run_folder import RunFolder
 
 _SECONDS_FOR_A_DYING_JOB = 6
-_OUR_STEMS = ("model-", "sample-", "preview-", "config", "base", "report")
+_OUR_STEMS = ("model-", "sample-", "preview-", "config", "base", "report", "diverged")
 
 
 def lock(folder: RunFolder) -> BaseFileLock:
@@ -63,6 +63,8 @@ def _set_aside_later_work(folder: RunFolder, start: Start) -> None:
 
     # Newest first, so that a kill on the way leaves a folder that is an earlier state of the run.
     later = [folder.rolling_save, *start.damaged]
+    if own is None or own.origin:  # otherwise it is from before the start, and may yet be needed
+        later.append(folder.healthy_save)
     later += [path for number, path in folder.milestones().items() if number > milestone]
     later += [path for number, path in folder.numbered("sample", "png").items() if number > milestone]
     later += [path for number, path in folder.numbered("preview", "png").items() if number > step]
@@ -72,6 +74,7 @@ def _set_aside_later_work(folder: RunFolder, start: Start) -> None:
         later.append(folder.base)
     if own is None:
         later.append(folder.guide)
+    later.append(folder.divergence)  # last, since until the dead checkpoints have gone it is what marks them
 
     destination = _next_destination(folder)
     with explaining_write_errors(folder.path):

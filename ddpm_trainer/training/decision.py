@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ddpm_trainer.config.run import RunConfig
+from ddpm_trainer.training.health import LONGEST_SPIKE, Streaks
 from ddpm_trainer.training.schedule import is_milestone
+
+_EXPLODED_STEPS_TO_STOP = 20
 
 
 class StopFlags(NamedTuple):
@@ -40,9 +43,9 @@ class Action(NamedTuple):
     """End the run with an error, and save nothing."""
 
 
-def decide(step: int, skip_streak: int, flags: StopFlags, config: RunConfig) -> Action:
+def decide(step: int, streaks: Streaks, flags: StopFlags, config: RunConfig) -> Action:
     """Return what follows a step. This is a pure function, so all processes come to the same answer."""
-    if skip_streak >= config.update.max_skips:
+    if _has_diverged(step, streaks, config):
         return Action(stop=True, diverged=True)
 
     milestone = is_milestone(config.schedule, step)
@@ -56,3 +59,14 @@ def decide(step: int, skip_streak: int, flags: StopFlags, config: RunConfig) -> 
         sample=(milestone or preview) and not in_a_hurry,
         stop=stop,
     )
+
+
+def _has_diverged(step: int, streaks: Streaks, config: RunConfig) -> bool:
+    update = config.update
+    if streaks.skipped >= update.max_skips or streaks.exploded >= max(_EXPLODED_STEPS_TO_STOP, update.max_skips):
+        return True
+    # A launch must not report success while the loss is exploded, even if it has not been so for long.
+    if step < config.last_step or streaks.exploded <= LONGEST_SPIKE or not update.max_loss_rise:
+        return False
+    may_be_bad_batches = streaks.high == streaks.skipped and not streaks.follow_a_change  # the next launch will tell
+    return step == config.schedule.total_steps or not may_be_bad_batches

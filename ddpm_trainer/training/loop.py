@@ -66,10 +66,10 @@ def train_loop(run: Run, replica: Replica, hooks: StepHooks, outputs: Outputs, s
             if state.ema is not None:  # only the main process keeps one
                 state.ema.update()
         else:
-            state.skip_update(loss_is_finite=metrics.loss_is_finite)
-        state.end_step(updated=metrics.is_finite)
+            state.skip_update(metrics)
+        state.end_step(metrics, config)
 
-        action = decide(step, state.metadata.streak, flags, config)
+        action = decide(step, state.streaks, flags, config)
         outputs.after_step(metrics, action, micro_batches, seconds=time.perf_counter() - began)
         if action.stop:
             return flags

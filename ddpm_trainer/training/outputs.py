@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.metrics_log import MetricsLog, Row, with_nulls
 from ddpm_trainer.storage.retention import note_best
 from ddpm_trainer.storage.takeover import take_over
@@ -35,6 +34,7 @@ class Outputs:
             run = self._run
             take_over(run.folder, run.start, run.config, run.state.metadata.changes, run.context.base_checkpoint)
             closing.enter_context(self._log)
+            self.checkpointer.open()
             for callback in self._callbacks:
                 callback.on_start(run, closing)
 
@@ -88,11 +88,8 @@ class Outputs:
         row = self._log_step(metrics, validate=action.milestone)
         record = StepRecord(row, scalar_names=list(metrics.scalars), images_per_second=images_per_second)
         if action.diverged:
-            state = self._run.state
-            raise TrainerError(
-                f"The loss or its gradient was not finite for {state.metadata.streak} steps in a row, "
-                f"up to step {state.step}. {self.checkpointer.divergence_advice()}"
-            )
+            self.checkpointer.end_as_diverged(self._describe_divergence())
+        self.checkpointer.note_step()
         if action.milestone:
             record.milestone = self._save_milestone(loader_states)
         elif action.save:
@@ -101,6 +98,18 @@ class Outputs:
             self._sample(record)
         for callback in self._callbacks:
             callback.on_step(self._run, record)
+
+    def _describe_divergence(self) -> str:
+        state, update = self._run.state, self._run.config.update
+        skipped, exploded = state.streaks.skipped, state.streaks.exploded
+        if skipped >= update.max_skips:
+            return f"The loss or its gradient was not finite for {skipped} steps in a row, up to step {state.step}."
+        limit = update.max_loss_rise * state.health.scale
+        fault = "not finite" if skipped == exploded else f"above {limit:.3g} or not finite"
+        return (
+            f"The run has diverged: its loss was {fault} for {exploded} steps in a row, up to step {state.step} "
+            "(if that is as it should be, give --max-loss-rise 0)."
+        )
 
     def _save_milestone(self, loader_states: list[Any]) -> Path:
         self._run.state.metadata.milestone += 1

@@ -1,7 +1,7 @@
 """From a context, a model and its data to a run that is ready to train. Nothing here writes."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from ddpm_trainer.config.update import OptimizerSpec, UpdateOptions, UpdateSpec,
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.storage.checkpoints import to_plain
+from ddpm_trainer.storage.divergence import STEERING_KEYS
 from ddpm_trainer.storage.lucidrains import drop_frozen
 from ddpm_trainer.storage.resume import ResumePoint
 from ddpm_trainer.training.calibration import seconds_to_spend, time_steps
@@ -76,7 +77,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
     config = RunConfig(context.job, asked.seed, resolve_schedule(options, facts), update, output, launch)
 
     resume = context.start.resume
-    changes = _check_against(resume, config, context, state) if resume else []
+    changes = _check_against(resume, config, context, state) if resume else {}
     warnings = list(context.start.warnings)
     if update.optimizer.is_adaptive:
         warnings += check_adaptive_rates(update.optimizer.name, config.schedule)
@@ -86,7 +87,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
         _resume(state, resume, changes)
     elif distributed.is_main:
         to_plain(state.state_dict())  # better to learn now that something cannot be saved
-    return Run(context, config, state, feed, changes=changes, warnings=warnings, estimated_seconds=estimated_seconds)
+    return Run(context, config, state, feed, list(changes.values()), warnings, estimated_seconds)
 
 
 def _build_state(inputs: TrainingInputs, context: RunContext, update: UpdateSpec, launch: LaunchSpec) -> TrainState:
@@ -143,8 +144,8 @@ def _estimate(context: RunContext, config: RunConfig, seconds_per_step: Callable
     return None
 
 
-def _check_against(resume: ResumePoint, config: RunConfig, context: RunContext, state: TrainState) -> list[str]:
-    """Refuse a config with which the checkpoint cannot go on, and return a line for each change that is allowed."""
+def _check_against(resume: ResumePoint, config: RunConfig, context: RunContext, state: TrainState) -> dict[str, str]:
+    """Refuse a config with which the checkpoint cannot go on, and return a line for each allowed change, by key."""
     resume.settings.refuse_resolved_changes(config, context.options.sections)
     changes = resume.settings.describe_changes(config, context.options.sections)
     if state.scheduler and changes.keys() & {"lr", "group_lr"}:
@@ -154,17 +155,19 @@ def _check_against(resume: ResumePoint, config: RunConfig, context: RunContext, 
             f"{resume.path} is at step {resume.step}, past this length of {config.schedule.total_steps}. "
             "Give a longer one, go back with --resume N, or choose another --out."
         )
-    return list(changes.values())
+    return changes
 
 
-def _resume(state: TrainState, resume: ResumePoint, changes: list[str]) -> None:
+def _resume(state: TrainState, resume: ResumePoint, changes: Mapping[str, str]) -> None:
     checkpoint = resume.take_checkpoint()
     if resume.settings.is_foreign:
         drop_frozen(checkpoint, state.model, optimized=sum(map(len, state.groups.values())))
     state.load(checkpoint, resume.path)
 
+    if changes.keys() & STEERING_KEYS:
+        state.health = replace(state.health, changed_after=resume.step)
     metadata = state.metadata
-    metadata.changes += changes
+    metadata.changes += changes.values()
     metadata.origin = resume.origin or metadata.origin
     if resume.imported:
         metadata.begin_in_new_folder()

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.storage.checkpoints import Checkpoint, RunMetadata, from_plain, load_weights
 from ddpm_trainer.training.ema import BufferSnapshot, PowerEma
+from ddpm_trainer.training.health import Health, Streaks
+from ddpm_trainer.training.metrics import StepMetrics
 from ddpm_trainer.training.optimizers import Groups, effective_rate
 
 
@@ -31,6 +34,15 @@ class TrainState:
     """On the main process only."""
     step: int = 0
     metadata: RunMetadata = field(default_factory=RunMetadata)
+    health: Health = field(default_factory=Health)
+
+    @property
+    def streaks(self) -> Streaks:
+        health = self.health
+        last_good_step = self.step - health.high_streak
+        # The first step after a change has the loss of the weights from before it.
+        follow_a_change = health.changed_after is not None and last_good_step <= health.changed_after + 1
+        return Streaks(self.metadata.streak, health.exploded_streak, health.high_streak, follow_a_change)
 
     def begin_step(self, step: int) -> None:
         """Enter a step, and remember the model's buffers in case its update is skipped."""
@@ -70,20 +82,25 @@ class TrainState:
             raise TrainerError("The loss does not depend on any parameter that is being trained.")
         return kept
 
-    def skip_update(self, *, loss_is_finite: bool) -> None:
+    def skip_update(self, metrics: StepMetrics) -> None:
         """Undo what the step's forward passes did, and count the skip. The step and its examples stay used up."""
-        scaler_is_finding_its_scale = loss_is_finite and self.scaler.get_scale() > 1
+        scaler_is_finding_its_scale = metrics.loss_is_finite and self.scaler.get_scale() > 1
         self._buffers_before_step.restore()
         self.scaler.update()  # which backs off if unscaling found an overflow
         self.model.zero_grad()
         self.metadata.skipped += 1
         if not scaler_is_finding_its_scale:
             self.metadata.streak += 1
+            self.health = self.health.after_skip()
 
-    def end_step(self, *, updated: bool) -> None:
-        """Step a user's scheduler, whether or not the update was skipped. An update ends a streak of skips."""
-        if updated:
+    def end_step(self, metrics: StepMetrics, config: RunConfig) -> None:
+        """Judge the step's loss, and step a user's scheduler, whether or not the update was skipped."""
+        if metrics.is_finite:
             self.metadata.streak = 0
+        if metrics.loss_is_finite and not self.metadata.streak:  # also if the fp16 scaler skipped the update
+            self.health = self.health.after_loss(metrics.scalars["loss"], config.update.max_loss_rise)
+        if self.step in config.schedule.phase_ends[:-1]:
+            self.health = self.health.in_new_phase()
         if self.scheduler:
             self.scheduler.step()
 
@@ -113,6 +130,7 @@ class TrainState:
             "scaler": self.scaler.state_dict() or None,
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "run": asdict(self.metadata),
+            "health": asdict(self.health),
         }
 
     def load_weights(self, checkpoint: Checkpoint, source: Path) -> None:
@@ -138,6 +156,8 @@ class TrainState:
             self.scaler.load_state_dict(checkpoint["scaler"])
         self.step = checkpoint["step"]
         self.metadata = RunMetadata(**checkpoint["run"])
+        of_release_1 = {"high_streak": self.metadata.streak, "exploded_streak": self.metadata.streak}
+        self.health = Health(**checkpoint.get("health", of_release_1))
 
 
 def _match_layouts(optimizer: Optimizer) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
-from ddpm_trainer import Hook, Trainer
+from ddpm_trainer import Hook, Trainer, TrainerError
 from tests.helpers import Faulty, Regression, loader
 
 RANK = int(os.environ.get("RANK", 0))
@@ -60,6 +60,18 @@ def cycles(out="killed", kill_at=46):
     model, phases = Regression(), [{"steps": 40}, {"steps": 10, "train": "head"}]
     options = {"groups": {"head": model.head.parameters()}, "phases": phases, "optimizer": "prodigy", "save_every": 43}
     Trainer(model, loader(), out=out, hooks=[Killing()], threads=1, **options).train()
+
+
+def diverging():
+    def train(**options):
+        Trainer(Regression(), loader(), out="run", steps=60, save_every=5, keep=1, **options).train()
+
+    train(stop_at_step=22)
+    try:
+        train(lr=1e3)
+    except TrainerError as error:
+        Path(f"error-{RANK}.txt").write_text(str(error))
+    train()
 
 
 def endless_with_workers():
