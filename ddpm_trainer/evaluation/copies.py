@@ -21,8 +21,8 @@ _SHEET_COLUMNS = 8
 class CopyCheck(NamedTuple):
     """What `check_copies` found."""
 
-    share: float
-    """The share of the samples that are copies."""
+    share: float | None
+    """The share of the samples that are copies, or None if there is no second training image to tell by."""
     sheet: Image.Image
     """The most suspect samples, each with its nearest training image on its right."""
 
@@ -35,8 +35,9 @@ def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, f
     Images are uint8 [n, height, width, channels], and `rows` must hold no image twice.
     """
     distances, nearest_rows = _two_nearest(samples, pixels, rows, flips=flips)
-    ratios = (distances[:, 0] / distances[:, 1]).nan_to_num(0)
-    share = float((ratios < _COPY_RATIO).double().mean())
+    has_a_next = len(rows) > 1
+    ratios = (distances[:, 0] / distances[:, 1]).nan_to_num(0) if has_a_next else distances[:, 0]
+    share = float((ratios < _COPY_RATIO).double().mean()) if has_a_next else None
 
     suspects = ratios.argsort(stable=True)[:_PAIRS_SHOWN].numpy()
     original_rows = nearest_rows[:, 0].numpy()[suspects]

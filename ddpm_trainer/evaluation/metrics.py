@@ -44,7 +44,8 @@ def kernel_distance(first: Tensor, second: Tensor) -> tuple[float, float | None]
 
     def shuffled_blocks(features: Tensor) -> tuple[Tensor, ...]:
         order = torch.randperm(len(features), generator=generator)  # images may come sorted by class
-        return features[order].double().tensor_split(blocks)
+        used = order[: blocks * _KID_LARGEST_BLOCK]  # a far larger set has more than the other has blocks for
+        return features[used].double().tensor_split(blocks)
 
     pairs = zip(shuffled_blocks(first), shuffled_blocks(second), strict=True)
     estimates = torch.stack([_squared_mmd(x, y) for x, y in pairs])
@@ -55,9 +56,8 @@ def kernel_distance(first: Tensor, second: Tensor) -> tuple[float, float | None]
 def _kid_block_count(first_size: int, second_size: int) -> int:
     """Return the usual number of blocks: fewer if they would be too small, and more if they would be too large."""
     smaller, larger = sorted((first_size, second_size))
-    if smaller <= _KID_USUAL_BLOCKS * _KID_SMALLEST_BLOCK:
-        return max(1, smaller // _KID_SMALLEST_BLOCK)
-    return max(_KID_USUAL_BLOCKS, math.ceil(larger / _KID_LARGEST_BLOCK))
+    wanted = max(_KID_USUAL_BLOCKS, math.ceil(larger / _KID_LARGEST_BLOCK))
+    return max(1, min(wanted, smaller // _KID_SMALLEST_BLOCK))
 
 
 def _squared_mmd(x: Tensor, y: Tensor) -> Tensor:

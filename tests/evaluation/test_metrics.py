@@ -53,3 +53,14 @@ def test_copies_are_found_mirrored_or_noisy_and_shown_beside_their_originals(mon
     sheet = np.array(result.sheet)
     assert result.share == 2 / 8
     assert (sheet[2:6, 2:6] == images[21]).all() and (sheet[2:6, 20:24] == images[7]).all()
+
+
+def test_kid_is_finite_and_unbiased_against_a_far_larger_set(monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.evaluation.metrics._KID_LARGEST_BLOCK", 25)
+    estimate, error = kernel_distance(cloud(101, 0), cloud(1300, 1))
+    assert abs(estimate) < 4 * error
+
+
+def test_one_training_image_makes_no_sample_a_copy():
+    images = np.random.default_rng(0).integers(0, 250, (5, 4, 4, 3), np.uint8)
+    assert check_copies(images[1:], images, np.arange(1), flips=True).share is None
