@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 
+from ddpm_trainer.core.files import explaining_denied_access
 from ddpm_trainer.errors import TrainerError, did_you_mean
 
 _COMMANDS = {
@@ -30,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise TrainerError(
                 f"Unknown command {command}; there are {', '.join(_COMMANDS)}.{did_you_mean(command, _COMMANDS)}"
             )
-        import_module(f"ddpm_trainer.cli.{command.replace('-', '_')}").run(rest)
+        with explaining_denied_access():
+            import_module(f"ddpm_trainer.cli.{command.replace('-', '_')}").run(rest)
     except TrainerError as error:
         rank = os.environ.get("RANK", "0")
         print(f"error{f' in process {rank}' if rank != '0' else ''}: {error}", file=sys.stderr)

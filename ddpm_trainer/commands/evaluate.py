@@ -31,6 +31,7 @@ from ddpm_trainer.evaluation.scoring import Scorer, Scores, choose_reference, pl
 from ddpm_trainer.evaluation.search import Trials, best
 from ddpm_trainer.report.page import write_report
 from ddpm_trainer.storage.checkpoints import Checkpoint, settings_of
+from ddpm_trainer.storage.data_folders import refuse_output_in_data
 from ddpm_trainer.storage.exports import EXPORT_NAME
 from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.weights.load import PIPELINE_INDEX, LoadedModel
@@ -79,16 +80,29 @@ def _write(scored: _Scored, options: EvaluateOptions, distributed: Distributed) 
     result["device"] = distributed.device.type
     if min(result["samples"], result["reference_images"]) < _FEWEST_TO_TRUST:
         distributed.warn(f"With under {_FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")
+    if copies.share is None:
+        distributed.warn("The real images are all the same one, so copies cannot be counted. Look at copies.png.")
 
-    out = Path(options.out or (scored.run[0].scores.parent if scored.run else "results/evaluation"))
-    make_folder(out)
-    save_png(copies.sheet, out / "copies.png")
-    with atomic_write(out / "scores.json") as file:
-        file.write(json.dumps(result, indent=2).encode() + b"\n")
-    if scored.run and not options.out:
-        folder, checkpoint = scored.run
-        write_report(folder, settings_of(checkpoint).as_table(), checkpoint["step"])
+    out = _folder_for_results(options, scored.run[0] if scored.run else None)
+    try:
+        make_folder(out)
+        save_png(copies.sheet, out / "copies.png")
+        with atomic_write(out / "scores.json") as file:
+            file.write(json.dumps(result, indent=2).encode() + b"\n")
+        if scored.run and not options.out:
+            folder, checkpoint = scored.run
+            write_report(folder, settings_of(checkpoint).as_table(), checkpoint["step"])
+    except TrainerError as error:
+        if options.out:
+            raise
+        # Nobody asked for these files, and a run that is someone else's can still be scored.
+        distributed.warn(f"The scores are only printed; give --out to keep them. {error}")
+        return result
     return result | {"written to": out}
+
+
+def _folder_for_results(options: EvaluateOptions, run: RunFolder | None) -> Path:
+    return Path(options.out or (run.scores.parent if run else "results/evaluation"))
 
 
 class _Evaluation:
@@ -128,6 +142,11 @@ class _Evaluation:
         if options.image_size:
             raise TrainerError("--image-size is for a folder of images; a model is scored at its own size.")
         opened = open_chosen(options.run, self._weights)
+        folder = RunFolder(Path(opened.location).parent)
+        run = (folder, opened.checkpoint) if opened.checkpoint and folder.log.exists() else None
+        if opened.checkpoint:
+            out = _folder_for_results(options, folder if run else None)
+            refuse_output_in_data(out, settings_of(opened.checkpoint))
         reference, reference_name, originals = self._real_images(opened)
         scorer, description = self._scorer_for(reference)
 
@@ -147,8 +166,6 @@ class _Evaluation:
             description["best_guided"] = best(guided).row
         if options.search:
             description["trials"] = [trial.row for trial in (*unguided, *guided)]
-        folder = RunFolder(Path(opened.location).parent)
-        run = (folder, opened.checkpoint) if opened.checkpoint and folder.log.exists() else None
         return _Scored(chosen.samples, chosen.scores, description, originals, run)
 
     def _refuse_flags_for_a_model(self) -> None:
@@ -161,6 +178,8 @@ class _Evaluation:
     def _scorer_for(self, reference: Examples) -> tuple[Scorer, Result]:
         """Return a scorer, and a description of it."""
         options = self._options
+        if options.out:
+            self._distributed.on_main(lambda: make_folder(Path(str(options.out))))  # to fail before the slow work
         cache = Path(options.cache_dir or default_cache_dir())
         scorer = Scorer(self._extractor, reference, options.reference_count or options.count, cache)
         return scorer, {"features": self._extractor.name, "reference_images": len(scorer.reference_rows)}
@@ -168,7 +187,8 @@ class _Evaluation:
     def _real_images(self, opened: LoadedModel) -> tuple[Examples, str, Examples]:
         """Return the reference, its name, and the images that might have been copied."""
         options, spec = self._options, opened.model.spec
-        with_captions = spec.conditioning.text is not None
+        text = spec.conditioning.text
+        with_captions = text is not None and text.instance_prompt is None  # as in training
         stored = settings_of(opened.checkpoint) if opened.checkpoint else spec.as_layer()
         reading = stored.section(ReadingOptions).model_copy(update={"cache_dir": options.cache_dir})
         if options.reference:
@@ -176,5 +196,11 @@ class _Evaluation:
             return reference, options.reference, reference
         if opened.checkpoint is None:
             raise TrainerError(f"{options.run} does not say what it was trained on. Give --reference.")
-        dataset = self._reader.dataset(reading, stored.section(UsageOptions), with_captions=with_captions)
+        usage = stored.section(UsageOptions)
+        dataset = self._reader.dataset(reading, usage, with_captions=with_captions)
+        if dataset.spec.fingerprint != usage.fingerprint:
+            raise TrainerError(
+                f"{reading.data or 'The bundled data'} is no longer what {opened.location} was trained on: images were "
+                "added, removed or altered. Name the real images to score against, with --reference."
+            )
         return *choose_reference(dataset, options.count), dataset.training

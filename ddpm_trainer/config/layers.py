@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ddpm_trainer.config.flat import FlatSettings, given_in, select, without
-from ddpm_trainer.config.section import Follows, OneOf, Sections, SectionT, fields_of, flag
+from ddpm_trainer.config.section import FIXED, Follows, OneOf, Sections, SectionT, fields_of, flag
 from ddpm_trainer.errors import TrainerError, did_you_mean
 
 UNSET, STORED = -1, 0
@@ -86,6 +86,11 @@ class Layers:
         """Return the same given layers over another stored run."""
         return replace(self, stored=stored)
 
+    def with_values_of(self, saved: Layer, keys: Collection[str]) -> "Layers":
+        """Return these layers with each of the keys as `saved` has it, whatever is given or stored."""
+        given = tuple(Layer(without(layer.flat, *keys)) for layer in self.given)
+        return replace(self, given=given, stored=self.stored.with_values_of(saved, keys))
+
     def height(self, *keys: str) -> int:
         """Return the number of the highest layer that sets any of the keys: UNSET, STORED, or 1 and up if given."""
         layers = enumerate((self.stored, *self.given), STORED)
@@ -94,9 +99,16 @@ class Layers:
     def _overlay(self, lower: Layer, upper: Layer) -> Layer:
         known = fields_of(self.sections)
 
+        def meant_for(key: str, leader: str) -> Any:
+            """Return the choice that a lower setting goes with: its own layer's, or else a default that has a name."""
+            default = known[leader].default
+            # A stored run keeps what defines it. Release 1 dropped such a setting, and the same command must resume.
+            is_settled = leader in self.stored.flat and FIXED in known[key].metadata
+            return lower.flat.get(leader, default if isinstance(default, str) and not is_settled else None)
+
         def is_displaced(key: str) -> bool:
             leaders = [mark.leader for mark in known[key].metadata if isinstance(mark, Follows)]
-            leader_changed = any(name in upper.flat and upper.flat[name] != lower.flat.get(name) for name in leaders)
+            leader_changed = any(name in upper.flat and upper.flat[name] != meant_for(key, name) for name in leaders)
             return leader_changed or any(rival in upper.flat for rival in _rivals(key, self.sections))
 
         return Layer({key: value for key, value in lower.flat.items() if not is_displaced(key)} | upper.flat)

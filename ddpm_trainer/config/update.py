@@ -138,8 +138,13 @@ class UpdateSpec:
 
 def resolve_update(options: UpdateOptions, default: OptimizerName, of_user: UserOptimizerSpec | None) -> UpdateSpec:
     """Return the update, with a user's own optimizer if there is one."""
+    return update_with(of_user or _resolve_optimizer(options, options.optimizer or default), options)
+
+
+def update_with(optimizer: OptimizerSpec | UserOptimizerSpec, options: UpdateOptions) -> UpdateSpec:
+    """Return the update of an optimizer that has been resolved already."""
     return UpdateSpec(
-        optimizer=of_user or _resolve_optimizer(options, options.optimizer or default),
+        optimizer=optimizer,
         max_grad_norm=options.clip_grad,
         ema=resolve_ema(options),
         max_skips=options.max_skips,

@@ -1,6 +1,7 @@
 """Writes that survive a kill, a power cut or a full disk."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import BinaryIO
 from ddpm_trainer.errors import TrainerError
 
 PARTIAL_SUFFIX = ".partial"
+
+_WRITER_DIGITS = 8
 
 
 @contextmanager
@@ -28,9 +31,21 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def explaining_denied_access() -> Iterator[None]:
+    """Turn a PermissionError inside the block into a TrainerError. Even asking whether a path exists can raise one."""
+    try:
+        yield
+    except PermissionError as error:
+        if error.filename is None:
+            raise
+        raise TrainerError(f"Cannot reach {error.filename}: {error.strerror}.") from error
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once it is complete and on the disk, or not at all."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    writer = uuid.uuid4().hex[:_WRITER_DIGITS]  # two jobs may write one file at once, as in a shared cache
+    partial = path.with_name(f".{path.name}.{writer}{PARTIAL_SUFFIX}")
     try:
         with explaining_write_errors(path):
             with partial.open("wb") as file:

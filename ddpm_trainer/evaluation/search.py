@@ -14,7 +14,7 @@ from ddpm_trainer.evaluation.scoring import Scorer, Scores, sample_bytes
 from ddpm_trainer.models.sampling import Autoguidance, SampleRequest
 from ddpm_trainer.weights.autoguidance import open_autoguidance, open_guide
 from ddpm_trainer.weights.load import LoadedModel
-from ddpm_trainer.weights.posthoc_ema import apply_ema_length
+from ddpm_trainer.weights.posthoc_ema import mix_ema_lengths
 
 _EMA_LENGTHS = (0.02, 0.1, 0.15)
 _AUTOGUIDANCE_WEIGHTS = (1.2, 1.5, 2.0)
@@ -66,18 +66,24 @@ class Trials:
         What a flag has fixed is not searched.
         """
         model = self.opened.model
-        guidances = self._guidances_to_try()  # first, since the guide may be missing
+        # All that is needed from the run folder is read first, since a live run may prune it during the trials.
+        guidances = self._guidances_to_try()
+        mixes = self._mixes_to_try()
         unguided = [self._announce_and_run(self.weights.ema_length, None)]
         best_weights = _copy_of_weights(model)
-        if self.opened.checkpoint and not self.weights.given_keys():
-            for length in _EMA_LENGTHS:
-                apply_ema_length(self.opened, length)
-                unguided.append(self._announce_and_run(length, None))
-                if best(unguided) is unguided[-1]:
-                    best_weights = _copy_of_weights(model)
+        for length, weights in mixes.items():
+            model.load_state_dict(weights)
+            unguided.append(self._announce_and_run(length, None))
+            if best(unguided) is unguided[-1]:
+                best_weights = weights
         model.load_state_dict(best_weights)
         best_length = best(unguided).ema_length
         return unguided, [self._announce_and_run(best_length, autoguidance) for autoguidance in guidances]
+
+    def _mixes_to_try(self) -> dict[float, dict[str, Tensor]]:
+        if self.opened.checkpoint is None or self.weights.given_keys():
+            return {}
+        return dict(zip(_EMA_LENGTHS, mix_ema_lengths(self.opened, _EMA_LENGTHS), strict=True))
 
     def _guidances_to_try(self) -> list[Autoguidance]:
         asked = self.guiding.autoguidance

@@ -4,10 +4,11 @@ import errno
 import uuid
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from ddpm_trainer.config.toml import FORMAT_VERSION, refuse_newer
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.errors import TrainerError, first_line
 
+T = TypeVar("T")
+
 Checkpoint = dict[str, Any]
 """A checkpoint as it is on the disk."""
 
@@ -26,10 +29,23 @@ _REQUIRED_KEYS = {"step", "model", "opt", "ema", "scaler"}
 _ARRAY = "__numpy_array__"
 _EMA_PREFIX = "ema_model."
 _FOLDER_ATTRIBUTE = 0x10  # of a member of a zip file
+_TRIES_BESIDE_PRUNING = 10
 
 
 class DamagedCheckpoint(TrainerError):
     """A file that will never load, so that an earlier checkpoint may take its place."""
+
+
+class MissingCheckpoint(TrainerError):
+    """A file that is not there. If it was a moment ago, a live run has pruned or replaced it."""
+
+
+def despite_pruning(list_and_read: Callable[[], T]) -> T:
+    """Do work that lists a run's checkpoints and then reads them, again if one goes missing in between."""
+    for _ in range(_TRIES_BESIDE_PRUNING - 1):
+        with suppress(MissingCheckpoint):
+            return list_and_read()
+    return list_and_read()
 
 
 def new_run_id() -> str:
@@ -80,7 +96,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         file = path.open("rb")
     except OSError as error:
-        raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
+        kind = MissingCheckpoint if isinstance(error, FileNotFoundError) and not path.is_symlink() else TrainerError
+        raise kind(f"Cannot read {path}: {error.strerror}.") from error
     with file:
         try:
             checkpoint = _load_verified(file)

@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ddpm_trainer.config.changes import SavedSettings
-from ddpm_trainer.config.data import with_reader_version
 from ddpm_trainer.config.flat import select
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
-from ddpm_trainer.config.section import FIXED, Sections, fields_of
-from ddpm_trainer.config.toml import NewerFormat, read_toml
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, settings_of
+from ddpm_trainer.storage.data_folders import refuse_run_folder_in_data
 from ddpm_trainer.storage.divergence import STEERING_KEYS, Divergence
 from ddpm_trainer.storage.lucidrains import adopt, is_foreign
 from ddpm_trainer.storage.run_folder import Loaded, RunFolder, open_checkpoint
+from ddpm_trainer.storage.stored_config import completed, read_own_config, relies_on_config, without_the_cause
 
 Listing = list[tuple[str, int]]
 """The names of a folder's checkpoints, with their times."""
@@ -89,19 +88,25 @@ def find_start(folder: RunFolder, options: Layers) -> Start:
     if start.resume:
         start.warnings += [f"{reason} Going on from {start.resume.path.name}." for reason in search.reasons]
         start.stored = Layer(select(start.resume.settings.layer.flat, *options.sections))
-    is_imported = start.resume is not None and start.resume.imported
-    if not is_imported and (config := _read_own_config(folder, options.sections, start.warnings)):
-        start.has_own_config = True
-        # Until the first save there is nothing to protect, so a command that disagrees simply starts afresh.
-        if start.resume or _is_the_same_run(options, config):
-            start.stored = _without_the_cause(config, search.divergence, start.stored)
+    if start.resume is None or not start.resume.imported:
+        _inherit_config(start, folder, options, search.divergence)
+    if not start.has_own_config:
+        refuse_run_folder_in_data(folder, options.over(start.stored).merged)
     return start
 
 
-def _without_the_cause(config: Layer, divergence: Divergence | None, saved: Layer) -> Layer:
-    """Return a config with the checkpoint's values in place of those that the run has diverged with."""
-    steering = divergence.steering if divergence else {}
-    return config.with_values_of(saved, [key for key, value in steering.items() if config.flat.get(key) == value])
+def _inherit_config(start: Start, folder: RunFolder, options: Layers, divergence: Divergence | None) -> None:
+    """Lay the folder's config.toml over the checkpoint's settings, as far as this launch is to inherit it."""
+    config = read_own_config(folder.config, options.sections, start.warnings)
+    if config is None:
+        return
+    start.has_own_config = True
+    saved = start.stored
+    if start.resume:
+        start.stored = without_the_cause(completed(config, saved, options.sections, start.warnings), divergence, saved)
+    elif relies_on_config(options, config):
+        start.stored = without_the_cause(config, divergence, saved)
+        start.warnings.append(f"There is no checkpoint to go on from, so this new run inherits {folder.config}.")
 
 
 def _go_back(request: str, folder: RunFolder, newest: Loaded | None, given: Layer, start: Start) -> ResumePoint:
@@ -125,26 +130,3 @@ def _go_back(request: str, folder: RunFolder, newest: Loaded | None, given: Laye
     loaded, warnings = open_checkpoint(folder.path / path.name if is_own else path)
     start.warnings += warnings
     return ResumePoint(loaded, origin, imported=not is_own)
-
-
-def _read_own_config(folder: RunFolder, sections: Sections, warnings: list[str]) -> Layer | None:
-    """Return the settings in the folder's config.toml, if a run wrote it and it is whole."""
-    if not folder.config.exists():
-        return None
-    try:
-        config = read_toml(folder.config)
-        if "format_version" not in config:
-            return None
-        return Layer.checked(select(with_reader_version(config), *sections), sections, str(folder.config))
-    except NewerFormat:
-        raise
-    except TrainerError as error:
-        warnings.append(f"{error} It is set aside.")
-        return None
-
-
-def _is_the_same_run(options: Layers, config: Layer) -> bool:
-    """Return whether the given settings agree with a config on all that defines a run."""
-    fixed = {key for key, field in fields_of(options.sections).items() if FIXED in field.metadata}
-    defining = fixed | {"data", "from_"}
-    return all(value == config.flat.get(key) for key, value in options.merged_given.flat.items() if key in defining)

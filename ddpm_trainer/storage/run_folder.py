@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from ddpm_trainer.config.toml import read_toml
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ddpm_trainer.storage.checkpoints import (
+    Checkpoint,
+    DamagedCheckpoint,
+    MissingCheckpoint,
+    despite_pruning,
+    read_checkpoint,
+)
 from ddpm_trainer.storage.divergence import Divergence, read_divergence
 
 
@@ -60,6 +66,7 @@ class RunFolder:
         self.guide = path / "guide.pt"
         self.report = path / "report.html"
         self.scores = path / "evaluation/scores.json"
+        self.copies = path / "evaluation/copies.png"
         self.lock = path / ".ddpm-trainer.lock"
 
     def milestone(self, number: int) -> Path:
@@ -89,6 +96,9 @@ class RunFolder:
 
         After a divergence, look for the last healthy one first.
         """
+        return despite_pruning(self._search)
+
+    def _search(self) -> Search:
         search = Search(divergence=read_divergence(self.divergence))
         if search.divergence and search.divergence.healthy:
             healthy = self.path / search.divergence.healthy
@@ -109,7 +119,7 @@ class RunFolder:
 def open_checkpoint(path: Path) -> tuple[Loaded, list[str]]:
     """Return a checkpoint file or a run folder's newest, and a warning about each that was passed over."""
     if not path.exists():
-        raise TrainerError(f"There is no run folder or checkpoint at {path.absolute()}.")
+        raise MissingCheckpoint(f"There is no run folder or checkpoint at {path.absolute()}.")
     if not path.is_dir():
         return Loaded(path, read_checkpoint(path)), []
     search = RunFolder(path).find_newest()

@@ -73,7 +73,7 @@ def _set_aside_later_work(folder: RunFolder, start: Start) -> None:
     if start.resume is None:
         later.append(folder.base)
     if own is None:
-        later.append(folder.guide)
+        later += [folder.guide, folder.report, folder.scores, folder.copies]
     later.append(folder.divergence)  # last, since until the dead checkpoints have gone it is what marks them
 
     destination = _next_destination(folder)

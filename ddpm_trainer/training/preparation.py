@@ -11,11 +11,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ddpm_trainer.config.launch import LaunchOptions, LaunchSpec, resolve_launch
+from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.lengths import ScheduleFacts, has_length, resolve_schedule
 from ddpm_trainer.config.output import OutputOptions, resolve_output
 from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.config.schedule import ScheduleOptions
-from ddpm_trainer.config.update import OptimizerSpec, UpdateOptions, UpdateSpec, UserOptimizerSpec, resolve_update
+from ddpm_trainer.config.section import flag
+from ddpm_trainer.config.update import (
+    OptimizerSpec,
+    UpdateOptions,
+    UpdateSpec,
+    UserOptimizerSpec,
+    resolve_update,
+    update_with,
+)
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.storage.checkpoints import to_plain
@@ -29,6 +38,9 @@ from ddpm_trainer.training.loaders import feed_for
 from ddpm_trainer.training.optimizers import build_optimizer, check_adaptive_rates, groups_of, name_groups
 from ddpm_trainer.training.run import Run, RunContext
 from ddpm_trainer.training.state import TrainState
+
+_OF_STEPS = (*STEERING_KEYS, *UpdateOptions.model_fields)
+"""The settings that have no effect without a further step."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,11 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
     resume = context.start.resume
     changes = _check_against(resume, config, context, state) if resume else {}
     warnings = list(context.start.warnings)
+    is_finished = resume is not None and resume.step == config.schedule.total_steps
+    if resume and is_finished and (unused := [key for key in changes if key in _OF_STEPS]):
+        warnings.append(f"No step is left to take, so the change of {', '.join(map(flag, unused))} is not applied.")
+        config = _as_trained(config, options.with_values_of(resume.settings.layer, unused), facts)
+        changes = _check_against(resume, config, context, state)
     if update.optimizer.is_adaptive:
         warnings += check_adaptive_rates(update.optimizer.name, config.schedule)
     estimated_seconds = _estimate(context, config, seconds_per_step)
@@ -156,6 +173,12 @@ def _check_against(resume: ResumePoint, config: RunConfig, context: RunContext, 
             "Give a longer one, go back with --resume N, or choose another --out."
         )
     return changes
+
+
+def _as_trained(config: RunConfig, options: Layers, facts: ScheduleFacts) -> RunConfig:
+    """Return a finished run's config, resolved again from the options that its steps were really taken with."""
+    update = update_with(config.update.optimizer, options.section(UpdateOptions))
+    return replace(config, schedule=resolve_schedule(options, facts), update=update)
 
 
 def _resume(state: TrainState, resume: ResumePoint, changes: Mapping[str, str]) -> None:

@@ -10,6 +10,7 @@ from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.run import JobSpec, RunConfig
 from ddpm_trainer.core.distributed import Distributed
+from ddpm_trainer.core.files import explaining_denied_access
 from ddpm_trainer.storage.resume import Start, find_start
 from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.training.feeds import Feed
@@ -42,7 +43,8 @@ class RunContext:
         """Connect the processes, and find where the launch starts. Nothing is written."""
         distributed = Distributed(request.section(LaunchOptions).timeout, accelerator)
         folder = RunFolder(out)
-        start = distributed.on_main(lambda: find_start(folder, request))
+        with explaining_denied_access():
+            start = distributed.on_main(lambda: find_start(folder, request))
         return cls(folder, distributed, start, request, request.over(start.stored))
 
     def reopened(self) -> "RunContext":

@@ -159,7 +159,13 @@ class Trainer:
             return self._has_trained or list_checkpoints(self._run.folder) != self._run.start.listing
 
         if self._run.distributed.on_main(lock_and_see_if_changed):
-            self._run = prepare_run(self._run.context.reopened(), self._inputs)
+            context = self._run.context.reopened()
+            if self.step and context.start.resume is None:
+                raise TrainerError(
+                    f"The model has been trained to step {self.step}, and {self.out} has no checkpoint to go on from. "
+                    "To start again, build a new model and a new Trainer."
+                )
+            self._run = prepare_run(context, self._inputs)
         self._has_trained = True
         self._pause_requested = False
 

@@ -6,6 +6,7 @@ from ddpm_trainer.config.weights import GuideOptions
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Autoguidance
+from ddpm_trainer.storage.checkpoints import despite_pruning
 from ddpm_trainer.weights.history import history_of
 from ddpm_trainer.weights.load import LoadedModel, open_model
 
@@ -21,7 +22,8 @@ def open_autoguidance(opened: LoadedModel, options: GuideOptions) -> Autoguidanc
 def open_guide(opened: LoadedModel, source: str | None) -> DiffusionModel:
     """Return a guide on the model's device: a milestone by number, any model, or by default an early milestone."""
     if source is None or source.isdecimal():
-        source = str(_own_guide(opened, int(source) if source else None))
+        milestone = int(source) if source else None
+        return despite_pruning(lambda: open_guide(opened, str(_own_guide(opened, milestone).absolute())))
     guide = open_model(source).model
     of_guide = _traits(guide)
     for trait, of_model in _traits(opened.model).items():

@@ -24,7 +24,7 @@ def export(model: DiffusionModel, kind: str, out: Path, provenance: str) -> None
 
     A LoRA adapter may be merged into `model` on the way, so the caller must not use it afterwards.
     """
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(path.name != PARTIAL_SUFFIX for path in out.iterdir())):
         raise TrainerError(f"{out} exists and is not an empty folder. Choose another --out.")
     if kind == "diffusers" or (kind == "safetensors" and not model.spec.is_pipeline):
         model = merge_lora(model)

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 from ddpm_trainer.config.update import EmaSpec, UpdateOptions, resolve_ema
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, read_checkpoint, settings_of
+from ddpm_trainer.storage.checkpoints import (
+    Checkpoint,
+    DamagedCheckpoint,
+    MissingCheckpoint,
+    read_checkpoint,
+    settings_of,
+)
 from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.weights.load import LoadedModel
 
@@ -32,11 +38,28 @@ def history_of(opened: LoadedModel, purpose: str) -> list[Save]:
         raise TrainerError(f"{purpose} needs a run's checkpoints, and {own_path} is not one.")
     folder = RunFolder(own_path.parent)
     saves = {}
-    for path in filter(Path.exists, (folder.guide, *folder.milestones().values(), own_path)):
-        with suppress(DamagedCheckpoint):  # the others make up for it as well as they can
-            checkpoint = last if path == own_path else read_checkpoint(path)
+    # The guide comes last, since a live run may rename a milestone to it meanwhile.
+    for path in (*folder.milestones().values(), folder.guide):
+        if path == own_path:
+            continue
+        with suppress(DamagedCheckpoint, MissingCheckpoint):  # the others make up for it as well as they can
+            checkpoint = read_checkpoint(path)
             if checkpoint.get("run", {}).get("id") == last["run"]["id"] and checkpoint["step"] <= last["step"]:
-                updates = int(checkpoint["ema"]["step"])
-                ema = resolve_ema(settings_of(checkpoint).section(UpdateOptions))
-                saves[updates] = Save(path, checkpoint["run"]["milestone"], updates, ema)
+                save = _save_of(checkpoint, path)
+                saves[save.updates] = save
+    own = _save_of(last, own_path)  # from memory, since its file may be gone or be another by now
+    saves[own.updates] = own
     return [saves[updates] for updates in sorted(saves)]
+
+
+def read_again(save: Save) -> Checkpoint:
+    """Return the checkpoint of a save, or raise `MissingCheckpoint` if a live run has removed or replaced it."""
+    checkpoint = read_checkpoint(save.path)
+    if _save_of(checkpoint, save.path) != save:
+        raise MissingCheckpoint(f"{save.path} was replaced while it was being read.")
+    return checkpoint
+
+
+def _save_of(checkpoint: Checkpoint, path: Path) -> Save:
+    ema = resolve_ema(settings_of(checkpoint).section(UpdateOptions))
+    return Save(path, checkpoint["run"]["milestone"], int(checkpoint["ema"]["step"]), ema)

@@ -16,8 +16,8 @@ from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.perceptual import without_critic
-from ddpm_trainer.storage.checkpoints import ema_weights_of, load_weights, read_checkpoint
-from ddpm_trainer.weights.history import history_of
+from ddpm_trainer.storage.checkpoints import despite_pruning, ema_weights_of, load_weights
+from ddpm_trainer.weights.history import history_of, read_again
 from ddpm_trainer.weights.load import LoadedModel, open_model
 
 _POINTS = 4096  # at which the profiles are compared
@@ -30,28 +30,39 @@ def open_chosen(source: str, options: WeightOptions) -> LoadedModel:
     """Return the model at a source with its live weights, its tracked EMA, or an EMA of another length."""
     opened = open_model(source, ema=options.weights == "ema")
     if options.ema_length:
-        apply_ema_length(opened, options.ema_length)
+        (weights,) = mix_ema_lengths(opened, [options.ema_length])
+        load_weights(opened.model, weights, opened.location)
     return opened
 
 
-def apply_ema_length(opened: LoadedModel, length: float) -> None:
-    """Give the model the EMA of that length, as nearly as the checkpoints beside its own allow."""
+def mix_ema_lengths(opened: LoadedModel, lengths: Sequence[float]) -> list[dict[str, Tensor]]:
+    """Return the model's weights with the EMA of each length, as nearly as the checkpoints beside its own allow."""
+    return despite_pruning(lambda: _mix(opened, lengths))
+
+
+def _mix(opened: LoadedModel, lengths: Sequence[float]) -> list[dict[str, Tensor]]:
     saves = [save for save in history_of(opened, "--ema-length") if save.updates]
-    if not saves:
+    if not saves or opened.checkpoint is None:
         raise TrainerError(f"{opened.location} has had no update, so there is nothing to average.")
     counts = [save.updates for save in saves]
     stretches = zip(pairwise([0, *counts]), saves, strict=True)
     decays = np.concatenate([log_decays(first, last, save.ema) for (first, last), save in stretches])
-    factors, error = fit_factors(counts, decays, length)
-    if error > _ROUGH_ERROR:
-        warn(f"{len(saves)} checkpoint(s) give only a rough average of length {length:g}. It needs more milestones.")
+    fits = [fit_factors(counts, decays, length) for length in lengths]
 
-    mixed: dict[str, Tensor] = {}
-    for save, (of_live, of_ema) in zip(saves, factors.tolist(), strict=True):
-        checkpoint = read_checkpoint(save.path)  # one at a time, which bounds the memory
-        for name, ema in ema_weights_of(checkpoint).items():
-            mixed[name] = mixed.get(name, 0) + of_live * checkpoint["model"][name].float() + of_ema * ema
-    load_weights(opened.model, without_critic(checkpoint["model"] | mixed), opened.location)
+    mixes: list[dict[str, Tensor]] = [{} for _ in lengths]
+    for index, save in enumerate(saves):
+        checkpoint = opened.checkpoint if save is saves[-1] else read_again(save)  # one at a time, to bound the memory
+        for mixed, (factors, _) in zip(mixes, fits, strict=True):
+            of_live, of_ema = factors[index].tolist()
+            for name, ema in ema_weights_of(checkpoint).items():
+                mixed[name] = mixed.get(name, 0) + of_live * checkpoint["model"][name].float() + of_ema * ema
+
+    for length, (_, error) in zip(lengths, fits, strict=True):
+        if error > _ROUGH_ERROR:
+            warn(
+                f"{len(saves)} checkpoint(s) give only a rough average of length {length:g}. It needs more milestones."
+            )
+    return [without_critic(opened.checkpoint["model"] | mixed) for mixed in mixes]
 
 
 def power_for(length: float) -> float:

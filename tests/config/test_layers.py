@@ -19,6 +19,12 @@ UNET = {"network": "unet", "widths": [8], "dropout": 0.1}
         pytest.param({"phases": [], "lr": 1}, {"minutes": 2}, {"lr": 1, "minutes": 2}, id="phases are a length"),
         pytest.param({"warmup_steps": 9}, {"steps": 2}, {"warmup_steps": 9, "steps": 2}, id="another quantity stays"),
         pytest.param(UNET, {"network": "transformer"}, {"network": "transformer", "dropout": 0.1}, id="a new leader"),
+        pytest.param({"widths": [8]}, {"network": "unet"}, {"widths": [8], "network": "unet"}, id="the default leader"),
+        pytest.param({"widths": [8]}, {"network": "transformer"}, {"network": "transformer"}, id="not the default"),
+        pytest.param(
+            {"final_noise": 0}, {"objective": "flow"}, {"final_noise": 0, "objective": "flow"}, id="or objective"
+        ),
+        pytest.param({"mixture_first": True}, {"mixture_clusters": 0}, {"mixture_clusters": 0}, id="no mixture"),
         pytest.param(UNET, {"network": "unet"}, UNET, id="the same leader again"),
         pytest.param(
             {"optimizer": "muon", "lr": 1},
@@ -43,3 +49,7 @@ def test_a_recipe_that_a_flag_overrules_does_not_disturb_the_stored_run():
 )
 def test_the_height_is_that_of_the_highest_layer_with_any_of_the_keys(keys, height):
     assert layers({"lr": 1, "steps": 1}, {"epochs": 1}, {"steps": 2}).height(*keys) == height
+
+
+def test_a_run_that_release_1_began_without_its_recipes_sizes_keeps_its_own():
+    assert layers(UNET, {"widths": [16, 16]}, {"network": "unet"}).merged.flat == UNET
