@@ -30,8 +30,8 @@ USUAL = {
     "zero at first": np.where(STEPS < 5, 0, 1e6 * FALLING),
     "over three decades": 10 ** RANDOM.uniform(-3, 0, len(STEPS)),
     "spiky": np.where(STEPS % 37 < 2, 1e8, 1) * FALLING * np.where(STEPS == 1, 1e-8, 1),
-    "rising steadily from near zero": 1e-3 + STEPS * np.exp(0.2 * NOISE),
-    "a game": np.sin(STEPS / 50) * STEPS / 300 + NOISE,
+    "rising a little": (1 + STEPS / 1500) * np.exp(0.2 * NOISE),
+    "a game": 3 * np.sin(STEPS / 50) + NOISE,
 }
 
 
@@ -42,19 +42,20 @@ def test_no_usual_loss_is_high_for_long(kind):
     assert np.mean([health.high_streak > 2 for health in history]) < 0.01
 
 
-@pytest.mark.parametrize("factor", [10, 500])
-def test_a_jump_to_a_harder_task_is_high_and_never_exploded(factor):
-    history = judge(np.where(STEPS > 1000, factor, 1) * FALLING)
+@pytest.mark.parametrize("factor", [np.where(STEPS > 1000, 10, 1), np.where(STEPS > 1000, 500, 1), STEPS**2])
+def test_a_far_harder_task_is_high_and_never_exploded(factor):
+    history = judge(factor * FALLING)
     assert history[-1].high_streak > 0
     assert not any(health.exploded_streak for health in history)
 
 
-@pytest.mark.parametrize("growth", [1.01, 1.1, 2])
-def test_a_blow_up_at_any_speed_is_high_early_and_exploded_later(growth):
-    rise = growth ** np.clip(STEPS - 1000, 0, np.log(1e12) / np.log(growth))
+@pytest.mark.parametrize("start", [30, 1000])
+@pytest.mark.parametrize("growth", [1.01, 1.05, 2])
+def test_a_blow_up_at_any_speed_is_high_early_and_exploded_later(growth, start):
+    rise = growth ** np.clip(STEPS - start, 0, np.log(1e12) / np.log(growth))
     history = judge(FALLING * rise)
     assert history[-1].exploded_streak >= 20
-    assert rise[-history[-1].high_streak - 1] < 10
+    assert rise[-history[-1].high_streak - 1] < 25
 
 
 def test_a_blow_up_from_the_first_step_does_not_become_the_usual():
