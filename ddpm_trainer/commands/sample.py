@@ -24,7 +24,7 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
 from ddpm_trainer.storage.checkpoints import settings_of
-from ddpm_trainer.storage.data_folders import refuse_output_in_data
+from ddpm_trainer.storage.data_folders import warning_of_output_in_data
 from ddpm_trainer.weights.autoguidance import open_autoguidance
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
@@ -39,8 +39,8 @@ def write_samples(flags: Layer, out: Path) -> None:
     distributed = Distributed(LaunchOptions().timeout)
     with using_threads(options.threads):
         opened = open_chosen(options.run, flags.section(WeightOptions))
-        if opened.checkpoint:
-            refuse_output_in_data(out, settings_of(opened.checkpoint))
+        if opened.checkpoint and (warning := warning_of_output_in_data(out, settings_of(opened.checkpoint))):
+            distributed.warn(warning)
         model = opened.model.to(distributed.device)
         request = _plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
         request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))

@@ -9,13 +9,11 @@ from ddpm_trainer.storage.run_folder import RunFolder
 _DATA_KEYS = ("data", "val_data", "class_data")
 
 
-def refuse_output_in_data(out: Path, settings: Layer) -> None:
-    """Raise if pictures that are written to the folder `out` would be read as data by a run with these settings."""
+def warning_of_output_in_data(out: Path, settings: Layer) -> str | None:
+    """Return a warning if pictures in the folder `out` would be read as data by a run with these settings."""
     if data := _data_that_reads(out, settings):
-        raise TrainerError(
-            f"{out} is inside the run's data, {data}, and new pictures there would keep the run from resuming. "
-            "Choose an --out elsewhere, or inside the run folder."
-        )
+        return f"{out} is inside the run's data, {data}. The run cannot resume until the samples are moved elsewhere."
+    return None
 
 
 def refuse_run_folder_in_data(folder: RunFolder, settings: Layer) -> None:

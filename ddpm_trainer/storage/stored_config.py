@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ddpm_trainer.config.data import with_reader_version
 from ddpm_trainer.config.flat import select
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, Sections, fields_of
@@ -20,7 +21,7 @@ def read_own_config(path: Path, sections: Sections, warnings: list[str]) -> Laye
         config = read_toml(path)
         if "format_version" not in config:
             return None
-        return Layer.checked(select(config, *sections), sections, str(path))
+        return Layer.checked(select(with_reader_version(config), *sections), sections, str(path))
     except NewerFormat:
         raise
     except TrainerError as error:

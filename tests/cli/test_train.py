@@ -37,7 +37,7 @@ from tests.helpers import checkpoint, names, noise_picture, pixels, run, succeed
         ("--config missing.toml", "missing.toml"),
         ("--prediction v", "belongs to --objective ddpm"),
         ("--network transformer --res-blocks 2", "has no --res-blocks"),
-        ("--guidance 2", "needs a model of classes"),
+        ("--guidance 2", "needs a conditional model"),
         ("--lora-rank 4", "needs --from"),
         ("--instance-prompt x", "text-to-image"),
     ],
