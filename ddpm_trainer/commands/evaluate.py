@@ -31,7 +31,7 @@ from ddpm_trainer.evaluation.scoring import Scorer, Scores, choose_reference, pl
 from ddpm_trainer.evaluation.search import Trials, best
 from ddpm_trainer.report.page import write_report
 from ddpm_trainer.storage.checkpoints import Checkpoint, settings_of
-from ddpm_trainer.storage.data_folders import refuse_output_in_data
+from ddpm_trainer.storage.data_folders import warning_of_output_in_data
 from ddpm_trainer.storage.exports import EXPORT_NAME
 from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.weights.load import PIPELINE_INDEX, LoadedModel
@@ -146,7 +146,8 @@ class _Evaluation:
         run = (folder, opened.checkpoint) if opened.checkpoint and folder.log.exists() else None
         if opened.checkpoint:
             out = _folder_for_results(options, folder if run else None)
-            refuse_output_in_data(out, settings_of(opened.checkpoint))
+            if warning := warning_of_output_in_data(out, settings_of(opened.checkpoint)):
+                self._distributed.warn(warning)
         reference, reference_name, originals = self._real_images(opened)
         scorer, description = self._scorer_for(reference)
 

@@ -5,7 +5,7 @@ blur. These losses ask for an estimate that looks like one of them.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -37,7 +37,9 @@ class PerceptualLoss(Part):
     def __init__(self, spec: PerceptualSpec, features: ResNetFeatures) -> None:
         """`features` must be on the model's device. It is not among `modules`, which keeps it out of checkpoints."""
         self._spec = spec
-        self._features = features
+        # A CPU with instructions for bf16 nearly halves these losses' time by it. Elsewhere the run's precision holds.
+        self._in_bf16 = features.mean.is_cpu and has_native_bf16()
+        self._features = features.with_dtype(torch.bfloat16 if self._in_bf16 else torch.float32)
         self._critic = Critic(MAP_WIDTHS, MAP_STRIDES) if spec.critic_weight else None
 
     def __call__(self, estimate: Tensor, clean: Tensor, sigma: Tensor, keys: Tensor) -> ExtraLoss:
@@ -50,14 +52,14 @@ class PerceptualLoss(Part):
         quantiles = uniform(keys, Purpose.JITTER, [2])
         estimate, clean = (_as_rgb(shift(images, quantiles, _JITTER)) for images in (estimate, clean))
 
-        with _in_bf16_where_native(clean.device):
+        with torch.autocast("cpu", torch.bfloat16) if self._in_bf16 else nullcontext():
             fake, real = self._features(estimate), self._features(clean)
             distance = _mean([(a - b).square().sum(1).float() for a, b in zip(fake, real, strict=True)])
             total = self._spec.feature_weight * distance
             terms = {"feature_loss": distance}
             if self._critic is not None:
                 # With the gradient reversed on its way to the network, one backward pass serves both players.
-                opposed = [_with_gradient_of(features, -self._spec.critic_weight * features) for features in fake]
+                opposed = [_with_scaled_gradient(features, -self._spec.critic_weight) for features in fake]
                 terms["critic_loss"] = _critic_loss(self._critic, opposed, real, sigma)
                 total = total + terms["critic_loss"]
         return ExtraLoss(total, terms)
@@ -89,10 +91,20 @@ def _with_gradient_of(values: Tensor, surrogate: Tensor) -> Tensor:
     return values.detach() + (surrogate - surrogate.detach())
 
 
+def _with_scaled_gradient(values: Tensor, factor: float) -> Tensor:
+    """Return the same values, whose gradient is multiplied by `factor` on its way back."""
+    alias = values.view_as(values)
+    if alias.requires_grad:
+        alias.register_hook(lambda gradient: factor * gradient)
+    return alias
+
+
 def _band_pass(images: Tensor) -> Tensor:
     """Return the images without their broad colours and without their finest check pattern."""
-    padded = F.pad(images, (1, 1, 1, 1), mode="replicate")
-    smooth = F.avg_pool2d(F.avg_pool2d(padded, 2, stride=1), 2, stride=1)  # the filter (1, 2, 1) / 4, both ways
+    smooth = F.pad(images, (1, 1, 1, 1), mode="replicate")
+    for _ in range(2):  # which makes the filter (1, 2, 1) / 4, down and across
+        smooth = (smooth[:, :, 1:] + smooth[:, :, :-1]) / 2
+        smooth = (smooth[..., 1:] + smooth[..., :-1]) / 2
     cells = F.avg_pool2d(smooth, _COLOUR_CELL, ceil_mode=True)
     return smooth - F.interpolate(cells, images.shape[2:], mode="bilinear")
 
@@ -105,10 +117,3 @@ def _as_rgb(images: Tensor) -> Tensor:
 def _mean(maps: Sequence[Tensor]) -> Tensor:
     """Return the mean of the maps' means, so that a coarse map counts as much as a fine one."""
     return torch.stack([values.mean() for values in maps]).mean()
-
-
-def _in_bf16_where_native(device: torch.device) -> AbstractContextManager[object]:
-    """Return bf16 autocast on a CPU that has instructions for it. Elsewhere the run's own precision holds."""
-    if device.type == "cpu" and has_native_bf16():
-        return torch.autocast("cpu", torch.bfloat16)
-    return nullcontext()

@@ -35,13 +35,13 @@ class _Head(nn.Module):
         super().__init__()
         self.patch_size = patch_size
         self.gain = channels**0.5  # takes a vector of unit length to values of unit size
-        self.embed = nn.Conv2d(channels, _WIDTH, patch_size, patch_size)
+        self.embed = nn.Conv2d(channels, _WIDTH, patch_size, patch_size, bias=False)
         self.noise_level = nn.Linear(1, _WIDTH)
         self.mix = nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1)
         self.logit = nn.Conv2d(_WIDTH, 1, 1)
 
     def forward(self, features: Tensor, sigma: Tensor) -> Tensor:
-        x = self.embed(pad_to_multiple(self.gain * features, self.patch_size))
+        x = self.gain * self.embed(pad_to_multiple(features, self.patch_size))
         x = F.leaky_relu(x + self.noise_level(2 * sigma[:, None] - 1)[..., None, None], _LEAK)
         x = x + F.leaky_relu(self.mix(x), _LEAK)
         return self.logit(x).flatten(1).float()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,11 @@ class ResNetFeatures(nn.Module):
         self.register_buffer("mean", torch.tensor(_IMAGENET_MEAN)[:, None, None])
         self.register_buffer("std", torch.tensor(_IMAGENET_STD)[:, None, None])
         self.requires_grad_(requires_grad=False).eval()
+
+    def with_dtype(self, dtype: torch.dtype) -> Self:
+        """Keep the weights as the convolutions will take them, so that they are not converted at every step."""
+        self.stages.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """Return the maps of [n, 3, height, width] in -1..1, with each position's vector scaled to unit length.

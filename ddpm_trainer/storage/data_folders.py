@@ -12,7 +12,7 @@ _DATA_KEYS = ("data", "val_data", "class_data")
 def warning_of_output_in_data(out: Path, settings: Layer) -> str | None:
     """Return a warning if pictures in the folder `out` would be read as data by a run with these settings."""
     if data := _data_that_reads(out, settings):
-        return f"{out} is inside the run's data, {data}. The run cannot resume until the samples are moved elsewhere."
+        return f"{out} is inside the run's data, {data}. The run cannot resume until these pictures are moved out."
     return None
 
 

@@ -73,13 +73,16 @@ def test_a_users_files_with_our_names_are_set_aside(tiny):
     assert [path.read_text() for path in Path("mine/set-aside/1").iterdir()] == ["mine"] * 4
 
 
-def test_our_pictures_cannot_be_written_into_the_runs_data(tiny, refused, features):
+def test_writing_our_pictures_into_the_runs_data_gets_a_warning(tiny, capsys, features):
     write_pictures(".", 6)
     tiny("--data . --out results/run --steps 4 --stop-at-step 2 --num-samples 1 --sample-every 1")
     for command in ("sample results/run", f"evaluate results/run {features}"):
-        assert "inside the run's data" in refused(f"{command} --count 4 --out drawn")
+        succeed(f"{command} --count 4 --out drawn")
+        assert "inside the run's data" in capsys.readouterr().err
+        shutil.rmtree("drawn")
     for out in ("results/run/drawn", ".hidden"):
         succeed(f"sample results/run --count 1 --steps 1 --out {out}")
+    assert "inside the run's data" not in capsys.readouterr().err
     succeed("train --out results/run")
 
 
