@@ -22,7 +22,8 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
     options, distributed = context.options, context.distributed
     resuming = context.start.resume is not None
     resolve = partial(resolve_model_to_train, options, facts, base, resuming=resuming, on_cpu=distributed.on_cpu)
-    by_default = not resuming and base is None and gets_photograph_defaults(options, facts)
+    is_new = not resuming and base is None
+    by_default = is_new and distributed.on_main(lambda: gets_photograph_defaults(options, facts))
     spec = resolve(perceptual=by_default)
     if (perceptual := spec.perceptual) is None:
         return spec
@@ -33,4 +34,6 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
             raise TrainerError(f"The perceptual losses need their network. {error} {_WAY_ON}") from error
         distributed.warn(f"{error} This run trains without the feature loss and the critic, and will be less sharp.")
         return resolve(perceptual=False)
+    if by_default:
+        distributed.say("The images count as aligned, so they get the perceptual losses; --no-aligned overrules.")
     return replace(spec, perceptual=replace(perceptual, network=found))

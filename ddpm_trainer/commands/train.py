@@ -14,7 +14,7 @@ from ddpm_trainer.commands.model_choice import resolve_spec
 from ddpm_trainer.commands.run_folder import choose_run_folder
 from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.defaults import DataFacts, loop_defaults, validation_batch_size
+from ddpm_trainer.config.defaults import DataFacts, loop_defaults, outgrown_widths, validation_batch_size
 from ddpm_trainer.config.evaluation import resolve_scoring
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inheritance import inherit, with_base
@@ -25,6 +25,7 @@ from ddpm_trainer.config.networks import PipelineSpec
 from ddpm_trainer.config.run import JobSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.stream import FixedBatches
@@ -109,7 +110,14 @@ def _open_data(context: RunContext, base: Base | None) -> tuple[Dataset, Stream,
     stream: Stream = dataset.stream
     if takes_prompts:
         stream, text = prepare_text_data(dataset, text, reading, reader)
-    return dataset, stream, DataFacts(dataset.spec, len(dataset.training), len(dataset.training.distinct), text)
+    facts = DataFacts(
+        spec=dataset.spec,
+        examples=len(dataset.training),
+        distinct_examples=len(dataset.training.distinct),
+        text=text,
+        measure_alignment=partial(alignment, dataset.stream),
+    )
+    return dataset, stream, facts
 
 
 def _build_model(context: RunContext, dataset: Dataset, facts: DataFacts, base: Base | None) -> DiffusionModel:
@@ -124,6 +132,8 @@ def _build_model(context: RunContext, dataset: Dataset, facts: DataFacts, base: 
         model = add_perceptual_loss(model, features.to(distributed.device), seed)
     distributed.say(dataset.describe())
     distributed.say(_describe(spec))
+    if resuming:
+        _warn_if_outgrown(context, facts, spec)
 
     if spec.mixture and not resuming and base is None:
         seconds = _fit_mixture(model, dataset, facts.distinct_examples)
@@ -131,6 +141,19 @@ def _build_model(context: RunContext, dataset: Dataset, facts: DataFacts, base: 
     elif spec.mixture and not resuming and spec.mixture.first:
         distributed.warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
     return model.to(distributed.device)
+
+
+def _warn_if_outgrown(context: RunContext, facts: DataFacts, spec: ModelSpec) -> None:
+    """Say so if this launch lengthens a short trial beyond what its network was sized for."""
+    before, now = (
+        outgrown_widths(options, facts, spec, on_cpu=context.distributed.on_cpu)
+        for options in (replace(context.options, given=()), context.options)
+    )
+    if now and now != before:
+        context.distributed.warn(
+            f"This run keeps the network that was sized for its first length. A new run of this length gets "
+            f"--widths {','.join(map(str, now))}; for that, choose another --out."
+        )
 
 
 def _fit_mixture(model: DiffusionModel, dataset: Dataset, count: int) -> float:

@@ -4,7 +4,7 @@ These reach new runs only, since a run stores every value that it resolves.
 """
 
 from bisect import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS, TextOptions
@@ -13,20 +13,22 @@ from ddpm_trainer.config.flat import FlatSettings, given_in
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
 from ddpm_trainer.config.model import ModelSpec, resolve_model
-from ddpm_trainer.config.network_sizes import Budget
-from ddpm_trainer.config.networks import NetworkOptions, PipelineSpec
+from ddpm_trainer.config.network_sizes import Budget, resolve_network
+from ddpm_trainer.config.networks import NetworkOptions, PipelineSpec, UNetSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
-from ddpm_trainer.config.perceptual import CRITIC
+from ddpm_trainer.config.perceptual import CRITIC, PerceptualOptions
 from ddpm_trainer.config.photographs import (
     COST_OF_AN_EXAMPLE,
     CPU_BATCH_SIZE,
     CRITIC_RATE,
+    are_aligned,
     are_photographs,
     leaves_room_for_photograph_defaults,
     photograph_defaults,
 )
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.update import OptimizerName
+from ddpm_trainer.errors import TrainerError
 
 _BUNDLED_STEPS = 1000  # about two minutes on two cores
 
@@ -79,6 +81,8 @@ class DataFacts:
     distinct_examples: int
     text: TextOptions
     """As given, with what a text-to-image run has found in its captions and class images."""
+    measure_alignment: Callable[[], float]
+    """Called only if a default depends on it, since it reads images."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,23 @@ def resolve_model_to_train(
 def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
     """Return whether a new model is to get the perceptual losses, and the sampler and the batch that go with them."""
     has_mixture = bool(options.merged.flat.get("mixture_clusters", _default_clusters(data)))
-    return has_mixture and are_photographs(data.spec.image) and leaves_room_for_photograph_defaults(options)
+    can_apply = has_mixture and are_photographs(data.spec.image) and leaves_room_for_photograph_defaults(options)
+    if options.section(PerceptualOptions).aligned and not can_apply:
+        raise TrainerError(
+            "--aligned chooses defaults for 128 or more colour images of over 40 and up to 128 pixels a side, with no "
+            "recipe, network or objective named. Otherwise give --feature-loss and --critic-loss."
+        )
+    return can_apply and are_aligned(options, data.measure_alignment)
+
+
+def outgrown_widths(options: Layers, data: DataFacts, model: ModelSpec, *, on_cpu: bool) -> tuple[int, ...] | None:
+    """Return the widths of a new run of this length, if a resumed run has the default ones of a shorter length."""
+    if not isinstance(model.backbone, UNetSpec) or model.base:
+        return None
+    budget = _budget(options.section(ScheduleOptions), data, perceptual=model.perceptual is not None)
+    widths = [resolve_network(NetworkOptions(), model.image, each, on_cpu=on_cpu).widths for each in Budget]
+    is_outgrown = model.backbone.widths in widths[:budget] and model.backbone.widths != widths[budget]
+    return widths[budget] if is_outgrown else None
 
 
 def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_cpu: bool) -> FlatSettings:

@@ -32,7 +32,7 @@ def inherit(options: Layers, base: ModelSpec | None) -> Layers:
     if base is None and resolve_base(options.stored.section(FineTuningOptions)) is None:
         return options
     of_base = base.to_flat() if base else options.stored.flat
-    dictated = _dictated_by(of_base)
+    dictated = dictated_by(of_base)
     recipe, *chosen = options.given
     for layer in chosen:
         _refuse_contradictions(layer, of_base, dictated)
@@ -48,7 +48,8 @@ def with_base(options: Layers, base: BaseSpec) -> Layers:
     return replace(options, given=(*options.given, Layer(base.to_flat())))
 
 
-def _dictated_by(of_base: FlatSettings) -> set[str]:
+def dictated_by(of_base: FlatSettings) -> set[str]:
+    """Return the settings that a fine-tune of this model cannot change."""
     dictated = set(_DICTATED)
     if of_base.get("mixture_clusters"):
         # The mixture is of the old images, so by default the network is free to overrule it at any noise.

@@ -40,7 +40,7 @@ class NetworkOptions(Section):
     Default: on for a unet with a mixture, but not with --from."""
     mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, _NETWORK, Follows("mixture_clusters")] = 1.0
     """unet, transformer: with --mixture-first, the network takes over at this noise or lower.
-    Default: 0.85 where the perceptual losses are a default, else 1."""
+    Default: 0.85 for --aligned images, else 1."""
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0

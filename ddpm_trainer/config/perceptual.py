@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat
 
 from ddpm_trainer.config.flat import FlatSettings, plain
-from ddpm_trainer.config.section import DERIVED, FIXED, Follows, PathText, Section
+from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, Follows, PathText, Section
 
 CRITIC = "critic"
 """The name of the critic's parameter group, and the prefix of its tensors in a checkpoint."""
@@ -15,12 +15,16 @@ CRITIC = "critic"
 class PerceptualOptions(Section):
     """Perceptual losses, which make photographs sharp"""
 
+    aligned: Annotated[bool | None, TRANSIENT] = None
+    """Whether the subject is in the same place in each image, as in cropped faces. A new run on 128 or more such
+    colour images, of over 40 and up to 128 pixels a side, gets both losses and samples in 3 steps.
+    Default: it is measured."""
     feature_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
     """The weight of a distance between the estimate and the clean image in a frozen network's features; 0 is off.
-    Default: 0.5 for 128 or more colour images of over 40 and up to 128 pixels a side."""
+    Default: 0.5 for --aligned images, else 0."""
     critic_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
     """The weight of a critic, which learns to tell the two apart by those features; 0 is off.
-    Default: 0.15 where the feature loss is a default."""
+    Default: 0.15 for --aligned images, else 0."""
     loss_network: PathText = "timm/resnet18.a1_in1k"
     """That network: a ResNet-18 by its hub name, or a folder with its model.safetensors."""
     loss_network_revision: Annotated[str | None, DERIVED, Follows("loss_network")] = None

@@ -1,7 +1,9 @@
-"""The defaults for colour photographs: the perceptual losses, and the noise levels and the sampler that suit them.
+"""The defaults for aligned colour photographs: the perceptual losses, and noise levels and a sampler to suit them.
 
 docs/photographs.md has what they rest on.
 """
+
+from collections.abc import Callable
 
 from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, select
@@ -18,6 +20,7 @@ COST_OF_AN_EXAMPLE = 3
 _LOSSES = {"feature_loss": 0.5, "critic_loss": 0.15}
 
 _LARGEST_SIDE_OF_A_THUMBNAIL = 40
+_LEAST_ALIGNMENT = 0.015
 _NOISE_SHIFT_FACTOR = 1.6  # sampling ends early, so little training is spent on the lowest noise
 _NETWORK_TAKES_OVER_AT = 0.85
 _FINAL_NOISE = 0.3
@@ -28,6 +31,12 @@ _SAMPLER = {"sampler": "ddim", "eta": 0.75}
 def are_photographs(image: ImageSpec) -> bool:
     """Return whether images are in colour, and large enough for the frozen network to make something of."""
     return image.channels == 3 and image.side > _LARGEST_SIDE_OF_A_THUMBNAIL
+
+
+def are_aligned(options: Layers, measure_alignment: Callable[[], float]) -> bool:
+    """Return whether the subject is in the same place in each image. On others, these defaults give worse pictures."""
+    stated = options.section(PerceptualOptions).aligned
+    return measure_alignment() >= _LEAST_ALIGNMENT if stated is None else stated
 
 
 def leaves_room_for_photograph_defaults(options: Layers) -> bool:

@@ -41,12 +41,12 @@ class SamplingOptions(Section):
     """How images are drawn"""
 
     sampler: Annotated[SamplerName | None, FOLLOWS_OBJECTIVE] = None
-    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm."""
+    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm; ddim with --eta for --aligned images."""
     sample_steps: Annotated[PositiveInt | None, Follows("sampler")] = None
     """Default: 3 with --mixture-steps. Else 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
     mixture_steps: Annotated[NonNegativeInt, FOLLOWS_OBJECTIVE, Follows("mixture_clusters")] = 0
     """flow: let the mixture take this many cheap steps first, and spread --sample-steps evenly over the rest.
-    Default: 15 where the perceptual losses are a default, else 0."""
+    Default: 15 for --aligned images, else 0."""
     eta: Annotated[float, Field(ge=0, le=1), Follows("sampler")] = 0.0
     """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
     final_noise: Annotated[float, Field(ge=0, lt=1), FOLLOWS_OBJECTIVE] = 0.0
