@@ -5,6 +5,7 @@ from functools import partial
 
 from ddpm_trainer.config.defaults import DataFacts, gets_photograph_defaults, resolve_model_to_train
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.photographs import names_a_perceptual_loss
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.training.run import RunContext
@@ -27,6 +28,8 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
     spec = resolve(perceptual=by_default)
     if (perceptual := spec.perceptual) is None:
         return spec
+    if not is_new and spec.sampling.mixture_steps and options.section(PerceptualOptions).aligned is False:
+        distributed.warn("--no-aligned concerns only a run from scratch. This one keeps its perceptual losses.")
     try:
         found = distributed.on_main(lambda: open_loss_network(perceptual.network)[1])
     except TrainerError as error:

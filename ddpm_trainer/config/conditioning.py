@@ -96,6 +96,16 @@ class ConditioningSpec:
         return [kind for kind, present in is_present.items() if present]
 
     @property
+    def task(self) -> str:
+        """The Hugging Face Hub's name for what such a model does."""
+        return "text-to-image" if self.text else "unconditional-image-generation"
+
+    @property
+    def suits_a_mixture(self) -> bool:
+        """Whether a mixture can be told all of it, and so may decide the layout alone. It knows only of classes."""
+        return set(self.kinds) <= {"class labels"}
+
+    @property
     def can_be_guided(self) -> bool:
         """Whether the model also knows the unconditional case. A text model's base has learnt it already."""
         return self.text is not None or bool(self.kinds and self.dropout)

@@ -7,7 +7,7 @@ from bisect import bisect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS, TextOptions
+from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS, TextOptions, resolve_conditioning
 from ddpm_trainer.config.data import DataSpec
 from ddpm_trainer.config.flat import FlatSettings, given_in
 from ddpm_trainer.config.layers import Layer, Layers
@@ -20,7 +20,6 @@ from ddpm_trainer.config.perceptual import CRITIC, PerceptualOptions
 from ddpm_trainer.config.photographs import (
     COST_OF_AN_EXAMPLE,
     CPU_BATCH_SIZE,
-    CRITIC_RATE,
     are_aligned,
     are_photographs,
     leaves_room_for_photograph_defaults,
@@ -108,7 +107,7 @@ def resolve_model_to_train(
 
     `perceptual` says whether those include the defaults for photographs.
     """
-    settings = Layer(options.merged.flat | data.spec.to_flat() | given_in(data.text))
+    settings = _with_what_was_found(options, data)
     if resuming or base:
         return resolve_model(settings, base, on_cpu=on_cpu)
     budget = _budget(options.section(ScheduleOptions), data, perceptual=perceptual)
@@ -120,8 +119,9 @@ def resolve_model_to_train(
 
 def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
     """Return whether a new model is to get the perceptual losses, and the sampler and the batch that go with them."""
-    has_mixture = bool(options.merged.flat.get("mixture_clusters", _default_clusters(data)))
-    can_apply = has_mixture and are_photographs(data.spec.image) and leaves_room_for_photograph_defaults(options)
+    settings = _with_what_was_found(options, data)
+    mixture_first = _new_model_defaults(settings, data, Budget.SHORT, on_cpu=True).get("mixture_first", False)
+    can_apply = mixture_first and are_photographs(data.spec.image) and leaves_room_for_photograph_defaults(options)
     if options.section(PerceptualOptions).aligned and not can_apply:
         raise TrainerError(
             "--aligned chooses defaults for 128 or more colour images of over 40 and up to 128 pixels a side, with no "
@@ -140,11 +140,16 @@ def outgrown_widths(options: Layers, data: DataFacts, model: ModelSpec, *, on_cp
     return widths[budget] if is_outgrown else None
 
 
+def _with_what_was_found(options: Layers, data: DataFacts) -> Layer:
+    return Layer(options.merged.flat | data.spec.to_flat() | given_in(data.text))
+
+
 def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_cpu: bool) -> FlatSettings:
     if settings.section(NetworkOptions).network != "unet":
         return {}
     clusters = settings.flat.get("mixture_clusters", _default_clusters(data))
-    defaults: FlatSettings = {"mixture_clusters": clusters, "mixture_first": bool(clusters)}
+    mixture_first = bool(clusters) and resolve_conditioning(settings, takes_prompts=False).suits_a_mixture
+    defaults: FlatSettings = {"mixture_clusters": clusters, "mixture_first": mixture_first}
     if settings.section(ObjectiveOptions).objective == "flow":
         defaults["clamp_loss"] = True
         if on_cpu:
@@ -204,7 +209,7 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDef
     if model.perceptual and on_cpu:
         defaults = replace(defaults, batch_size=CPU_BATCH_SIZE)
     if model.perceptual and model.perceptual.critic_weight:
-        defaults = replace(defaults, adversaries={CRITIC: CRITIC_RATE})
+        defaults = replace(defaults, adversaries={CRITIC: model.perceptual.critic_lr})
     classes = len(model.conditioning.classes)
     if classes >= _FEWEST_CLASSES_FOR_FULL_ROWS:
         defaults = replace(defaults, num_samples=_SAMPLES_PER_CLASS * min(classes, _MOST_CLASSES_SHOWN))

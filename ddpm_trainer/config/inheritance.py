@@ -13,6 +13,7 @@ from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import fields_of, flag
+from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.errors import TrainerError
 
 _FREE_TO_CHANGE = {"dropout", "activation_checkpointing", "condition_dropout", "min_snr", "huber_delta"}
@@ -38,6 +39,8 @@ def inherit(options: Layers, base: ModelSpec | None) -> Layers:
         _refuse_contradictions(layer, of_base, dictated)
 
     inherited = dictated | _SUGGESTED
+    if options.section(UpdateOptions).is_adaptive:
+        inherited.remove("critic_loss")  # a critic needs a learning rate of its own
     rest_of_recipe = Layer(without(recipe.flat, *inherited))
     lowest = options.stored.flat or {key: value for key, value in of_base.items() if key in inherited}
     return replace(options, given=(rest_of_recipe, *chosen), stored=Layer(lowest))

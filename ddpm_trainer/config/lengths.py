@@ -38,8 +38,8 @@ class ScheduleFacts:
     """None for endless data."""
     group_names: Sequence[str]
     default_rate: float
-    group_rates: Mapping[str, float]
-    """The default learning rates of groups that do not follow the run's."""
+    adversaries: Mapping[str, float]
+    """Groups that train in every phase, each at a learning rate of its own."""
     default_steps: int | None
     """None leaves it to the length of an epoch."""
     seconds_per_step: Callable[[], float]
@@ -72,8 +72,7 @@ def has_length(options: Layers) -> bool:
 def resolve_schedule(options: Layers, facts: ScheduleFacts) -> ScheduleSpec:
     """Return the schedule. A run without `phases` is one phase."""
     run = options.section(ScheduleOptions)
-    rates = {"lr": run.lr or facts.default_rate, "group_lr": {**facts.group_rates, **(run.group_lr or {})} or None}
-    run = run.model_copy(update={"batch_size": facts.batch_size, **rates})
+    run = run.model_copy(update={"batch_size": facts.batch_size, "lr": run.lr or facts.default_rate})
     stored = options.stored.section(ScheduleOptions)
     stored_phases: Sequence[PhaseOptions | ScheduleOptions] = stored.phases or [stored]
     epoch_length = run.epoch_length or facts.epoch_length
@@ -139,11 +138,11 @@ def _peak_rates(run: ScheduleOptions, phase: PhaseOptions, facts: ScheduleFacts)
     if unknown := [name for name in named if name not in groups]:
         hint = did_you_mean(unknown[0], groups)
         raise TrainerError(f"There is no parameter group {unknown[0]!r}; this model has {', '.join(groups)}.{hint}")
-    rates = dict.fromkeys(groups, run.lr or facts.default_rate) | (run.group_lr or {})
+    rates = dict.fromkeys(groups, run.lr or facts.default_rate) | dict(facts.adversaries) | (run.group_lr or {})
     if phase.lr:
-        rates |= {name: phase.lr for name in groups if name not in facts.group_rates}
+        rates |= {name: phase.lr for name in groups if name not in facts.adversaries}
     rates |= phase.group_lr or {}
-    return {name: rates[name] for name in groups if name in (phase.train or groups)}
+    return {name: rates[name] for name in groups if name in (phase.train or groups) or name in facts.adversaries}
 
 
 def _save_every(options: Layers, total: int, stored_total: int) -> int:

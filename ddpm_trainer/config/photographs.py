@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, select
+from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.objectives import ObjectiveOptions, usual_noise_shift
 from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.update import UpdateOptions
 
 CPU_BATCH_SIZE = 16
-CRITIC_RATE = 2e-3
 COST_OF_AN_EXAMPLE = 3
 """Its time with the perceptual losses, in examples without them."""
 
@@ -48,8 +48,9 @@ def leaves_room_for_photograph_defaults(options: Layers) -> bool:
     recipe, chosen = options.given[0], options.merged.flat
     has_chosen = recipe.flat or "network" in chosen or select(chosen, ObjectiveOptions)
     keeps_a_loss = any(chosen.get(key, weight) for key, weight in _LOSSES.items())
-    is_adaptive = options.section(UpdateOptions).optimizer not in (None, "muon", "adamw")
-    return keeps_a_loss and chosen.get("mixture_first", True) and not has_chosen and not is_adaptive
+    needs_a_larger_batch = options.section(LaunchOptions).accumulate > CPU_BATCH_SIZE
+    conflicts = has_chosen or needs_a_larger_batch or options.section(UpdateOptions).is_adaptive
+    return keeps_a_loss and chosen.get("mixture_first", True) and not conflicts
 
 
 def names_a_perceptual_loss(options: Layers) -> bool:

@@ -42,7 +42,7 @@ class SamplingOptions(Section):
 
     sampler: Annotated[SamplerName | None, FOLLOWS_OBJECTIVE] = None
     """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm; ddim with --eta for --aligned images."""
-    sample_steps: Annotated[PositiveInt | None, Follows("sampler")] = None
+    sample_steps: Annotated[PositiveInt | None, Follows("sampler"), Follows("mixture_steps")] = None
     """Default: 3 with --mixture-steps. Else 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
     mixture_steps: Annotated[NonNegativeInt, FOLLOWS_OBJECTIVE, Follows("mixture_clusters")] = 0
     """flow: let the mixture take this many cheap steps first, and spread --sample-steps evenly over the rest.

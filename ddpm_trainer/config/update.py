@@ -62,6 +62,11 @@ class UpdateOptions(Section):
     max_loss_rise: Annotated[float, AfterValidator(_check_rise)] = 1000.0
     """Stop as diverged when the loss stays above this many times its usual size; 0 accepts any finite loss."""
 
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether an optimizer is named that finds its own step size, which is one for all parameter groups."""
+        return self.optimizer is not None and _USUAL[self.optimizer].lr is None
+
 
 @dataclass(frozen=True)
 class OptimizerSpec:

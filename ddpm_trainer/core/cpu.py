@@ -1,4 +1,4 @@
-"""What this machine's CPU offers: its cores, and bf16."""
+"""How many cores this process may use."""
 
 import math
 import os
@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 
 
 def usable_cores() -> int:
@@ -21,8 +20,3 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
-
-
-def has_native_bf16() -> bool:
-    """Return whether the CPU has instructions for bf16. Without them it is many times slower than fp32."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddpm_trainer.config.perceptual import CRITIC, PerceptualSpec
-from ddpm_trainer.core.cpu import has_native_bf16
+from ddpm_trainer.core.process import has_native_bf16
 from ddpm_trainer.core.randomness import Purpose, uniform
 from ddpm_trainer.data.augment import shift
 from ddpm_trainer.models.parts import Part

@@ -19,7 +19,7 @@ from ddpm_trainer.config.sampling import SamplingSpec
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.images import to_grid
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
-from ddpm_trainer.diffusion.few_steps import levels_after_switch, levels_before_switch
+from ddpm_trainer.diffusion.few_steps import even_levels, levels_before_switch, with_share_of_noise
 from ddpm_trainer.diffusion.guidance import apply_guidance, clip_to_pixels, inpaint
 from ddpm_trainer.diffusion.objectives import Objective, Predictor
 from ddpm_trainer.diffusion.process import Denoiser, add_noise, noisy_std
@@ -194,19 +194,19 @@ def _trajectory(model: Model, request: SampleRequest, indices: range) -> Iterato
 def _levels(model: Model, sampling: SamplingSpec, strength: float) -> tuple[list[float], list[float]]:
     """Return the half log-SNRs of any --mixture-steps, and those of the sampler, which begin where the first end.
 
-    A `strength` below 1 leaves only that share of the sampler's steps.
+    A `strength` below 1 leaves only that share of the sampler's steps. So few steps as follow the mixture's would make
+    that coarse, and there it is also the share of the noise that they begin at.
     """
-    if sampling.mixture_steps:
-        switch = model.backbone.switch_half_logsnr
-        of_mixture = levels_before_switch(switch, sampling.mixture_steps)
-        of_sampler = levels_after_switch(switch, sampling.sample_steps, sampling.final_noise)
-    else:
-        of_mixture = []
-        of_sampler = model.objective.sampling_half_logsnrs(sampling.sample_steps, sampling.final_noise)
-    if strength == 1:
-        return of_mixture, of_sampler
-    steps = max(1, round(strength * (len(of_sampler) - 1)))
-    return [], of_sampler[-1 - steps :]
+    if not sampling.mixture_steps:
+        levels = model.objective.sampling_half_logsnrs(sampling.sample_steps, sampling.final_noise)
+        steps = max(1, round(strength * (len(levels) - 1)))
+        return [], levels[-1 - steps :]
+
+    switch = model.backbone.switch_half_logsnr
+    steps = max(1, round(strength * sampling.sample_steps))
+    if strength < 1:
+        return [], even_levels(with_share_of_noise(switch, strength), steps, sampling.final_noise)
+    return levels_before_switch(switch, sampling.mixture_steps), even_levels(switch, steps, sampling.final_noise)
 
 
 def _guided_denoiser(model: Model, request: SampleRequest, indices: range) -> Denoiser:

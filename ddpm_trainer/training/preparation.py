@@ -82,7 +82,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
         epoch_length=feed.epoch_length,
         group_names=list(state.groups),
         default_rate=update.optimizer.default_rate(defaults.rate_scale),
-        group_rates=defaults.adversaries,
+        adversaries=defaults.adversaries,
         default_steps=defaults.steps,
         seconds_per_step=seconds_per_step,
     )

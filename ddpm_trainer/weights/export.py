@@ -68,7 +68,7 @@ _WRITERS: dict[str, Callable[[DiffusionModel, Path], str]] = {
 
 
 def _card(spec: ModelSpec, provenance: str, usage: str) -> str:
-    task = "text-to-image" if spec.conditioning.text else "unconditional-image-generation"
+    task = spec.conditioning.task
     rows = "".join(f"| {key} | {_as_plain_markdown(value)} |\n" for key, value in spec.as_public_table().items())
     return (
         f"---\npipeline_tag: {task}\ntags: [diffusion, ddpm-trainer]\n---\n\n# A diffusion model\n\n"

@@ -27,6 +27,8 @@ def open_loss_network(wanted: LossNetworkSpec) -> tuple[ResNetFeatures, LossNetw
     except (SafetensorError, RuntimeError) as error:
         raise TrainerError(f"{path} is not a ResNet-18 in torchvision's or timm's layout.") from error
     fingerprint = hashlib.sha256(content).hexdigest()[:_FINGERPRINT_DIGITS]
+    if wanted.fingerprint not in (None, fingerprint):
+        raise TrainerError(f"{wanted.location} does not have the weights that this model was trained with.")
     return network, LossNetworkSpec(wanted.location, revision, fingerprint)
 
 

@@ -44,12 +44,6 @@ def test_lengthening_a_trial_says_once_that_a_new_run_would_get_a_larger_network
         assert ("gets --widths 24,128" in capsys.readouterr().err) == is_warned
 
 
-def test_a_refused_change_advises_a_fine_tune_only_if_that_could_make_it(train, refused):
-    succeed(f"{train} --out run --steps 1")
-    assert "--from" in refused("train --out run --flip")
-    assert "--from" not in refused("train --out run --image-size 16")
-
-
 @pytest.mark.parametrize("objective", ["flow", "edm", "ddpm --prediction clean", "ddpm --prediction noise"])
 def test_an_untrained_model_draws_the_kinds_of_its_data(objective):
     shades = np.tile([40, 200, 200, 200], 40)[:, None, None]

@@ -15,7 +15,9 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from ddpm_trainer import load
 from ddpm_trainer.config.perceptual import LossNetworkSpec, PerceptualOptions, PerceptualSpec
+from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.models.perceptual import PerceptualLoss
+from ddpm_trainer.models.sampling import _levels
 from ddpm_trainer.networks.resnet import ResNetFeatures
 from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, launch, pixels, succeed, trainer_for
 
@@ -71,7 +73,7 @@ def hub(folder, tmp_path, monkeypatch):
 
 def perceptual_loss(resnet, feature_weight, critic_weight):
     torch.manual_seed(0)
-    spec = PerceptualSpec(feature_weight, critic_weight, LossNetworkSpec("", None, None))
+    spec = PerceptualSpec(feature_weight, critic_weight, 1.0, LossNetworkSpec("", None, None))
     return PerceptualLoss(spec, ResNetFeatures(resnet.state_dict()))
 
 
@@ -183,6 +185,13 @@ def test_the_critic_has_adam_without_momentum_and_leaves_muons_choice_alone(tiny
     assert (critic["name"], critic["lr"], critic["betas"][0], any(critic["orthogonal"])) == ("critic", 2e-3, 0, False)
 
 
+def test_the_critic_trains_in_every_phase_at_its_own_rate(tiny, losses):
+    Path("phases.toml").write_text('[[phases]]\nsteps = 1\nlr = 0.1\ntrain = ["model"]\n')
+    tiny(f"--out run --config phases.toml --critic-lr 0.01 {losses}")
+    assert (column("run", "lr/model"), column("run", "lr/critic")) == ([0.1], [0.01])
+    succeed("train --config run/config.toml --critic-loss 0 --out other")
+
+
 def test_the_critic_is_in_no_export_and_the_frozen_network_in_no_file(tiny, losses, folder):
     shutil.copytree(folder, "mine")
     tiny(f"--out run --steps 4 --save-every 1 {losses} --loss-network mine")
@@ -216,6 +225,7 @@ def test_a_fine_tune_keeps_the_losses_with_a_new_critic(tiny, losses, pictures, 
         )
     assert min(column("run", "critic_loss")) > 0
     assert load("run").sample(1).isfinite().all()
+    succeed(f"train --from base --data {pictures} --out adaptive --steps 1 --optimizer prodigy --dry-run")
 
 
 def test_photographs_get_the_losses_by_default_and_a_resume_asks_for_the_same_revision(photographs, hub):
@@ -246,7 +256,14 @@ def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused)
     "flags",
     [
         *("--recipe tiny", "--network unet", "--objective flow", "--huber-delta 0", "--optimizer prodigy"),
-        *("--mixture-clusters 0", "--no-mixture-first", "--image-size 32", "--channels 1", "--no-aligned"),
+        *(
+            "--mixture-clusters 0",
+            "--no-mixture-first",
+            "--image-size 32",
+            "--channels 1",
+            "--no-aligned",
+            "--accumulate 32",
+        ),
     ],
 )
 def test_the_default_gives_way_to_a_choice_and_downloads_nothing(photographs, hub, flags, capsys):
@@ -277,6 +294,11 @@ def test_sampling_calls_the_network_only_for_its_few_steps(photographs, hub):
     first, last = (-model.mixture.handover).sigmoid().item(), model.spec.sampling.final_noise
     assert first <= model.spec.mixture.until + 1e-6
     assert sigmas == pytest.approx(np.linspace(first, last, model.spec.sampling.sample_steps), abs=1e-5)
+
+    for strength in (0.1, 0.4, 0.7):
+        of_mixture, levels = _levels(model, model.spec.sampling, strength)
+        assert not of_mixture and 1 / (1 + math.exp(levels[0])) == pytest.approx(strength * first)
+    assert model.spec.sampling_with(SamplingOptions(mixture_steps=0)).sample_steps == 50
 
 
 def test_every_way_to_sample_works_after_the_mixtures_steps(photographs, hub):

@@ -52,7 +52,9 @@ def test_changes_that_make_another_run_are_refused_by_name(tiny, refused, change
     tiny("--out run --steps 4 --stop-at-step 2")
     before = Path("run/config.toml").read_text()
     message = refused(f"train --out run {change}")
-    assert change.split()[0] in message and "--from" in message and "--out" in message
+    flag = change.split()[0]
+    assert flag in message and "--out" in message
+    assert ("--from" in message) == (flag not in ("--widths", "--objective", "--image-size"))  # which a base decides
     assert Path("run/config.toml").read_text() == before
 
 
