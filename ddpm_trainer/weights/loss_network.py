@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+from huggingface_hub import logging as hub_logging
 from safetensors import SafetensorError
 from safetensors.torch import load
 
@@ -37,8 +38,12 @@ def _locate(wanted: LossNetworkSpec) -> tuple[Path, str | None]:
     if not is_hub_model(wanted.location):
         path = Path(wanted.location)
         return path / _FILE_NAME if path.is_dir() else path, None
+    verbosity = hub_logging.get_verbosity()
+    hub_logging.set_verbosity_error()  # offline, it would print two lines for each of its tries
     try:
         path = Path(hf_hub_download(wanted.location, _FILE_NAME, revision=wanted.revision))
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client
         raise TrainerError(f"Cannot download {wanted.location} ({type(error).__name__}).") from error
+    finally:
+        hub_logging.set_verbosity(verbosity)
     return path, path.parent.name  # the cache keeps each file in snapshots/<commit>/

@@ -1,5 +1,6 @@
 """The feature loss and the critic, on a ResNet-18 with random weights."""
 
+import logging
 import math
 import shutil
 from pathlib import Path
@@ -246,6 +247,18 @@ def test_offline_a_new_run_says_so_in_one_line_and_trains_as_without_them(photog
     succeed(f"{train} --out off --feature-loss 0 --critic-loss 0")
     assert not capsys.readouterr().err
     assert_same_run("offline", "off")
+
+
+def test_the_hubs_own_retries_are_not_printed(photographs, monkeypatch):
+    logger, would_print = logging.getLogger("huggingface_hub.utils._http"), []
+
+    def download(*_, **__):
+        would_print.append(logger.isEnabledFor(logging.WARNING))
+        raise ConnectionError
+
+    monkeypatch.setattr("ddpm_trainer.weights.loss_network.hf_hub_download", download)
+    succeed(f"train --data {photographs} --steps 1 --dry-run")
+    assert would_print == [False] and logger.isEnabledFor(logging.WARNING)
 
 
 def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused):
