@@ -12,7 +12,6 @@ from torch import nn
 from ddpm_trainer.commands.callbacks import KeepGuide, MilestoneScores
 from ddpm_trainer.commands.model_choice import resolve_spec
 from ddpm_trainer.commands.run_folder import choose_run_folder
-from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.defaults import DataFacts, loop_defaults, outgrown_widths, validation_batch_size
 from ddpm_trainer.config.evaluation import resolve_scoring
@@ -24,6 +23,7 @@ from ddpm_trainer.config.model import ModelSpec, describes_a_model, required_bas
 from ddpm_trainer.config.networks import PipelineSpec
 from ddpm_trainer.config.run import JobSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.cache import default_cache_dir

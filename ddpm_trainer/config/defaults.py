@@ -7,7 +7,7 @@ from bisect import bisect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS, TextOptions, resolve_conditioning
+from ddpm_trainer.config.conditioning import resolve_conditioning
 from ddpm_trainer.config.data import DataSpec
 from ddpm_trainer.config.flat import FlatSettings, given_in
 from ddpm_trainer.config.layers import Layer, Layers
@@ -26,6 +26,7 @@ from ddpm_trainer.config.photographs import (
     photograph_defaults,
 )
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
+from ddpm_trainer.config.text import PREVIEW_PROMPTS, TextOptions
 from ddpm_trainer.config.update import OptimizerName
 from ddpm_trainer.errors import TrainerError
 

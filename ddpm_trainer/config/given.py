@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from ddpm_trainer.config.conditioning import ConditioningOptions, TextOptions
+from ddpm_trainer.config.conditioning import ConditioningOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.evaluation import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
@@ -19,6 +19,7 @@ from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, Sections, fields_of
+from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.config.toml import read_config, read_recipe
 from ddpm_trainer.config.update import UpdateOptions, UserOptimizerSpec
 from ddpm_trainer.core.locations import absolute_data, is_hub_model

@@ -21,6 +21,12 @@ class Condition(NamedTuple):
     captions: list[str] | None = None
     text_embeddings: Tensor | None = None
     """[n, tokens, width], which the network attends to."""
+    pooled_text: Tensor | None = None
+    """[n, width]: one embedding of the whole caption."""
+    framing: Tensor | None = None
+    """[n, 6] in pixels: the photograph's own height and width, the top and left of its crop, and the crop's size."""
+    input_images: Tensor | None = None
+    """[n, channels, height, width] in -1..1: the pictures that the images are made from."""
     input_channels: Tensor | None = None
     """[n, channels, height, width], which are joined to the noisy images."""
 

@@ -44,6 +44,10 @@ class Purpose(IntEnum):
     LATENT = 14
     JITTER = 15
     INITIALISE_CRITIC = 16
+    CROP = 17
+    DEGRADE = 18
+    MASK = 19
+    CAPTION = 20
 
 
 def root_key(seed: int, purpose: Purpose, counter: int = 0) -> int:

@@ -6,12 +6,12 @@ Each kind of condition is one class here, and fills its own fields of `Condition
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.conditioning import ConditionRequest, TextSpec
+from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
 from ddpm_trainer.errors import TrainerError, did_you_mean
@@ -93,43 +93,6 @@ class ClassLabels(ConditionKind):
             return int(name)
         listed = ", ".join(classes[:_CLASSES_LISTED]) + (", ..." if len(classes) > _CLASSES_LISTED else "")
         raise TrainerError(f"There is no class {name!r}; this model has {listed}.{did_you_mean(name, classes)}")
-
-
-class Captions(ConditionKind):
-    """A text for each image, which a CLIP text encoder turns into embeddings."""
-
-    request_fields = ("prompt", "negative_prompt")
-
-    def __init__(self, spec: TextSpec, tokenizer: Any, text_encoder: Any) -> None:
-        self._spec = spec
-        self._tokenizer = tokenizer
-        self._text_encoder = text_encoder
-
-    def from_batch(self, batch: Batch) -> Condition:
-        return Condition(captions=self._captions_of(batch))
-
-    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
-        prompts = request.prompt or [caption for batch in examples for caption in self._captions_of(batch)] or [""]
-        wanted = [Condition(captions=[prompt]) for prompt in prompts]
-        return SampleConditions(wanted, negative=Condition(captions=[request.negative_prompt]))
-
-    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
-        assert condition.captions is not None
-        length = self._text_encoder.config.max_position_embeddings
-        options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
-        tokens = self._tokenizer(["", *condition.captions], **options).input_ids.to(dropped.device)
-        empty, captions = tokens[:1], tokens[1:]
-        return Condition(text_embeddings=self._text_encoder(torch.where(dropped[:, None], empty, captions))[0])
-
-    def modules(self) -> dict[str, nn.Module]:
-        return {"text_encoder": self._text_encoder}
-
-    def groups(self) -> dict[str, nn.Module]:
-        return {"text": self._text_encoder} if self._spec.train_text_encoder else {}
-
-    def _captions_of(self, batch: Batch) -> list[str]:
-        """Return the batch's captions, with DreamBooth's instance prompt for any that is empty."""
-        return [caption or self._spec.instance_prompt or "" for caption in batch.condition.captions or ()]
 
 
 class Conditioner(Part):

@@ -2,8 +2,8 @@
 
 import torch
 
-from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.core.batch import Batch, Condition, Prior, Stream
 from ddpm_trainer.core.randomness import Purpose, root_key
 from ddpm_trainer.data.dataset import DataReader, Dataset

@@ -10,7 +10,8 @@ from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.errors import import_extra
 from ddpm_trainer.models.codecs import Autoencoder, Codec
-from ddpm_trainer.models.conditioning import Captions, Conditioner
+from ddpm_trainer.models.conditioning import Conditioner
+from ddpm_trainer.pretrained.captions import Captions
 from ddpm_trainer.pretrained.families.base import DEFAULT_SAMPLER, EXPORT_FOLDER, Family
 
 _GUIDANCE = 7.5  # the pipeline's own default
