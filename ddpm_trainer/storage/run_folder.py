@@ -1,6 +1,5 @@
-"""The names in a run folder, and which checkpoint there is the newest."""
+"""A run folder, and which checkpoint there is the newest."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from ddpm_trainer.storage.checkpoints import (
     read_checkpoint,
 )
 from ddpm_trainer.storage.divergence import Divergence, read_divergence
+from ddpm_trainer.storage.layout import RunFiles
 
 
 class Loaded(NamedTuple):
@@ -52,40 +52,8 @@ class Search:
         return checkpoint
 
 
-class RunFolder:
-    """The paths of a run's files, whether or not they exist. docs/format.md describes them."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.config = path / "config.toml"
-        self.log = path / "metrics.jsonl"
-        self.rolling_save = path / "model-last.pt"
-        self.healthy_save = path / "model-healthy.pt"
-        self.divergence = path / "diverged.json"
-        self.base = path / "base.pt"
-        self.guide = path / "guide.pt"
-        self.report = path / "report.html"
-        self.scores = path / "evaluation/scores.json"
-        self.copies = path / "evaluation/copies.png"
-        self.lock = path / ".ddpm-trainer.lock"
-
-    def milestone(self, number: int) -> Path:
-        return self.path / f"model-{number}.pt"
-
-    def grid(self, number: int) -> Path:
-        return self.path / f"sample-{number}.png"
-
-    def preview(self, step: int) -> Path:
-        return self.path / f"preview-{step}.png"
-
-    def numbered(self, stem: str, suffix: str) -> dict[int, Path]:
-        """Return the files called stem-N.suffix by N, highest first."""
-        matches = (re.fullmatch(rf"{stem}-([1-9][0-9]*)\.{suffix}", path.name) for path in self.path.glob(f"{stem}-*"))
-        return dict(sorted(((int(match[1]), self.path / match[0]) for match in matches if match), reverse=True))
-
-    def milestones(self) -> dict[int, Path]:
-        """Return the milestones' checkpoints by number, highest first."""
-        return self.numbered("model", "pt")
+class RunFolder(RunFiles):
+    """A run's files, and the search among its checkpoints."""
 
     def base_in_config(self) -> str:
         """Return where config.toml last saw a fine-tune's base model, or "" if it does not say."""
