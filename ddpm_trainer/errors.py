@@ -1,6 +1,5 @@
 """Failures that the user can mend, which the command line prints without a traceback."""
 
-import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
@@ -16,9 +15,7 @@ class TrainerError(Exception):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the nearest choice, with a space before it, or "" if none is near."""
-    choices = list(choices)
-    initials = re.sub(r"(?<=[a-z])[a-z]*[-_]?", "", word)  # learning_rate is lr
-    nearest = [initials] if initials in choices else get_close_matches(word, choices, n=1, cutoff=_LEAST_SIMILARITY)
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=_LEAST_SIMILARITY)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

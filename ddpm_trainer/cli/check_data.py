@@ -2,17 +2,30 @@
 
 from collections.abc import Sequence
 
-from ddpm_trainer.cli.flags import Positional, parse
+from ddpm_trainer.cli.flags import parse_checked
+from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
-from ddpm_trainer.config.layers import Layer
 
-_SECTIONS = (ReadingOptions, PictureOptions)
-_DATA = Positional("data", "anything that --data takes")
+COMMAND = Command(
+    "check-data",
+    __doc__,
+    sections=(ReadingOptions, PictureOptions),
+    positional=Positional("data", "anything that --data takes"),
+    examples=("photos", "photos --image-size 128 --sheet sheet.png"),
+    everyday={
+        "sheet": "Write a contact sheet of up to 100 images.",
+        "dump": "Write every image as the model will see it.",
+        "image_size": "N or HxW pixels, as for train.",
+        "channels": "1, 3, or 4 to keep transparency.",
+        "fit": "crop or pad images of another aspect ratio.",
+        "strict": "Fail if any file is damaged.",
+    },
+)
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Layer.checked(parse("check-data", __doc__, _SECTIONS, arguments, _DATA), _SECTIONS)
+    flags = parse_checked(COMMAND, arguments)
 
     from ddpm_trainer.commands.check_data import check_data
 

@@ -3,21 +3,33 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ddpm_trainer.cli.flags import Positional, parse
+from ddpm_trainer.cli.flags import parse_checked
+from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.evaluation import FeatureOptions
-from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.console import say
 
-_SECTIONS = (EvaluateOptions, FeatureOptions, SamplingOptions, WeightOptions, GuideOptions)
-_RUN = Positional("run", "anything that `sample` takes, or images in any form that --data takes")
+COMMAND = Command(
+    "evaluate",
+    __doc__,
+    sections=(EvaluateOptions, FeatureOptions, SamplingOptions, WeightOptions, GuideOptions),
+    positional=Positional("run", "anything that `sample` takes, or images in any form that --data takes"),
+    examples=("results/photos", "results/photos --search", "drawn --reference photos"),
+    everyday={
+        "count": "The number of samples. Default: 1000.",
+        "reference": "The real images. Default: the run's own.",
+        "features": "dinov2, or inception for the standard FID.",
+        "search": "Look for the best EMA length and autoguidance.",
+        "out": "The folder for scores.json and copies.png.",
+    },
+)
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Layer.checked(parse("evaluate", __doc__, _SECTIONS, arguments, _RUN), _SECTIONS)
+    flags = parse_checked(COMMAND, arguments)
 
     from ddpm_trainer.commands.evaluate import evaluate
     from ddpm_trainer.core.distributed import leaving_together

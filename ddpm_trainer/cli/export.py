@@ -3,19 +3,29 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddpm_trainer.cli.flags import Positional, parse
+from ddpm_trainer.cli.flags import parse_checked
+from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import ExportOptions
-from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.errors import TrainerError
 
-_SECTIONS = (ExportOptions, WeightOptions)
-_RUN = Positional("run", "a run folder or a checkpoint")
+COMMAND = Command(
+    "export",
+    __doc__,
+    sections=(ExportOptions, WeightOptions),
+    positional=Positional("run", "a run folder or a checkpoint"),
+    examples=("results/photos --out exported", "results/photos/model-3.pt --out earlier"),
+    everyday={
+        "out": "A new or empty folder.",
+        "format": "safetensors, for ddpm_trainer.load; diffusers; or lora. Default: safetensors.",
+        "weights": "ema or live. Default: ema.",
+    },
+)
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Layer.checked(parse("export", __doc__, _SECTIONS, arguments, _RUN), _SECTIONS)
+    flags = parse_checked(COMMAND, arguments)
     options = flags.section(ExportOptions)
     if options.out is None:
         raise TrainerError("Say where to write, with --out DIR.")

@@ -1,21 +1,16 @@
 """Flags made from sections, so that each setting is declared and described once."""
 
 import argparse
-import textwrap
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from pydantic.fields import FieldInfo
+from ddpm_trainer.cli.help import Command, full_help, is_repeated, is_switch, short_help
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.section import flag
+from ddpm_trainer.config.suggestions import suggestion
+from ddpm_trainer.errors import TrainerError
 
-from ddpm_trainer.config.section import DERIVED, Sections, flag
-from ddpm_trainer.errors import TrainerError, did_you_mean
-
-
-class Positional(NamedTuple):
-    """A setting that a command takes as its first argument, and not as a flag."""
-
-    key: str
-    help: str
+_HELPS = {"--help-all": full_help, "--help": short_help, "-h": short_help}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,72 +20,39 @@ class _Parser(argparse.ArgumentParser):
         raise TrainerError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-class _Formatter(argparse.HelpFormatter):
-    """A formatter that never breaks a flag's name at its hyphens."""
-
-    def _split_lines(self, text: str, width: int) -> list[str]:
-        return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)
+def parse_checked(command: Command, arguments: Sequence[str]) -> Layer:
+    """Return what was typed, converted and checked."""
+    return Layer.checked(parse(command, arguments), command.sections)
 
 
-def parse(
-    command: str,
-    description: str | None,
-    sections: Sections,
-    arguments: Sequence[str],
-    positional: Positional | None = None,
-) -> dict[str, Any]:
-    """Return only what was typed, by key and still as text. `Layer.checked` converts and checks it."""
-    usage = f"%(prog)s {positional.key.upper()} [FLAGS]" if positional else "%(prog)s [FLAGS]"
-    parser = _Parser(f"ddpm-trainer {command}", usage, description, allow_abbrev=False, formatter_class=_Formatter)
-    if positional:
-        parser.add_argument(positional.key, metavar=positional.key.upper(), help=positional.help)
-    known_flags: list[str] = []
-    for section in sections:
-        group = parser.add_argument_group(section.__doc__)
-        for key, field in section.model_fields.items():
-            if DERIVED in field.metadata or (positional and key == positional.key):
-                continue
-            form = _form(field.annotation)
-            action = group.add_argument(flag(key), dest=key, default=argparse.SUPPRESS, help=_help(field), **form)
-            known_flags += action.option_strings
+def parse(command: Command, arguments: Sequence[str]) -> dict[str, Any]:
+    """Return only what was typed, by key and still as text. Asked for help, print it and exit."""
+    for name, write_help in _HELPS.items():
+        if name in arguments:
+            print(write_help(command))
+            raise SystemExit(0)
+
+    parser = _Parser(command.program, allow_abbrev=False, add_help=False)
+    if positional := command.positional:
+        parser.add_argument(
+            positional.key, metavar=positional.key.upper(), nargs="+" if positional.is_repeated else None
+        )
+    for key, field in command.fields().items():
+        action: Any = (
+            argparse.BooleanOptionalAction if is_switch(field) else "append" if is_repeated(field) else "store"
+        )
+        parser.add_argument(flag(key), dest=key, default=argparse.SUPPRESS, action=action)
 
     typed, unknown = parser.parse_known_args(arguments)
     if unknown:
-        name = unknown[0].partition("=")[0]
-        kind = "flag" if name.startswith("-") else "argument"
-        hint = did_you_mean(name, known_flags) or f" See `{parser.prog} --help`."
-        raise TrainerError(f"Unknown {kind} {name}.{hint}")
+        raise TrainerError(_about_unknown(unknown[0], command))
     return vars(typed)
 
 
-def _help(field: FieldInfo) -> str:
-    """Return a field's description, with its constant default unless that goes without saying."""
-    text, default = str(field.description), field.default
-    if isinstance(default, tuple):
-        default = ",".join(map(str, default))
-    if default not in (None, "") and not isinstance(default, bool) and "Default" not in text:
-        text += f" Default: {default}."
-    return text.replace("%", "%%")
-
-
-def _form(annotation: Any) -> dict[str, Any]:
-    """Return argparse's options for a type: a switch, a flag that may be repeated, or a value's placeholder."""
-    types = list(_types_in(annotation))
-    if bool in types:
-        return {"action": argparse.BooleanOptionalAction}
-    if list in types:
-        return {"action": "append", "metavar": "TEXT"}
-    if choices := [str(choice) for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]:
-        return {"metavar": "|".join(choices)}
-    if int in types and tuple not in types:
-        return {"metavar": "N"}
-    return {"metavar": "TEXT" if str in types and dict not in types else "X"}
-
-
-def _types_in(annotation: Any) -> Iterator[Any]:
-    """Yield a type, and every type that it is made of."""
-    yield annotation
-    if get_origin(annotation) not in (None, Literal):
-        yield get_origin(annotation)
-        for argument in get_args(annotation):
-            yield from _types_in(argument)
+def _about_unknown(argument: str, command: Command) -> str:
+    see_help = f" See `{command.program} --help-all`."
+    if argument.startswith("-"):
+        name = argument.partition("=")[0]
+        return f"Unknown flag {name}.{suggestion(name, command.fields(), flag) or see_help}"
+    hint = f" If those are the images, write --data {argument}." if "data" in command.fields() else see_help
+    return f"Unknown argument {argument}.{hint}"

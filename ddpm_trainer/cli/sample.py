@@ -1,22 +1,45 @@
-"""Draw images. Image i depends only on the seed and i; under `accelerate launch` the processes share the work."""
+"""Sample images. Image i depends only on the seed and i; under `accelerate launch` the processes share the work."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddpm_trainer.cli.flags import Positional, parse
+from ddpm_trainer.cli.flags import parse_checked
+from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
-from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.errors import TrainerError
 
-_SECTIONS = (SampleOptions, ConditionRequest, SamplingOptions, WeightOptions, GuideOptions)
-_RUN = Positional("run", "a run folder, a checkpoint, an export, or a diffusers pipeline by name or path")
+COMMAND = Command(
+    "sample",
+    __doc__,
+    sections=(SampleOptions, ConditionRequest, SamplingOptions, WeightOptions, GuideOptions),
+    positional=Positional("run", "a run folder, a checkpoint, an export, or a diffusers pipeline by name or path"),
+    examples=(
+        "results/photos --out drawn --count 16 --grid",
+        "results/photos --out between --interpolate-to 1 --grid",
+        "results/photos --out varied --image cat.jpg",
+    ),
+    everyday={
+        "out": "The folder for the images.",
+        "count": "The number of images. Default: 16.",
+        "seed": "Another seed gives other images. Default: 0.",
+        "grid": "Also write them all in one grid.png.",
+        "steps": "The sampler's steps. Default: as in training's grids.",
+        "class_": "The class to sample, if the model has classes.",
+        "prompt": "The prompt, for a text-to-image model.",
+        "guidance": "Classifier-free guidance. Default: 1, which is none.",
+        "image": "Make variations of this picture.",
+        "strength": "How far they depart from it, up to 1. Default: 0.6.",
+        "mask": "Inpaint --image where this picture is white.",
+        "interpolate_to": "Interpolate from --seed to this seed.",
+    },
+)
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Layer.checked(parse("sample", __doc__, _SECTIONS, arguments, _RUN), _SECTIONS)
+    flags = parse_checked(COMMAND, arguments)
     options = flags.section(SampleOptions)
     if options.out is None:
         raise TrainerError("Say where to write, with --out DIR.")

@@ -88,3 +88,5 @@ class PictureOptions(Section):
     """A folder for every image as the model will see it, each under its own name with .png added."""
     sheet: PathText | None = None
     """A PNG file for a contact sheet of up to 100 of them."""
+    buckets: bool = False
+    """Show the aspect-ratio buckets that a text-to-image fine-tune would use at --image-size."""

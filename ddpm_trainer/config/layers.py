@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from ddpm_trainer.config.flat import FlatSettings, given_in, select, without
 from ddpm_trainer.config.section import FIXED, Follows, OneOf, Sections, SectionT, fields_of, flag
-from ddpm_trainer.errors import TrainerError, did_you_mean
+from ddpm_trainer.config.suggestions import suggestion
+from ddpm_trainer.errors import TrainerError
 
 UNSET, STORED = -1, 0
 """The heights of a key that no layer sets, and of one that only the stored run sets. Given layers are above both."""
@@ -30,7 +31,7 @@ class Layer:
         values = {key: value for key, value in values.items() if value is not None}
         if unknown := [key for key in values if key not in known]:
             name = spell(unknown[0])
-            raise TrainerError(f"Unknown setting {name}{where}.{did_you_mean(name, map(spell, known))}")
+            raise TrainerError(f"Unknown setting {name}{where}.{suggestion(name, known, spell)}")
         for key in values:
             if rivals := [rival for rival in _rivals(key, sections) if rival in values]:
                 raise TrainerError(f"Give only one of {spell(key)} and {spell(rivals[0])}{where}.")

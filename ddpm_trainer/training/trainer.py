@@ -203,6 +203,12 @@ class _HookCalls(Callback):
         self._trainer = trainer
         self._hooks = hooks
 
+    @property
+    def watch_the_update(self) -> bool:
+        """Whether any hook has code before or after the optimizer's step."""
+        methods = [(getattr(hook, name), name) for hook in self._hooks for name in ("before_step", "after_step")]
+        return any(getattr(method, "__func__", None) is not getattr(Hook, name) for method, name in methods)
+
     def before_step(self) -> None:
         for hook in self._hooks:
             hook.before_step(self._trainer)

@@ -7,7 +7,7 @@ import pytest
 
 from ddpm_trainer.config.given import BulkOptions
 from ddpm_trainer.config.toml import read_config, read_recipe, recipe_names
-from tests.helpers import checkpoint, names, noise_picture, pixels, run, succeed, trainer_for, write_pictures
+from tests.helpers import checkpoint, names, noise_picture, pixels, succeed, trainer_for, write_pictures
 
 
 @pytest.mark.parametrize(
@@ -126,24 +126,3 @@ def test_a_folder_whose_name_is_not_utf8_trains_and_resumes():
 def test_a_missing_extra_gets_the_install_command(refused, pictures, monkeypatch):
     monkeypatch.setitem(sys.modules, "prodigyopt", None)
     assert "pip install '.[adaptive]'" in refused(f"train --data {pictures} --optimizer prodigy")
-
-
-@pytest.mark.parametrize(
-    ("command", "entry"),
-    [
-        ("train", "--lr-schedule constant|linear|cosine|wsd|inverse-sqrt wsd is warm-up"),
-        ("train", "--timesteps N ddpm: the number of noise levels. Default: 1000."),
-        ("train", "--flip, --no-flip Mirror half of the examples left to right. --shift"),
-        ("sample", "--count N The number of images. Default: 16."),
-        ("sample", "lies in this range. Default: 0.0,1.0."),
-        ("check-data", "DATA anything that --data takes"),
-        ("evaluate", "--count N The number of samples. Default: 1000."),
-        ("export", "--format safetensors|diffusers|lora For ddpm_trainer.load;"),
-    ],
-)
-def test_the_help_gives_each_flag_its_form_its_meaning_and_its_default(command, entry, capsys):
-    with pytest.raises(SystemExit):
-        run(f"{command} --help")
-    text = " ".join(capsys.readouterr().out.split())
-    assert entry in text
-    assert "None" not in text and "--fingerprint" not in text

@@ -14,7 +14,7 @@ COMMANDS = ("train", "sample", "check-data", "evaluate", "export")
 def flags_of(command):
     """Each flag in the help, with "switch", "value", or the list of its choices."""
     with redirect_stdout(io.StringIO()) as text, suppress(SystemExit):
-        main([command, "--help"])
+        main([command, "--help-all"])
     flags = {}
     for flag, negation, placeholder in re.findall(r"^  (--[\w-]+)(?:, (--[\w-]+)| (\S+))", text.getvalue(), re.M):
         if negation:
