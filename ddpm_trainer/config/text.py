@@ -1,16 +1,17 @@
 """Settings of conditioning on text: captions, the text encoder and DreamBooth."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, StringConstraints
 
-from ddpm_trainer.config.flat import FlatSettings, plain
+from ddpm_trainer.config.flat import FlatSettings, flatten, plain
 from ddpm_trainer.config.section import DERIVED, FIXED, PathText, Section, flag
 from ddpm_trainer.errors import TrainerError
 
 Prompts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 PREVIEW_PROMPTS = 4
 """How many of the data's captions get a row in the grids by default."""
@@ -20,7 +21,24 @@ class TextOptions(Section):
     """Text-to-image fine-tuning"""
 
     train_text_encoder: Annotated[bool, FIXED] = False
-    """Train the text encoder too, as the parameter group "text"."""
+    """Train the text encoder too, or both of SDXL's, as the parameter group "text"."""
+    trigger_word: Annotated[Words | None, FIXED] = None
+    """Begin every caption that lacks this word with it. An image without a caption gets the word alone."""
+    shuffle_tags: Annotated[bool, FIXED] = False
+    """Put a caption's comma-separated tags in a new order each time that it is seen."""
+    keep_tags: Annotated[NonNegativeInt, FIXED] = 0
+    """The number of tags at the front that --shuffle-tags leaves in place. With a trigger word, at least 1."""
+    folder_repeats: Annotated[bool, FIXED] = False
+    """Show the images in a folder such as 10_name ten times an epoch, with "name" for any missing caption."""
+    repeats_fingerprint: Annotated[str | None, Field(title="the folders' repeats"), FIXED, DERIVED] = None
+    buckets: Annotated[bool, FIXED] = False
+    """Train each image near its own aspect ratio, at the area of --image-size. Default: on, unless --fit or an
+    oblong --image-size is given."""
+    cache_latents: bool = False
+    """Encode each image once, and keep the autoencoder off the device. Default: on, unless --shift rules it out."""
+    cache_text: bool = False
+    """Encode each caption once, and keep the text encoders off the device. Default: on, unless --train-text-encoder
+    or --shuffle-tags rules it out."""
     instance_prompt: Annotated[str | None, FIXED] = None
     """DreamBooth: one prompt for every image, in place of captions."""
     class_data: PathText | None = None
@@ -51,6 +69,17 @@ class PriorSpec:
 
 
 @dataclass(frozen=True)
+class CaptionSpec:
+    """How the data's captions become those that are trained on. `TextOptions` describes the fields."""
+
+    trigger_word: str | None
+    shuffle_tags: bool
+    keep_tags: int
+    folder_repeats: bool
+    repeats_fingerprint: str | None
+
+
+@dataclass(frozen=True)
 class TextSpec:
     """Conditioning on text."""
 
@@ -58,6 +87,21 @@ class TextSpec:
     instance_prompt: str | None
     prior: PriorSpec | None
     preview_prompts: tuple[str, ...]
+    captions: CaptionSpec
+    buckets: bool
+    cache_latents: bool
+    cache_text: bool
+
+    @property
+    def trigger(self) -> str | None:
+        """What a prompt must say to call up what was trained."""
+        return self.captions.trigger_word or self.instance_prompt
+
+
+def resolve_captions(options: TextOptions) -> CaptionSpec:
+    if options.keep_tags and not options.shuffle_tags:
+        raise TrainerError("--keep-tags needs --shuffle-tags.")
+    return CaptionSpec(**{field.name: getattr(options, field.name) for field in fields(CaptionSpec)})
 
 
 def resolve_text(options: TextOptions, *, takes_prompts: bool) -> TextSpec | None:
@@ -68,11 +112,22 @@ def resolve_text(options: TextOptions, *, takes_prompts: bool) -> TextSpec | Non
     prior = None
     if options.class_fingerprint is not None and options.class_prompt is not None:
         prior = PriorSpec(options.class_data, options.class_fingerprint, options.class_prompt, options.prior_weight)
-    return TextSpec(options.train_text_encoder, options.instance_prompt, prior, tuple(options.preview_prompts or ()))
+    return TextSpec(
+        train_text_encoder=options.train_text_encoder,
+        instance_prompt=options.instance_prompt,
+        prior=prior,
+        preview_prompts=tuple(options.preview_prompts or ()),
+        captions=resolve_captions(options),
+        buckets=options.buckets,
+        cache_latents=options.cache_latents,
+        cache_text=options.cache_text,
+    )
 
 
 def text_to_flat(text: TextSpec) -> FlatSettings:
     flat = plain(train_text_encoder=text.train_text_encoder, instance_prompt=text.instance_prompt)
+    flat |= flatten(text.captions)
+    flat |= plain(buckets=text.buckets, cache_latents=text.cache_latents, cache_text=text.cache_text)
     if prior := text.prior:
         flat |= plain(
             class_data=prior.class_data,

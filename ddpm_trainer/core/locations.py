@@ -8,6 +8,8 @@ TORCHVISION_DATASETS = {"cifar10": "CIFAR10", "mnist": "MNIST", "fashion-mnist":
 
 HUB_DATASET_PREFIX = "hf:"
 
+WEIGHTS_SUFFIXES = (".pt", ".safetensors", ".ckpt")
+
 
 def is_dataset_name(location: str) -> bool:
     """Return whether `location` names a data set to download. A folder that has such a name wins."""
@@ -21,6 +23,18 @@ def absolute_data(location: str) -> str:
 
 
 def is_hub_model(source: str) -> bool:
-    """Return whether `source` is a hub's owner/name. Anything that looks like a path, even a misspelt one, is not."""
-    is_local = Path(source).parent.exists() or source.startswith("results/") or source.endswith((".pt", ".safetensors"))
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not is_local
+    """Return whether `source` is a hub's owner/name[@revision]. What looks like a path, even a misspelt one, is not."""
+    name, _ = split_revision(source)
+    is_local = Path(name).parent.exists() or name.startswith("results/") or source.endswith(WEIGHTS_SUFFIXES)
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not is_local
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    """Return the name and any revision of a hub's owner/name@revision."""
+    name, _, revision = source.partition("@")
+    return name, revision or None
+
+
+def absolute_model(source: str) -> str:
+    """Return the location of a model in a form that does not depend on the working folder."""
+    return source if is_hub_model(source) else str(Path(source).absolute())

@@ -1,6 +1,5 @@
 """Low-rank adapters (Hu et al., 2021, arXiv 2106.09685), through peft."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,8 @@ from torch import nn
 from ddpm_trainer.config.fine_tuning import LoraSpec
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.pretrained.adapters import adapted_layers, ending_of
+from ddpm_trainer.pretrained.families.base import PipelineBackbone
 
 _ATTENTION_PROJECTIONS = (
     *("to_q", "to_k", "to_v", "to_out.0"),  # diffusers
@@ -28,6 +29,12 @@ def add_lora(model: DiffusionModel, spec: LoraSpec) -> None:
         unused -= set(targets)
         config = peft.LoraConfig(r=spec.rank, lora_alpha=spec.alpha, target_modules=targets)
         peft.inject_adapter_in_model(config, module)
+        for layer in adapted_layers(module).values():  # peft gives them their layer's dtype, which may be half
+            layer.lora_A.float()
+            layer.lora_B.float()
+    if isinstance(model.backbone, PipelineBackbone):
+        for module in model.backbone.family.unused_modules():
+            module.requires_grad_(requires_grad=False)
     if unused:
         raise TrainerError(f"No linear or convolutional layer's name ends in {min(unused)}, from --lora-targets.")
 
@@ -37,8 +44,7 @@ def _targets_in(module: nn.Module, endings: Sequence[str], group: str) -> list[s
     paths = [f".{path}" for path, layer in module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     targets = [ending for ending in endings if any(path.endswith(f".{ending}") for path in paths)]
     if not targets:
-        last_words = {re.findall(r"\w+(?:\.\d+)?", path)[-1] for path in paths}  # with a number, as in to_out.0
-        listed = ", ".join(sorted(last_words))
+        listed = ", ".join(sorted(set(map(ending_of, paths))))
         raise TrainerError(f"No layer of the group {group!r} matches --lora-targets. Its layers end in {listed}.")
     return targets
 
@@ -52,7 +58,7 @@ def merge_lora(model: DiffusionModel) -> DiffusionModel:
     for module in list(model.modules()):
         for name, layer in list(module.named_children()):
             if isinstance(layer, adapted_layer):
-                layer.merge()
+                layer.float().merge()
                 setattr(module, name, layer.get_base_layer())
         vars(module).pop("peft_config", None)
     for module in model.groups().values():

@@ -1,40 +1,80 @@
 """Loading a diffusers pipeline as one of our models."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import PretrainedDdpmSpec
+from ddpm_trainer.core.locations import is_hub_model, split_revision
 from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.families.base import Family, PipelineBackbone
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
+from ddpm_trainer.pretrained.families.stable_diffusion_xl import StableDiffusionXL
 from ddpm_trainer.pretrained.families.unconditional import Unconditional
+from ddpm_trainer.pretrained.single_file import load_single_file
 
-FAMILIES: tuple[type[Family], ...] = (Unconditional, StableDiffusion)
+FAMILIES: tuple[type[Family], ...] = (Unconditional, StableDiffusion, StableDiffusionXL)
 
 
-def load_pipeline(source: str) -> DiffusionModel:
-    """Return a pipeline by its path or its name on the Hugging Face Hub.
+def load_pipeline(source: str, config: str | None = None) -> DiffusionModel:
+    """Return the pipeline in a folder, in a single file or on the Hugging Face Hub.
 
-    Only stock classes are built, so no code of the model's is run.
+    `config` is for a single file: see --base-config. Only stock classes are built, so no code of the model's is run.
+    Weights that are stored in half precision stay so.
     """
-    diffusers = import_extra("diffusers", "pretrained")
-    diffusers.utils.logging.disable_progress_bar()
-    diffusers.utils.logging.set_verbosity_error()
+    for library in ("diffusers", "transformers"):
+        logging = import_extra(library, "pretrained").utils.logging
+        logging.disable_progress_bar()
+        logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "The `local_dir_use_symlinks`")  # diffusers' own call, which no user can mend
     try:
-        class_name = diffusers.DiffusionPipeline.load_config(source).get("_class_name")
-        kind = _family_of(class_name, source)
-        pipeline = getattr(diffusers, class_name).from_pretrained(source, dtype=torch.float32, **kind.loading_options())
+        if Path(source).is_file():
+            family = load_single_file(Path(source), config and _config_folder(config))
+        else:
+            family = _load_repository(source)
     except (OSError, ValueError, AttributeError) as error:
         place = "" if Path(source).exists() else f"there is no {Path(source).absolute()}, and from the Hub: "
         raise TrainerError(f"Cannot load {source}: {place}{first_line(error)}") from error
-    family = kind(pipeline, source)
     return _compose(family, family.spec()).eval()
+
+
+def _load_repository(source: str) -> Family:
+    diffusers = import_extra("diffusers", "pretrained")
+    name, revision = split_revision(source) if is_hub_model(source) else (source, None)
+    index, commit = diffusers.DiffusionPipeline.load_config(name, revision=revision, return_commit_hash=True)
+    kind = _family_of(index.get("_class_name"), source)
+    pinned = f"{name}@{commit}" if is_hub_model(source) and commit else source
+
+    def load(**options: Any) -> Any:
+        pipeline_class = getattr(diffusers, index["_class_name"])
+        return pipeline_class.from_pretrained(name, revision=revision, **options, **kind.loading_options())
+
+    try:
+        pipeline = load(dtype=torch.float32)
+    except (OSError, ValueError):
+        with suppress(OSError, ValueError):  # many repositories have only these; if not, the first error says more
+            family = kind(load(variant="fp16", dtype=torch.float16), pinned)
+            family.variant = "fp16"
+            return family
+        raise
+    return kind(pipeline, pinned)
+
+
+def _config_folder(config: str) -> str:
+    """Return a folder with the configs and tokenizers of a pipeline. No weights are downloaded."""
+    if is_hub_model(config):
+        name, revision = split_revision(config)
+        return snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.txt"])
+    if not Path(config, "model_index.json").is_file():
+        raise TrainerError(f"--base-config must be a diffusers pipeline, and {config} has no model_index.json.")
+    return config
 
 
 def _family_of(class_name: str, source: str) -> type[Family]:
@@ -50,9 +90,14 @@ def build_fine_tune(family: Family, spec: ModelSpec) -> DiffusionModel:
     if any(side % family.size_multiple for side in spec.image.image_size):
         raise TrainerError(f"This model needs an --image-size that is a multiple of {family.size_multiple}.")
     model = _compose(family, spec)
-    model.requires_grad_(requires_grad=False)
-    for module in model.groups().values():
-        module.requires_grad_()
+    for component in family.pipeline.components.values():
+        if isinstance(component, torch.nn.Module):
+            component.requires_grad_(requires_grad=False)
+    if spec.lora is None:
+        for module in model.groups().values():
+            module.float().requires_grad_()
+        for module in family.unused_modules():
+            module.requires_grad_(requires_grad=False)
     if spec.backbone.activation_checkpointing:
         family.pipeline.unet.enable_gradient_checkpointing()
     return model

@@ -16,8 +16,11 @@ from ddpm_trainer.core.randomness import keeping_globals
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.perceptual import without_critic
+from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import load_pipeline
+from ddpm_trainer.pretrained.placement import ready_to_sample
+from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
 from ddpm_trainer.storage.exports import EXPORT_NAME, read_export
 from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
@@ -25,6 +28,7 @@ from ddpm_trainer.weights.build import build_model
 
 PIPELINE_INDEX = "model_index.json"
 
+_EXPORT_MARK = "ddpm_trainer"  # in the metadata of our own .safetensors files
 _FINGERPRINT_DIGITS = 32
 
 
@@ -47,16 +51,19 @@ class Base(NamedTuple):
 def load(source: str | os.PathLike[str], *, ema: bool = True, device: str | torch.device = "cpu") -> DiffusionModel:
     """Return a model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their EMA."""
     with keeping_globals():  # building a network draws weights
-        return open_model(os.fspath(source), ema=ema).model.to(device)
+        return ready_to_sample(open_model(os.fspath(source), ema=ema).model, device)
 
 
-def open_model(source: str, *, ema: bool = True) -> LoadedModel:
-    """Return the model at a source, on the CPU and in evaluation mode."""
+def open_model(source: str, *, ema: bool = True, config: str | None = None) -> LoadedModel:
+    """Return the model at a source, on the CPU and in evaluation mode. `config` is --base-config."""
     path = Path(source).expanduser().absolute()
-    if is_hub_model(source):
-        return LoadedModel(load_pipeline(source), source)
-    if (path / PIPELINE_INDEX).exists():
-        return LoadedModel(load_pipeline(str(path)), str(path))
+    if path.suffix == ".ckpt" and path.is_file():
+        raise TrainerError(f"{path} is a pickle, which can run code as it loads. Use the model's .safetensors file.")
+    is_single_file = path.suffix == ".safetensors" and _EXPORT_MARK not in read_header(path).metadata
+    if is_single_file or is_hub_model(source) or (path / PIPELINE_INDEX).exists():
+        model = load_pipeline(source if is_hub_model(source) else str(path), config)
+        assert isinstance(model.backbone, PipelineBackbone)
+        return LoadedModel(model, model.backbone.family.source)
     if (path / EXPORT_NAME).exists():
         path /= EXPORT_NAME
 
@@ -80,28 +87,39 @@ def open_model(source: str, *, ema: bool = True) -> LoadedModel:
     return LoadedModel(model.eval(), str(path), checkpoint)
 
 
-def open_base(source: str) -> Base:
+def open_base(source: str, config: str | None = None) -> Base:
     """Return the model at a source as a base, with a fingerprint of its weights."""
-    opened = open_model(source)
+    opened = open_model(source, config=config)
     model = merge_lora(opened.model)
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(parameter.detach().float().contiguous().numpy().data)
-    return Base(model, BaseSpec(source, opened.location, digest.hexdigest()[:_FINGERPRINT_DIGITS]))
+    schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
+    return Base(model, BaseSpec(source, opened.location, digest.hexdigest()[:_FINGERPRINT_DIGITS], schedule, config))
 
 
 def find_base(wanted: BaseSpec, checkpoint: Path) -> Base:
     """Return the base of the fine-tune in a checkpoint or an export, from the first place that still has it."""
     for location in _places_of_base(wanted, checkpoint.absolute()):
         try:
-            base = open_base(location)
+            base = open_base(location, wanted.config)
         except TrainerError as error:
             fault = f"This run needs its base model; if that has moved, launch train with its new --from. {error}"
             continue
         if base.spec.fingerprint == wanted.fingerprint:
+            refuse_another_schedule(wanted, base.spec)
             return base
         fault = f"The base model at {location} is no longer the one that this run was trained on."
     raise TrainerError(fault)
+
+
+def refuse_another_schedule(wanted: BaseSpec, found: BaseSpec) -> None:
+    """Raise if a base has the weights that a run was trained on, but its configs now give another noise schedule."""
+    if wanted.schedule and found.fingerprint == wanted.fingerprint and found.schedule != wanted.schedule:
+        raise TrainerError(
+            f"The noise schedule or prediction type of {found.location} is no longer the one that this run was "
+            "trained with. Restore its scheduler_config.json, or start a new run with another --out."
+        )
 
 
 def _places_of_base(wanted: BaseSpec, checkpoint: Path) -> list[str]:

@@ -217,6 +217,6 @@ def test_a_text_model_is_not_sampled_without_a_prompt(stable, refused):
 
 
 def test_an_unknown_family_is_refused_by_name(refused):
-    Path("xl").mkdir()
-    Path("xl/model_index.json").write_text(json.dumps({"_class_name": "StableDiffusionXLPipeline"}))
-    assert "is a StableDiffusionXLPipeline" in refused("train --from xl")
+    Path("flux").mkdir()
+    Path("flux/model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
+    assert "is a FluxPipeline" in refused("train --from flux")

@@ -1,5 +1,6 @@
 """What the adapter of a family of diffusers pipelines provides, and the backbone that all of them share."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -15,6 +16,7 @@ from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.backbones import Backbone, NoisyImages
 from ddpm_trainer.models.codecs import Codec
 from ddpm_trainer.models.conditioning import Conditioner
+from ddpm_trainer.pretrained.frozen import at_precision_of
 
 PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "sample": "clean", "v_prediction": "v"}
 """Our name for each of diffusers' prediction types."""
@@ -24,17 +26,32 @@ DEFAULT_SAMPLER: SamplerName = "dpmpp-2m"
 EXPORT_FOLDER = "path/to/this/folder"
 """What stands for an export's own folder in the code on its card."""
 
+_SCHEDULE_KEYS = (
+    *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "trained_betas"),
+    *("rescale_betas_zero_snr", "prediction_type"),
+)
+_HASH_DIGITS = 16
+
 
 class Family(ABC):
     """One loaded pipeline, as the parts of one of our models."""
 
     class_names: ClassVar[tuple[str, ...]]
     """The pipeline classes that have this layout."""
+    added_conditions: ClassVar[str | None] = None
+    """The U-Net's `addition_embed_type`."""
+
+    variant: str | None = None
+    """Which of a repository's weights were loaded, if not the plain ones."""
+    schedule_changes: dict[str, Any] | None = None
+    """What a single file says of its noise schedule, over what its configs say."""
 
     def __init__(self, pipeline: Any, source: str) -> None:
         self.pipeline = pipeline
+        self.source = source
+        """Where to find the same pipeline again. On the Hub, that is its name with the very commit."""
         schedule = json.loads(pipeline.scheduler.to_json_string())
-        _check_layout(source, pipeline, schedule)
+        _check_layout(source, pipeline, schedule, self.added_conditions)
         self.scheduler = import_extra("diffusers", "pretrained").DDPMScheduler.from_config(schedule)
         """The process that the pipeline was trained on, whichever sampler it came with."""
 
@@ -62,6 +79,21 @@ class Family(ABC):
     @abstractmethod
     def write_adapter(self, adapted: dict[str, nn.Module], folder: Path) -> str:
         """Write the LoRA adapters of these parameter groups, and return the code that attaches them to `pipeline`."""
+
+    @property
+    def text_encoders(self) -> dict[str, nn.Module]:
+        """Its text encoders, by their names in the pipeline."""
+        return {}
+
+    def unused_modules(self) -> list[nn.Module]:
+        """Return the layers that the prediction does not depend on. They get no gradient, which DDP would wait for."""
+        return []
+
+    @property
+    def schedule_hash(self) -> str:
+        """A hash of the settings of its noise schedule. Their results could round otherwise on another CPU."""
+        settings = json.dumps([self.scheduler.config[key] for key in _SCHEDULE_KEYS])
+        return hashlib.sha256(settings.encode()).hexdigest()[:_HASH_DIGITS]
 
     @property
     def stride(self) -> int:
@@ -94,7 +126,9 @@ class PipelineBackbone(Backbone):
         self.family = family
 
     def predict(self, images: NoisyImages, condition: Condition) -> Tensor:
-        return self.family.call_denoiser(images.network_input, images.time.long(), condition)
+        with at_precision_of(self.family.pipeline.unet):
+            prediction = self.family.call_denoiser(images.network_input, images.time.long(), condition)
+        return prediction.float()
 
     def modules(self) -> dict[str, nn.Module]:
         return {"network": self.family.pipeline.unet}
@@ -103,15 +137,16 @@ class PipelineBackbone(Backbone):
         return {"unet": self.family.pipeline.unet}
 
 
-def _check_layout(source: str, pipeline: Any, schedule: dict[str, Any]) -> None:
+def _check_layout(source: str, pipeline: Any, schedule: dict[str, Any], added_conditions: str | None) -> None:
     """Refuse a pipeline whose class is supported, but which would train or sample wrongly."""
     unet = pipeline.unet.config
+    has_other_conditions = unet.get("addition_embed_type") != added_conditions or unet.get("time_cond_proj_dim")
     checks = {
         f"uses {type(pipeline.scheduler).__name__}, which has no DDPM schedule": "beta_schedule" not in schedule,
         f"predicts {schedule.get('prediction_type')}": schedule.get("prediction_type", "epsilon") not in PREDICTIONS,
         f"has a U-Net from {unet.in_channels} channels to {unet.out_channels}": unet.in_channels != unet.out_channels,
         "needs class labels": unet.get("num_class_embeds") or unet.get("class_embed_type"),
-        "needs further conditions": unet.get("addition_embed_type") or unet.get("time_cond_proj_dim"),
+        "needs further conditions": has_other_conditions,
         "does not state its image size": unet.sample_size is None,
     }
     if faults := [fault for fault, is_found in checks.items() if is_found]:
