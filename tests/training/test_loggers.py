@@ -1,8 +1,10 @@
 import json
 import struct
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -32,6 +34,32 @@ def test_wandb_gets_one_row_a_step_and_the_same_run_after_going_back(tiny):
     assert [row["step"] for row in logged] == [1, 2, 3, 4, 3, 4]
     assert [row["loss"] for row in logged[:4]] == column("run", "loss")
     assert [row["step"] for row in logged if "samples/path" in row] == [2, 4, 4]
+
+
+def test_wandb_takes_a_team_limits_its_login_and_leaves_a_users_own_run_open(tiny):
+    with wandb.init(project="mine", dir=Path.cwd()) as own:
+        tiny("--out run --steps 2 --wandb team/tests")
+        own.log({"still": 1})
+    (ours,), (theirs,) = (Path(folder, "wandb").glob("offline-run-*/*.wandb") for folder in ("run", "."))
+    assert [row["step"] for row in history(ours)] == [1, 2]
+    assert [row.get("still") for row in history(theirs)] == [1]
+    assert b"team" in ours.read_bytes() and wandb.setup().settings.login_timeout == 30
+
+
+def test_a_wandb_run_that_was_deleted_is_replaced_once(tiny, monkeypatch, capsys):
+    def init(id, **_):
+        asked.append(id)
+        if id == deleted:
+            raise wandb.errors.CommError("previously created and deleted")
+        return MagicMock()
+
+    tiny("--out run --steps 3 --stop-at-step 1")
+    asked, deleted = [], checkpoint("run/model-last.pt")["run"]["id"]
+    monkeypatch.setattr(wandb, "init", init)
+    for stop in (2, 3):
+        tiny(f"--out run --steps 3 --stop-at-step {stop} --wandb tests")
+    new = checkpoint("run")["run"]["id"]
+    assert asked == [deleted, new, new] and capsys.readouterr().err.count("begins a new one") == 1
 
 
 def test_tensorboard_gets_curves_and_grids(tiny):

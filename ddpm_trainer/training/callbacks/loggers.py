@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.errors import first_line
+from ddpm_trainer.storage.checkpoints import new_run_id
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.training.callbacks.base import Callback, StepRecord
 from ddpm_trainer.training.run import Run
@@ -28,17 +30,32 @@ class _Wandb:
         import wandb
 
         self._image = wandb.Image
-        limits = wandb.Settings(login_timeout=_WANDB_LOGIN_SECONDS, finish_timeout=_WANDB_FINISH_SECONDS, console="off")
-        self._run = wandb.init(
-            project=run.config.output.wandb,
-            id=run.state.metadata.id,
+        # `init` does not pass its own settings on to the prompt for a key, where all processes would wait for ever.
+        shared = wandb.setup().settings
+        shared.login_timeout = shared.login_timeout or _WANDB_LOGIN_SECONDS
+        entity, _, project = str(run.config.output.wandb).rpartition("/")
+        start = partial(
+            wandb.init,
+            entity=entity or None,
+            project=project,
             name=run.folder.path.resolve().name,
             resume="allow",
-            dir=run.folder.path,
+            # A library user's own open run is left alone. With none, their `wandb.log` reaches ours.
+            reinit="create_new" if wandb.run else None,
+            dir=run.folder.path.resolve(),
             config=dict(run.config.as_table()),
             allow_val_change=True,
-            settings=limits,
+            settings=wandb.Settings(finish_timeout=_WANDB_FINISH_SECONDS, console="off"),
         )
+        try:
+            self._run = start(id=run.state.metadata.id)
+        except wandb.errors.CommError as error:
+            if run.start.resume is None:
+                raise
+            # The id of a run that was deleted on the website cannot be used again, and that can show as a timeout.
+            self._run = start(id=(new_id := new_run_id()))
+            run.state.metadata.id = new_id
+            warn(f"The earlier wandb run could not be resumed, so this launch begins a new one: {first_line(error)}")
         # wandb drops rows whose own step goes back, as it does after a kill. So ours is an ordinary field.
         self._run.define_metric("*", step_metric="step")
 
