@@ -23,6 +23,7 @@ from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.diffusion.objectives import Predictor
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.training.run import Run
 
 _ROOT = Path(__file__).parents[1]
 
@@ -84,6 +85,10 @@ def package_at(commit: str | None, work: Path) -> Path:
 def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:
     """Return the trainer that `ddpm-trainer train` builds from these flags. A flag that is None is left out."""
     return build_trainer(from_flags({key: value for key, value in flags.items() if value is not None}), hooks=hooks)
+
+
+def run_of(trainer: Trainer) -> Run:
+    return trainer._run
 
 
 def model_of(trainer: Trainer) -> DiffusionModel:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from ddpm_trainer.training.muon import orthogonalise
+from ddpm_trainer.training.newton_schulz import orthogonalise, orthogonalise_together
 from tests.helpers import (
     assert_same_run,
     checkpoint,
@@ -133,7 +133,9 @@ def test_dreambooth_with_lora_follows_the_cpu(pictures, precision):
 def test_muon_in_bf16_evens_the_singular_values():
     torch.manual_seed(0)
     matrices = 1e-4 * torch.randn(3, 128, 1152)
-    found = orthogonalise(matrices.cuda()).cpu()
+    found = matrices.cuda()
+    orthogonalise_together([found], [1.0])
+    found = found.cpu()
     values = torch.linalg.svdvals(found)
     assert values.min() > 0.65 and values.max() < 1.25
     assert torch.cosine_similarity(found.flatten(1), orthogonalise(matrices).flatten(1)).min() > 0.99

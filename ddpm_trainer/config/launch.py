@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 
 from ddpm_trainer.config.flat import FlatSettings, plain
-from ddpm_trainer.config.section import TRANSIENT, PathText, Section
+from ddpm_trainer.config.section import DERIVED, TRANSIENT, PathText, Section
 from ddpm_trainer.errors import TrainerError
 
 Precision = Literal["no", "bf16", "fp16"]
+DeviceType = Literal["cpu", "cuda", "mps"]
 
 
 def _milestone_or_path(value: Any) -> Any:
@@ -31,7 +32,12 @@ class LaunchOptions(Section):
     threads: PositiveInt | None = None
     """CPU threads per process. Default: the cores, shared out."""
     mixed_precision: Annotated[Precision | None, TRANSIENT] = None
-    """Default: the launcher's."""
+    """no is fp32. Default: the launcher's bf16 or fp16; else bf16 for a run that began on a GPU that has it."""
+    bf16_by_default: Annotated[bool, DERIVED] = False
+    device: Annotated[DeviceType | None, TRANSIENT] = None
+    """The kind of device to train on. Default: a GPU if there is one."""
+    capture: bool = False
+    """Run each step as one CUDA graph, if its first replays agree with eager steps."""
     compile: bool = False
     """Use torch.compile."""
     deterministic: bool = False
@@ -52,6 +58,9 @@ class LaunchSpec:
     threads: int | None
     """None leaves the number to each machine that the run is launched on."""
     precision: str
+    bf16_by_default: bool
+    """Whether launches that name no precision take bf16, on a GPU that has it."""
+    capture: bool
     compile: bool
     deterministic: bool
     dry_run: bool
@@ -59,20 +68,35 @@ class LaunchSpec:
     def to_flat(self) -> FlatSettings:
         """Return the settings that later launches keep."""
         return plain(
-            accumulate=self.accumulate, threads=self.threads, compile=self.compile, deterministic=self.deterministic
+            accumulate=self.accumulate,
+            threads=self.threads,
+            bf16_by_default=self.bf16_by_default,
+            capture=self.capture,
+            compile=self.compile,
+            deterministic=self.deterministic,
         )
 
 
-def resolve_launch(options: LaunchOptions, launcher_precision: str) -> LaunchSpec:
-    precision = options.mixed_precision or launcher_precision
-    if precision not in get_args(Precision):
-        raise TrainerError(f"Mixed precision {precision} is not supported; there are bf16 and fp16.")
+def named_precision(given: Precision | None, launcher_precision: str) -> str | None:
+    """Return the precision that our flag or the launcher's names. The launcher says "no" when it was told nothing."""
+    if launcher_precision not in get_args(Precision) and not given:
+        raise TrainerError(f"Mixed precision {launcher_precision} is not supported; there are bf16 and fp16.")
+    return given or (None if launcher_precision == "no" else launcher_precision)
+
+
+def resolve_launch(options: LaunchOptions, launcher_precision: str, *, has_bf16: bool, is_new_job: bool) -> LaunchSpec:
+    """`has_bf16` on a GPU that has it natively, and `is_new_job` for a new run of a built-in model."""
+    named = named_precision(options.mixed_precision, launcher_precision)
+    bf16_by_default = (has_bf16 and named in (None, "bf16")) if is_new_job else options.bf16_by_default
+    precision = named or ("bf16" if bf16_by_default and has_bf16 else "no")
     return LaunchSpec(
         stop_at_step=options.stop_at_step,
         stop_after_minutes=options.stop_after_minutes,
         accumulate=options.accumulate,
         threads=options.threads,
         precision=precision,
+        bf16_by_default=bf16_by_default,
+        capture=options.capture,
         compile=options.compile,
         deterministic=options.deterministic,
         dry_run=options.dry_run,

@@ -5,21 +5,24 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
-from accelerate.utils import GradientAccumulationPlugin
+from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
+from torch import Tensor
 
 from ddpm_trainer.core import console
+from ddpm_trainer.core.devices import check_device, unusable_gpu_warning
+from ddpm_trainer.core.messages import broadcast
 from ddpm_trainer.errors import TrainerError, first_line
 
 T = TypeVar("T")
 
 _SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 _AS_GOOD_AS_NEVER = timedelta(days=20)
+_SIDE_CHANNELS: dict[object, Any] = {}
 
 
 class _Outcome(NamedTuple):
@@ -32,14 +35,15 @@ class _Outcome(NamedTuple):
 class Distributed:
     """This process among those of its launch. A single process is a launch of one, and sends no messages."""
 
-    def __init__(self, timeout: float, accelerator: Accelerator | None = None) -> None:
-        self.accelerator = accelerator or _connect(timeout)
+    def __init__(self, timeout: float, accelerator: Accelerator | None = None, device_type: str | None = None) -> None:
+        """`device_type` is the kind of device that the user has asked for, if any."""
+        self.accelerator = accelerator or _connect(timeout, cpu=device_type == "cpu")
         self.rank = self.accelerator.process_index
         self.size = self.accelerator.num_processes
         self.is_main = self.rank == 0
         device = self.accelerator.device
         self.device = torch.device("cpu") if device.type == "cpu" else device  # "cpu:0" is not equal to "cpu"
-        self.on_cpu = device.type == "cpu"
+        self.on_cpu = device.type in ("cpu", "mps")  # Apple's GPU is far from the cards that a GPU's defaults are for
         if self.accelerator.distributed_type not in _SUPPORTED:
             raise TrainerError(f"{self.accelerator.distributed_type.value} is not supported; launch with plain DDP.")
         if int(os.environ.get("WORLD_SIZE", self.size)) != self.size:
@@ -47,7 +51,23 @@ class Distributed:
                 f"{os.environ['WORLD_SIZE']} processes were launched, but they are not connected. "
                 "Without GPUs, set ACCELERATE_USE_CPU=true."
             )
-        self._channel = _side_channel(dist.group.WORLD) if self.size > 1 else None
+        self._check_device(device_type)
+        self._channel = _side_channel(dist.group.WORLD, timeout) if self.size > 1 else None
+
+    def _check_device(self, asked: str | None) -> None:
+        if asked not in (None, self.device.type):
+            raise TrainerError(f"--device {asked} cannot be had: torch {torch.__version__} offers {self.device.type}.")
+        if self.device.type != "cpu":
+            check_device(self.device)
+        elif asked is None and not parse_flag_from_env("ACCELERATE_USE_CPU") and (warning := unusable_gpu_warning()):
+            self.warn(warning)
+
+    def maximum(self, value: Tensor) -> Tensor:
+        """Make a tensor on the device the largest of all processes' values. On a GPU, the host does not wait."""
+        if self.size > 1:
+            with explaining_lost_peers():
+                dist.all_reduce(value, dist.ReduceOp.MAX)
+        return value
 
     def gather(self, value: T) -> list[T]:
         """Return every process's value, in rank order, on every process."""
@@ -78,18 +98,13 @@ class Distributed:
             outcome = _Outcome(work() if self.is_main else None)
         except Exception as error:
             failure = str(error) if isinstance(error, TrainerError) else f"Process 0 failed: {first_line(error)}"
-            self._broadcast(_Outcome(failure=failure))
+            broadcast(_Outcome(failure=failure), self._channel)
             raise
         with explaining_lost_peers():
-            outcome = self._broadcast(outcome)
+            outcome = broadcast(outcome, self._channel)
         if outcome.failure is not None:
             raise TrainerError(outcome.failure)
         return outcome.result
-
-    def _broadcast(self, outcome: _Outcome) -> _Outcome:
-        message = [outcome]
-        dist.broadcast_object_list(message, group=self._channel, src=0)
-        return message[0]
 
     def say(self, message: str) -> None:
         """Print a line once, not once for each process."""
@@ -102,22 +117,34 @@ class Distributed:
             console.warn(message)
 
 
-def _connect(timeout: float) -> Accelerator:
+def _connect(timeout: float, *, cpu: bool) -> Accelerator:
+    group = InitProcessGroupKwargs(timeout=timedelta(seconds=timeout, microseconds=1))  # exactly 600 s means "not set"
+    if not dist.is_nccl_available():  # as under Windows, where accelerate would still ask for it
+        group.backend = "gloo"
     try:
         return Accelerator(
+            cpu=cpu,
             # The plugin is the one way to overrule the environment's accumulation; the loop does its own.
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
-            # accelerate takes exactly 600 s to mean "not set".
-            kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(seconds=timeout, microseconds=1))],
+            kwargs_handlers=[group],
         )
-    except (ValueError, dist.DistError) as error:
+    except (ValueError, RuntimeError) as error:
         raise TrainerError(f"The launch could not be set up: {first_line(error)}") from error
 
 
-@cache
-def _side_channel(world: object) -> Any:
-    """Return a group for small Python objects. It does not time out, so all can wait for slow work on one process."""
-    return dist.new_group(backend="gloo", timeout=_AS_GOOD_AS_NEVER)
+def _side_channel(world: object, timeout: float) -> Any:
+    """Return a group for Python objects. It does not time out, so all can wait for slow work on one process."""
+    if world not in _SIDE_CHANNELS:
+        try:
+            # A group's timeout also holds for connecting it, so one that can give up goes first.
+            dist.destroy_process_group(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
+            _SIDE_CHANNELS[world] = dist.new_group(backend="gloo", timeout=_AS_GOOD_AS_NEVER)
+        except RuntimeError as error:
+            raise TrainerError(
+                f"The processes could not connect over gloo: {first_line(error)}. On every machine, set "
+                "GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0."
+            ) from error
+    return _SIDE_CHANNELS[world]
 
 
 @contextmanager
@@ -140,5 +167,5 @@ def leaving_together() -> Iterator[None]:
     if dist.is_initialized():
         dist.destroy_process_group()
         # A group's threads end only with its last reference. One that wakes while Python exits aborts the process.
-        _side_channel.cache_clear()
+        _SIDE_CHANNELS.clear()
         gc.collect()

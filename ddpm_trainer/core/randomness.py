@@ -7,7 +7,7 @@ The hash is SplitMix64 (Steele, Lea and Flood, 2014), which gives the same bits 
 import hashlib
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 
@@ -60,25 +60,42 @@ def child_keys(parent: int | Tensor, indices: int | Tensor) -> Tensor:
     """Return output number `indices` (from 0) of the generator seeded with `parent`. The two broadcast."""
     if isinstance(indices, int):
         indices = torch.full_like(torch.as_tensor(parent), indices)
-    bits = parent + (indices + 1) * _GOLDEN
-    bits = (bits ^ _shift_right(bits, 30)) * _MULTIPLIERS[0]
-    bits = (bits ^ _shift_right(bits, 27)) * _MULTIPLIERS[1]
-    return bits ^ _shift_right(bits, 31)
+    return _finish(_mix(parent + (indices + 1) * _GOLDEN))
+
+
+def _mix(states: Tensor) -> Tensor:
+    """Take the generator's states through the first two of the hash's three rounds, in place."""
+    for count, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
+        states.bitwise_xor_(_shift_right(states, count)).mul_(multiplier)
+    return states
+
+
+def _finish(bits: Tensor) -> Tensor:
+    """Apply the hash's last round, which leaves the top 31 bits as they are."""
+    return bits.bitwise_xor_(_shift_right(bits, 31))
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
     """Shift as if the bits were unsigned."""
-    return (bits >> count) & ((1 << (64 - count)) - 1)  # the mask undoes the sign extension
+    return (bits >> count).bitwise_and_((1 << (64 - count)) - 1)  # the mask undoes the sign extension
 
 
 def uniform(keys: Tensor, purpose: Purpose, shape: Sequence[int] = ()) -> Tensor:
     """Return uniform [len(keys), *shape] float32, strictly inside (0, 1). Row i depends on keys[i] alone."""
-    counters = torch.arange(math.prod(shape), device=keys.device)
-    purpose_keys = child_keys(keys, int(purpose))
-    bits = child_keys(purpose_keys[:, None], counters)
-    top_bits = _shift_right(bits, 64 - _UNIFORM_BITS)
-    values = (top_bits.float() + 0.5) / 2**_UNIFORM_BITS
-    return values.reshape(len(keys), *shape)
+    return uniforms(keys, {purpose: shape})[purpose]
+
+
+def uniforms(keys: Tensor, shapes: Mapping[Purpose, Sequence[int]]) -> dict[Purpose, Tensor]:
+    """Return what `uniform` does for each purpose, from one pass of the hash. A pass is some 30 launches."""
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    # A generator's state before its output i is its seed plus increments[i].
+    increments = torch.arange(1, 1 + max(*sizes, 1 + max(shapes)), device=keys.device) * _GOLDEN
+    purpose_keys = _finish(_mix(keys[:, None] + increments[: 1 + max(shapes)]))  # [n, purposes]
+    states = [purpose_keys[:, purpose, None] + increments[:size] for purpose, size in zip(shapes, sizes, strict=True)]
+    bits = _mix(torch.cat(states, dim=1) if len(states) > 1 else states[0])
+    values = _shift_right(bits, 64 - _UNIFORM_BITS).float().add_(0.5).div_(2**_UNIFORM_BITS)
+    parts = zip(shapes.items(), values.split(sizes, dim=1), strict=True)
+    return {purpose: part.reshape(len(keys), *shape) for (purpose, shape), part in parts}
 
 
 def normal(keys: Tensor, purpose: Purpose, shape: Sequence[int] = ()) -> Tensor:

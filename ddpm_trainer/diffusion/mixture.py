@@ -76,13 +76,14 @@ class Mixture(nn.Module):
     def _posterior_means(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         alpha = half_logsnr.sigmoid()[:, None]
         sigma = (-half_logsnr).sigmoid()[:, None]
+        signal_power, noise_power = alpha**2, sigma**2
         centred = noisy.flatten(1) - alpha * self.mean
         noisy_point = centred @ self.basis  # [n, rank], which given k is N(alpha centre_k, 1 / precision)
-        precision = 1 / (alpha**2 * self.variances + sigma**2)
+        precision = (signal_power * self.variances + noise_power).reciprocal()
 
         # The posterior over the clusters, [n, components]. Terms that are the same for every cluster are left out.
         cross_term = (alpha * precision * noisy_point) @ self.centres.T
-        square_term = (alpha**2 * precision / 2) @ self.centres.square().T
+        square_term = (signal_power * precision / 2) @ self.centres.square().T
         log_prior = self.log_weights[-1 if labels is None else labels]
         posterior = (cross_term - square_term + log_prior).softmax(1)
         centre = posterior @ self.centres
@@ -90,7 +91,7 @@ class Mixture(nn.Module):
         # A Wiener filter inside the basis, and another outside of it. The second is applied to the whole image, so
         # what it adds inside the basis is taken off again.
         clean_point = centre + alpha * self.variances * precision * (noisy_point - alpha * centre)
-        rest_gain = alpha * self.rest_variance / (alpha**2 * self.rest_variance + sigma**2)
+        rest_gain = alpha * self.rest_variance / (signal_power * self.rest_variance + noise_power)
         clean = self.mean + rest_gain * centred + (clean_point - rest_gain * noisy_point) @ self.basis.T
         centre_image = self.mean + centre @ self.basis.T
         return clean.view_as(noisy), centre_image.view_as(noisy)

@@ -46,14 +46,18 @@ class Objective(nn.Module, ABC):
     def target_mix(self, half_logsnr: Tensor) -> tuple[Tensor, Tensor]:
         """Return (a, b) such that the network should output a * clean + b * epsilon."""
 
+    def target(self, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor) -> Tensor:
+        """Return what the network should output."""
+        a, b = self.target_mix(half_logsnr)
+        return a * clean + b * epsilon
+
     def weight(self, half_logsnr: Tensor) -> Tensor:
         """Return [n] factors on the target's error."""
         return torch.ones_like(half_logsnr)
 
     def errors(self, prediction: Tensor, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor) -> Tensor:
         """Return the mean error of each example's prediction of the target, [n], before the weight."""
-        a, b = self.target_mix(half_logsnr)
-        difference = prediction - (a * clean + b * epsilon)
+        difference = prediction - self.target(clean, epsilon, half_logsnr)
         return self._penalty(difference, clean, half_logsnr).flatten(1).mean(1)
 
     def _penalty(self, difference: Tensor, clean: Tensor, half_logsnr: Tensor) -> Tensor:
@@ -103,6 +107,9 @@ class Flow(Objective):
     def target_mix(self, half_logsnr: Tensor) -> tuple[Tensor, Tensor]:
         one = torch.ones_like(half_logsnr).reshape(-1, 1, 1, 1)
         return -one, one  # the velocity, d noisy / d sigma
+
+    def target(self, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor) -> Tensor:
+        return epsilon - clean  # that mix, without its products by one
 
     def _penalty(self, difference: Tensor, clean: Tensor, half_logsnr: Tensor) -> Tensor:
         alpha, sigma = alpha_sigma(half_logsnr)

@@ -34,8 +34,7 @@ class MixtureResidual(Backbone):
         clean, centre = self._mixture(images.noisy, half_logsnr, condition.class_ids)
         alpha, sigma = alpha_sigma(half_logsnr)
         epsilon = (images.noisy - alpha * clean) / sigma
-        a, b = self._objective.target_mix(half_logsnr)
-        guess = a * clean + b * epsilon
+        guess = self._objective.target(clean, epsilon, half_logsnr)
 
         is_corrected = (half_logsnr >= self._mixture.switch_half_logsnr) | (not self._spec.first)
         # Sampling can skip the network. Training always calls it, so that every parameter has a gradient.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ddpm_trainer.core.batch import ANY_CLASS, Condition
+from ddpm_trainer.core.devices import is_gpu
 
 LayerT = TypeVar("LayerT", nn.Linear, nn.Conv2d)
 
@@ -44,6 +45,8 @@ def zeroed(layer: LayerT) -> LayerT:
 
 def channels_last(images: Tensor) -> Tensor:
     """Return images in the layout that convolutions are fastest in, and pass on. Weights stay plain for other tools."""
+    if images.is_mps:  # where the backward pass of such a convolution has long taken a slow path
+        return images
     return images.contiguous(memory_format=torch.channels_last)
 
 
@@ -97,23 +100,52 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    """A layer of (activations, embedding) that can recompute itself in the backward pass."""
+    """A layer of (activations, embedding) that can recompute itself in the backward pass.
+
+    In place of the embedding, a block may take the `Modulation`s that were made of it.
+    """
 
     recompute = False
 
-    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+    def forward(self, x: Tensor, embedding: Any) -> Tensor:
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(self.compute, x, embedding, use_reentrant=False)
         return self.compute(x, embedding)
 
-    def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
+    def compute(self, x: Tensor, embedding: Any) -> Tensor:
         raise NotImplementedError
 
 
-def modulated_norm(x: Tensor, scale_and_shift: Tensor, *, normalise: bool = True) -> Tensor:
-    """Return [n, ..., width] activations under a layer norm, scaled and shifted by a [n, 2 * width] vector."""
-    scale, shift = scale_and_shift.reshape(len(x), *[1] * (x.ndim - 2), -1).chunk(2, dim=-1)
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]) if normalise else x, 1 + scale)
+class Modulation(NamedTuple):
+    """What the embedding does to each image's channels. Both are [n, width]."""
+
+    gain: Tensor
+    shift: Tensor
+
+
+def modulations(layers: Sequence[Any], embedding: Tensor, width: int) -> list[list[Modulation]]:
+    """Return what each linear layer makes of the embedding, as one or more pairs of a scale and a shift.
+
+    On a GPU the layers are one product, since a launch takes longer than any of them. That rounds differently, and it
+    would bypass an adapter.
+    """
+    if len(layers) < 2 or not is_gpu(embedding.device) or any(type(layer) is not nn.Linear for layer in layers):
+        outputs = [layer(embedding).split(width, dim=1) for layer in layers]
+        return [[Modulation(1 + parts[i], parts[i + 1]) for i in range(0, len(parts), 2)] for parts in outputs]
+    weight = torch.cat([layer.weight for layer in layers])
+    bias = torch.cat([layer.bias for layer in layers])
+    scales, shifts = F.linear(embedding, weight, bias).unflatten(1, (-1, 2, width)).unbind(2)
+    pairs = list(map(Modulation, (1 + scales).unbind(1), shifts.unbind(1)))
+    each = len(pairs) // len(layers)
+    return [pairs[first : first + each] for first in range(0, len(pairs), each)]
+
+
+def modulated_norm(x: Tensor, modulation: Modulation, *, normalise: bool = True) -> Tensor:
+    """Return [n, ..., width] activations under a layer norm, scaled and shifted."""
+    gain, shift = (vector.reshape(x.shape[0], *[1] * (x.ndim - 2), -1) for vector in modulation)
+    x = F.layer_norm(x, x.shape[-1:]) if normalise else x
+    # addcmul saves a launch here, and costs two in the backward pass. Runs on a CPU depend on its rounding.
+    return x * gain + shift if is_gpu(x.device) else torch.addcmul(shift, x, gain)
 
 
 class Attention(nn.Module):
@@ -149,7 +181,7 @@ class SpatialGate(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         mixed = self.weights @ rearrange(self.value(tokens), "n p (g d) -> g p (n d)", g=self._GROUPS)
-        return F.relu(self.gate(tokens)) * (1 + rearrange(mixed, "g p (n d) -> n p (g d)", n=len(tokens)))
+        return F.relu(self.gate(tokens)) * (1 + rearrange(mixed, "g p (n d) -> n p (g d)", n=tokens.shape[0]))
 
 
 class TokenBlock(Block):
@@ -165,8 +197,8 @@ class TokenBlock(Block):
         self.contract = zeroed(nn.Linear(2 * width, width))
         self.dropout = nn.Dropout(dropout)
 
-    def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
-        for_mixing, for_mlp = self.modulation(embedding).chunk(2, dim=1)
+    def compute(self, x: Tensor, embedding: Sequence[Modulation]) -> Tensor:
+        for_mixing, for_mlp = embedding
         x = x + self.project(self.mix(modulated_norm(x, for_mixing)))
         modulated = modulated_norm(x, for_mlp)
         return x + self.contract(self.dropout(F.relu(self.gate(modulated)) * self.value(modulated)))
@@ -189,6 +221,7 @@ class TokenStack(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         tokens = rearrange(x, "n c h w -> n (h w) c") + self.positions
-        for block in self.blocks:
-            tokens = block(tokens, embedding)
+        of_blocks = modulations([block.modulation for block in self.blocks], embedding, x.shape[1])
+        for block, own in zip(self.blocks, of_blocks, strict=True):
+            tokens = block(tokens, own)
         return rearrange(tokens, "n (h w) c -> n c h w", h=x.shape[2])

@@ -13,6 +13,7 @@ from ddpm_trainer.networks.layers import (
     TokenStack,
     crop_like,
     modulated_norm,
+    modulations,
     pad_to_multiple,
     zeroed,
 )
@@ -36,7 +37,8 @@ class Transformer(nn.Module):
     def forward(self, images: Tensor, time: Tensor, condition: Condition) -> Tensor:
         embedding = self.embedding(time, condition)
         x = self.stack(self.stem(pad_to_multiple(images, self.patch_size)), embedding)
-        patches = self.head(modulated_norm(rearrange(x, "n c h w -> n (h w) c"), self.modulation(embedding)))
+        [[modulation]] = modulations([self.modulation], embedding, x.shape[1])
+        patches = self.head(modulated_norm(rearrange(x, "n c h w -> n (h w) c"), modulation))
         patches = rearrange(patches, "n (h w) c -> n c h w", h=x.shape[2])
         output = crop_like(F.pixel_shuffle(patches, self.patch_size), images)
         return output + self.passthrough(embedding)[..., None, None] * images[:, : output.shape[1]]

@@ -1,5 +1,6 @@
 """The default network: a U-Net that does little at full resolution, with token blocks at the bottom."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch.nn.functional as F
@@ -11,11 +12,13 @@ from ddpm_trainer.networks.layers import (
     TIME_FEATURES,
     Block,
     Embedding,
+    Modulation,
     NetworkShape,
     TokenStack,
     channels_last,
     crop_like,
     modulated_norm,
+    modulations,
     pad_to_multiple,
     zeroed,
 )
@@ -38,8 +41,9 @@ class ResidualBlock(Block):
         self.dropout = nn.Dropout(dropout)
         self.contract = zeroed(nn.Conv2d(width, width, 1))
 
-    def compute(self, x: Tensor, embedding: Tensor) -> Tensor:
-        modulated = modulated_norm(x.movedim(1, 3), self.modulation(embedding), normalise=self.normalise).movedim(3, 1)
+    def compute(self, x: Tensor, embedding: Sequence[Modulation]) -> Tensor:
+        (modulation,) = embedding
+        modulated = modulated_norm(x.movedim(1, 3), modulation, normalise=self.normalise).movedim(3, 1)
         return x + self.contract(self.dropout(F.relu6(self.gate(modulated)) * self.value(modulated)))
 
 
@@ -47,8 +51,9 @@ class Stage(nn.ModuleList):
     """The blocks at one resolution, on the way down or on the way up. There may be none."""
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        for block in self:
-            x = block(x, embedding)
+        of_blocks = modulations([block.modulation for block in self], embedding, x.shape[1])
+        for block, own in zip(self, of_blocks, strict=True):
+            x = block(x, own)
         return x
 
 

@@ -41,6 +41,10 @@ class ResumePoint:
         self.last_healthy: dict[str, Any] | None = checkpoint.get("last_healthy")
         self.has_unjudged_skips = "health" not in checkpoint and bool(self._checkpoint["run"]["streak"])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what is sent to the other processes. Only the main one keeps an EMA."""
+        return vars(self) | {"_checkpoint": self._checkpoint | {"ema": None}}
+
     def take_checkpoint(self) -> Checkpoint:
         """Return the whole checkpoint, once. It is three times the model's size, and must not outlive its loading."""
         checkpoint = self._checkpoint

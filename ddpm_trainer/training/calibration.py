@@ -3,6 +3,10 @@
 import copy
 import statistics
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -11,16 +15,18 @@ from ddpm_trainer.config.update import UpdateOptions, resolve_ema
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError, first_line
+from ddpm_trainer.training.capture import CHECKED_STEPS, captured_if_asked
 from ddpm_trainer.training.ema import PowerEma
-from ddpm_trainer.training.feeds import Feed
+from ddpm_trainer.training.feeds import Feed, MicroBatch
 from ddpm_trainer.training.loop import train_step
-from ddpm_trainer.training.replica import Replica, explaining_memory_errors
+from ddpm_trainer.training.memory import explaining_memory_errors
+from ddpm_trainer.training.replica import Replica
 from ddpm_trainer.training.state import TrainState
+from ddpm_trainer.training.updaters import choose_updater
 
 _SECONDS_PER_MINUTE = 1.0  # of timing, for each minute of the run
 _LEAST_SECONDS = 3.0
 _MOST_SECONDS = 30.0
-_FEWEST_STEPS = 2  # the first is slow, and does not count
 
 _HARMLESS_RATE = 1e-6
 _ANY_MAX_NORM = 1.0
@@ -35,25 +41,52 @@ def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: 
     """Return the slowest process's mean seconds per step. It leaves out the exchange of gradients, and compiling."""
     with (
         set_up_for_training(distributed.device, launch.threads, deterministic=launch.deterministic),
-        explaining_memory_errors(launch.accumulate),
+        explaining_memory_errors(state, feed, distributed, launch),
     ):
         micro_batches = feed.peek()
         twin = _copy_of(state, distributed.device)
-        ema = PowerEma(twin.model, resolve_ema(UpdateOptions()))
-        replica = Replica(twin.model, distributed, seed=0, precision=launch.precision, compiled=False)
-        times: list[float] = []
-        # All processes take the same number of steps, since a model may communicate.
-        while all(distributed.gather(len(times) < _FEWEST_STEPS or sum(times[1:]) < seconds)):
-            began = time.perf_counter()
-            twin.begin_step(len(times) + 1)
-            twin.set_learning_rates(dict.fromkeys(twin.groups, _HARMLESS_RATE))
-            _, grad_norm = train_step(replica, twin, micro_batches, twin.groups, _ANY_MAX_NORM)
-            float(grad_norm)  # waits for the device, as a real step does
-            twin.optimizer.step()
-            twin.model.zero_grad()
-            ema.update()
-            times.append(time.perf_counter() - began)
-    return max(distributed.gather(statistics.mean(times[1:])))
+        with _off_the_device(state):
+            twin.ema = PowerEma(twin.model, resolve_ema(UpdateOptions()))
+            try:
+                times = _times_of_steps(twin, micro_batches, distributed, launch, seconds)
+            finally:
+                vars(twin).clear()  # which frees the copy before the original comes back, whoever still refers to it
+    return max(distributed.gather(statistics.mean(times)))
+
+
+def _times_of_steps(
+    twin: TrainState, micro_batches: list[MicroBatch], distributed: Distributed, launch: LaunchSpec, seconds: float
+) -> list[float]:
+    replica = Replica(twin.model, distributed, seed=0, precision=launch.precision, compiled=False)
+    updater = choose_updater(twin, distributed)
+    take_step = captured_if_asked(partial(train_step, replica, updater, _ANY_MAX_NORM), launch, replica, updater)
+    untimed = 1 + CHECKED_STEPS * launch.capture  # the first step is slow, and so are those that check a graph
+    times: list[float] = []
+    # All processes take the same number of steps, since a model may communicate.
+    while all(distributed.gather(len(times) <= untimed or sum(times[untimed:]) < seconds)):
+        began = time.perf_counter()
+        updater.begin_step(len(times) + 1, dict.fromkeys(twin.groups, _HARMLESS_RATE))
+        float(take_step(micro_batches, twin.groups).grad_norm)  # waits for the device, as a real step does
+        twin.model.zero_grad()  # in case the step was not finite
+        times.append(time.perf_counter() - began)
+    return times[untimed:]
+
+
+@contextmanager
+def _off_the_device(state: TrainState) -> Iterator[None]:
+    """Keep the trained weights and their EMA on the CPU meanwhile, so that timing needs no more room than training."""
+    kinds = state.changing_tensors()
+    homes = [(tensor, tensor.device) for tensor in kinds["weights"] + kinds["EMA"]]
+    for tensor, _ in homes:
+        tensor.data = tensor.data.cpu()
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the memory that the weights need to come back to
+        raise
+    finally:
+        for tensor, device in homes:
+            tensor.data = tensor.data.to(device)
 
 
 def _copy_of(state: TrainState, device: torch.device) -> TrainState:

@@ -42,7 +42,26 @@ class PowerEma(EMA):
 
         It averages over the same share of a run at any length, so early grids are not stale.
         """
-        return min(self.beta, (1 - 1 / max(1, int(self.step))) ** (self.power + 1))
+        return self._decay_at(max(1, int(self.step)))
+
+    def next_decay(self) -> float:
+        """Return the decay of the update that is to come."""
+        return self._decay_at(int(self.step) + 1)
+
+    def _decay_at(self, update: int) -> float:
+        return min(self.beta, (1 - 1 / update) ** (self.power + 1))
+
+    @torch.no_grad()
+    def move_by(self, weight: Tensor) -> None:
+        """Do the arithmetic of `update`, with 1 - decay in a tensor on the device. `count_update` does the rest."""
+        live, averages = ([tensor for _, tensor in self._listed[tree]] for tree in (self.model, self.ema_model))
+        moves = torch._foreach_sub(live, averages)  # foreach's lerp would take a launch for each tensor
+        torch._foreach_mul_(moves, weight)
+        torch._foreach_add_(averages, moves)
+
+    def count_update(self) -> None:
+        self.step += 1
+        self.initted.fill_(value=True)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Load our part of a saved state. Another trainer's holds more."""

@@ -1,9 +1,10 @@
 """The loop's view of any data: a feed gives this process's micro-batches for each step."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from accelerate.utils import send_to_device
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ddpm_trainer.config.lengths import steps_in_epoch
 from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.core.devices import is_gpu
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.training.schedule import split_batch
@@ -22,8 +24,15 @@ class MicroBatch(NamedTuple):
     batch: Any
     share: float
     """Its part of the step's loss. The shares of a step sum to 1 over all processes."""
-    number: int
-    """Its place among all of the run's micro-batches, which seeds its dropout."""
+    number: int | None
+    """Its place among all of the run's micro-batches, which seeds its dropout. None leaves the generators alone."""
+
+
+@runtime_checkable
+class CountsItsEpochs(Protocol):
+    """A stream whose epochs take more steps than its length says, as one of buckets does."""
+
+    def epoch_length(self, batch_size: int) -> int: ...
 
 
 class Feed(ABC):
@@ -42,6 +51,9 @@ class Feed(ABC):
     @abstractmethod
     def steps_after(self, step: int) -> Iterator[list[MicroBatch]]:
         """Yield the micro-batches of each later step, on the device and without end."""
+
+    def prefetch(self, step: int) -> None:  # noqa: B027
+        """Begin on a step's micro-batches ahead of time, if that leaves the feed's state as it is."""
 
     def peek(self) -> list[MicroBatch]:
         """Return the first step's micro-batches, without using them up."""
@@ -92,13 +104,28 @@ class StreamFeed(Feed):
             )
         self.batch_size: int = batch_size
         self.epoch_length = steps_in_epoch(len(stream), batch_size)
+        if isinstance(stream, CountsItsEpochs):
+            self.epoch_length = stream.epoch_length(batch_size)
         self._stream = stream
         first = distributed.rank * accumulate
         self._own_positions = split_batch(batch_size, parts)[first : first + accumulate]
+        self._prefetched: dict[int, list[MicroBatch]] = {}
 
     def steps_after(self, step: int) -> Iterator[list[MicroBatch]]:
         for following in itertools.count(step + 1):
-            yield [self._micro_batch(following, index) for index in range(self._accumulate)]
+            yield self._prefetched.pop(following, []) or self._micro_batches(following)
+
+    def prefetch(self, step: int) -> None:
+        if is_gpu(self._distributed.device):  # a CPU has no idle time to do it in
+            self._prefetched = {step: self._micro_batches(step)}
+
+    def largest_part(self, accumulate: int) -> Any:
+        """Return a batch as large as any micro-batch would be under another --accumulate."""
+        count = math.ceil(self.batch_size / (self._distributed.size * accumulate))
+        return self._stream.batch_at(self._seed, 1, range(count), self.batch_size, self._distributed.device)
+
+    def _micro_batches(self, step: int) -> list[MicroBatch]:
+        return [self._micro_batch(step, index) for index in range(self._accumulate)]
 
     def _micro_batch(self, step: int, index: int) -> MicroBatch:
         positions = self._own_positions[index]

@@ -3,34 +3,27 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
-from torch import Tensor
-
+from ddpm_trainer.training.capture import captured_if_asked
 from ddpm_trainer.training.decision import StopFlags, decide
 from ddpm_trainer.training.feeds import MicroBatch
 from ddpm_trainer.training.gradients import clip_grad_norm
-from ddpm_trainer.training.metrics import reduce_step
+from ddpm_trainer.training.metrics import StepTensors, reduce_step
 from ddpm_trainer.training.outputs import Outputs
 from ddpm_trainer.training.replica import Replica
 from ddpm_trainer.training.run import Run
 from ddpm_trainer.training.schedule import learning_rates
-from ddpm_trainer.training.state import TrainState
 from ddpm_trainer.training.stops import Stops
-
-
-class StepHooks(Protocol):
-    """What every process calls around the optimizer's step."""
-
-    def before_step(self) -> None: ...
-
-    def after_step(self) -> None: ...
+from ddpm_trainer.training.updaters import StepHooks, Updater, choose_updater
 
 
 def train_step(
-    replica: Replica, state: TrainState, micro_batches: list[MicroBatch], groups: Collection[str], max_norm: float
-) -> tuple[dict[str, Tensor], Tensor]:
-    """Run forward, backward and clip, and return the model's scalars and the gradient norm. No value leaves a GPU."""
+    replica: Replica, updater: Updater, max_norm: float, micro_batches: list[MicroBatch], groups: Collection[str]
+) -> StepTensors:
+    """Take one step on these parameter groups. With a `MaskedUpdater`, no value leaves the GPU."""
+    state = updater.state
     totals: dict[str, Any] = defaultdict(float)
     for micro_batch in micro_batches:
         with replica.accumulating(micro_batch, is_last=micro_batch is micro_batches[-1]):
@@ -40,34 +33,31 @@ def train_step(
             totals[name] += micro_batch.share * value.detach()
     parameters = state.keep_gradients_of(groups)
     state.scaler.unscale_(state.optimizer)
-    return totals, clip_grad_norm(parameters, max_norm)
+    grad_norm = clip_grad_norm(parameters, max_norm)
+    if updater.admits(totals["loss"], grad_norm):
+        updater.step_optimizer()
+        updater.update_ema()
+    return StepTensors(totals, grad_norm)
 
 
 def train_loop(run: Run, replica: Replica, hooks: StepHooks, outputs: Outputs, stops: Stops) -> StopFlags:
     """Train to the launch's last step or to a stop, and return what asked for that stop."""
     state, config = run.state, run.config
+    updater = choose_updater(state, run.distributed, hooks)
+    eager_step = partial(train_step, replica, updater, config.update.max_grad_norm)
+    take_step = captured_if_asked(eager_step, config.launch, replica, updater)
     batches = run.feed.steps_after(state.step)
     for step in range(state.step + 1, config.last_step + 1):
         began = time.perf_counter()
-        state.begin_step(step)
-        micro_batches = next(batches)
         rates = learning_rates(config.schedule, step)
-        state.set_learning_rates(rates)
+        updater.begin_step(step, rates)
         logged_rates = state.learning_rates_for_log(rates.keys())
-
-        scalars, grad_norm = train_step(replica, state, micro_batches, rates.keys(), config.update.max_grad_norm)
-        metrics, flags = reduce_step(run.distributed, scalars, grad_norm, logged_rates, stops.local_flags())
-        if metrics.is_finite:
-            hooks.before_step()
-            state.optimizer.step()
-            state.scaler.update()
-            state.model.zero_grad()
-            hooks.after_step()
-            if state.ema is not None:  # only the main process keeps one
-                state.ema.update()
-        else:
-            state.skip_update(metrics)
-        state.end_step(metrics, config)
+        micro_batches = next(batches)
+        tensors = take_step(micro_batches, rates.keys())
+        run.feed.prefetch(step + 1)  # while a GPU is still busy
+        metrics, flags = reduce_step(run.distributed, tensors, logged_rates, stops.local_flags())
+        updater.end_step(metrics)
+        state.judge_step(metrics, config)
 
         action = decide(step, state.streaks, flags, config)
         outputs.after_step(metrics, action, micro_batches, seconds=time.perf_counter() - began)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,14 @@ from torch import Tensor
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.training.decision import StopFlags
+
+
+class StepTensors(NamedTuple):
+    """This process's numbers of one step, still on the device."""
+
+    scalars: dict[str, Tensor]
+    """Its part of the loss and of the model's other scalars."""
+    grad_norm: Tensor
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class StepMetrics:
 
     @property
     def is_finite(self) -> bool:
-        """Whether the update can be applied. If not, all processes skip it together."""
+        """Whether the update was applied. If not, all processes have skipped it together."""
         return self.loss_is_finite and math.isfinite(self.grad_norm)
 
     def row(self, step: int) -> Row:
@@ -40,12 +49,13 @@ class StepMetrics:
 
 
 def reduce_step(
-    distributed: Distributed, scalars: dict[str, Tensor], grad_norm: Tensor, rates: dict[str, float], flags: StopFlags
+    distributed: Distributed, tensors: StepTensors, rates: dict[str, float], flags: StopFlags
 ) -> tuple[StepMetrics, StopFlags]:
     """Return the metrics of the global batch and the flags of all processes, from this process's part of each.
 
-    This is the step's one wait for the device, and its one message between processes besides the gradients.
+    On a GPU, this is the step's one wait for the device.
     """
+    scalars, grad_norm = tensors
     norm, *values = torch.stack([grad_norm.float(), *scalars.values()]).tolist()
     messages = distributed.gather((dict(zip(scalars, values, strict=True)), flags))
     names = [name for name in scalars if name != "step" and name not in rates]  # those keys of the log are ours

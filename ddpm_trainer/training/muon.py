@@ -7,57 +7,17 @@ CPUs run some 50 times slower than fp32.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Set
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)  # a, b and c of the Newton-Schulz iteration
-_ITERATIONS = 5
-_NORM_EPSILON = 1e-12
+from ddpm_trainer.core.devices import is_gpu
+from ddpm_trainer.training.newton_schulz import orthogonalise, orthogonalise_together
+
 _ADAMW_EPSILON = 1e-8
 _ADAMW_UPDATE_RMS = 0.2  # roughly (Liu et al., 2025, arXiv 2502.16982, equation 4)
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each [rows, columns] matrix in a stack to about 0.7..1.2, by Newton-Schulz."""
-    _, rows, columns = matrices.shape
-    if rows > columns:
-        return orthogonalise(matrices.mT).mT  # which keeps the Gram matrix small
-    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + _NORM_EPSILON)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        return _iterate(x.bfloat16()).float()
-    return _iterate_on_gram(x) if columns >= 2 * rows else _iterate(x)
-
-
-def _iterate(x: Tensor) -> Tensor:
-    """Run the Newton-Schulz iteration X <- (a + b G + c G^2) X, where G = X X'."""
-    a, b, c = _QUINTIC
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b G + c G^2
-        x = torch.baddbmm(x, polynomial, x, beta=a)
-    return x
-
-
-def _iterate_on_gram(x: Tensor) -> Tensor:
-    """Compute what `_iterate` does, with only two products of the long side. It needs fp32.
-
-    Each factor F = a + b G + c G^2 takes G to F G F, so X is needed only at the start and the end. A flattened 3x3
-    convolution is 9 times as long as it is wide, and this takes under half of the work.
-    """
-    a, b, c = _QUINTIC
-    gram = x @ x.mT
-    factors = []
-    for iteration in range(_ITERATIONS):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        factors.append(factor)
-        if iteration < _ITERATIONS - 1:
-            gram = factor @ gram @ factor
-    return reduce(torch.matmul, reversed(factors)) @ x
 
 
 def hidden_matrices(model: nn.Module, excluded: Set[Tensor] = frozenset()) -> set[Tensor]:
@@ -71,7 +31,11 @@ class Muon(torch.optim.Optimizer):
     """An optimizer that updates `matrices` by Muon, and every other parameter by AdamW.
 
     The two share the learning rate and the weight decay, and Muon's momentum is the first of `betas`.
+    On a GPU it follows torch's fused optimizers: the learning rate may be a tensor, and so may `found_inf`.
     """
+
+    found_inf: Tensor | None = None
+    """1.0 to have the step change nothing, or 0.0."""
 
     def __init__(
         self,
@@ -100,7 +64,9 @@ class Muon(torch.optim.Optimizer):
                     matrices.append(parameter)
                 else:
                     others.append(parameter)
-            if matrices:
+            if matrices and is_gpu(matrices[0].device):
+                self._step_muon_in_few_launches(matrices, group)
+            elif matrices:
                 self._step_muon(matrices, group)
             if others:
                 self._step_adamw(others, group)
@@ -123,14 +89,40 @@ class Muon(torch.optim.Optimizer):
         if group["weight_decay"]:
             torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
 
-        by_shape = defaultdict(list)  # one batched product for each shape costs far less than one for each tensor
-        for parameter, direction in zip(parameters, directions, strict=True):
-            by_shape[parameter.shape].append((parameter, direction))
-        for shape, pairs in by_shape.items():
-            stack = torch.stack([direction for _, direction in pairs]).flatten(2).float()
-            scale = _ADAMW_UPDATE_RMS * math.sqrt(max(stack.shape[1:]))
+        direction_of = dict(zip(parameters, directions, strict=True))
+        for shape, alike in _by_shape(parameters).items():  # a batched product costs far less than one for each tensor
+            stack = torch.stack([direction_of[parameter] for parameter in alike]).flatten(2).float()
             updates = orthogonalise(stack).reshape(-1, *shape).unbind()
-            torch._foreach_add_([parameter for parameter, _ in pairs], updates, alpha=-lr * scale)
+            torch._foreach_add_(alike, updates, alpha=-lr * _scale(stack))
+
+    def _step_muon_in_few_launches(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """Do what `_step_muon` does, in one buffer that holds the gradients, then the directions, then the updates."""
+        beta = group["betas"][0]
+        by_shape = _by_shape(parameters)
+        parameters = [parameter for alike in by_shape.values() for parameter in alike]
+        flat = torch.cat([gradient.flatten() for gradient in _gradients(parameters)]).float()
+        parts = flat.split([len(alike) * shape.numel() for shape, alike in by_shape.items()])
+        stacks = [part.view(-1, *shape) for part, shape in zip(parts, by_shape, strict=True)]
+        pieces = [piece for stack in stacks for piece in stack.unbind()]
+        applies: Any = 1.0
+        if self.found_inf is not None:
+            applies = 1 - self.found_inf
+            flat.masked_fill_(self.found_inf.bool(), 0)  # 0 times NaN would still be NaN
+        lr = applies * group["lr"]
+
+        momenta = self._states(parameters, "momentum")
+        moves = torch._foreach_sub(pieces, momenta)
+        torch._foreach_mul_(moves, applies * (1 - beta))
+        torch._foreach_add_(momenta, moves)
+        del moves
+        torch._foreach_lerp_(pieces, [momentum.float() for momentum in momenta], beta)  # Nesterov's look-ahead
+
+        matrices = [stack.flatten(2) for stack in stacks]
+        orthogonalise_together(matrices, [_scale(stack) for stack in matrices])
+        flat.mul_(lr)
+        if group["weight_decay"]:
+            torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
+        torch._foreach_sub_(parameters, pieces)
 
     def _step_adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         fused = group["fused"]
@@ -146,6 +138,7 @@ class Muon(torch.optim.Optimizer):
             [],  # AMSGrad's maxima
             self._states(parameters, "step", zero_steps),
             fused=fused or None,
+            found_inf=self.found_inf,
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -154,6 +147,18 @@ class Muon(torch.optim.Optimizer):
             eps=_ADAMW_EPSILON,
             maximize=False,
         )
+
+
+def _by_shape(parameters: list[Tensor]) -> dict[torch.Size, list[Tensor]]:
+    by_shape = defaultdict(list)
+    for parameter in parameters:
+        by_shape[parameter.shape].append(parameter)
+    return by_shape
+
+
+def _scale(matrices: Tensor) -> float:
+    """Return the factor that gives a stack of orthogonal matrices the root mean square of AdamW's updates."""
+    return _ADAMW_UPDATE_RMS * math.sqrt(max(matrices.shape[1:]))
 
 
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:

@@ -101,7 +101,7 @@ def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, adver
 def _can_fuse(parameter: nn.Parameter) -> bool:
     """Return whether the fused kernels can update it. They walk through memory, so it must be densely laid out."""
     is_dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
-    return is_dense and parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda")
+    return is_dense and parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda", "mps")
 
 
 def check_adaptive_rates(name: str, schedule: ScheduleSpec) -> list[str]:

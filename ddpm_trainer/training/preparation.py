@@ -26,6 +26,7 @@ from ddpm_trainer.config.update import (
     update_with,
 )
 from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.storage.checkpoints import to_plain
 from ddpm_trainer.storage.divergence import STEERING_KEYS
@@ -66,7 +67,12 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
     """Resolve the config, build the optimizer and the feed, and load the checkpoint that the launch starts from."""
     options, defaults, distributed = context.options, context.defaults, context.distributed
     context.refuse_given_changes()
-    launch = resolve_launch(options.section(LaunchOptions), str(distributed.accelerator.mixed_precision))
+    launch = resolve_launch(
+        options.section(LaunchOptions),
+        str(distributed.accelerator.mixed_precision),
+        has_bf16=is_ampere_or_later(distributed.device),
+        is_new_job=context.job is not None and context.start.resume is None,
+    )
     output = resolve_output(options.section(OutputOptions), defaults.num_samples)
     user_optimizer = inputs.user_optimizer.spec if inputs.user_optimizer else None
     update = resolve_update(options.section(UpdateOptions), defaults.optimizer, user_optimizer)

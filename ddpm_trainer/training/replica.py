@@ -1,7 +1,7 @@
 """This process's copy of the model as the loop calls it: under autocast, perhaps compiled, and wrapped in DDP."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -45,11 +45,16 @@ class Replica:
     @contextmanager
     def accumulating(self, micro_batch: MicroBatch, *, is_last: bool) -> Iterator[None]:
         """Surround one forward and backward pass: seed its dropout, and exchange gradients only after the last."""
-        seed_globals(self._seed, Purpose.FORWARD, micro_batch.number, self._distributed.device)
+        self.seed(micro_batch)
         # DDP decides during the forward pass whether the backward pass synchronises.
         exchange = nullcontext() if is_last else self._distributed.accelerator.no_sync(self._module)
         with exchange, explaining_lost_peers():
             yield
+
+    def seed(self, micro_batch: MicroBatch) -> None:
+        """Seed the generators that dropout draws from, unless the micro-batch has no number."""
+        if micro_batch.number is not None:
+            seed_globals(self._seed, Purpose.FORWARD, micro_batch.number, self._distributed.device)
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         """Return the loss and the model's other scalars."""
@@ -84,12 +89,21 @@ class _ScalarsOfModel(nn.Module):
     def _call_compiled(self, batch: Any) -> Any:
         if not self._compiling_failed:
             try:
-                return self.model(batch)
+                with _compiling_backward_too():
+                    return self.model(batch)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self._distributed.warn(f"Compiling failed, so the run goes on without it: {first_line(error)}")
                 self._compiling_failed = True
         with eagerly():
             return self.model(batch)
+
+
+def _compiling_backward_too() -> AbstractContextManager[object]:
+    """Return a context in which the backward pass is compiled with the forward one, while a failure can be survived."""
+    from torch._functorch import config
+
+    switch = "force_non_lazy_backward_lowering"  # which older versions of torch lack
+    return config.patch({switch: True}) if hasattr(config, switch) else nullcontext()
 
 
 def scalars_of(output: Any, device: torch.device) -> dict[str, Tensor]:

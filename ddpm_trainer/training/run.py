@@ -41,7 +41,8 @@ class RunContext:
     @classmethod
     def open(cls, out: Path, request: Layers, accelerator: Accelerator | None = None) -> "RunContext":
         """Connect the processes, and find where the launch starts. Nothing is written."""
-        distributed = Distributed(request.section(LaunchOptions).timeout, accelerator)
+        launch = request.section(LaunchOptions)
+        distributed = Distributed(launch.timeout, accelerator, launch.device)
         folder = RunFolder(out)
         with explaining_denied_access():
             start = distributed.on_main(lambda: find_start(folder, request))

@@ -10,9 +10,12 @@ from functools import cache, partial
 from types import FrameType
 from typing import Any
 
+import psutil
+
 from ddpm_trainer.core.process import under_launcher
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGBREAK")  # the last is Ctrl-Break, under Windows
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 # One Ctrl-C can arrive as two signals, so only one that comes much later means "do not wait for the save".
 _SECONDS_OF_PATIENCE = 10
@@ -30,8 +33,11 @@ class StopSignals:
     @property
     def received(self) -> int:
         """The first signal's number, or 0. A launcher that dies sends none, and counts as SIGTERM."""
-        orphaned = self._launcher is not None and os.getppid() != self._launcher
-        return self._number or (int(signal.SIGTERM) if orphaned else 0)
+        return self._number or (int(signal.SIGTERM) if self._is_orphaned() else 0)
+
+    def _is_orphaned(self) -> bool:
+        # Under Windows a process keeps the number of its dead parent.
+        return self._launcher is not None and (os.getppid() != self._launcher or not psutil.pid_exists(self._launcher))
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self._number:

@@ -1,5 +1,6 @@
 """What changes during a run, and so goes into a checkpoint. The rest follows from the config and the step."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
@@ -82,10 +83,14 @@ class TrainState:
             raise TrainerError("The loss does not depend on any parameter that is being trained.")
         return kept
 
+    def restore_buffers(self) -> None:
+        """Undo what the step's forward passes did to running statistics and the like."""
+        self._buffers_before_step.restore()
+
     def skip_update(self, metrics: StepMetrics) -> None:
         """Undo what the step's forward passes did, and count the skip. The step and its examples stay used up."""
         scaler_is_finding_its_scale = metrics.loss_is_finite and self.scaler.get_scale() > 1
-        self._buffers_before_step.restore()
+        self.restore_buffers()
         self.scaler.update()  # which backs off if unscaling found an overflow
         self.model.zero_grad()
         self.metadata.skipped += 1
@@ -93,7 +98,7 @@ class TrainState:
             self.metadata.streak += 1
             self.health = self.health.after_skip()
 
-    def end_step(self, metrics: StepMetrics, config: RunConfig) -> None:
+    def judge_step(self, metrics: StepMetrics, config: RunConfig) -> None:
         """Judge the step's loss, and step a user's scheduler, whether or not the update was skipped."""
         if metrics.is_finite:
             self.metadata.streak = 0
@@ -112,10 +117,20 @@ class TrainState:
 
     def is_finite(self) -> bool:
         """Return whether all trained weights and their EMA are finite."""
-        tensors = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        if self.ema is not None:
-            tensors += self.ema.ema_model.parameters()
-        return all(bool(tensor.isfinite().all()) for tensor in tensors)
+        tensors = self.changing_tensors()
+        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors["weights"] + tensors["EMA"]]).all())
+
+    def changing_tensors(self) -> dict[str, list[Tensor]]:
+        """Return all the tensors that a step may change, by kind."""
+        kinds: dict[str, list[Tensor]] = defaultdict(list)
+        kinds["weights"] = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        kinds["EMA"] = list(self.ema.ema_model.parameters()) if self.ema is not None else []
+        kinds["buffers"] = list(self.model.buffers())
+        for moments in self.optimizer.state.values():
+            for name, value in moments.items():
+                if isinstance(value, Tensor):
+                    kinds[f"optimizer's {name}"].append(value)
+        return kinds
 
     def weights(self) -> Checkpoint:
         """Return the part of a checkpoint that `load_weights` reads. The tensors are not copies."""

@@ -1,6 +1,7 @@
 """Run under the launcher by test_launcher.py. Starting processes is slow, so each launch does several things."""
 
 import json
+import math
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
+from benchmarks.rehearsal import as_if_on_a_gpu
 from ddpm_trainer import Hook, Trainer, TrainerError
 from tests.helpers import Faulty, Regression, loader
 
@@ -21,6 +23,17 @@ class Noting(Regression):
         notes.setdefault("examples", []).extend(batch[:, 0].tolist())
         notes.setdefault("noise", []).append(torch.rand(()).item())
         return super().forward(batch)
+
+
+class InfiniteLoss(Faulty):
+    def forward(self, batch):
+        self.calls += 1
+        return Regression.forward(self, batch)["loss"] + (math.inf if self.calls in self.bad_calls else 0)
+
+
+class NotingWeights(Hook):
+    def on_log(self, trainer, row):
+        notes.setdefault("weights", []).append(trainer.model.head.weight.tolist())
 
 
 class Slow(Regression):
@@ -42,6 +55,10 @@ def several_things():
         model = Faulty({9} if RANK == 1 else ())
         Trainer(model, loader(), out=precision, steps=10, mixed_precision=precision).train()
         notes[precision] = model.head.weight.tolist()
+    with as_if_on_a_gpu():  # where the update is masked; only one process's loss is not finite, and no gradient is
+        model = InfiniteLoss({3} if RANK == 1 else ())
+        Trainer(model, loader(), out="masked", steps=4, optimizer="muon", hooks=[NotingWeights()]).train()
+    notes["masked"] = model.head.weight.tolist()
     for out, stop in (("whole", 9), ("broken", 2), ("broken", 5), ("broken", 9)):
         model, phases = Regression(), [{"steps": 4}, {"steps": 5, "train": "head"}]
         options = {"groups": {"head": model.head.parameters()}, "phases": phases, "optimizer": "prodigy"}

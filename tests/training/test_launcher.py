@@ -56,6 +56,9 @@ def test_three_processes_shard_skip_resume_wait_and_fail_together():
     for precision in ("no", "bf16", "fp16"):
         assert column(precision, "skipped")[-2:] == [True, None]
         assert notes[0][precision] == notes[1][precision] == notes[2][precision]
+    assert column("masked", "skipped") == [None, None, True, None]
+    assert notes[0]["weights"][0] != notes[0]["weights"][1] == notes[0]["weights"][2]
+    assert notes[0]["masked"] == notes[1]["masked"] == notes[2]["masked"]
     assert_same_run("whole", "broken")
     assert names("slow", "*.png") == ["preview-2.png"]
 

@@ -1,10 +1,14 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
-from ddpm_trainer.training.muon import Muon, _iterate, hidden_matrices, orthogonalise
+from benchmarks.rehearsal import as_if_on_a_gpu
+from ddpm_trainer.training import newton_schulz
+from ddpm_trainer.training.muon import Muon, hidden_matrices
+from ddpm_trainer.training.newton_schulz import _iterate, orthogonalise, orthogonalise_together
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 40), (3, 40, 16), (3, 16, 28)])
@@ -26,8 +30,20 @@ def test_the_short_cut_for_long_matrices_agrees_with_the_plain_iteration_in_fp64
     assert (orthogonalise(matrices) - exact).norm() < 0.01 * exact.norm()
 
 
+@pytest.mark.parametrize("allowance", [0, 10**5, 10**10], ids=["apart", "some together", "one batch"])
+def test_padding_stacks_into_shared_batches_changes_only_rounding(allowance, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_OPERATIONS_WORTH_A_BATCH", allowance)
+    monkeypatch.setattr(newton_schulz, "_plan_batches", newton_schulz._plan_batches.__wrapped__)
+    torch.manual_seed(0)
+    stacks = [torch.randn(shape).double() for shape in [(2, 8, 72), (1, 24, 8), (3, 16, 16), (1, 3, 16), (2, 16, 24)]]
+    expected = [(1 + index) * orthogonalise(stack) for index, stack in enumerate(stacks)]
+    orthogonalise_together(stacks, [1, 2, 3, 4, 5])
+    torch.testing.assert_close(stacks, expected)
+
+
+@pytest.mark.parametrize("place", [nullcontext, as_if_on_a_gpu])
 @pytest.mark.parametrize(("fused", "layout"), [(False, torch.contiguous_format), (True, torch.channels_last)])
-def test_matrices_follow_torchs_muon_and_the_rest_its_adamw(fused, layout):
+def test_matrices_follow_torchs_muon_and_the_rest_its_adamw(fused, layout, place):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(4, 8), nn.Conv2d(4, 8, 2), nn.Conv2d(4, 8, 2), nn.Linear(8, 2))
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
@@ -46,7 +62,8 @@ def test_matrices_follow_torchs_muon_and_the_rest_its_adamw(fused, layout):
             one.grad = torch.randn_like(one)
             other.grad = one.grad.reshape(other.shape).clone()
         for optimizer in optimizers:
-            optimizer.step()
+            with place():
+                optimizer.step()
     for one, other, first in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
         tolerance = 0.05 if one.ndim == 4 else 1e-5  # theirs works in bf16
         assert (one.flatten() - other.flatten()).norm() <= tolerance * (one - first).norm()

@@ -1,0 +1,56 @@
+"""What a device can do, and what is wrong with one that is not being used as it could be."""
+
+import os
+import shutil
+
+import torch
+
+from ddpm_trainer.core.randomness import Purpose, uniform
+from ddpm_trainer.errors import TrainerError
+
+GPU_TYPES = ("cuda",)
+"""Tests and benchmarks add "cpu", and so run the code for a GPU on a machine that has none."""
+
+_INSTALL_GUIDE = "https://pytorch.org/get-started/locally"
+_FIRST_WITH_BF16 = (8, 0)  # the compute capability of Ampere, which also brought TF32
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Return whether work is queued on the device, so that each launch has a cost and reading a value is a wait."""
+    return device.type in GPU_TYPES
+
+
+def is_ampere_or_later(device: torch.device) -> bool:
+    """Return whether the device is a GPU with bf16 and TF32 in hardware. An older one emulates bf16, slowly."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BF16
+
+
+def unusable_gpu_warning() -> str | None:
+    """Return a warning if the machine has NVIDIA's driver, nobody has hidden its cards, and torch cannot use them."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
+        return None
+    cause = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
+    return (
+        f"This machine has an NVIDIA driver, but torch {torch.__version__} {cause} and finds no GPU, so this runs on "
+        f"the CPU. A run that begins here keeps a CPU's small network. Install the right torch from {_INSTALL_GUIDE}, "
+        "or give --device cpu."
+    )
+
+
+def check_device(device: torch.device) -> None:
+    """Raise unless the device runs a kernel, and gives the same random numbers as the CPU.
+
+    Those rest on 64-bit products that wrap around, which a device could get wrong in silence.
+    """
+    keys = torch.tensor([-(2**63), -1, 0, 2**63 - 1])
+    try:
+        found = uniform(keys.to(device), Purpose.NOISE, [64]).cpu()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        raise TrainerError(
+            f"torch {torch.__version__} has no kernels for this GPU. Install one that has from {_INSTALL_GUIDE}."
+        ) from error
+    if not torch.equal(found, uniform(keys, Purpose.NOISE, [64])):
+        raise TrainerError(f"The device {device} computes wrong random numbers. Upgrade torch, or give --device cpu.")
