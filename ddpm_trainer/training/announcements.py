@@ -7,6 +7,7 @@ import torch
 
 from ddpm_trainer.config.update import UserOptimizerSpec
 from ddpm_trainer.core.console import duration, say, warn
+from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.training.run import Run
 
 
@@ -60,6 +61,8 @@ def _layout_line(run: Run) -> str:
     launch, device = run.config.launch, run.distributed.device.type
     threads = f", {torch.get_num_threads()} thread(s) each" if device == "cpu" else ""
     precision = "fp32" if launch.precision == "no" else launch.precision
+    if launch.precision == "no" and is_ampere_or_later(run.distributed.device):
+        precision += " with TF32 products"
     return (
         f"Layout: {run.distributed.size} process(es) on {device} x {launch.accumulate} micro-batch(es){threads}; "
         f"precision {precision}"

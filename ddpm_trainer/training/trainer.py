@@ -24,10 +24,11 @@ from ddpm_trainer.training.callbacks.base import Callback, StepRecord
 from ddpm_trainer.training.callbacks.standard import with_standard_callbacks
 from ddpm_trainer.training.decision import StopFlags
 from ddpm_trainer.training.loop import train_loop
+from ddpm_trainer.training.memory import explaining_memory_errors
 from ddpm_trainer.training.optimizers import describe_user_optimizer
 from ddpm_trainer.training.outputs import Outputs
 from ddpm_trainer.training.preparation import TrainingInputs, UserOptimizer, prepare_run
-from ddpm_trainer.training.replica import Replica, explaining_memory_errors
+from ddpm_trainer.training.replica import Replica
 from ddpm_trainer.training.run import Run, RunContext
 from ddpm_trainer.training.signals import StopSignals
 from ddpm_trainer.training.stops import Stops
@@ -184,7 +185,7 @@ class Trainer:
 
     def _run_loop(self, signals: StopSignals, closing: ExitStack) -> StopFlags:
         run, launch = self._run, self._run.config.launch
-        with explaining_memory_errors(launch.accumulate):
+        with explaining_memory_errors(run.state, run.feed, run.distributed, launch):
             outputs = Outputs(run, self._callbacks)
             outputs.open(closing)
             if run.start.resume and (warning := run.feed.restore(run.start.resume.loader_states)):
