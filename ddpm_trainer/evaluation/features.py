@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from einops import rearrange
+from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.core.console import ProgressBar
@@ -21,12 +21,13 @@ BATCH = 16
 
 _DINOV2 = "facebook/dinov2-small"
 _DINOV2_SIDE = 224
+_RESIZING = "bicubic, in 8 bits"  # for the cache, which may hold features that were resized otherwise
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 _HASH_DIGITS = 32  # in the name of a cached file
 
-_Forward = Callable[[Tensor], Tensor]
-"""Float [n, 3, height, width] in 0..255 -> features [n, dimensions]."""
+_Forward = Callable[[np.ndarray], Tensor]
+"""RGB images -> features [n, dimensions]."""
 
 
 class Extractor:
@@ -37,7 +38,6 @@ class Extractor:
 
     def __init__(self, name: str, device: torch.device, side: int = _DINOV2_SIDE) -> None:
         self.name = _DINOV2 if name == "dinov2" else name
-        self._device = device
         self._side = side
         try:
             self._network, self._forward = _load_inception() if name == "inception" else _load_dinov2(self.name, side)
@@ -48,12 +48,12 @@ class Extractor:
     @torch.no_grad()
     def of_batch(self, images: np.ndarray) -> Tensor:
         """Return the features of one batch, [n, dimensions] on the CPU. Transparent images are laid on white."""
-        pixels = rearrange(torch.tensor(images, device=self._device), "n h w c -> n c h w").float()
-        if pixels.shape[1] == 4:
-            colour = pixels[:, :3]
-            opacity = pixels[:, 3:] / 255
-            pixels = torch.full_like(colour, 255).lerp(colour, opacity)
-        return self._forward(pixels.expand(-1, 3, -1, -1)).float().cpu()
+        pixels = torch.tensor(images)
+        if pixels.shape[3] == 4:
+            colour = pixels[..., :3].float()
+            opacity = pixels[..., 3:] / 255
+            pixels = torch.full_like(colour, 255).lerp(colour, opacity).round().byte()
+        return self._forward(pixels.expand(-1, -1, -1, 3).numpy()).float().cpu()
 
     def of(self, batches: Iterable[np.ndarray], count: int) -> Tensor:
         """Return the features of all the batches. `count` is their number of images, for the progress bar."""
@@ -78,7 +78,7 @@ class Extractor:
 
     def _hash(self, pixels: np.ndarray, batches: list[np.ndarray]) -> str:
         """Hash all that the features depend on: the sizes, the network's weights and the pixels."""
-        digest = hashlib.sha256(repr((*pixels.shape[1:], self._side)).encode())
+        digest = hashlib.sha256(repr((*pixels.shape[1:], self._side, _RESIZING)).encode())
         for parameter in self._network.parameters():
             digest.update(parameter.detach().cpu().numpy().tobytes())
         for batch in batches:
@@ -95,11 +95,13 @@ def _load_dinov2(name: str, side: int) -> tuple[torch.nn.Module, _Forward]:
         raise TrainerError(f"{name} is a {config.model_type} model, not DINOv2.")
     network = transformers.Dinov2Model.from_pretrained(name, dtype=torch.float32)
 
-    def forward(pixels: Tensor) -> Tensor:
-        resized = F.interpolate(pixels / 255, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
+    def forward(images: np.ndarray) -> Tensor:
+        # By Pillow and in 8 bits, as their dgm-eval does. Resizing in floats would move the features by a tenth.
+        resized = [Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC) for image in images]
+        pixels = _for_network(np.stack([np.asarray(image) for image in resized]), network) / 255
         mean = pixels.new_tensor(_IMAGENET_MEAN)[:, None, None]
         std = pixels.new_tensor(_IMAGENET_STD)[:, None, None]
-        return network((resized - mean) / std).pooler_output
+        return network((pixels - mean) / std).pooler_output
 
     return network, forward
 
@@ -108,4 +110,9 @@ def _load_inception() -> tuple[torch.nn.Module, _Forward]:
     """Load torch-fidelity's Inception v3, whose 2048 pooled features are those of FID."""
     module = import_extra("torch_fidelity.feature_extractor_inceptionv3", "evaluation")
     network = module.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"])
-    return network, lambda pixels: network(pixels.round().to(torch.uint8))[0]
+    return network, lambda images: network(_for_network(images, network))[0]
+
+
+def _for_network(images: np.ndarray, network: torch.nn.Module) -> Tensor:
+    """Return images as uint8 [n, 3, height, width], on the network's device."""
+    return rearrange(torch.tensor(images, device=next(network.parameters()).device), "n h w c -> n c h w")
