@@ -1,8 +1,9 @@
 """Writes that survive a kill, a power cut or a full disk."""
 
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -12,6 +13,8 @@ from ddpm_trainer.errors import TrainerError
 PARTIAL_SUFFIX = ".partial"
 
 _WRITER_DIGITS = 8
+_FILE_IN_USE = (5, 32)  # Windows' codes for "access is denied" and "used by another process"
+_PAUSES = (0.1, 0.4, 1.5, 3, 5, 10, 10, 30)  # seconds, which outlast `sample` reading a large checkpoint
 
 
 @contextmanager
@@ -52,22 +55,45 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            replace(partial, path)
             sync_folder(path.parent)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
+def replace(source: Path, target: Path) -> None:
+    """Rename a file over another."""
+    _once_not_in_use(lambda: source.replace(target))
+
+
+def remove(path: Path) -> None:
+    """Delete a file, if it is there."""
+    _once_not_in_use(lambda: path.unlink(missing_ok=True))
+
+
+def _once_not_in_use(change: Callable[[], object]) -> None:
+    """Change a file, waiting up to a minute while another process has it open. Only Windows minds that."""
+    for pause in _PAUSES:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _FILE_IN_USE:
+                raise
+        time.sleep(pause)
+    change()
+
+
 def give_second_name(path: Path, name: Path) -> None:
     """Keep a file's content under `name` too, without copying it. Where there are no hard links, the file is moved."""
     if not path.exists():
         return
-    name.unlink(missing_ok=True)
+    remove(name)
     try:
         name.hardlink_to(path)
     except OSError:
-        path.replace(name)
+        replace(path, name)
 
 
 def sync_folder(folder: Path) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ddpm_trainer.config.output import OutputSpec
+from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.resume import ResumePoint
@@ -70,6 +71,6 @@ def prune(
         if not is_old or path in spared:
             continue
         if number != metadata.guide:
-            path.unlink(missing_ok=True)
+            remove(path)
         elif number <= last_healthy_number:  # a later one must not replace a healthy guide
-            path.replace(folder.guide)
+            replace(path, folder.guide)

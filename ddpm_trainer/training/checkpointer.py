@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ddpm_trainer.core.console import warn
-from ddpm_trainer.core.files import explaining_write_errors, give_second_name
+from ddpm_trainer.core.files import explaining_write_errors, give_second_name, remove
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import write_checkpoint
 from ddpm_trainer.storage.divergence import write_divergence
@@ -66,7 +66,7 @@ class Checkpointer:
 
         self._put_on_trial(path)
         if as_milestone:
-            folder.rolling_save.unlink(missing_ok=True)
+            remove(folder.rolling_save)
             self._prune()
         if self._ends_in_good_health():
             self._accept()
@@ -102,7 +102,7 @@ class Checkpointer:
         self._on_trial = None
         healthy_save = self._run.folder.healthy_save
         if self._last_healthy.name != healthy_save.name:
-            healthy_save.unlink(missing_ok=True)
+            remove(healthy_save)
         self._prune()
 
     def _ends_in_good_health(self) -> bool:
