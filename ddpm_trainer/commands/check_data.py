@@ -4,33 +4,54 @@ from pathlib import Path
 
 from ddpm_trainer.config.commands import PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs, resolve_inputs
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.files import atomic_write, make_folder
-from ddpm_trainer.data.cache import open_store
-from ddpm_trainer.data.inspection import contact_sheet, describe, dump
+from ddpm_trainer.data.cache import SizeRule, open_store
+from ddpm_trainer.data.input_facts import settle_inputs
+from ddpm_trainer.data.inspection import describe, describe_pairs
+from ddpm_trainer.data.pairs import cut_of_images, open_pairs, reading_with_inputs
+from ddpm_trainer.data.sheets import Shown, contact_sheet, dump
 from ddpm_trainer.errors import TrainerError
 
 
-def check_data(reading: ReadingOptions, pictures: PictureOptions) -> None:
-    """Print what the data holds, and write any pictures of it."""
+def check_data(reading: ReadingOptions, pictures: PictureOptions, input_options: InputOptions | None = None) -> None:
+    """Print what the data holds, and write any pictures of it. In those, an image has its input on its left."""
+    inputs = check_inputs(
+        input_options or InputOptions(), has_column=bool(reading.condition_column), has_val_data=False, in_latents=False
+    )
     data = Path(str(reading.data))
     for path in filter(None, (pictures.dump, pictures.sheet)):
-        if Path(path).resolve().is_relative_to(data.resolve()):
+        folders = filter(None, (reading.data, inputs.condition_data if inputs else None))
+        if any(Path(path).resolve().is_relative_to(Path(folder).resolve()) for folder in folders):
             raise TrainerError(f"{path} is inside the data, and would be trained on. Choose another place.")
 
-    store = open_store(reading.data, reading)
+    reading = reading_with_inputs(reading, inputs)
+    store = open_store(
+        reading.data, reading, cut=cut_of_images(inputs), size_rule=SizeRule().for_inputs(inputs, reading)
+    )
     for line in describe(store):
         say(line)
     if not len(store):
         raise TrainerError(f"No usable image in {data.absolute()}.")
+    pairs = open_pairs(store, reading, inputs, keep=True) if inputs and inputs.task is Task.PAIRS else None
+    for line in describe_pairs(pairs) if pairs else ():
+        say(line)
+
+    spec = resolve_inputs(settle_inputs(inputs, store, pairs, reading.fit)) if inputs else None
+    _write_pictures(Shown(store, spec, pairs), pictures)
+    skipped = len(store.findings.skipped) + (len(pairs.faults) if pairs else 0)
+    if skipped and reading.strict:
+        raise TrainerError(f"--strict refuses the {skipped} skipped above.")
+
+
+def _write_pictures(shown: Shown, pictures: PictureOptions) -> None:
     if pictures.dump:
-        dump(store, Path(pictures.dump))
+        dump(shown, Path(pictures.dump))
     if pictures.sheet:
         make_folder(Path(pictures.sheet).parent)
         with atomic_write(Path(pictures.sheet)) as file:
-            contact_sheet(store).save(file, "PNG")
+            contact_sheet(shown).save(file, "PNG")
         say(f"Wrote {pictures.sheet}")
     else:
         say("To look at them, add --sheet sheet.png")
-    if store.findings.skipped and reading.strict:
-        raise TrainerError(f"--strict refuses the {len(store.findings.skipped)} skipped above.")

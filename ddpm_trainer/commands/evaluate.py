@@ -3,6 +3,7 @@
 import glob
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.evaluation import FeatureOptions
+from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
@@ -27,6 +29,7 @@ from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import check_copies
 from ddpm_trainer.evaluation.features import Extractor
+from ddpm_trainer.evaluation.fidelity import compare_with_truth
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, choose_reference, plan_scored_samples, some_rows
 from ddpm_trainer.evaluation.search import Trials, best
 from ddpm_trainer.report.page import write_report
@@ -167,7 +170,11 @@ class _Evaluation:
             description["best_guided"] = best(guided).row
         if options.search:
             description["trials"] = [trial.row for trial in (*unguided, *guided)]
-        return _Scored(chosen.samples, chosen.scores, description, originals, run)
+        scores = chosen.scores
+        if model.spec.conditioning.inputs:
+            compare = partial(compare_with_truth, chosen.samples, reference, self._extractor)
+            scores = {**self._distributed.on_main(compare), **scores}
+        return _Scored(chosen.samples, scores, description, originals, run)
 
     def _refuse_flags_for_a_model(self) -> None:
         keys = [*self._sampling.given_keys(), *self._weights.given_keys(), *self._guiding.given_keys()]
@@ -192,13 +199,21 @@ class _Evaluation:
         with_captions = text is not None and text.instance_prompt is None  # as in training
         stored = settings_of(opened.checkpoint) if opened.checkpoint else spec.as_layer()
         reading = stored.section(ReadingOptions).model_copy(update={"cache_dir": options.cache_dir})
+        inputs = stored.section(InputOptions) if spec.conditioning.inputs else None
         if options.reference:
-            reference = self._reader.examples(options.reference, reading, with_captions=with_captions)
+            if inputs and not inputs.condition and not reading.condition_column:
+                raise TrainerError(
+                    "--reference has no inputs for this model. Train with --val-data to score other pairs."
+                )
+            classes = spec.conditioning.classes if inputs else ()
+            reference = self._reader.examples(
+                options.reference, reading, classes, with_captions=with_captions, inputs=inputs
+            )
             return reference, options.reference, reference
         if opened.checkpoint is None:
             raise TrainerError(f"{options.run} does not say what it was trained on. Give --reference.")
         usage = stored.section(UsageOptions)
-        dataset = self._reader.dataset(reading, usage, with_captions=with_captions)
+        dataset = self._reader.dataset(reading, usage, with_captions=with_captions, inputs=inputs)
         if dataset.spec.fingerprint != usage.fingerprint:
             raise TrainerError(
                 f"{reading.data or 'The bundled data'} is no longer what {opened.location} was trained on: images were "

@@ -8,6 +8,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from ddpm_trainer.commands.sample_inputs import write_outputs
 from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import ImageSpec
@@ -44,6 +45,9 @@ def write_samples(flags: Layer, out: Path) -> None:
         model = opened.model.to(distributed.device)
         request = _plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
         request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))
+        if flags.section(ConditionRequest).input:
+            write_outputs(model, request, options, flags.section(ConditionRequest), distributed)
+            return
         make_folder(out)
 
         def sample_and_save(indices: range) -> list[Tensor]:
@@ -77,7 +81,7 @@ def _plan(
         raise TrainerError("This model draws from text. Give --prompt.")
     if options.steps:
         sampling = sampling.model_copy(update={"sample_steps": options.steps})
-    if options.mask:
+    if options.mask and not conditions.input:
         sampling = sampling.for_inpainting(model.spec.sampling)
     request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
     return replace(

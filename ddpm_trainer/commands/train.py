@@ -1,6 +1,5 @@
 """`ddpm-trainer train`: read the data, build the model, and hand both to `Trainer` as a user's program would."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,30 +9,28 @@ from PIL import Image
 from torch import nn
 
 from ddpm_trainer.commands.callbacks import KeepGuide, MilestoneScores
+from ddpm_trainer.commands.first_guess import fit_mixture, fit_regression
+from ddpm_trainer.commands.latents import find_autoencoder
 from ddpm_trainer.commands.model_choice import resolve_spec
 from ddpm_trainer.commands.run_folder import choose_run_folder
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.commands.training_data import open_data
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.defaults import DataFacts, loop_defaults, outgrown_widths, validation_batch_size
 from ddpm_trainer.config.evaluation import resolve_scoring
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inheritance import inherit, with_base
-from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.model import ModelSpec, describes_a_model, required_base
 from ddpm_trainer.config.networks import PipelineSpec
 from ddpm_trainer.config.run import JobSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
-from ddpm_trainer.config.text import TextOptions
-from ddpm_trainer.core.batch import Stream
-from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.cache import default_cache_dir
-from ddpm_trainer.data.dataset import DataReader, Dataset
+from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.mixture_residual import MixtureResidual
 from ddpm_trainer.models.sampling import sample_grid
-from ddpm_trainer.pretrained.dreambooth import prepare_text_data
+from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder
 from ddpm_trainer.training.callbacks.base import Callback
 from ddpm_trainer.training.callbacks.grids import SampleGrids
 from ddpm_trainer.training.run import RunContext
@@ -53,8 +50,9 @@ def build_trainer(request: Layers, hooks: Iterable[Hook] = ()) -> Trainer:
     context = replace(context, options=options)
     context.refuse_given_changes()  # before the data is read, which may take minutes
 
-    dataset, stream, facts = _open_data(context, base)
-    model = _build_model(context, dataset, facts, base)
+    autoencoder = None if base and base.model.spec.is_pipeline else find_autoencoder(context)
+    dataset, stream, facts = open_data(context, base, autoencoder)
+    model = _build_model(context, dataset, facts, base, autoencoder)
 
     job = JobSpec(dataset.spec, model.spec, resolve_scoring(options))
     defaults = loop_defaults(model.spec, facts, on_cpu=context.distributed.on_cpu)
@@ -93,53 +91,29 @@ def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
     return base, with_base(inherit(context.options, base.model.spec), base.spec)
 
 
-def _open_data(context: RunContext, base: Base | None) -> tuple[Dataset, Stream, DataFacts]:
-    """Return the data, the stream to train on, and what the model's settings need to know of them."""
-    options, distributed = context.options, context.distributed
-    reading, text = options.section(ReadingOptions), options.section(TextOptions)
-    if reading.data and Path(reading.data).resolve() == context.folder.path.resolve():
-        raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
-
-    reader = DataReader(distributed.warn, keep_cache=not options.section(LaunchOptions).dry_run)
-    takes_prompts = base is not None and base.model.spec.conditioning.text is not None
-    with_captions = takes_prompts and text.instance_prompt is None
-    dataset = reader.dataset(reading, options.section(UsageOptions), with_captions=with_captions)
-    if len(set(distributed.gather(dataset.spec.fingerprint))) > 1:
-        raise TrainerError("The machines of this launch see different images under --data.")
-
-    stream: Stream = dataset.stream
-    if takes_prompts:
-        stream, text = prepare_text_data(dataset, text, reading, reader)
-    facts = DataFacts(
-        spec=dataset.spec,
-        examples=len(dataset.training),
-        distinct_examples=len(dataset.training.distinct),
-        text=text,
-        measure_alignment=partial(alignment, dataset.stream),
-    )
-    return dataset, stream, facts
-
-
-def _build_model(context: RunContext, dataset: Dataset, facts: DataFacts, base: Base | None) -> DiffusionModel:
+def _build_model(
+    context: RunContext, dataset: Dataset, facts: DataFacts, base: Base | None, autoencoder: FoundAutoencoder | None
+) -> DiffusionModel:
     """Return the model on its device, and say what it is. A resumed run's weights are loaded later, by `Trainer`."""
     options, distributed = context.options, context.distributed
     resuming = context.start.resume is not None
     seed = options.section(ScheduleOptions).seed
     spec = resolve_spec(context, facts, base.model.spec if base else None)
-    model = build_model(spec, base.model if base else None, seed)
+    model = build_model(spec, base.model if base else None, seed, autoencoder)
     if spec.perceptual:
         features, _ = open_loss_network(spec.perceptual.network)
         model = add_perceptual_loss(model, features.to(distributed.device), seed)
-    distributed.say(dataset.describe())
     distributed.say(_describe(spec))
     if resuming:
         _warn_if_outgrown(context, facts, spec)
 
     if spec.mixture and not resuming and base is None:
-        seconds = _fit_mixture(model, dataset, facts.distinct_examples)
+        seconds = fit_mixture(model, dataset)
         distributed.say(f"Mixture: {spec.mixture.clusters} clusters, fitted in {seconds:.1f} s")
     elif spec.mixture and not resuming and spec.mixture.first:
         distributed.warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
+    elif spec.conditioning.inputs and not resuming and base is None:
+        fit_regression(model, dataset)
     return model.to(distributed.device)
 
 
@@ -156,18 +130,12 @@ def _warn_if_outgrown(context: RunContext, facts: DataFacts, spec: ModelSpec) ->
         )
 
 
-def _fit_mixture(model: DiffusionModel, dataset: Dataset, count: int) -> float:
-    """Fit the model's mixture to `count` different training images, and return the seconds that this took."""
-    assert isinstance(model.backbone, MixtureResidual)
-    began = time.perf_counter()
-    model.backbone.fit(dataset.stream.read_unique, count)
-    return time.perf_counter() - began
-
-
 def _describe(spec: ModelSpec) -> str:
     phrases = []
     if not isinstance(spec.backbone, PipelineSpec):
         phrases.append(f"{spec.backbone.name} {','.join(map(str, spec.backbone.widths))}")
+    if spec.autoencoder:
+        phrases.append("in latents of {1}x{2}x{0}".format(*spec.diffused.shape))
     if spec.base:
         phrases.append(f"from {spec.base.location}{' with its mixture' if spec.mixture else ''}")
     if spec.lora:

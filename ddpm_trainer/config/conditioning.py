@@ -7,8 +7,9 @@ from pydantic import Field
 
 from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.config.flat import FlatSettings, plain
+from ddpm_trainer.config.inputs import InputOptions, InputSpec, resolve_inputs
 from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.section import FIXED, Section
+from ddpm_trainer.config.section import FIXED, PathText, Section
 from ddpm_trainer.config.text import TextOptions, TextSpec, resolve_text, text_to_flat
 
 
@@ -28,6 +29,10 @@ class ConditionRequest(Section):
     """May be repeated; the prompts take turns."""
     negative_prompt: str = ""
     """What guidance pushes away from."""
+    input: PathText | None = None
+    """For an image-to-image model: a picture, or a folder of them. Each gives a file of its own name."""
+    input_scale: Annotated[float, Field(gt=0, le=16)] | None = None
+    """Show the model the input at this factor of its size. Default: as in training."""
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,25 @@ class ConditioningSpec:
 
     classes: tuple[str, ...]
     text: TextSpec | None
+    inputs: InputSpec | None
     dropout: float
     """The share of training examples whose condition is hidden."""
 
     @property
     def kinds(self) -> list[str]:
         """What the model is told, in words for a message. Code that treats all kinds alike asks this."""
-        is_present = {"class labels": bool(self.classes), "prompts": self.text is not None}
+        is_present = {
+            "class labels": bool(self.classes),
+            "prompts": self.text is not None,
+            "input images": self.inputs is not None,
+        }
         return [kind for kind, present in is_present.items() if present]
 
     @property
     def task(self) -> str:
         """The Hugging Face Hub's name for what such a model does."""
+        if self.inputs:
+            return "image-to-image"
         return "text-to-image" if self.text else "unconditional-image-generation"
 
     @property
@@ -66,7 +78,7 @@ class ConditioningSpec:
 
     def to_flat(self) -> FlatSettings:
         flat = plain(classes=self.classes, class_conditional=bool(self.classes), condition_dropout=self.dropout)
-        return flat | (text_to_flat(self.text) if self.text else {})
+        return flat | (text_to_flat(self.text) if self.text else {}) | (self.inputs.to_flat() if self.inputs else {})
 
 
 def resolve_conditioning(settings: Layer, *, takes_prompts: bool) -> ConditioningSpec:
@@ -74,5 +86,6 @@ def resolve_conditioning(settings: Layer, *, takes_prompts: bool) -> Conditionin
     return ConditioningSpec(
         classes=settings.section(UsageOptions).classes,
         text=resolve_text(settings.section(TextOptions), takes_prompts=takes_prompts),
+        inputs=resolve_inputs(settings.section(InputOptions)),
         dropout=settings.section(ConditioningOptions).condition_dropout,
     )

@@ -11,6 +11,7 @@ from PIL import ImageColor
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from ddpm_trainer.config.flat import FlatSettings, flatten, plain
+from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, InputSpec, ResizeFilter
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, split_commas
 
 FIRST_READER, NEWEST_READER = 1, 2
@@ -23,6 +24,10 @@ _LARGEST_SIDE = 4096
 _HELD_OUT_SHARE = 0.02
 _MOST_HELD_OUT = 1000
 _FEWEST_TO_HOLD_OUT_FROM = 500
+# An image-to-image model is judged by what it makes of inputs that it has not seen, so even a small set spares some.
+_HELD_OUT_PAIRS = 16
+_LARGEST_SHARE_OF_PAIRS = 0.15
+_FEWEST_PAIRS_TO_HOLD_OUT_FROM = 20
 
 
 def _parse_size(value: Any) -> Any:
@@ -84,8 +89,8 @@ class ReadingOptions(Section):
     """What to do with images of another aspect ratio."""
     background: Annotated[str, AfterValidator(_parse_colour), FIXED] = "#ffffff"
     """Behind transparency and padding: a name or #rrggbb."""
-    resize_filter: Annotated[Literal["bicubic", "lanczos", "box", "nearest"], FIXED] = "bicubic"
-    """nearest keeps the colours and edges of pixel art."""
+    resize_filter: Annotated[ResizeFilter, FIXED] = "bicubic"
+    """nearest keeps the colours and edges of pixel art. auto, the default for pairs, takes it for label maps."""
     value_range: Annotated[ValueRange | None, FIXED] = None
     """The values of black and white in arrays and in grey files of over 8 bits, as in --value-range=-1000,400.
     Default: one range that suits the whole set."""
@@ -107,6 +112,8 @@ class ReadingOptions(Section):
     """In metadata files and tables. Default: label, class or category."""
     caption_column: str | None = None
     """In metadata files and tables. Default: text, caption or prompt."""
+    condition_column: Annotated[str | None, ONE_SOURCE_OF_INPUTS] = None
+    """In metadata files, tables and .npz files: the input of each image, for image to image."""
     caption_lines: Literal["join", "first"] = "join"
     """What to take of a caption file that has several lines."""
     text_encoding: Annotated[str, AfterValidator(_parse_encoding)] | None = None
@@ -139,7 +146,8 @@ class UsageOptions(Section):
     shift: Annotated[NonNegativeInt, FIXED] = 0
     """Move each example by up to this many pixels each way."""
     held_out: Annotated[float | None, Field(ge=0, lt=1), FIXED] = None
-    """The share kept for validation. Default: 2%, up to 1,000 images; none from under 500 or beside a test split."""
+    """The share kept for validation. Default: 2%, up to 1,000 images; none from under 500 or beside a test split.
+    Image to image holds out about 16 of a small set."""
     val_data: PathText | None = None
     """Separate images for validation."""
     fingerprint: Annotated[
@@ -190,6 +198,7 @@ class SourceSpec:
     image_column: str | None
     label_column: str | None
     caption_column: str | None
+    condition_column: str | None
     caption_lines: str
     text_encoding: str | None
 
@@ -224,6 +233,7 @@ class DataSpec:
     """A hash of what the model is shown in training."""
     classes: tuple[str, ...]
     """Empty unless the run is class-conditional."""
+    inputs: InputSpec | None
 
     def to_flat(self) -> FlatSettings:
         return plain(
@@ -237,6 +247,7 @@ class DataSpec:
             val_data=self.val_location,
             fingerprint=self.fingerprint,
             classes=self.classes,
+            **(self.inputs.to_flat() if self.inputs else {}),
         )
 
 
@@ -261,10 +272,14 @@ def with_reader_version(stored: FlatSettings) -> FlatSettings:
     return {"reader_version": FIRST_READER} | stored if "fingerprint" in stored else stored
 
 
-def resolve_held_out_share(usage: UsageOptions, images: int, *, has_own_split: bool) -> float:
+def resolve_held_out_share(usage: UsageOptions, images: int, *, has_own_split: bool, has_inputs: bool) -> float:
     """Return the share of the images to keep for validation."""
     if usage.held_out is not None:
         return usage.held_out
-    if has_own_split or usage.val_data or images < _FEWEST_TO_HOLD_OUT_FROM:
+    if has_own_split or usage.val_data:
+        return 0.0
+    if has_inputs and _FEWEST_PAIRS_TO_HOLD_OUT_FROM <= images < _HELD_OUT_PAIRS / _HELD_OUT_SHARE:
+        return min(_LARGEST_SHARE_OF_PAIRS, _HELD_OUT_PAIRS / images)
+    if images < _FEWEST_TO_HOLD_OUT_FROM:
         return 0.0
     return min(_HELD_OUT_SHARE, _MOST_HELD_OUT / images)

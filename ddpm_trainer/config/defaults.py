@@ -7,8 +7,9 @@ from bisect import bisect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from ddpm_trainer.config.autoencoder import AutoencoderSpec
 from ddpm_trainer.config.conditioning import resolve_conditioning
-from ddpm_trainer.config.data import DataSpec
+from ddpm_trainer.config.data import DataSpec, ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, given_in
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
@@ -83,6 +84,12 @@ class DataFacts:
     """As given, with what a text-to-image run has found in its captions and class images."""
     measure_alignment: Callable[[], float]
     """Called only if a default depends on it, since it reads images."""
+    autoencoder: AutoencoderSpec | None = None
+
+    @property
+    def diffused(self) -> ImageSpec:
+        """The form of what the network is to denoise: the images, or their latents."""
+        return self.autoencoder.latents_of(self.spec.image) if self.autoencoder else self.spec.image
 
 
 @dataclass(frozen=True)
@@ -122,7 +129,12 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
     """Return whether a new model is to get the perceptual losses, and the sampler and the batch that go with them."""
     settings = _with_what_was_found(options, data)
     mixture_first = _new_model_defaults(settings, data, Budget.SHORT, on_cpu=True).get("mixture_first", False)
-    can_apply = mixture_first and are_photographs(data.spec.image) and leaves_room_for_photograph_defaults(options)
+    can_apply = (
+        mixture_first
+        and not data.autoencoder
+        and are_photographs(data.spec.image)
+        and leaves_room_for_photograph_defaults(options)
+    )
     if options.section(PerceptualOptions).aligned and not can_apply:
         raise TrainerError(
             "--aligned chooses defaults for 128 or more colour images of over 40 and up to 128 pixels a side, with no "
@@ -136,13 +148,14 @@ def outgrown_widths(options: Layers, data: DataFacts, model: ModelSpec, *, on_cp
     if not isinstance(model.backbone, UNetSpec) or model.base:
         return None
     budget = _budget(options.section(ScheduleOptions), data, perceptual=model.perceptual is not None)
-    widths = [resolve_network(NetworkOptions(), model.image, each, on_cpu=on_cpu).widths for each in Budget]
+    widths = [resolve_network(NetworkOptions(), model.diffused, each, on_cpu=on_cpu).widths for each in Budget]
     is_outgrown = model.backbone.widths in widths[:budget] and model.backbone.widths != widths[budget]
     return widths[budget] if is_outgrown else None
 
 
 def _with_what_was_found(options: Layers, data: DataFacts) -> Layer:
-    return Layer(options.merged.flat | data.spec.to_flat() | given_in(data.text))
+    of_latents = data.autoencoder.to_flat() if data.autoencoder else {}
+    return Layer(options.merged.flat | data.spec.to_flat() | given_in(data.text) | of_latents)
 
 
 def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_cpu: bool) -> FlatSettings:
@@ -151,7 +164,7 @@ def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_
     clusters = settings.flat.get("mixture_clusters", _default_clusters(data))
     mixture_first = bool(clusters) and resolve_conditioning(settings, takes_prompts=False).suits_a_mixture
     defaults: FlatSettings = {"mixture_clusters": clusters, "mixture_first": mixture_first}
-    if settings.section(ObjectiveOptions).objective == "flow":
+    if settings.section(ObjectiveOptions).objective == "flow" and not data.autoencoder:
         defaults["clamp_loss"] = True
         if on_cpu:
             defaults |= _GRAIN_REMEDIES[budget]
@@ -159,7 +172,9 @@ def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_
 
 
 def _default_clusters(data: DataFacts) -> int:
-    if data.distinct_examples < _FEWEST_IMAGES_FOR_A_MIXTURE or data.spec.image.side > _LARGEST_SIDE_FOR_A_MIXTURE:
+    if data.spec.inputs:  # which say more about an image than a mixture can
+        return 0
+    if data.distinct_examples < _FEWEST_IMAGES_FOR_A_MIXTURE or data.diffused.side > _LARGEST_SIDE_FOR_A_MIXTURE:
         return 0
     return min(_MOST_CLUSTERS, data.distinct_examples // _IMAGES_PER_CLUSTER)
 
@@ -168,7 +183,7 @@ def _budget(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool) -> 
     """Return the budget from the length as it is asked for, not from a timing: one command must build one network."""
     if schedule.minutes:
         return Budget(bisect(_BUDGET_MINUTES, schedule.minutes))
-    usual_batch_size = default_batch_size(data.examples, data.spec.image.side, on_cpu=True)
+    usual_batch_size = default_batch_size(data.examples, data.diffused.side, on_cpu=True)
     batch_size = schedule.batch_size or (CPU_BATCH_SIZE if perceptual else usual_batch_size)
     epoch_length = schedule.epoch_length or steps_in_epoch(data.examples, batch_size)
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
@@ -193,7 +208,7 @@ def validation_batch_size(model: ModelSpec) -> int:
     """Return how many held-out images to compute at once."""
     if model.conditioning.text:
         return _VALIDATION_BATCH_FOR_TEXT
-    return _VALIDATION_BATCH if model.image.side > _SMALL_SIDE else _VALIDATION_BATCH_FOR_SMALL_IMAGES
+    return _VALIDATION_BATCH if model.diffused.side > _SMALL_SIDE else _VALIDATION_BATCH_FOR_SMALL_IMAGES
 
 
 def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDefaults:
@@ -206,7 +221,7 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDef
             num_samples=max(PREVIEW_PROMPTS, len(prompts)),
         )
 
-    defaults = LoopDefaults(batch_size=default_batch_size(data.examples, model.image.side, on_cpu=on_cpu))
+    defaults = LoopDefaults(batch_size=default_batch_size(data.examples, model.diffused.side, on_cpu=on_cpu))
     if model.perceptual and on_cpu:
         defaults = replace(defaults, batch_size=CPU_BATCH_SIZE)
     if model.perceptual and model.perceptual.critic_weight:

@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from ddpm_trainer.config.autoencoder import AutoencoderOptions
 from ddpm_trainer.config.conditioning import ConditioningOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.evaluation import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.flat import FlatSettings, select, without
+from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.networks import NetworkOptions
@@ -49,6 +51,8 @@ TRAIN_SECTIONS: Sections = (
     FolderOptions,
     ReadingOptions,
     UsageOptions,
+    InputOptions,
+    AutoencoderOptions,
     *LOOP_SECTIONS,
     NetworkOptions,
     ObjectiveOptions,
@@ -62,8 +66,8 @@ TRAIN_SECTIONS: Sections = (
 )
 """The settings of `ddpm-trainer train`, in the order of its help."""
 
-_DATA_KEYS = ("data", "val_data", "class_data")
-_MODEL_KEYS = ("from_", "loss_network")
+_DATA_KEYS = ("data", "val_data", "class_data", "condition_data", "val_condition_data")
+_MODEL_KEYS = ("from_", "loss_network", "vae")
 
 _SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
 _SET_BY_A_SCHEDULER = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs")
@@ -87,6 +91,9 @@ def _portable(layer: Layer) -> Layer:
     """Return a layer with absolute paths, and without what a config.toml has recorded of its own data and base."""
     fields = fields_of(TRAIN_SECTIONS)
     recorded = [key for key, field in fields.items() if FIXED in field.metadata and DERIVED in field.metadata]
+    recorded += [
+        key for key, field in fields_of((InputOptions, AutoencoderOptions)).items() if DERIVED in field.metadata
+    ]
     flat = without(layer.flat, *recorded, "base")
     flat |= {key: absolute_data(flat[key]) for key in _DATA_KEYS if key in flat}
     flat |= {key: str(Path(flat[key]).absolute()) for key in _MODEL_KEYS if key in flat and not is_hub_model(flat[key])}

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddpm_trainer.config.autoencoder import AutoencoderOptions, AutoencoderSpec, resolve_autoencoder
 from ddpm_trainer.config.conditioning import ConditioningSpec, resolve_conditioning
 from ddpm_trainer.config.data import ImageSpec, ReadingOptions, UsageOptions, resolve_image
 from ddpm_trainer.config.fine_tuning import BaseSpec, FineTuningOptions, LoraSpec, resolve_base, resolve_lora
 from ddpm_trainer.config.flat import FlatSettings, flatten, given_in, plain, without
+from ddpm_trainer.config.inputs import describe_inputs
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.network_sizes import Budget, resolve_network
 from ddpm_trainer.config.networks import (
@@ -44,6 +46,13 @@ class ModelSpec:
     """How it samples unless it is told otherwise."""
     base: BaseSpec | None
     lora: LoraSpec | None
+    autoencoder: AutoencoderSpec | None = None
+    """That of one of our own networks. A pipeline's is a part of its base."""
+
+    @property
+    def diffused(self) -> ImageSpec:
+        """The form of what one of our own networks denoises: the images, or their latents."""
+        return self.autoencoder.latents_of(self.image) if self.autoencoder else self.image
 
     @property
     def is_pipeline(self) -> bool:
@@ -58,7 +67,10 @@ class ModelSpec:
     def sampling_with(self, options: SamplingOptions) -> SamplingSpec:
         """Return how to sample, with these options laid over the model's own."""
         layers = Layers((SamplingOptions,), given=(Layer(given_in(options)),), stored=Layer(flatten(self.sampling)))
-        return resolve_sampling(layers.section(SamplingOptions), self.objective, self.mixture, self.conditioning)
+        chosen = (
+            _without_clipping(layers.section(SamplingOptions)) if self.autoencoder else layers.section(SamplingOptions)
+        )
+        return resolve_sampling(chosen, self.objective, self.mixture, self.conditioning)
 
     def with_base_at(self, location: str) -> "ModelSpec":
         """Return this spec with the place where its base has been found."""
@@ -69,6 +81,7 @@ class ModelSpec:
             flatten(self.image)
             | (self.base.to_flat() if self.base else {})
             | (self.lora.to_flat() if self.lora else {})
+            | (self.autoencoder.to_flat() if self.autoencoder else {})
             | self.conditioning.to_flat()
             | objective_to_flat(self.objective)
             | (self.perceptual.to_flat() if self.perceptual else {})
@@ -83,13 +96,16 @@ class ModelSpec:
     def to_exported_flat(self) -> FlatSettings:
         """Return the stored settings without the paths that mean nothing to whoever gets an export."""
         is_local = self.perceptual is not None and self.perceptual.network.revision is None
-        return without(self.to_flat(), "from_", "class_data", *(["loss_network"] if is_local else []))
+        paths = ("from_", "class_data", "condition_data", "val_condition_data")
+        return without(self.to_flat(), *paths, *(["loss_network"] if is_local else []))
 
     def as_public_table(self) -> Mapping[str, object]:
         """Return the settings by name, for a model card. A base on this machine is given by its file's name alone."""
         shown = self
         if self.base and Path(self.base.location).is_absolute():
             shown = self.with_base_at(Path(self.base.location).name)
+        if self.autoencoder and self.autoencoder.revision is None:
+            shown = replace(shown, autoencoder=replace(self.autoencoder, location=Path(self.autoencoder.location).name))
         settings = without(shown.to_exported_flat(), "base_fingerprint")
         return {key: value for key, value in settings.items() if value != []}
 
@@ -109,6 +125,10 @@ def resolve_model(
     network_options = settings.section(NetworkOptions)
     objective_options = settings.section(ObjectiveOptions)
     perceptual = resolve_perceptual(settings.section(PerceptualOptions))
+    sampling_options = settings.section(SamplingOptions)
+    autoencoder = resolve_autoencoder(settings.section(AutoencoderOptions))
+    if base:
+        _refuse_other_inputs(base, conditioning)
 
     backbone: NetworkSpec | PipelineSpec
     objective: ObjectiveSpec
@@ -120,11 +140,14 @@ def resolve_model(
         backbone = PipelineSpec(network_options.activation_checkpointing)
         objective = replace(base.objective, min_snr=objective_options.min_snr)
     else:
-        backbone = resolve_network(network_options, image, budget, on_cpu=on_cpu)
-        objective = resolve_objective(objective_options, image.side)
+        diffused = autoencoder.latents_of(image) if autoencoder else image
+        backbone = resolve_network(network_options, diffused, budget, on_cpu=on_cpu)
+        objective = resolve_objective(objective_options, diffused.side)
+    if autoencoder:
+        sampling_options = _without_clipping(sampling_options)
 
     mixture = resolve_mixture(network_options)
-    sampling = resolve_sampling(settings.section(SamplingOptions), objective, mixture, conditioning)
+    sampling = resolve_sampling(sampling_options, objective, mixture, conditioning)
     return ModelSpec(
         image=image,
         backbone=backbone,
@@ -135,7 +158,31 @@ def resolve_model(
         sampling=sampling,
         base=resolve_base(tuning),
         lora=lora,
+        autoencoder=autoencoder,
     )
+
+
+def refuse_pixel_settings(settings: Layer) -> None:
+    """Raise for a setting that has no meaning in latents. This can be asked before any image is encoded."""
+    _without_clipping(settings.section(SamplingOptions))
+    if settings.section(ObjectiveOptions).clamp_loss:
+        raise TrainerError("--clamp-loss cannot go with --vae: latents have no range to clamp to.")
+    if resolve_perceptual(settings.section(PerceptualOptions)):
+        raise TrainerError("--feature-loss and --critic-loss judge pixels, and cannot go with --vae.")
+    if settings.section(UsageOptions).shift:
+        raise TrainerError("--shift cannot go with --vae, which encodes each image once. --flip can.")
+
+
+def _without_clipping(options: SamplingOptions) -> SamplingOptions:
+    if options.clip_sample:
+        raise TrainerError("--clip-sample cannot go with --vae: latents have no range to clip to.")
+    return options.model_copy(update={"clip_sample": False})
+
+
+def _refuse_other_inputs(base: ModelSpec, conditioning: ConditioningSpec) -> None:
+    theirs, ours = describe_inputs(base.conditioning.inputs), describe_inputs(conditioning.inputs)
+    if theirs != ours:
+        raise TrainerError(f"The model of --from was trained with {theirs}, and cannot go on with {ours}.")
 
 
 def describe_pipeline(

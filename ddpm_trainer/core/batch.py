@@ -27,6 +27,8 @@ class Condition(NamedTuple):
     """[n, 6] in pixels: the photograph's own height and width, the top and left of its crop, and the crop's size."""
     input_images: Tensor | None = None
     """[n, channels, height, width] in -1..1: the pictures that the images are made from."""
+    input_known: Tensor | None = None
+    """[n, 1, height, width]: 1 where the input is given, and 0 in its holes. None stands for no holes."""
     input_channels: Tensor | None = None
     """[n, channels, height, width], which are joined to the noisy images."""
 
@@ -34,6 +36,11 @@ class Condition(NamedTuple):
     def join(conditions: Sequence["Condition"]) -> "Condition":
         """Return the rows of several conditions of one kind as one condition."""
         return Condition(*(_join_field(parts) for parts in zip(*conditions, strict=True)))
+
+    def row(self, index: int) -> "Condition":
+        """Return the condition of one image."""
+        fields: list[Any] = [None if field is None else field[index : index + 1] for field in self]
+        return Condition(*fields)
 
     def with_fields_of(self, other: "Condition") -> "Condition":
         """Return this condition with every field that the other one fills."""
@@ -72,6 +79,8 @@ class Batch(NamedTuple):
     """[n] places in the step's global batch, from 0."""
     global_size: int
     prior: Prior | None = None
+    precomputed: Tensor | None = None
+    """What the model's codec makes of the images, where that has been computed once and kept."""
 
 
 @runtime_checkable

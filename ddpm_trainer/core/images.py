@@ -1,8 +1,9 @@
-"""Tensors in 0..1 as picture files."""
+"""Images as tensors, as bytes and as picture files. A picture is made from 0..1, and a model works in -1..1."""
 
 import math
 from pathlib import Path
 
+import numpy as np
 import torch
 from einops import rearrange
 from PIL import Image
@@ -12,6 +13,38 @@ from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.errors import TrainerError
 
 _GRID_PADDING = 2  # pixels
+_HALF_OF_WHITE = 255 / 2
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and JPEG
+
+
+def from_bytes(pixels: Tensor) -> Tensor:
+    """Convert uint8 to -1..1."""
+    return pixels.float().div_(_HALF_OF_WHITE).sub_(1)
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    """Convert -1..1 to uint8."""
+    return ((images + 1) * _HALF_OF_WHITE).round_().clamp_(0, 255).to(torch.uint8)
+
+
+def luma(images: Tensor) -> Tensor:
+    """Return the grey of [n, 3 or 4, height, width], as one channel."""
+    return sum((weight * images[:, [channel]] for channel, weight in enumerate(_LUMA)), images.new_zeros(()))
+
+
+def as_channels(images: Tensor, channels: int) -> Tensor:
+    """Return [n, 1, 3 or 4, height, width] with that many channels. Transparency is dropped, or is added as opaque."""
+    if images.shape[1] == channels:
+        return images
+    if channels == 1:
+        return luma(images)
+    colours = images[:, :3].expand(-1, 3, -1, -1)
+    return colours if channels == 3 else torch.cat([colours, torch.ones_like(images[:, :1])], dim=1)
+
+
+def picture_of(pixels: np.ndarray) -> Image.Image:
+    """Convert uint8 [height, width, 1, 3 or 4] to a grey, RGB or RGBA picture."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 def to_picture(image: Tensor) -> Image.Image:
@@ -21,7 +54,7 @@ def to_picture(image: Tensor) -> Image.Image:
     if image.ndim != 3 or len(image) not in (1, 3, 4):
         raise TrainerError(f"An image must be [1, 3 or 4 channels, height, width], not {list(image.shape)}.")
     pixels = (image.detach().float().cpu() * 255).round().clamp(0, 255).to(torch.uint8)
-    return Image.fromarray(rearrange(pixels, "c h w -> h w c").squeeze(2).numpy())
+    return picture_of(rearrange(pixels, "c h w -> h w c").numpy())
 
 
 def to_grid(images: Tensor, columns: int | None = None) -> Image.Image:

@@ -11,16 +11,26 @@ _HEIGHT, _WIDTH = 2, 3  # the dimensions of [n, channels, height, width]
 
 
 def augment(batch: Batch, spec: AugmentSpec) -> Batch:
-    """Return the batch with each image mirrored and moved by its own key."""
+    """Return the batch with each image mirrored and moved by its own key, and its input along with it.
+
+    `batch.precomputed` must hold each image's views along its second dimension: as it is, and for --flip mirrored.
+    """
     if not spec.flip and not spec.shift:
-        return batch
-    images = batch.images
+        return batch if batch.precomputed is None else batch._replace(precomputed=batch.precomputed[:, 0])
     quantiles = uniform(batch.keys, Purpose.AUGMENT, [3])
-    if spec.flip:
-        images = torch.where((quantiles[:, 0] < 0.5)[:, None, None, None], images.flip(_WIDTH), images)
-    if spec.shift:
-        images = shift(images, quantiles[:, 1:], spec.shift)
-    return batch._replace(images=images)
+    is_mirrored = (quantiles[:, 0] < 0.5)[:, None, None, None]
+
+    def vary(images: Tensor) -> Tensor:
+        if spec.flip:
+            images = torch.where(is_mirrored, images.flip(_WIDTH), images)
+        return shift(images, quantiles[:, 1:], spec.shift) if spec.shift else images
+
+    inputs, views = batch.condition.input_images, batch.precomputed
+    return batch._replace(
+        images=vary(batch.images),
+        condition=batch.condition._replace(input_images=None if inputs is None else vary(inputs)),
+        precomputed=None if views is None else torch.where(is_mirrored, views[:, -1], views[:, 0]),
+    )
 
 
 def shift(images: Tensor, quantiles: Tensor, most: int) -> Tensor:

@@ -24,17 +24,21 @@ from ddpm_trainer.data.images.workers import Outcome, resize_in_parallel
 from ddpm_trainer.data.store import INDEX_COLUMNS
 from ddpm_trainer.errors import TrainerError
 
+NEARLY_BLACK = 32  # of 255
+NEARLY_BLACK_NOTE = "Every image is nearly black"
+
 _LABEL_COLUMN = INDEX_COLUMNS.index("label")
 _NO_LABEL = -1
 _BYTES_BESIDE_AN_IMAGE = 200  # an estimate for its row of the index, its name and its caption
-_NEARLY_BLACK = 32  # of 255
+_WHOLES_MEASURED = 20  # before their room is estimated
 
 
 def write_store(
     folder: Path, containers: list[Container], target: Target, spec: SourceSpec, findings: Findings
 ) -> None:
     """Decode every entry into a store in `folder`. What cannot be decoded is added to `findings`."""
-    _check_free_space(folder, count_entries(containers), target)
+    image_bytes = target.height * target.width * target.channels + _BYTES_BESIDE_AN_IMAGE
+    _check_free_space(folder, count_entries(containers) * image_bytes, "--image-size")
     before = findings.snapshot()
     decoding = _Pass(target, spec, findings)
     index, found_classes = decoding.write(folder, containers)
@@ -96,23 +100,33 @@ class _Pass:
         """
         index = array("q")
         numbers: dict[str, int] = {}
+        count = count_entries(containers)
         with (
             (folder / "pixels").open("wb") as pixels,
+            (folder / "wholes").open("wb") as wholes,
             (folder / "captions").open("wb") as captions,
             (folder / "names").open("wb") as names,
-            ProgressBar("decoding", count_entries(containers), "file") as bar,
+            (folder / "input_names").open("wb") as input_names,
+            ProgressBar("decoding", count, "file") as bar,
             our_pillow_rules(long_png_text=not self._spec.is_first_reader),
         ):
-            for entry, outcome in resize_in_parallel(all_entries(containers), self._target):
+            for place, (entry, outcome) in enumerate(resize_in_parallel(all_entries(containers), self._target)):
+                if place == _WHOLES_MEASURED:
+                    _check_free_space(folder, wholes.tell() / place * (count - place), "--largest-side")
                 if image := self._image_of(entry, outcome):
+                    whole = np.empty((0, 0)) if image.whole is None else image.whole
                     pixels.write(image.pixels.tobytes())
+                    wholes.write(whole.tobytes())
                     captions.write(self._encoded_caption(entry))
-                    names.write(json.dumps(entry.name).encode() + b"\n")
+                    names.write(_line_of(entry.name))
+                    if self._spec.condition_column:
+                        input_names.write(_line_of(entry.name if entry.input_name is None else entry.input_name))
                     label = _NO_LABEL if entry.label is None else numbers.setdefault(entry.label, len(numbers))
-                    index.extend((image.digest, label, entry.held_out, *image.source_size, captions.tell()))
+                    sizes = (*image.source_size, captions.tell(), *whole.shape[:2])
+                    index.extend((image.digest, label, entry.held_out, *sizes))
                 if image or entry.expected:
                     bar.advance()
-            for file in (pixels, captions, names):
+            for file in (pixels, wholes, captions, names, input_names):
                 _sync(file)
         return np.frombuffer(index, np.int64).reshape(-1, len(INDEX_COLUMNS)), list(numbers)
 
@@ -123,9 +137,9 @@ class _Pass:
     def tell(self) -> None:
         """Add the notes about the set as a whole."""
         self._findings.notes += self.ranges.notes()
-        if 0 <= self._brightest < _NEARLY_BLACK:
+        if 0 <= self._brightest < NEARLY_BLACK:
             self._findings.notes.append(
-                f"Every image is nearly black: the brightest pixel is {self._brightest} of 255. If they are masks or "
+                f"{NEARLY_BLACK_NOTE}: the brightest pixel is {self._brightest} of 255. If they are masks or "
                 "raw measurements, scale them; --value-range does so for arrays and for grey files of over 8 bits."
             )
 
@@ -135,7 +149,8 @@ class _Pass:
             what = "image(s) are only counted in this dry run, so the numbers here are estimates"
             self._findings.tally(what, entry.name, "`ddpm-trainer check-data` decodes all, and caches them.")
             digest = first_63_bits(hashlib.sha256(ascii(entry.name).encode()).digest())
-            return Resized(self._latest, digest, (self._target.height, self._target.width))
+            whole = self._latest if self._target.cut.whole else None
+            return Resized(self._latest, digest, (self._target.height, self._target.width), whole=whole)
 
         extent = outcome.args[0] if isinstance(outcome, OutOfRange) else getattr(outcome, "extent", None)
         if extent and not self._spec.is_first_reader:
@@ -156,8 +171,14 @@ class _Pass:
 
     def _notice(self, entry: Entry, image: Resized) -> None:
         self._latest = image.pixels
-        if self._brightest < _NEARLY_BLACK:
+        if self._brightest < NEARLY_BLACK:
             self._brightest = max(self._brightest, int(image.pixels.max()))
+        if image.kept_colours:
+            what = "image(s) are taken for label maps, and are resized by nearest neighbours"
+            self._findings.tally(what, entry.name, "--condition-filter and --resize-filter overrule.")
+        if image.whole is not None and len(image.whole) > image.source_size[0] and not entry.frame:
+            what = "image(s) are smaller than a crop, and are enlarged"
+            self._findings.tally(what, entry.name, "A smaller --image-size avoids that.")
         if image.lost_transparency:
             what = f"image(s) have transparency, which is dropped for the background {self._target.background}"
             self._findings.tally(what, entry.name, "--channels 4 keeps it, and --background chooses the colour.")
@@ -169,16 +190,18 @@ class _Pass:
         return encoded
 
 
-def _check_free_space(folder: Path, count: int, target: Target) -> None:
-    """Refuse to begin a store of `count` images that the disk cannot hold."""
-    image_bytes = target.height * target.width * target.channels
-    needed = count * (image_bytes + _BYTES_BESIDE_AN_IMAGE)
+def _check_free_space(folder: Path, needed: float, remedy: str) -> None:
+    """Refuse to go on with a store that the disk cannot hold. `remedy` is the flag that makes it smaller."""
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise TrainerError(
             f"The decoded images need {needed / 1e9:.3g} GB, and {folder.parent} has {free / 1e9:.3g} GB free. "
-            "Choose another --cache-dir, or a smaller --image-size."
+            f"Choose another --cache-dir, or a smaller {remedy}."
         )
+
+
+def _line_of(name: str) -> bytes:
+    return json.dumps(name).encode() + b"\n"
 
 
 def _write_synced(path: Path, content: bytes) -> None:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -17,13 +18,14 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from ddpm_trainer.config.data import ReadingOptions, resolve_source
+from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from ddpm_trainer.core.locations import is_dataset_name
 from ddpm_trainer.data.building import decoding_some, write_store
-from ddpm_trainer.data.entries import Container, Findings, Unusable, all_entries, count_entries
+from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, all_entries, count_entries
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
-from ddpm_trainer.data.images.resize import Target, measure_entry, resize_entry
+from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
 from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
 from ddpm_trainer.data.sources.discover import read_containers
 from ddpm_trainer.data.sources.downloads import fetch
@@ -33,9 +35,29 @@ from ddpm_trainer.errors import TrainerError
 
 BUNDLED = Path(__file__).parent / "bundled"
 
-_DECODER_VERSION = 2  # raise it whenever the same files and settings would give another store
-_DEFAULT_SIDE = 64  # for images that are larger than this, or differ in size
+_DECODER_VERSION = 3  # raise it whenever the same files and settings would give another store
 _HASH_DIGITS = 16
+
+
+@dataclass(frozen=True)
+class SizeRule:
+    """How a size that nobody has given is chosen."""
+
+    default_side: int = 64
+    """For images that are larger than this, or differ in size."""
+    multiple: int = 1
+    """The sides are rounded down to one of this."""
+
+    def for_inputs(self, inputs: InputOptions | None, reading: ReadingOptions) -> "SizeRule":
+        """Return a rule for sizes that an upscaling model's factor divides. Refuse a given size that it does not."""
+        if inputs is None:
+            return self
+        if any(side % inputs.factor for side in reading.image_size or ()):
+            raise TrainerError(f"--condition {inputs.condition} needs an --image-size that {inputs.factor} divides.")
+        return replace(self, multiple=math.lcm(self.multiple, inputs.factor))
+
+
+_MIDDLE, _USUAL_SIZES = Cut(), SizeRule()
 
 
 def default_cache_dir() -> Path:
@@ -52,12 +74,16 @@ def open_store(
     keep: bool = True,
     most_decoded: int | None = None,
     value_ranges: Mapping[str, Range] | None = None,
+    cut: Cut = _MIDDLE,
+    size_rule: SizeRule = _USUAL_SIZES,
+    frames: Mapping[str, tuple[int, int]] | None = None,
 ) -> Store:
     """Return the decoded images of `location`, or of the bundled data, and decode them if the cache has none.
 
     A size or a number of channels that `settings` leave open is taken from the images. `value_ranges` are those of
     another store, which this one is to share. Without `keep`, nothing is left in the cache folder, and `most_decoded`
-    may then limit the files that are decoded: the others are only counted.
+    may then limit the files that are decoded: the others are only counted. `frames` gives some files, by name, a
+    height and a width to be stretched to.
     """
     given_ranges = {ANY_KIND: settings.value_range} if settings.value_range else value_ranges or {}
     with nullcontext() if keep else tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -66,11 +92,15 @@ def open_store(
         size = settings.image_size
         channels = settings.channels
         if size is None or channels is None:
-            natural_height, natural_width, natural_channels = source.natural_shape()
-            size = size or (natural_height, natural_width)
+            natural_height, natural_width, natural_channels = source.natural_shape(
+                size_rule.default_side, halved=bool(cut.half)
+            )
+            multiple = size_rule.multiple
+            size = size or (max(1, natural_height // multiple) * multiple, max(1, natural_width // multiple) * multiple)
             channels = channels or natural_channels  # type: ignore[assignment]
         assert size and channels
-        return source.store(Target(*size, channels, settings.fit, settings.background, settings.resize_filter))
+        target = Target(*size, channels, settings.fit, settings.background, settings.resize_filter, cut)
+        return source.store(target, frames or {})
 
 
 class _DryRun(NamedTuple):
@@ -125,24 +155,25 @@ class _Source:
             return decoding_some(containers, self._dry_run.most_decoded)
         return containers
 
-    def natural_shape(self) -> tuple[int, int, int]:
+    def natural_shape(self, default_side: int, *, halved: bool) -> tuple[int, int, int]:
         """Return the height, width and channels that suit the images, from the cache or by measuring them."""
-        path = self._root / f"{_hash(self._subject)}-{self._state}"
+        path = self._root / f"{_hash(self._subject, default_side, halved)}-{self._state}"
         with self._build_lock(path):
             with suppress(OSError, ValueError):
                 height, width, channels = json.loads(path.read_bytes())
                 return height, width, channels
-            shape = self._measure()
+            shape = self._measure(default_side, halved=halved)
             if not self._dry_run:
                 with atomic_write(path) as file:
                     file.write(json.dumps(shape).encode())
                 _evict_others(path)
             return shape
 
-    def _measure(self) -> tuple[int, int, int]:
+    def _measure(self, default_side: int, *, halved: bool) -> tuple[int, int, int]:
         """Return the images' own size if all have one small size, or else the default, with 1 channel or 3."""
-        default_size = (_DEFAULT_SIDE, _DEFAULT_SIDE)
+        default_size = (default_side, default_side)
         sizes: set[tuple[int, int]] = set()  # two of them mean the default size
+        across = 2 if halved else 1  # the pictures in a file
         all_grey = True
         containers = self._containers
         before = self._findings.snapshot()  # decoding meets the same files again, and counts them
@@ -156,9 +187,10 @@ class _Source:
                     bar.advance()
                 size_is_open = len(sizes) < 2
                 with suppress(Unusable):
-                    size, grey = measure_entry(entry, exact_up_to=_DEFAULT_SIDE if size_is_open else 0)
+                    (height, width), grey = measure_entry(entry, across * default_side if size_is_open else 0)
+                    size = (height, width // across)
                     # A large image brings a second size with it, and so settles the matter by itself.
-                    new_sizes = {size} if max(size) <= _DEFAULT_SIDE else {size, default_size}
+                    new_sizes = {size} if max(size) <= default_side else {size, default_size}
                     changes_size = size_is_open and not new_sizes <= sizes
                     changes_channels = all_grey and not grey
                     if changes_size or changes_channels:
@@ -171,12 +203,14 @@ class _Source:
         height, width = sizes.pop() if len(sizes) == 1 else default_size
         return height, width, 1 if all_grey else 3
 
-    def store(self, target: Target) -> Store:
+    def store(self, target: Target, frames: Mapping[str, tuple[int, int]]) -> Store:
         """Return the store of the images at `target`, from the cache or by decoding them."""
-        path = self._root / f"{_hash(self._subject, target)}-{self._state}"
+        path = self._root / f"{_hash(self._subject, target, bool(frames))}-{_hash(self._state, frames)}"
         with self._build_lock(path):
             with suppress(OSError, ValueError):  # a store that has lost a file or part of one is built again
                 return Store(path)
+            if frames:
+                self._containers = [_with_frames(container, frames) for container in self._containers]
             if self._dry_run:
                 self._write_store(self._dry_run.scratch, target)
                 return Store(self._dry_run.scratch)
@@ -216,6 +250,13 @@ class _Source:
             raise TrainerError(
                 f"Cannot write the cache in {self._root}: {error.strerror or error}. Choose another --cache-dir."
             ) from error
+
+
+def _with_frames(container: Container, frames: Mapping[str, tuple[int, int]]) -> Container:
+    def entries() -> Iterator[Entry]:
+        return (entry._replace(frame=frames.get(entry.name)) for entry in container.entries())
+
+    return replace(container, entries=entries)
 
 
 def _subject_of(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,10 +15,13 @@ from ddpm_trainer.config.data import (
     resolve_image,
     resolve_source,
 )
+from ddpm_trainer.config.inputs import InputOptions, Task, resolve_inputs
 from ddpm_trainer.core.locations import absolute_data
-from ddpm_trainer.data.cache import open_store
+from ddpm_trainer.data.cache import SizeRule, open_store
 from ddpm_trainer.data.images.value_ranges import Range
+from ddpm_trainer.data.input_facts import settle_inputs
 from ddpm_trainer.data.inspection import near_twins
+from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs
 from ddpm_trainer.data.sources.names import is_paperwork
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream
@@ -46,8 +49,11 @@ class Dataset:
         spec = self.spec
         channels, height, width = spec.image.shape
         in_classes = f" in {len(spec.classes)} classes" if spec.classes else ""
+        what = "pairs" if self.training.pairs else "images"
+        if spec.inputs and spec.inputs.crops:
+            what += " for crops"
         return (
-            f"Data: {len(self.training):,} images of {height}x{width}x{channels}{in_classes}, "
+            f"Data: {len(self.training):,} {what} of {height}x{width}x{channels}{in_classes}, "
             f"{len(self.held_out or ()):,} held out, from {spec.location or 'the bundled Fashion-MNIST sample'}"
         )
 
@@ -59,26 +65,43 @@ class DataReader:
     warn: Callable[[str], None]
     keep_cache: bool = True
     """If not, as in a dry run, nothing is left in the cache folder."""
+    size_rule: SizeRule = field(default_factory=SizeRule)
 
-    def dataset(self, reading: ReadingOptions, usage: UsageOptions, *, with_captions: bool = False) -> Dataset:
-        """Return the data of a run."""
+    def dataset(
+        self,
+        reading: ReadingOptions,
+        usage: UsageOptions,
+        *,
+        with_captions: bool = False,
+        inputs: InputOptions | None = None,
+    ) -> Dataset:
+        """Return the data of a run. Any `inputs` must have come through `check_inputs`."""
         # A stored fingerprint and --strict are each a question about every file.
         needs_all = self.keep_cache or reading.strict or usage.fingerprint is not None
-        store = self._usable_store(reading.data, reading, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
+        reading = reading_with_inputs(reading, inputs)
+        store, pairs = self._open(reading, inputs, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
         height, width, channels = store.pixels.shape[1:]
         reading = reading.model_copy(update={"image_size": (height, width), "channels": channels})
         if usage.shift >= min(height, width):
             raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
         classes = self._classes(store) if usage.class_conditional else ()
+        inputs = inputs and settle_inputs(inputs, store, pairs, reading.fit)
+        input_spec = resolve_inputs(inputs) if inputs else None
 
-        is_held_out, share = self._split(store, usage)
-        training = Examples(store, ~is_held_out, classes, with_captions=with_captions)
+        def examples(store: Store, pairs: Pairs | None, chosen: np.ndarray) -> Examples:
+            return Examples(store, chosen, classes, with_captions=with_captions, inputs=input_spec, pairs=pairs)
+
+        usable = _usable_rows(store, pairs)
+        is_held_out, share = self._split(store, usable, usage, has_inputs=inputs is not None)
+        training = examples(store, pairs, usable & ~is_held_out)
         held_out = None
         if usage.val_data:
-            other = self._usable_store(usage.val_data, reading.for_other_images(), value_ranges=store.value_ranges)
-            held_out = Examples(other, np.ones(len(other), bool), classes, with_captions=with_captions)
+            of_validation = reading.for_other_images().model_copy(update={"data": usage.val_data})
+            its_inputs = inputs and inputs.model_copy(update={"condition_data": inputs.val_condition_data})
+            other, other_pairs = self._open(of_validation, its_inputs, value_ranges=store.value_ranges)
+            held_out = examples(other, other_pairs, _usable_rows(other, other_pairs))
         elif is_held_out.any():
-            held_out = Examples(store, is_held_out, classes, with_captions=with_captions)
+            held_out = examples(store, pairs, is_held_out)
 
         spec = DataSpec(
             location=reading.data and absolute_data(reading.data),
@@ -91,44 +114,69 @@ class DataReader:
             val_location=usage.val_data and absolute_data(usage.val_data),
             fingerprint=_fingerprint(training),
             classes=classes,
+            inputs=input_spec,
         )
         return Dataset(spec, training, held_out)
 
     def examples(
-        self, location: str, reading: ReadingOptions, classes: Sequence[str] = (), *, with_captions: bool = False
-    ) -> Examples:
-        """Return every image at a location, whatever its split."""
-        store = self._usable_store(location, reading.for_other_images())
-        return Examples(store, np.ones(len(store), bool), classes, with_captions=with_captions)
-
-    def _usable_store(
         self,
-        location: str | None,
+        location: str,
         reading: ReadingOptions,
+        classes: Sequence[str] = (),
+        *,
+        with_captions: bool = False,
+        inputs: InputOptions | None = None,
+    ) -> Examples:
+        """Return every image at a location, whatever its split. Any `inputs` are those that a run has stored."""
+        store, pairs = self._open(reading.for_other_images().model_copy(update={"data": location}), inputs)
+        spec = resolve_inputs(inputs) if inputs else None
+        return Examples(
+            store, _usable_rows(store, pairs), classes, with_captions=with_captions, inputs=spec, pairs=pairs
+        )
+
+    def _open(
+        self,
+        reading: ReadingOptions,
+        inputs: InputOptions | None,
         most_decoded: int | None = None,
         value_ranges: Mapping[str, Range] | None = None,
-    ) -> Store:
+    ) -> tuple[Store, Pairs | None]:
+        """Return the images of `reading.data`, and their inputs if those are in files too."""
         store = open_store(
-            location, reading, keep=self.keep_cache, most_decoded=most_decoded, value_ranges=value_ranges
+            reading.data,
+            reading,
+            keep=self.keep_cache,
+            most_decoded=most_decoded,
+            value_ranges=value_ranges,
+            cut=cut_of_images(inputs),
+            size_rule=self.size_rule.for_inputs(inputs, reading),
         )
+        self._check(store, reading)
+        if inputs is None or inputs.task is not Task.PAIRS:
+            return store, None
+        pairs = open_pairs(store, reading, inputs, keep=self.keep_cache)
+        self._tell(pairs.faults, pairs.notes, reading)
+        return store, pairs
+
+    def _check(self, store: Store, reading: ReadingOptions) -> None:
         faults = [f"{name} {reason}" for name, reason in store.findings.skipped]
-        where = absolute_data(location) if location else "the bundled data"
-        more = f", and {len(faults) - 1} more; `ddpm-trainer check-data` lists them" if len(faults) > 1 else ""
         if not len(store):
             if faults:
-                raise TrainerError(f"No usable image in {where}: {faults[0]}{more}.")
-            raise TrainerError(" ".join([f"No images in {where}.", *store.findings.notes[-1:]]))
+                raise TrainerError(f"No usable image in {_place(reading)}: {_first_of(faults)}.")
+            raise TrainerError(" ".join([f"No images in {_place(reading)}.", *store.findings.notes[-1:]]))
+        self._tell(faults, store.findings.notes, reading)
+        if ignored := [name for name in store.findings.ignored if not is_paperwork(name)]:
+            self.warn(f"{len(ignored):,} file(s) are ignored, as not images, such as {ignored[0]}.")
+
+    def _tell(self, faults: Sequence[str], notes: Sequence[str], reading: ReadingOptions) -> None:
         if faults and reading.strict:
-            raise TrainerError(f"--strict refuses {where}: {faults[0]}{more}.")
+            raise TrainerError(f"--strict refuses {_place(reading)}: {_first_of(faults)}.")
         for fault in faults[:_FAULTS_SHOWN]:
             self.warn(f"skipping: {fault}")
         if len(faults) > _FAULTS_SHOWN:
             self.warn(f"skipping {len(faults) - _FAULTS_SHOWN} more; `ddpm-trainer check-data` lists them all")
-        for note in store.findings.notes:
+        for note in notes:
             self.warn(note)
-        if ignored := [name for name in store.findings.ignored if not is_paperwork(name)]:
-            self.warn(f"{len(ignored):,} file(s) are ignored, as not images, such as {ignored[0]}.")
-        return store
 
     def _classes(self, store: Store) -> tuple[str, ...]:
         unlabelled = np.flatnonzero((store.labels < 0) & ~store.held_out.astype(bool))
@@ -146,23 +194,44 @@ class DataReader:
             self.warn(note)
         return tuple(store.classes)
 
-    def _split(self, store: Store, usage: UsageOptions) -> tuple[np.ndarray, float]:
-        """Return which rows are held out, and the share that was chosen by hash beside the data's own split."""
-        own_split = store.held_out.astype(bool) & (not store.held_out.all())  # a test split by itself is just data
-        share = resolve_held_out_share(usage, len(store), has_own_split=bool(own_split.any()))
+    def _split(
+        self, store: Store, usable: np.ndarray, usage: UsageOptions, *, has_inputs: bool
+    ) -> tuple[np.ndarray, float]:
+        """Return which usable rows are held out, and the share that was chosen by hash beside the data's own split."""
+        own_split = (
+            store.held_out.astype(bool) & usable & (not store.held_out[usable].all())
+        )  # by itself it is just data
+        share = resolve_held_out_share(
+            usage, int(usable.sum()), has_own_split=bool(own_split.any()), has_inputs=has_inputs
+        )
         # By content, so an image stays on its side when others are added, and its copies are there with it.
-        is_held_out = own_split | (store.digests % _HASH_RANGE < share * _HASH_RANGE)
-        if is_held_out.all():
+        is_held_out = own_split | (usable & (store.digests % _HASH_RANGE < share * _HASH_RANGE))
+        if is_held_out[usable].all():
             raise TrainerError(f"--held-out {share} leaves no image to train on.")
         if share and not is_held_out.any():
             self.warn(f"--held-out {share} holds out none of so few images, so there is no validation")
         return is_held_out, share
 
 
+def _usable_rows(store: Store, pairs: Pairs | None) -> np.ndarray:
+    return pairs.is_paired if pairs else np.ones(len(store), bool)
+
+
+def _place(reading: ReadingOptions) -> str:
+    return absolute_data(reading.data) if reading.data else "the bundled data"
+
+
+def _first_of(faults: Sequence[str]) -> str:
+    more = f", and {len(faults) - 1} more; `ddpm-trainer check-data` lists them" if len(faults) > 1 else ""
+    return faults[0] + more
+
+
 def _fingerprint(examples: Examples) -> str:
     """Return a hash of what the model is shown: not of names, places or times, nor of unused labels and captions."""
     digest = hashlib.sha256(examples.store.digests[examples.rows].astype("<i8").tobytes())
     digest.update(examples.class_ids(examples.rows).astype("<i8").tobytes())
+    if examples.pairs:
+        digest.update(examples.input_digests(examples.rows).astype("<i8").tobytes())
     if examples.with_captions:
         for caption in examples.captions(examples.rows):
             digest.update(caption.encode() + b"\0")

@@ -77,6 +77,10 @@ class Entry(NamedTuple):
     held_out: bool = False
     expected: bool = True
     """Whether it claims to be an image. If not, it is no fault that it is none."""
+    input_name: str | None = None
+    """The file that a table names as its input. None stands for its own name, as when one row holds both."""
+    frame: tuple[int, int] | None = None
+    """A height and width to stretch it to before it is cut, which an input takes from its image."""
 
 
 @dataclass

@@ -1,30 +1,21 @@
-"""What `check-data` tells and shows."""
+"""What `check-data` tells."""
 
 import hashlib
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
-from einops import rearrange
-from PIL import Image
 
-from ddpm_trainer.core.files import explaining_write_errors
 from ddpm_trainer.data.entries import some_of
+from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
 
 _MOST_SHOWN = 10  # of a list that may be long
 _MOST_DUPLICATE_SETS_SHOWN = 50
 
 _BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[-_ ]+(?=[^\W\d_])")  # 1-2 and 12 do differ
-
-# A file name that is too long is cut, and ends in a hash of the whole.
-_LONGEST_FILE_NAME = 255  # bytes
-_NAME_BYTES_KEPT = 200
-_NAME_HASH_DIGITS = 8
 
 
 def describe(store: Store) -> Iterator[str]:
@@ -48,6 +39,13 @@ def describe(store: Store) -> Iterator[str]:
     yield from _listed("Skipped", [f"{name} {reason}" for name, reason in findings.skipped])
     yield from findings.notes
     yield from near_twins(store.classes)
+
+
+def describe_pairs(pairs: Pairs) -> Iterator[str]:
+    """Yield the lines of a report on how the images were matched with their inputs."""
+    yield f"{pairs.is_paired.sum():,} pairs, with inputs of {pairs.inputs.pixels.shape[3]} channel(s)"
+    yield from _listed("Skipped, as in no pair", pairs.faults)
+    yield from pairs.notes
 
 
 def near_twins(classes: Iterable[str]) -> Iterator[str]:
@@ -103,37 +101,3 @@ def _duplicates(store: Store, names: list[str]) -> Iterator[str]:
         if len(alike) > 1:
             more = f" and {len(alike) - _MOST_SHOWN:,} more" if len(alike) > _MOST_SHOWN else ""
             yield " = ".join(alike[:_MOST_SHOWN]) + more
-
-
-def _picture(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-
-
-def contact_sheet(store: Store, most: int = 100) -> Image.Image:
-    """Return a grid of up to `most` images, spread evenly over the data so that every part of it shows."""
-    count = min(most, len(store))
-    rows = np.linspace(0, len(store) - 1, count).round().astype(int)
-    columns = int(np.ceil(np.sqrt(count)))
-    blank_tiles = -count % columns  # which fill the last line of the grid
-    border = (1, 1)
-    tiles = np.pad(store.pixels[rows], ((0, blank_tiles), border, border, (0, 0)))
-    return _picture(rearrange(tiles, "(down across) h w c -> (down h) (across w) c", across=columns))
-
-
-def dump(store: Store, folder: Path) -> None:
-    """Save every image as the model would see it, as a PNG file under its own name in `folder`."""
-    for name, pixels in zip(store.names(), store.pixels, strict=True):
-        path = _shortened(folder / f"{name}.png")
-        with explaining_write_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _picture(pixels).save(path, "PNG")
-
-
-def _shortened(path: Path) -> Path:
-    """Return the path of a PNG file with a name that file systems accept."""
-    encoded = os.fsencode(path.name)
-    if len(encoded) <= _LONGEST_FILE_NAME:
-        return path
-    start = os.fsdecode(encoded[:_NAME_BYTES_KEPT])
-    digest = hashlib.sha256(encoded).hexdigest()[:_NAME_HASH_DIGITS]
-    return path.with_name(f"{start}-{digest}.png")

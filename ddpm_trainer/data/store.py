@@ -1,11 +1,13 @@
 """Decoded images on disk: one array of pixels to map, and a small index beside it.
 
-A store is a folder of five files:
+A store is a folder of these files, and of any further columns (columns.py):
 
     pixels        uint8 [n, height, width, channels]
-    index         int64 [n, 6], with the columns of `INDEX_COLUMNS`
+    index         int64 [n, 8], with the columns of `INDEX_COLUMNS`
     captions      UTF-8, end to end; the index says where each ends
     names         one JSON string to a line
+    input_names   the same, for the input that a table names for each image; empty if none does
+    wholes        uint8 [height, width, channels] of each image, end to end; empty unless crops are to be taken
     summary.json  the count, the shape, the classes, the ranges of values and the findings
 """
 
@@ -17,7 +19,7 @@ import numpy as np
 from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.images.value_ranges import Range
 
-INDEX_COLUMNS = ("digest", "label", "held_out", "height", "width", "caption_end")
+INDEX_COLUMNS = ("digest", "label", "held_out", "height", "width", "caption_end", "whole_height", "whole_width")
 
 
 class Store:
@@ -27,6 +29,7 @@ class Store:
     """
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         summary = json.loads((folder / "summary.json").read_bytes())
         self.classes: list[str] = summary["classes"]
         self.findings = Findings(**summary["findings"])
@@ -36,7 +39,12 @@ class Store:
         """uint8 [n, height, width, channels]."""
         index = _map(folder / "index", np.int64).reshape(summary["count"], len(INDEX_COLUMNS))
         # Each is [n]. A label is a place in `classes`, or -1. The heights and widths are those before resizing.
-        self.digests, self.labels, self.held_out, self.heights, self.widths, self._caption_ends = index.T
+        self.digests, self.labels, self.held_out, self.heights, self.widths, self._caption_ends = index.T[:-2]
+        self.whole_sizes = index[:, -2:]
+        """[n, 2]: the height and width of each image as it is kept whole, or zeros."""
+        self._whole_ends = np.cumsum(self.whole_sizes.prod(axis=1) * self.pixels.shape[3])
+        self._wholes = _map(folder / "wholes", np.uint8).reshape(self._whole_ends[-1:].sum())  # fails if it is cut
+        self._input_names = _map(folder / "input_names", np.uint8)
         self._captions = _map(folder / "captions", np.uint8)
         self._names = _map(folder / "names", np.uint8)
 
@@ -51,9 +59,22 @@ class Store:
         end = self._caption_ends[row]
         return self._captions[begin:end].tobytes().decode()
 
+    def whole(self, row: int) -> np.ndarray:
+        """Return all of one image, as uint8 [height, width, channels]. Only what is then used is read from the disk."""
+        begin = self._whole_ends[row - 1] if row else 0
+        return self._wholes[begin : self._whole_ends[row]].reshape(*self.whole_sizes[row], -1)
+
     def names(self) -> list[str]:
         """Return the name that each image has in its source."""
-        return [json.loads(line) for line in self._names.tobytes().splitlines()]
+        return _strings(self._names)
+
+    def input_names(self) -> list[str]:
+        """Return the name of each image's input: what a table says, or else its own."""
+        return _strings(self._input_names) or self.names()
+
+
+def _strings(lines: np.ndarray) -> list[str]:
+    return [json.loads(line) for line in lines.tobytes().splitlines()]
 
 
 def _map(path: Path, dtype: type) -> np.ndarray:

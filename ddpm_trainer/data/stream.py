@@ -1,5 +1,6 @@
 """From the store to batches. The endless training stream is a pure function of (seed, step, position)."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 
@@ -9,28 +10,48 @@ from einops import rearrange
 from torch import Tensor
 
 from ddpm_trainer.config.data import AugmentSpec
+from ddpm_trainer.config.inputs import InputSpec
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
-from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key
+from ddpm_trainer.core.images import from_bytes
+from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key, uniform
 from ddpm_trainer.data.augment import augment
+from ddpm_trainer.data.derived_inputs import with_derived_inputs
+from ddpm_trainer.data.images.picture import stretched
+from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
 
 _CPU = torch.device("cpu")
-_HALF_OF_WHITE = 255 / 2
+_AS_THEY_ARE = AugmentSpec(flip=False, shift=0)
 
 
 class Examples:
     """Some of a store's rows, ordered by content so that names and containers make no difference."""
 
-    def __init__(self, store: Store, chosen: np.ndarray, classes: Sequence[str], *, with_captions: bool) -> None:
-        """Take the rows where `chosen` is true, with labels as numbers in `classes`."""
+    def __init__(
+        self,
+        store: Store,
+        chosen: np.ndarray,
+        classes: Sequence[str],
+        *,
+        with_captions: bool,
+        inputs: InputSpec | None = None,
+        pairs: Pairs | None = None,
+    ) -> None:
+        """Take the rows where `chosen` is true, with labels as numbers in `classes`.
+
+        Any `inputs` are those of `pairs`, or else are derived from the images.
+        """
         self.store = store
+        self.inputs = inputs
+        self.pairs = pairs
+        self.precomputed: Sequence[np.ndarray] = ()
         self.with_captions = with_captions
         self._has_classes = bool(classes)
         class_ids = {name: number for number, name in enumerate(classes)}
         # By the store's own number for a class. Its -1, for no label, finds the last entry.
         self._class_ids = np.array([*(class_ids.get(name, ANY_CLASS) for name in store.classes), ANY_CLASS])
         rows = np.flatnonzero(chosen)
-        self.rows = rows[np.lexsort((self.class_ids(rows), store.digests[rows]))]
+        self.rows = rows[np.lexsort((self.input_digests(rows), self.class_ids(rows), store.digests[rows]))]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,25 +68,73 @@ class Examples:
         """Return each row's caption, which is empty if it has none or captions are not in use."""
         return [self.store.caption(row) for row in rows] if self.with_captions else [""] * len(rows)
 
-    def batch(self, indices: np.ndarray, key: int, positions: range, global_size: int, device: torch.device) -> Batch:
-        """Return these examples, to stand at these positions of a global batch whose random key is `key`."""
+    def input_digests(self, rows: np.ndarray) -> np.ndarray:
+        """Return a hash of each row's paired input, or zeros."""
+        return self.pairs.inputs.digests[self.pairs.rows[rows]] if self.pairs else np.zeros_like(rows)
+
+    def with_precomputed(self, views: Sequence[np.ndarray]) -> "Examples":
+        """Return these examples with columns of what a codec makes of them: as they are, and for --flip mirrored."""
+        examples = copy.copy(self)
+        examples.precomputed = views
+        return examples
+
+    def batch(
+        self,
+        indices: np.ndarray,
+        key: int,
+        positions: range,
+        global_size: int,
+        device: torch.device,
+        augmentation: AugmentSpec | None = None,
+    ) -> Batch:
+        """Return these examples, to stand at these positions of a global batch whose random key is `key`.
+
+        Training gives an `augmentation`, and gets random crops of images that are kept whole. Others get their middle.
+        """
         rows = self.rows[indices]
         places = torch.arange(positions.start, positions.stop)
-        pixels = _send(torch.from_numpy(self.store.pixels[rows]), device)  # as bytes, a quarter of the floats' size
-        return Batch(
-            images=rearrange(pixels, "n h w c -> n c h w").float().div_(_HALF_OF_WHITE).sub_(1),
-            condition=self._condition(rows, device),
-            keys=_send(child_keys(key, places), device),
+        keys = child_keys(key, places)
+        takes_crops = augmentation and self.inputs and self.inputs.crops
+        corners = uniform(keys, Purpose.CROP, [2]).numpy() if takes_crops else None
+        batch = Batch(
+            images=_read(self.store, rows, corners, device),
+            condition=self._condition(rows, corners, device),
+            keys=_send(keys, device),
             positions=_send(places, device),
             global_size=global_size,
+            precomputed=self._views(rows, device),
         )
+        batch = augment(batch, augmentation or _AS_THEY_ARE)
+        return with_derived_inputs(batch, self.inputs) if self.inputs else batch
 
-    def _condition(self, rows: np.ndarray, device: torch.device) -> Condition:
+    def _condition(self, rows: np.ndarray, corners: np.ndarray | None, device: torch.device) -> Condition:
         """Return what the data says about these rows."""
+        input_images = None
+        if self.pairs and self.inputs:
+            input_images = stretched(_read(self.pairs.inputs, self.pairs.rows[rows], corners, device), self.inputs)
         return Condition(
             class_ids=_send(torch.from_numpy(self.class_ids(rows)), device) if self._has_classes else None,
             captions=self.captions(rows),
+            input_images=input_images,
         )
+
+    def _views(self, rows: np.ndarray, device: torch.device) -> Tensor | None:
+        if not self.precomputed:
+            return None
+        return _send(torch.from_numpy(np.stack([view[rows] for view in self.precomputed], axis=1)), device)
+
+
+def _read(store: Store, rows: np.ndarray, corners: np.ndarray | None, device: torch.device) -> Tensor:
+    """Return the rows' images in -1..1. With [n, 2] `corners`, quantiles down and across, they are crops."""
+    if corners is None:
+        pixels = store.pixels[rows]
+    else:
+        height, width = size = store.pixels.shape[1:3]
+        starts = (corners.astype(float) * (store.whole_sizes[rows] - size + 1)).astype(int)
+        crops = [store.whole(row)[y : y + height, x : x + width] for row, (y, x) in zip(rows, starts, strict=True)]
+        pixels = np.stack(crops)
+    sent = _send(torch.from_numpy(pixels), device)  # as bytes, a quarter of the floats' size
+    return from_bytes(rearrange(sent, "n h w c -> n c h w"))
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -86,12 +155,12 @@ class TrainingStream:
     def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch:
         indices = example_indices(seed, len(self), (step - 1) * batch_size + positions.start, len(positions))
         key = root_key(seed, Purpose.EXAMPLE, step)
-        return augment(self.examples.batch(indices, key, positions, batch_size, device), self._augmentation)
+        return self.examples.batch(indices, key, positions, batch_size, device, self._augmentation)
 
     def read_unique(self, places: range) -> Batch:
         """Return some of the distinct images as training would show them, on the CPU. No seed affects them."""
         indices = self.examples.distinct[places.start : places.stop]
-        return augment(self.examples.batch(indices, 0, places, len(places), _CPU), self._augmentation)
+        return self.examples.batch(indices, 0, places, len(places), _CPU, self._augmentation)
 
 
 class FixedBatches:

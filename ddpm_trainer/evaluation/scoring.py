@@ -50,8 +50,10 @@ def choose_reference(dataset: Dataset, count: int) -> tuple[Examples, str]:
     """Return the real images to score `count` samples against, and what to call them.
 
     They are the held-out ones only if there are enough, since scores from a small reference are dominated by its size.
+    An image-to-image model is compared pair by pair, for which a few are enough.
     """
-    if dataset.held_out and len(dataset.held_out) >= min(count, len(dataset.training)):
+    enough = FEWEST_IMAGES if dataset.spec.inputs else min(count, len(dataset.training))
+    if dataset.held_out and len(dataset.held_out) >= enough:
         return dataset.held_out, "held-out images"
     return dataset.training, "training images"
 
@@ -66,7 +68,9 @@ def some_rows(examples: Examples, count: int) -> np.ndarray:
 def plan_scored_samples(
     model: DiffusionModel, count: int, seed: int, sampling: SamplingSpec, reference: Examples
 ) -> SampleRequest:
-    """Return a request for samples to compare with the reference: of each class in turn, or of its captions."""
+    """Return a request for samples to compare with the reference: of each class, or of its captions or inputs."""
+    if model.spec.conditioning.inputs:
+        count = min(count, len(reference))
     return plan_samples(model, count, seed, sampling, ConditionRequest(), FixedBatches(reference, count))
 
 

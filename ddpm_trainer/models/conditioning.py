@@ -9,21 +9,28 @@ from functools import reduce
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.config.inputs import InputSpec, Task
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
+from ddpm_trainer.core.images import luma
 from ddpm_trainer.errors import TrainerError, did_you_mean
 from ddpm_trainer.models.parts import Part
 
 _CLASSES_LISTED = 20
+_LEAST_CHROMA = 1e-6
 
 _NO_PROMPTS = "This model does not read prompts."
+_NO_INPUTS = "This model takes no --input. Train one with --condition, or vary a picture with --image."
 _REFUSALS = {
     "prompt": _NO_PROMPTS,
     "negative_prompt": _NO_PROMPTS,
     "class_": "This model has no classes. Train one with --class-conditional.",
+    "input": _NO_INPUTS,
+    "input_scale": _NO_INPUTS,
 }
 """For each field of `ConditionRequest`, what to say if it is given to a model that has no use for it."""
 
@@ -69,20 +76,29 @@ class ClassLabels(ConditionKind):
 
     request_fields = ("class_",)
 
-    def __init__(self, classes: Sequence[str]) -> None:
+    def __init__(self, classes: Sequence[str], *, knows_any_class: bool = True) -> None:
         self._classes = classes
+        self._knows_any_class = knows_any_class
 
     def from_batch(self, batch: Batch) -> Condition:
         return Condition(class_ids=batch.condition.class_ids)
 
     def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
-        class_ids = [self._class_id(name) for name in request.class_ or ()] or range(len(self._classes))
+        class_ids = [self._class_id(name) for name in request.class_ or ()] or self._unnamed(request)
         wanted = [Condition(class_ids=torch.tensor([class_id])) for class_id in class_ids]
         return SampleConditions(wanted, negative=Condition(class_ids=torch.tensor([ANY_CLASS])))
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         assert condition.class_ids is not None
         return Condition(class_ids=torch.where(dropped, ANY_CLASS, condition.class_ids))
+
+    def _unnamed(self, request: ConditionRequest) -> Sequence[int]:
+        """Return each class in turn. An input has a class of its own, which is unknown, so the model is told none."""
+        if not request.input:
+            return range(len(self._classes))
+        if not self._knows_any_class:
+            raise TrainerError("This model needs the class of its input. Give --class.")
+        return [ANY_CLASS]
 
     def _class_id(self, name: str) -> int:
         """Return the number of a class. A number may stand for it, unless the classes' own names are numbers."""
@@ -93,6 +109,59 @@ class ClassLabels(ConditionKind):
             return int(name)
         listed = ", ".join(classes[:_CLASSES_LISTED]) + (", ..." if len(classes) > _CLASSES_LISTED else "")
         raise TrainerError(f"There is no class {name!r}; this model has {listed}.{did_you_mean(name, classes)}")
+
+
+class InputImages(ConditionKind):
+    """A picture for each image, which is joined to the noisy one with a channel that says where it is given.
+
+    For latents, each square of pixels becomes the channels of one position. That loses nothing and needs no encoder.
+    """
+
+    request_fields = ("input", "input_scale")
+
+    def __init__(self, spec: InputSpec, size: tuple[int, int], stride: int) -> None:
+        self._shape = (spec.channels, *size)
+        self._stride = stride
+        self.input_channels = (spec.channels + 1) * stride**2
+
+    def from_batch(self, batch: Batch) -> Condition:
+        return of_inputs(batch.condition.input_images, batch.condition.input_known)
+
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
+        """Return no more than a blank: the inputs of a request are of any size, and come tile by tile."""
+        if not request.input and not examples:
+            raise TrainerError("This model makes pictures from pictures. Give --input, with a file or a folder.")
+        blank = Condition(input_images=torch.zeros(1, *self._shape), input_known=torch.zeros(1, 1, *self._shape[1:]))
+        return SampleConditions([blank], negative=blank, are_rows=False)
+
+    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
+        images, known = condition.input_images, condition.input_known
+        assert images is not None and known is not None
+        known = known * ~dropped[:, None, None, None]
+        return Condition(
+            input_channels=F.pixel_unshuffle(torch.cat([images * known, known], dim=1), self._stride),
+            input_known=F.pixel_unshuffle(known, self._stride).amin(1, keepdim=True),
+        )
+
+
+def of_inputs(images: Tensor | None, known: Tensor | None) -> Condition:
+    """Return the condition of some inputs, which have no holes unless `known` says so."""
+    assert images is not None
+    return Condition(input_images=images, input_known=torch.ones_like(images[:, :1]) if known is None else known)
+
+
+def keeping_the_input(images: Tensor, condition: Condition, spec: InputSpec) -> Tensor:
+    """Return samples with what their inputs have settled: the pixels around a hole, or a grey picture's brightness."""
+    inputs, known = condition.input_images, condition.input_known
+    assert inputs is not None
+    if spec.task is Task.INPAINT and known is not None:
+        return images.lerp(inputs, known)
+    if spec.task is Task.COLOUR:
+        # Where a colour would leave the range, it is made paler, so that no clamp changes the brightness.
+        chroma = images - luma(images)
+        room = (1 - chroma.sign() * inputs) / chroma.abs().clamp(min=_LEAST_CHROMA)
+        return inputs + chroma * room.amin(1, keepdim=True).clamp(0, 1)
+    return images
 
 
 class Conditioner(Part):
@@ -120,6 +189,9 @@ class Conditioner(Part):
         wanted = [
             _combined(choices.wanted[turn % len(choices.wanted)] for choices in of_kinds) for turn in range(turns)
         ]
+        if examples and any(isinstance(kind, InputImages) for kind in self._kinds):
+            # Each sample is then to match one real example, and is told all that is known of that one.
+            wanted = [self.from_batch(batch).row(row) for batch in examples for row in range(len(batch.keys))]
         negative = _combined(choices.negative for choices in of_kinds)
         return SampleConditions(wanted, negative, are_rows=all(choices.are_rows for choices in of_kinds))
 
@@ -138,7 +210,9 @@ def build_conditioner(model: ModelSpec) -> Conditioner:
     """Return the conditioner of one of our own networks. A pretrained family builds its own."""
     kinds: list[ConditionKind] = []
     if model.conditioning.classes:
-        kinds.append(ClassLabels(model.conditioning.classes))
+        kinds.append(ClassLabels(model.conditioning.classes, knows_any_class=model.conditioning.can_be_guided))
+    if inputs := model.conditioning.inputs:
+        kinds.append(InputImages(inputs, model.image.image_size, model.autoencoder.stride if model.autoencoder else 1))
     return Conditioner(kinds)
 
 

@@ -12,11 +12,14 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.randomness import Purpose, normal, uniform
+from ddpm_trainer.data.images.picture import Picture, name_of
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
 from ddpm_trainer.diffusion.process import add_noise, clean_from
+from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.backbones import Backbone, NoisyImages
 from ddpm_trainer.models.codecs import Codec, Shape
 from ddpm_trainer.models.conditioning import Conditioner
+from ddpm_trainer.models.image_to_image import read_input, sample_all_from_input
 from ddpm_trainer.models.losses import training_scalars, validation_scalars, with_extra_loss
 from ddpm_trainer.models.perceptual import PerceptualLoss
 from ddpm_trainer.models.sampling import plan_samples, sample_all
@@ -53,7 +56,7 @@ class DiffusionModel(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Return the loss. All randomness comes from the examples' keys, so none depends on how a step was split."""
-        clean = self.codec.encode(batch.images, batch.keys)
+        clean = self.codec.encode_batch(batch)
         half_logsnr = self._noise_levels(batch)
         epsilon = normal(batch.keys, Purpose.NOISE, clean.shape[1:])
         drop_condition = uniform(batch.keys, Purpose.DROP_CONDITION) < self.spec.conditioning.dropout
@@ -102,14 +105,30 @@ class DiffusionModel(nn.Module):
         sampler: str | None = None,
         steps: int | None = None,
         guidance: float | None = None,
+        input: Picture | None = None,
+        mask: Picture | None = None,
+        input_scale: float | None = None,
     ) -> Tensor:
-        """Return [batch_size, channels, height, width] in 0..1, on the CPU. Image i depends on the seed and i alone."""
+        """Return [batch_size, channels, height, width] in 0..1, on the CPU. Image i depends on the seed and i alone.
+
+        An image-to-image model takes an `input` of any size, and for inpainting a `mask`. Each is a path, a PIL image,
+        or [channels, height, width] in 0..1.
+        """
         given = Layer.checked({"sampler": sampler, "sample_steps": steps, "guidance": guidance}, (SamplingOptions,))
-        request = ConditionRequest(
-            class_=None if label is None else [str(label)], prompt=None if prompt is None else [prompt]
-        )
+        asked = {
+            "class_": None if label is None else [str(label)],
+            "prompt": None if prompt is None else [prompt],
+            "input": None if input is None else name_of(input),
+            "input_scale": input_scale,
+        }
+        conditions = Layer.checked(asked, (ConditionRequest,)).section(ConditionRequest)
         sampling = self.spec.sampling_with(given.section(SamplingOptions))
-        return sample_all(self, plan_samples(self, batch_size, seed, sampling, request))
+        request = plan_samples(self, batch_size, seed, sampling, conditions)
+        if input is not None:
+            return sample_all_from_input(self, request, read_input(self.spec, input, mask), input_scale)
+        if mask is not None:
+            raise TrainerError("A mask needs an input.")
+        return sample_all(self, request)
 
     @property
     def noise_shape(self) -> Shape:

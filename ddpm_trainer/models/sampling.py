@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -17,7 +17,7 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import clamps_loss
 from ddpm_trainer.config.sampling import SamplingSpec
 from ddpm_trainer.core.batch import Batch, Condition
-from ddpm_trainer.core.images import to_grid
+from ddpm_trainer.core.images import as_channels, to_grid
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 from ddpm_trainer.diffusion.few_steps import even_levels, levels_before_switch, with_share_of_noise
 from ddpm_trainer.diffusion.guidance import apply_guidance, clip_to_pixels, inpaint
@@ -27,7 +27,7 @@ from ddpm_trainer.diffusion.samplers import build_sampler, sample_adams_bashfort
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.backbones import Backbone
 from ddpm_trainer.models.codecs import Codec, Shape
-from ddpm_trainer.models.conditioning import Conditioner, SampleConditions
+from ddpm_trainer.models.conditioning import Conditioner, SampleConditions, keeping_the_input
 
 _GPU_BATCH_PIXELS = 2**18
 _GPU_BATCH_SIZE = 64
@@ -35,6 +35,10 @@ _CPU_BATCH_SIZE = 16
 # Above either of these, one image keeps a CPU busy by itself.
 _MOST_PIXELS_TO_BATCH_ON_A_CPU = 64**2
 _MOST_PARAMETERS_TO_BATCH_ON_A_CPU = 5_000_000
+_TRIPLES_IN_A_ROW = 3
+
+Noise = Callable[[Purpose, int], Tensor]
+"""A purpose and the number of a step -> standard normal noise in the shape of the sampler's state, on its device."""
 
 
 class Model(Protocol):
@@ -92,6 +96,8 @@ class SampleRequest:
     interpolate_to: int | None = None
     """Another seed. The images then lead from image 0 of `seed` to image 0 of this one, under the first condition."""
     autoguidance: Autoguidance | None = None
+    image_size: tuple[int, int] | None = None
+    """Another height and width than the model's own, for a network that works at any size."""
 
     @property
     def grid_shape(self) -> tuple[int, int]:
@@ -104,7 +110,7 @@ class SampleRequest:
         """Return the numbers of the images in each batch. The last may run past the count."""
         return [range(first, first + self.batch_size) for first in range(0, self.count, self.batch_size)]
 
-    def condition_of(self, indices: range) -> Condition:
+    def condition_of(self, indices: Iterable[int]) -> Condition:
         """Return the conditions of these images."""
         wanted = self.conditions.wanted if self.interpolate_to is None else self.conditions.wanted[:1]
         return Condition.join([wanted[index // self.images_per_turn % len(wanted)] for index in indices])
@@ -142,6 +148,8 @@ def sample_all(model: Model, request: SampleRequest) -> Tensor:
 def sample_grid(model: Model, count: int, seed: int, examples: Iterable[Batch]) -> Image.Image:
     """Return the grid of a milestone: a full row for each class or preview prompt, or else about a square."""
     request = plan_samples(model, count, seed, model.spec.sampling, model.spec.conditioning.previews(), examples)
+    if model.spec.conditioning.inputs:
+        return _grid_of_triples(model, request, examples)
     rows, columns = request.grid_shape
     if rows > 1:
         request = replace(request, count=rows * columns, images_per_turn=columns)
@@ -150,36 +158,62 @@ def sample_grid(model: Model, count: int, seed: int, examples: Iterable[Batch]) 
     return to_grid(sample_all(model, request), columns if rows > 1 else None)
 
 
+def _grid_of_triples(model: Model, request: SampleRequest, examples: Iterable[Batch]) -> Image.Image:
+    """Return each example's input, output and truth side by side. There are as many as fill the grid's rows."""
+    truth = torch.cat([batch.images for batch in examples])
+    across = min(_TRIPLES_IN_A_ROW, len(truth))
+    count = len(truth) // across * across
+    outputs = sample_all(model, replace(request, count=count, batch_size=min(count, request.batch_size)))
+    inputs = request.condition_of(range(count)).input_images
+    assert inputs is not None
+    triples = torch.stack([as_channels(inputs, truth.shape[1]) / 2 + 0.5, outputs, truth[:count] / 2 + 0.5], dim=1)
+    return to_grid(triples.flatten(0, 1), columns=3 * across)
+
+
 @torch.no_grad()
 def sample_batch(model: Model, request: SampleRequest, indices: range, *, every_step: bool = False) -> list[Tensor]:
     """Return one batch's [n, channels, height, width] in 0..1 on the CPU, after the last step or after each."""
-    original = request.original
+    original, wanted = request.original, request.condition_of(indices)
+    image_shape = (model.spec.image.channels, *(request.image_size or model.spec.image.image_size))
+
+    def noise(purpose: Purpose, step: int) -> Tensor:
+        return noise_for(request, indices, purpose, step, model.codec.encoded_shape(image_shape)).to(model.device)
+
     frames = []
-    for state in deque(_trajectory(model, request, indices), maxlen=None if every_step else 1):
-        images = model.codec.decode(state).float().cpu()[: request.count - indices.start]
+    states = _trajectory(model, request, guided_denoiser(model, request, wanted, len(indices)), noise)
+    for state in deque(states, maxlen=None if every_step else 1):
+        images = model.codec.decode(state).float().cpu()
         if original and original.mask is not None:
             images = original.image.lerp(images, original.mask)  # an autoencoder does not give back what it took
-        if not images.isfinite().all():
-            raise TrainerError("The model drew pixels that are not finite.")
-        frames.append((images / 2 + 0.5).clamp(0, 1))
+        if inputs := model.spec.conditioning.inputs:
+            images = keeping_the_input(images, wanted, inputs)
+        frames.append((refuse_non_finite(images[: request.count - indices.start]) / 2 + 0.5).clamp(0, 1))
     return frames
 
 
-def _trajectory(model: Model, request: SampleRequest, indices: range) -> Iterator[Tensor]:
+def refuse_non_finite(images: Tensor) -> Tensor:
+    """Return the images, unless the model has failed on them."""
+    if not images.isfinite().all():
+        raise TrainerError("The model drew pixels that are not finite.")
+    return images
+
+
+def final_state(model: Model, request: SampleRequest, denoise: Denoiser, noise: Noise) -> Tensor:
+    """Return what the request's sampler makes of any denoiser and any noise, before it is decoded."""
+    return deque(_trajectory(model, request, denoise, noise), maxlen=1).pop()
+
+
+def _trajectory(model: Model, request: SampleRequest, denoise: Denoiser, noise: Noise) -> Iterator[Tensor]:
     """Return the sampler's state after each of its steps."""
     sampling, original, device = request.sampling, request.original, model.device
-
-    def noise(purpose: Purpose, step: int = 0) -> Tensor:
-        return _noise(request, indices, purpose, step, model.noise_shape).to(device)
-
     of_mixture, half_logsnrs = _levels(model, sampling, original.strength if original else 1.0)
-    first = torch.full([len(indices)], (of_mixture or half_logsnrs)[0], device=device)
-    noisy = noise(Purpose.NOISE) * noisy_std(first)
-    denoise = _guided_denoiser(model, request, indices)
+    epsilon = noise(Purpose.NOISE, 0)
+    first = torch.full([len(epsilon)], (of_mixture or half_logsnrs)[0], device=device)
+    noisy = epsilon * noisy_std(first)
     if original:
         known = model.codec.encode(original.image.to(device), torch.tensor([request.seed], device=device))
         if original.strength < 1:
-            noisy = add_noise(known, noise(Purpose.NOISE), first)
+            noisy = add_noise(known, epsilon, first)
         if original.mask is not None:
             denoise = inpaint(denoise, known, F.adaptive_max_pool2d(original.mask, list(known.shape[2:])).to(device))
 
@@ -209,28 +243,27 @@ def _levels(model: Model, sampling: SamplingSpec, strength: float) -> tuple[list
     return levels_before_switch(switch, sampling.mixture_steps), even_levels(switch, steps, sampling.final_noise)
 
 
-def _guided_denoiser(model: Model, request: SampleRequest, indices: range) -> Denoiser:
-    """Return the denoiser of these images, under autoguidance and then classifier-free guidance."""
+def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, count: int) -> Denoiser:
+    """Return the denoiser of `count` images with these conditions, under autoguidance and classifier-free guidance."""
     sampling = request.sampling
-    drop_none = torch.zeros(len(indices), dtype=torch.bool, device=model.device)
+    drop_none = torch.zeros(count, dtype=torch.bool, device=model.device)
 
     def denoiser_of(source: Model, condition: Condition) -> Denoiser:
         denoise = source.objective.denoiser(source.predictor(condition.to(model.device), drop_none))
         # A clamped loss leaves it to chance how far an estimate overshoots, and guidance would magnify that.
         return clip_to_pixels(denoise) if clamps_loss(source.spec.objective) and sampling.clip_sample else denoise
 
-    wanted = request.condition_of(indices)
     denoise = denoiser_of(model, wanted)
     if autoguidance := request.autoguidance:
         worse = denoiser_of(autoguidance.guide, wanted)
         denoise = apply_guidance(denoise, worse, autoguidance.weight, sampling.guidance_interval)
     if sampling.guidance != 1:
-        negative = denoiser_of(model, Condition.join([request.conditions.negative] * len(indices)))
+        negative = denoiser_of(model, Condition.join([request.conditions.negative] * count))
         denoise = apply_guidance(denoise, negative, sampling.guidance, sampling.guidance_interval)
     return clip_to_pixels(denoise) if sampling.clip_sample else denoise
 
 
-def _noise(request: SampleRequest, indices: range, purpose: Purpose, step: int, shape: Shape) -> Tensor:
+def noise_for(request: SampleRequest, indices: range, purpose: Purpose, step: int, shape: Shape) -> Tensor:
     """Return standard normal noise for these images, on the CPU. Each row depends on the seed and its index alone."""
 
     def noise_of(seed: int, numbers: Tensor) -> Tensor:

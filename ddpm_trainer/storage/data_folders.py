@@ -6,7 +6,7 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.run_folder import RunFolder
 
-_DATA_KEYS = ("data", "val_data", "class_data")
+_DATA_KEYS = ("data", "val_data", "class_data", "condition_data", "val_condition_data")
 
 
 def warning_of_output_in_data(out: Path, settings: Layer) -> str | None:

@@ -10,32 +10,40 @@ from ddpm_trainer.core.batch import ANY_CLASS
 from ddpm_trainer.core.randomness import Purpose, seed_globals
 from ddpm_trainer.diffusion.mixture import Mixture
 from ddpm_trainer.diffusion.objectives import build_objective
+from ddpm_trainer.diffusion.regression import Regression
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.models import input_residual, mixture_residual
 from ddpm_trainer.models.backbones import Backbone, NetworkBackbone
-from ddpm_trainer.models.codecs import Identity
+from ddpm_trainer.models.codecs import Codec, Identity, StandardisedLatents
 from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.mixture_residual import VIEWS, MixtureResidual
+from ddpm_trainer.models.input_residual import InputResidual
+from ddpm_trainer.models.mixture_residual import MixtureResidual
 from ddpm_trainer.models.perceptual import PerceptualLoss
 from ddpm_trainer.networks.build import build_network
 from ddpm_trainer.networks.layers import NetworkShape
 from ddpm_trainer.networks.resnet import ResNetFeatures
+from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.lora import add_lora
 from ddpm_trainer.pretrained.pipelines import build_fine_tune
 from ddpm_trainer.storage.checkpoints import load_weights
 
 
-def build_model(spec: ModelSpec, base: DiffusionModel | None = None, seed: int = 0) -> DiffusionModel:
+def build_model(
+    spec: ModelSpec, base: DiffusionModel | None = None, seed: int = 0, autoencoder: FoundAutoencoder | None = None
+) -> DiffusionModel:
     """Return a model with its base's weights, and otherwise with new ones from the seed.
 
-    The modules of `base` are taken over or changed, so the caller must not use it afterwards.
+    The modules of `base` are taken over or changed, so the caller must not use it afterwards. A caller that
+    has the spec's `autoencoder` open already may give it.
     """
+    codec = _build_codec(spec, autoencoder)  # before the seed is set, since building an autoencoder may draw weights
     seed_globals(seed, Purpose.INITIALISE)
     if base and isinstance(base.backbone, PipelineBackbone):
         model = build_fine_tune(base.backbone.family, spec)
     else:
-        model = _compose_builtin(spec)
+        model = _compose_builtin(spec, codec)
         if base:
             _take_weights(model, base)
     if spec.lora:
@@ -50,22 +58,31 @@ def add_perceptual_loss(model: DiffusionModel, features: ResNetFeatures, seed: i
     return model.with_perceptual_loss(PerceptualLoss(model.spec.perceptual, features))
 
 
-def _compose_builtin(spec: ModelSpec) -> DiffusionModel:
+def _build_codec(spec: ModelSpec, found: FoundAutoencoder | None) -> Codec:
+    if (wanted := spec.autoencoder) is None:
+        return Identity()
+    found = found or open_autoencoder(wanted.location, wanted.revision, wanted.fingerprint)
+    return StandardisedLatents(found.network, wanted)
+
+
+def _compose_builtin(spec: ModelSpec, codec: Codec) -> DiffusionModel:
     """Return a model around one of our own networks."""
     assert not isinstance(spec.backbone, PipelineSpec) and not isinstance(spec.objective, PretrainedDdpmSpec)
-    codec = Identity()
     conditioner = build_conditioner(spec)
     objective = build_objective(spec.objective)
 
     channels, height, width = noise_shape = codec.encoded_shape(spec.image.shape)
     classes = len(spec.conditioning.classes)
-    in_channels = (VIEWS if spec.mixture else 1) * channels + conditioner.input_channels
+    views = mixture_residual.VIEWS if spec.mixture else input_residual.VIEWS if spec.conditioning.inputs else 1
+    in_channels = views * channels + conditioner.input_channels
     network = build_network(spec.backbone, NetworkShape(in_channels, channels, height, width, classes))
 
     backbone: Backbone = NetworkBackbone(network)
     if spec.mixture:
         mixture = Mixture(math.prod(noise_shape), spec.mixture.clusters, classes)
         backbone = MixtureResidual(backbone, mixture, objective, spec.mixture)
+    elif spec.conditioning.inputs:
+        backbone = InputResidual(backbone, Regression(conditioner.input_channels, channels), objective)
     return DiffusionModel(spec, backbone, objective, codec, conditioner)
 
 

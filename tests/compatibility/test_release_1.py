@@ -14,7 +14,7 @@ import pytest
 
 from ddpm_trainer import load
 from tests.compatibility import cases, surface
-from tests.helpers import ROOT, assert_same_run, checkpoint, rows, succeed
+from tests.helpers import ROOT, assert_same_run, checkpoint, pixels, rows, succeed
 
 COMMIT = "e5b411e"
 FIXTURE = ROOT / "tests/fixtures/release-1"
@@ -73,7 +73,8 @@ def test_on_one_machine_every_run_ends_on_the_bits_of_release_1(in_a_copy, finis
         cases.finish(case)
         ours, theirs = Path("runs", case), finished_by_release_1 / "runs" / case
         assert_same_run(ours, theirs)
-        for name in ("metrics.jsonl", "sample-2.png", "sample.npy"):
+        assert np.array_equal(pixels(ours / "sample-2.png"), pixels(theirs / "sample-2.png")), case
+        for name in ("metrics.jsonl", "sample.npy"):
             assert (ours / name).read_bytes() == (theirs / name).read_bytes(), (case, name)
 
 

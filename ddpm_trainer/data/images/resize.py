@@ -2,9 +2,10 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -14,6 +15,7 @@ from PIL import Image, ImageCms
 
 from ddpm_trainer.data.entries import Entry, Extent, Unusable
 from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
+from ddpm_trainer.data.images.label_maps import resampling_for
 from ddpm_trainer.data.images.value_ranges import ValueRanges
 
 # The turn that sets an image upright, by its EXIF orientation.
@@ -32,6 +34,18 @@ _REDUCING_GAP = 4  # Pillow first shrinks by a whole factor, which is quick, to 
 
 
 @dataclass(frozen=True)
+class Cut:
+    """What is kept of each file. By default that is its middle, resized."""
+
+    half: str | None = None
+    """Of a side-by-side pair: left or right."""
+    whole: bool = False
+    """Keep all of it at its own resolution, to take crops from."""
+    largest_side: int | None = None
+    """A longer side than this is shrunk to it, in what is kept whole."""
+
+
+@dataclass(frozen=True)
 class Target:
     """The shape that every image is brought to, and how. The repr is hashed into the names of cached stores."""
 
@@ -43,6 +57,7 @@ class Target:
     background: str = "#ffffff"
     """The colour of padding, and of what lies behind transparency."""
     resize_filter: str = "bicubic"
+    cut: Cut = field(default_factory=Cut)
     ranges: ValueRanges = field(default_factory=lambda: ValueRanges({}), repr=False, compare=False)
     """Black and white for grey files of over 8 bits. Where it knows none, each file is judged by itself."""
 
@@ -59,47 +74,114 @@ class Resized(NamedTuple):
     extent: Extent | None = None
     """Of the source's values, if they had to be scaled."""
     lost_transparency: bool = False
+    whole: np.ndarray | None = None
+    """All of it, if the target keeps that. `pixels` is then a crop of its middle."""
+    kept_colours: bool = False
+    """Whether it was taken for a label map, and resized by nearest neighbours."""
 
 
 def resize_entry(entry: Entry, target: Target) -> Resized:
     """Decode an entry and bring it to the target, or raise `Unusable`."""
     if isinstance(entry.content, np.ndarray):
-        return _resize_array(entry.content, target)
+        return _resize_array(entry, entry.content, target)
     return _resize_file(entry, target)
 
 
-def _resize_array(array: np.ndarray, target: Target) -> Resized:
+def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
     height, width, channels = array.shape
     digest = first_63_bits(hashlib.sha256(array.tobytes()).digest())
     lost_transparency = channels == 4 and target.channels != 4 and bool(array[..., 3].min() < _OPAQUE)
-    if array.shape != (target.height, target.width, target.channels):
-        image = Image.fromarray(array[..., 0] if channels == 1 else array)
-        array = _to_pixels(_resize_upright(image, target, orientation=1), target)
-    return Resized(array, digest, (height, width), lost_transparency=lost_transparency)
+    if array.shape == (target.height, target.width, target.channels) and _is_plain(entry, target):
+        return Resized(array, digest, (height, width))
+    image = Image.fromarray(array[..., 0] if channels == 1 else array)
+    resized = _resize_image(_Decoded(image, 1, None, digest), entry, target)
+    return resized._replace(lost_transparency=lost_transparency)
 
 
 def _resize_file(entry: Entry, target: Target) -> Resized:
     with _open_content(entry) as file, opened(file, entry.name) as image:
-        width, height = image.size  # before `draft` shrinks it
-        # A JPEG decodes several times as fast at 1/2, 1/4 or 1/8. Twice the size leaves the filter enough.
-        draft_side = 2 * max(target.height, target.width)
-        image.draft(None, (draft_side, draft_side))
+        width, height = full_size = image.size
+        if _is_plain(entry, target):
+            # A JPEG decodes several times as fast at 1/2, 1/4 or 1/8. Twice the size leaves the filter enough.
+            draft_side = 2 * max(target.height, target.width)
+            image.draft(None, (draft_side, draft_side))
+        was_drafted = image.size != full_size
         eight_bit, extent = load_eight_bit(image, file, target.ranges)
-
         orientation = orientation_of(image)
-        if image.format == "TIFF":  # loading has turned it
-            width, height = image.size
-        if is_on_its_side(orientation):
-            width, height = height, width
-
-        resized = _resize_upright(eight_bit, target, orientation)
-        in_srgb = _to_srgb(resized, image.info.get("icc_profile"))
-        pixels = _to_pixels(in_srgb, target)
 
         file.seek(0)
-        digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
-    lost_transparency = target.channels != 4 and _has_transparency(resized)
-    return Resized(pixels, first_63_bits(digest), (height, width), extent, lost_transparency)
+        digest = first_63_bits(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
+        resized = _resize_image(_Decoded(eight_bit, orientation, image.info.get("icc_profile"), digest), entry, target)
+    if was_drafted:
+        resized = resized._replace(source_size=(width, height) if is_on_its_side(orientation) else (height, width))
+    return resized._replace(extent=extent)
+
+
+def _is_plain(entry: Entry, target: Target) -> bool:
+    """Return whether only the middle of the image is wanted, as it is."""
+    return not (target.cut.half or target.cut.whole or entry.frame)
+
+
+class _Decoded(NamedTuple):
+    """An image in 8 bits, as it is stored."""
+
+    image: Image.Image
+    orientation: int
+    profile: bytes | None
+    digest: int
+
+
+def _resize_image(decoded: _Decoded, entry: Entry, target: Target) -> Resized:
+    image, orientation = decoded.image, decoded.orientation
+    if not _is_plain(entry, target):
+        image, orientation = _half_of(_upright(image, orientation), target.cut.half), 1
+    source_size = (image.width, image.height) if is_on_its_side(orientation) else (image.height, image.width)
+    resample = resampling_for(image, target.resize_filter)
+    if entry.frame:
+        image = image.resize(entry.frame[::-1], resample)
+
+    if target.cut.whole:
+        resized = image.resize(_size_of_whole(image, target), resample, reducing_gap=_REDUCING_GAP)
+        whole = _to_pixels(
+            _to_srgb(resized, decoded.profile), replace(target, height=resized.height, width=resized.width)
+        )
+        top, left = (resized.height - target.height) // 2, (resized.width - target.width) // 2
+        pixels = whole[top : top + target.height, left : left + target.width]
+    else:
+        resized = _resize_upright(image, target, orientation, resample)
+        whole, pixels = None, _to_pixels(_to_srgb(resized, decoded.profile), target)
+    return Resized(
+        pixels,
+        decoded.digest,
+        source_size,
+        lost_transparency=target.channels != 4 and _has_transparency(resized),
+        whole=whole,
+        kept_colours=target.resize_filter == "auto"
+        and resample == Image.Resampling.NEAREST
+        and resized.size != image.size,
+    )
+
+
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
+def _half_of(image: Image.Image, half: str | None) -> Image.Image:
+    """Return one half of a side-by-side pair. An odd column in the middle is in neither."""
+    if half is None:
+        return image
+    width = image.width // 2
+    if not width:
+        raise Unusable("is too narrow to be a side-by-side pair")
+    left = 0 if half == "left" else image.width - width
+    return image.crop((left, 0, left + width, image.height))
+
+
+def _size_of_whole(image: Image.Image, target: Target) -> tuple[int, int]:
+    """Return the width and height at which to keep an image: its own, if that is within the limit and holds a crop."""
+    within_limit = min(1.0, (target.cut.largest_side or math.inf) / max(image.size))
+    scale = max(within_limit, target.width / image.width, target.height / image.height)
+    return max(target.width, round(scale * image.width)), max(target.height, round(scale * image.height))
 
 
 def _has_transparency(image: Image.Image) -> bool:
@@ -142,7 +224,7 @@ def first_63_bits(digest: bytes) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
-def _resize_upright(image: Image.Image, target: Target, orientation: int) -> Image.Image:
+def _resize_upright(image: Image.Image, target: Target, orientation: int, resample: Image.Resampling) -> Image.Image:
     """Scale the image to fill the target, or for "pad" to fit inside it, and turn it upright.
 
     Turning it afterwards is cheaper, and is the same because the crop is central.
@@ -161,9 +243,7 @@ def _resize_upright(image: Image.Image, target: Target, orientation: int) -> Ima
         left = max(0.0, (image.width - width / scale) / 2)
         top = max(0.0, (image.height - height / scale) / 2)
         box = (left, top, image.width - left, image.height - top)
-    resample = Image.Resampling[target.resize_filter.upper()]
-    image = image.resize((width, height), resample, box, reducing_gap=_REDUCING_GAP)
-    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+    return _upright(image.resize((width, height), resample, box, reducing_gap=_REDUCING_GAP), orientation)
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

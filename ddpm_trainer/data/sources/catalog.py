@@ -152,11 +152,18 @@ class Catalog:
         has_splits = are_splits({row.split for row in table.rows.values()}, self._spec)
         folder = posixpath.dirname(name)
         for key, row in table.rows.items():
-            if row.split or row.companions:
+            if row.split or row.companions or row.input:
                 files = (self._index.exact(posixpath.join(folder, path)) for path in row.companions)
-                companions = tuple(filter(None, files))
-                table.rows[key] = row._replace(split=row.split if has_splits else "", companions=companions)
+                of_input = self._only_file_like(posixpath.join(folder, row.input)) if row.input else None
+                companions = tuple(filter(None, (*files, of_input)))
+                table.rows[key] = row._replace(
+                    split=row.split if has_splits else "", companions=companions, input=of_input
+                )
         return table
+
+    def _only_file_like(self, path: str) -> str | None:
+        fits = [file] if (file := self._index.exact(path)) else self._index.alike(path)
+        return fits[0] if len(fits) == 1 else None
 
     def _match(self, table: Table) -> tuple[_Rows, list[str]]:
         """Return a table's rows by the file that each describes, and the keys of those that describe none."""
@@ -193,5 +200,9 @@ def _merged(first: Annotation, second: Annotation) -> Annotation:
     """Return what two tables say of one image. One that is in both trainval.txt and val.txt is held out."""
     split = second.split if second.split and (not first.split or is_training(first.split)) else first.split
     return Annotation(
-        first.label or second.label, first.caption or second.caption, split, first.companions or second.companions
+        first.label or second.label,
+        first.caption or second.caption,
+        split,
+        first.companions or second.companions,
+        first.input or second.input,
     )

@@ -51,7 +51,8 @@ class Tree:
         self._catalog.read(texts, self._sidecars.of_any(files))
         listed = self._catalog.declared.keys() | self._catalog.found.keys()
         if passes_over:
-            companions = (companions - self._catalog.declared.keys()) | self._catalog.companions
+            chosen = listed if spec.image_column else self._catalog.declared.keys()
+            companions = (companions - chosen) | self._catalog.companions
             images = [name for name in images if name not in companions]
             tell_of_companions(companions, images, findings)
         unlisted = {name for name in images if name not in listed} if spec.use_images == "listed" else set()
@@ -80,6 +81,7 @@ class Tree:
         declared = self._catalog.declared.get(name, _NOTHING)
         sidecars = self._sidecars.annotation(name)
         found = self._catalog.found.get(name, _NOTHING)
+        of_input = declared.input or found.input
         return Entry(
             prefix + name,
             content(),
@@ -87,6 +89,7 @@ class Tree:
             caption=declared.caption or sidecars.caption or found.caption,
             held_out=self._side_of(self._split_of(name)) is Side.HELD_OUT,
             expected=suffix in IMAGE_SUFFIXES,
+            input_name=(prefix + of_input if of_input else "") if self._spec.condition_column else None,
         )
 
     def _folder_roles(self, images: Collection[str]) -> dict[str, Role]:

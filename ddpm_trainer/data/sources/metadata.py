@@ -47,6 +47,8 @@ class Annotation(NamedTuple):
     split: str = ""
     companions: tuple[str, ...] = ()
     """The other pictures that its row names, such as a mask."""
+    input: str | None = None
+    """The one of those that is its input."""
 
 
 class Columns(NamedTuple):
@@ -57,6 +59,7 @@ class Columns(NamedTuple):
     caption: str | None = None
     split: str | None = None
     companions: tuple[str, ...] = ()
+    input: str | None = None
 
 
 @dataclass
@@ -77,7 +80,8 @@ def annotation_of(record: Mapping[str, Any], columns: Columns) -> Annotation:
     # A column of class numbers with one gap in it comes out of pandas as 3.0.
     label = re.sub(r"^(\d+)[.,]0+$", r"\1", label)
     split = split_in(columns.split, record.get(columns.split)) if columns.split else ""
-    return Annotation(label or None, caption, split, tuple(_cell_text(record, name) for name in columns.companions))
+    companions = tuple(_cell_text(record, name) for name in columns.companions)
+    return Annotation(label or None, caption, split, companions, _cell_text(record, columns.input) or None)
 
 
 def split_in(column: str, cell: object) -> str:
@@ -98,7 +102,7 @@ def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[st
 def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceSpec, findings: Findings) -> Table:
     """Return a table's rows, and whatever in it cannot be used."""
     table = Table(name)
-    columns = Columns(spec.image_column, spec.label_column, spec.caption_column)
+    columns = Columns(spec.image_column, spec.label_column, spec.caption_column, input=spec.condition_column)
     try:
         rows = _records(name, content, files, spec, findings)
         if not spec.is_first_reader:
@@ -142,14 +146,18 @@ def _parquet_rows(content: bytes) -> list[Record]:
 def _find_columns(table: Table, sample: Sequence[Record], files: FileIndex, chosen: Columns) -> Columns:
     """Return the columns that the user chose, completed by the names and the content of the others."""
     header = table.header
-    file = pick_column(header, chosen.file, _FILE_COLUMNS) or _file_column(header, sample, files, chosen)
+    of_inputs = pick_column(header, chosen.input)
+    if sample and chosen.input and not of_inputs:
+        raise Unusable(f"has no column {chosen.input} among {some_of(header)}")
+    candidates = [name for name in header if name != of_inputs]
+    file = pick_column(candidates, chosen.file, _FILE_COLUMNS) or _file_column(candidates, sample, files, chosen)
     if sample and not file:
         raise Unusable(f"has no column of file names among {some_of(header)}; --image-column names it")
     others = [name for name in header if name != file]
     companions = tuple(
         name for name in others if any(suffix_of(str(row.get(name))) in IMAGE_SUFFIXES for row in sample[:1])
     )
-    has_a_usual_name = plain_name(file or "") in _FILE_COLUMNS and not chosen.file
+    has_a_usual_name = plain_name(file or "") in _FILE_COLUMNS and not chosen.file and not of_inputs
     split = pick_column(others, None, SPLIT_COLUMNS)
     columns = chosen._replace(file=None if has_a_usual_name else file, split=split, companions=companions)
 

@@ -95,7 +95,7 @@ def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) ->
                         number = row[label_column]
                         row[label_column] = class_names[number] if 0 <= number < len(class_names) else None
                     cell = row.pop(image_column)
-                    label, caption, split, _ = annotation_of(row, columns)
+                    label, caption, split, *_ = annotation_of(row, columns)
                     if sides[split] is not Side.LEFT_OUT:
                         content = _content(cell, path, None if spec.is_first_reader else open_zip)
                         yield Entry(f"{prefix}{index}", content, label, caption, sides[split] is Side.HELD_OUT)
@@ -111,6 +111,11 @@ def _image_column(schema: Any, name: str, spec: SourceSpec, findings: Findings) 
     binary = [field.name for field in schema if "binary" in str(field.type) and "list" not in str(field.type)]
     if not binary:
         raise NoImages(f"has no column of encoded images among {some_of(schema.names)}")
+    if spec.condition_column:
+        of_inputs = pick_column(binary, spec.condition_column)
+        if of_inputs is None or len(binary) < 2:
+            raise Unusable(f"has no column {spec.condition_column} beside another of images: {some_of(binary)}")
+        binary.remove(of_inputs)
     column = pick_column(binary, spec.image_column, _IMAGE_COLUMNS)
     if spec.image_column and not column:
         raise Unusable(f"has no column {spec.image_column} among its columns of images: {some_of(binary)}")

@@ -1,0 +1,142 @@
+"""Encoding a run's images once, into columns of their store."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ddpm_trainer.config.autoencoder import AutoencoderOptions, AutoencoderSpec
+from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.model import refuse_pixel_settings
+from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.core.console import duration
+from ddpm_trainer.core.images import from_bytes
+from ddpm_trainer.data.columns import Column
+from ddpm_trainer.data.dataset import Dataset
+from ddpm_trainer.data.store import Store
+from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.models.codecs import images_at_once, raw_latents
+from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder
+from ddpm_trainer.training.run import RunContext
+
+_IMAGES_FOR_STATISTICS = 2000
+_LEAST_STD = 1e-4  # a channel may be constant
+_LONG_SHARE_OF_BUDGET = 0.5
+_LONG_MINUTES = 10  # for a run whose length is not in minutes
+
+
+def find_autoencoder(context: RunContext) -> FoundAutoencoder | None:
+    """Return the autoencoder of --vae, after refusing any setting that cannot go with one."""
+    options = context.options.section(AutoencoderOptions)
+    if options.vae is None:
+        return None
+    refuse_pixel_settings(context.options.merged)
+    found = open_autoencoder(options.vae, options.vae_revision, options.vae_fingerprint)
+    reading, channels = context.options.section(ReadingOptions), found.network.config.in_channels
+    if reading.channels not in (None, channels):
+        raise TrainerError(
+            f"The autoencoder takes images of {channels} channels, and --channels is {reading.channels}."
+        )
+    if any(side % found.stride for side in reading.image_size or ()):
+        raise TrainerError(f"This autoencoder needs an --image-size that is a multiple of {found.stride}.")
+    return found
+
+
+def with_latents(context: RunContext, dataset: Dataset, found: FoundAutoencoder) -> tuple[Dataset, AutoencoderSpec]:
+    """Return the data with its latents, and the autoencoder's spec. A stored run or a base keeps its statistics."""
+    height, width = dataset.spec.image.image_size
+    shape = (found.network.config.latent_channels, height // found.stride, width // found.stride)
+    dataset = Encoder(context, found.fingerprint, shape, partial(raw_latents, found.network)).attach(dataset)
+    stored = context.options.section(AutoencoderOptions)
+    mean, std = stored.latent_mean, stored.latent_std
+    if not (mean and std):
+        mean, std = _statistics(dataset.training)
+    return dataset, AutoencoderSpec(found.location, found.revision, found.fingerprint, found.stride, mean, std)
+
+
+def _statistics(examples: Examples) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the mean and the standard deviation of each channel. The first examples are a fair draw."""
+    latents = examples.precomputed[0][examples.rows[:_IMAGES_FOR_STATISTICS]]
+    by_channel = rearrange(latents, "n c h w -> c (n h w)").astype(np.float64)
+    mean, std = by_channel.mean(axis=1), by_channel.std(axis=1)
+    return tuple(mean.tolist()), tuple(std.clip(min=_LEAST_STD).tolist())
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Puts a frozen network's result for each image, and for --flip for its mirror image too, into the store."""
+
+    context: RunContext
+    fingerprint: str
+    """Of all that `encode` depends on."""
+    shape: tuple[int, ...]
+    """Of one image's result."""
+    encode: Callable[[Tensor], Tensor]
+    """Takes images in -1..1, on the run's device."""
+
+    def attach(self, dataset: Dataset) -> Dataset:
+        """Return the data with these columns, after computing what the cache lacks of them."""
+        store = dataset.training.store
+        views = [self._view(store, mirrored=False)]
+        if dataset.spec.augment.flip:
+            views.append(self._view(store, mirrored=True))
+        held_out = dataset.held_out
+        has_own_store = held_out is not None and held_out.store is not store
+        others = [self._view(held_out.store, mirrored=False)] if held_out and has_own_store else []
+
+        self._announce([*views, *others])
+        training = dataset.training.with_precomputed([self._open(view) for view in views])
+        if held_out:
+            held_out = held_out.with_precomputed([self._open(view) for view in others] or training.precomputed[:1])
+        return replace(dataset, training=training, held_out=held_out)
+
+    def _view(self, store: Store, *, mirrored: bool) -> "_View":
+        name = f"{self.fingerprint}-mirrored" if mirrored else self.fingerprint
+        chunk_rows = images_at_once(*store.pixels.shape[1:3])
+
+        def compute(rows: range) -> np.ndarray:
+            pixels = torch.tensor(store.pixels[rows.start : rows.stop], device=self.context.distributed.device)
+            images = from_bytes(rearrange(pixels, "n h w c -> n c h w")).contiguous()
+            return self.encode(images.flip(3) if mirrored else images).cpu().numpy()
+
+        return _View(Column(store.folder, name, (len(store), *self.shape), chunk_rows), compute)
+
+    def _open(self, view: "_View") -> np.ndarray:
+        if self.context.options.section(LaunchOptions).dry_run and view.column.rows_missing():
+            return np.broadcast_to(view.compute(range(1)), view.column.shape)  # one image stands in for all
+        return view.column.open(view.compute, "encoding")
+
+    def _announce(self, views: list["_View"]) -> None:
+        """Say how long the encoding will take, from timing one image, and warn if that is long."""
+        distributed = self.context.distributed
+        missing = sum(view.column.rows_missing() for view in views)
+        if not missing or not distributed.is_main:
+            return
+        views[0].compute(range(1))  # the first call also sets the kernels up
+        began = time.perf_counter()
+        views[0].compute(range(1))
+        seconds = missing * (time.perf_counter() - began)
+        distributed.say(f"Latents: encoding {missing:,} images once, in about {duration(seconds)}")
+
+        minutes = self.context.options.section(ScheduleOptions).minutes
+        if seconds > 60 * (_LONG_SHARE_OF_BUDGET * minutes if minutes else _LONG_MINUTES):
+            beside = f", on top of the {minutes:g} min of training" if minutes else ""
+            distributed.warn(
+                f"Encoding takes about {duration(seconds)}{beside}. It is cached, and a stop loses none of it. "
+                "A smaller --image-size, an AutoencoderTiny or a GPU is quicker."
+            )
+
+
+@dataclass(frozen=True)
+class _View:
+    """One column, and how to compute its rows."""
+
+    column: Column
+    compute: Callable[[range], np.ndarray]

@@ -1,0 +1,169 @@
+"""Settings of image to image: where the input of each image comes from, and how inputs are read."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+
+from ddpm_trainer.config.flat import FlatSettings, plain
+from ddpm_trainer.config.section import DERIVED, FIXED, OneOf, PathText, Section, flag
+from ddpm_trainer.errors import TrainerError
+
+ResizeFilter = Literal["bicubic", "lanczos", "box", "nearest", "auto"]
+
+ONE_SOURCE_OF_INPUTS = OneOf("source of inputs")
+WHITE = 255
+
+_LARGEST_FACTOR = 16
+
+
+class Task(Enum):
+    """What an image-to-image model does. All but the first derive the input from the image."""
+
+    PAIRS = "pairs"
+    UPSCALE = "downscale"
+    COLOUR = "grayscale"
+    INPAINT = "mask"
+
+
+def _parse_condition(text: str) -> str:
+    text = "".join(text.lower().split()).replace("greyscale", "grayscale")
+    if text in ("left", "right", "grayscale", "mask"):
+        return text
+    factor = re.fullmatch(r"downscale:([0-9]{1,9})x?", text)
+    if not factor:
+        raise ValueError("write left, right, downscale:N, grayscale or mask; for a folder, give --condition-data")
+    if not 2 <= int(factor[1]) <= _LARGEST_FACTOR:
+        raise ValueError(f"the factor must be from 2 to {_LARGEST_FACTOR}")
+    return f"downscale:{int(factor[1])}"
+
+
+class InputOptions(Section):
+    """Image to image"""
+
+    condition: Annotated[Annotated[str, AfterValidator(_parse_condition)] | None, FIXED, ONE_SOURCE_OF_INPUTS] = None
+    """left or right: each image is a side-by-side pair, and that half is the input. downscale:N, grayscale or mask:
+    the input is derived from the image, to learn upscaling, colouring or inpainting."""
+    condition_data: Annotated[PathText | None, ONE_SOURCE_OF_INPUTS] = None
+    """Input images, matched to those of --data by their relative paths without the suffix."""
+    val_condition_data: PathText | None = None
+    """The inputs of --val-data."""
+    condition_filter: Annotated[ResizeFilter, FIXED] = "auto"
+    """How the inputs of pairs are resized. auto takes nearest for label maps, and bicubic for other pictures."""
+    degrade: Annotated[bool, FIXED] = False
+    """downscale: blur the small picture, add noise and compress it, as real small pictures have been."""
+    crops: Annotated[bool | None, FIXED] = None
+    """Train on random crops of --image-size at the photographs' own resolution, and not on whole resized ones.
+    Default: on for downscale, grayscale and mask, unless there is a --vae."""
+    largest_side: Annotated[PositiveInt | None, FIXED] = None
+    """With crops: first shrink any photograph whose longer side is over this."""
+    condition_channels: Annotated[PositiveInt | None, Field(title="the inputs' channels"), FIXED, DERIVED] = None
+    condition_white: Annotated[PositiveInt | None, DERIVED] = None
+    condition_ranges: Annotated[dict[str, tuple[float, float]] | None, DERIVED] = None
+    condition_scale: Annotated[PositiveFloat | None, DERIVED] = None
+
+    @property
+    def task(self) -> Task:
+        """What a model with these inputs does, if there are any."""
+        name = (self.condition or "").partition(":")[0]
+        return next((task for task in Task if task.value == name), Task.PAIRS)
+
+    @property
+    def factor(self) -> int:
+        """The side of an image over that of its input."""
+        return int(str(self.condition).partition(":")[2]) if self.task is Task.UPSCALE else 1
+
+    @property
+    def halves(self) -> tuple[str | None, str | None]:
+        """Which half of a side-by-side file is the image, and which the input."""
+        return {"left": ("right", "left"), "right": ("left", "right")}.get(self.condition or "", (None, None))
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """The inputs of an image-to-image model. `InputOptions` describes the fields that have no note."""
+
+    condition: str | None
+    task: Task
+    factor: int
+    location: str | None
+    val_location: str | None
+    resize_filter: str
+    degrade: bool
+    crops: bool
+    largest_side: int | None
+    channels: int
+    white: int
+    """The byte that counts as white. It is low for maps of class numbers, which would otherwise all look black."""
+    value_ranges: Mapping[str, tuple[float, float]]
+    """Black and white in files of over 8 bits, as the training set had them."""
+    scale: float
+    """The factor by which training resized its largest input. Sampling shows the model things at that size too."""
+
+    def to_flat(self) -> FlatSettings:
+        return plain(
+            condition=self.condition,
+            condition_data=self.location,
+            val_condition_data=self.val_location,
+            condition_filter=self.resize_filter,
+            degrade=self.degrade,
+            crops=self.crops,
+            largest_side=self.largest_side,
+            condition_channels=self.channels,
+            condition_white=self.white,
+            condition_ranges={kind: list(ends) for kind, ends in self.value_ranges.items()} or None,
+            condition_scale=self.scale,
+        )
+
+
+def check_inputs(
+    options: InputOptions, *, has_column: bool, has_val_data: bool, in_latents: bool
+) -> InputOptions | None:
+    """Return the options with `crops` settled, or None if they name no inputs. Refuse what would be ignored."""
+    if not (options.condition or options.condition_data or has_column):
+        if stray := [key for key in options.given_keys() if getattr(options, key)]:
+            raise TrainerError(
+                f"{flag(stray[0])} needs inputs: give --condition, --condition-data or --condition-column."
+            )
+        return None
+    crops = options.task is not Task.PAIRS and not in_latents if options.crops is None else options.crops
+    if crops and in_latents:
+        raise TrainerError("--crops cannot go with --vae, which encodes each whole image once.")
+    if options.largest_side and not crops:
+        raise TrainerError("--largest-side needs --crops.")
+    if options.degrade and options.task is not Task.UPSCALE:
+        raise TrainerError("--degrade needs --condition downscale:N.")
+    if bool(options.val_condition_data) != bool(options.condition_data and has_val_data):
+        raise TrainerError("--val-data and --val-condition-data go together, in a run with --condition-data.")
+    return options.model_copy(update={"crops": crops})
+
+
+def resolve_inputs(options: InputOptions) -> InputSpec | None:
+    """Return a model's inputs, from options that include what was found in the data."""
+    if options.condition_channels is None:
+        return None
+    return InputSpec(
+        condition=options.condition,
+        task=options.task,
+        factor=options.factor,
+        location=options.condition_data,
+        val_location=options.val_condition_data,
+        resize_filter=options.condition_filter,
+        degrade=options.degrade,
+        crops=bool(options.crops),
+        largest_side=options.largest_side,
+        channels=options.condition_channels,
+        white=options.condition_white or WHITE,
+        value_ranges=options.condition_ranges or {},
+        scale=options.condition_scale or 1.0,
+    )
+
+
+def describe_inputs(spec: InputSpec | None) -> str:
+    """Return what a network's weights depend on, in words."""
+    if spec is None:
+        return "no input images"
+    return f"pairs with {spec.channels}-channel inputs" if spec.task is Task.PAIRS else f"--condition {spec.condition}"

@@ -1,0 +1,76 @@
+"""What `check-data` shows: a contact sheet, or every image as the model would see it."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from einops import rearrange
+from PIL import Image
+
+from ddpm_trainer.config.inputs import InputSpec
+from ddpm_trainer.core.files import explaining_write_errors
+from ddpm_trainer.core.images import as_channels, picture_of, to_bytes
+from ddpm_trainer.data.pairs import Pairs
+from ddpm_trainer.data.store import Store
+from ddpm_trainer.data.stream import Examples
+
+# A file name that is too long is cut, and ends in a hash of the whole.
+_LONGEST_FILE_NAME = 255  # bytes
+_NAME_BYTES_KEPT = 200
+_NAME_HASH_DIGITS = 8
+
+
+class Shown:
+    """The usable images of a store in the source's order, each with any input on its left."""
+
+    def __init__(self, store: Store, inputs: InputSpec | None, pairs: Pairs | None) -> None:
+        usable = pairs.is_paired if pairs else np.ones(len(store), bool)
+        self._examples = Examples(store, usable, (), with_captions=False, inputs=inputs, pairs=pairs)
+        self._indices = self._examples.rows.argsort()
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def names(self) -> list[str]:
+        names = self._examples.store.names()
+        return [names[row] for row in self._examples.rows[self._indices]]
+
+    def pixels(self, place: int) -> np.ndarray:
+        """Return uint8 [height, width, channels], which is twice as wide with an input."""
+        batch = self._examples.batch(self._indices[[place]], place, range(1), 1, torch.device("cpu"))
+        parts = [images for images in (batch.condition.input_images, batch.images) if images is not None]
+        channels = max(images.shape[1] for images in parts)
+        joined = torch.cat([as_channels(images, channels) for images in parts], dim=3)
+        return rearrange(to_bytes(joined), "1 c h w -> h w c").numpy()
+
+
+def contact_sheet(shown: Shown, most: int = 100) -> Image.Image:
+    """Return a grid of up to `most` images, spread evenly over the data so that every part of it shows."""
+    count = min(most, len(shown))
+    places = np.linspace(0, len(shown) - 1, count).round().astype(int)
+    columns = int(np.ceil(np.sqrt(count)))
+    blank_tiles = -count % columns  # which fill the last line of the grid
+    border = (1, 1)
+    tiles = np.pad([shown.pixels(int(place)) for place in places], ((0, blank_tiles), border, border, (0, 0)))
+    return picture_of(rearrange(tiles, "(down across) h w c -> (down h) (across w) c", across=columns))
+
+
+def dump(shown: Shown, folder: Path) -> None:
+    """Save every image as a PNG file, under its own name in `folder`."""
+    for place, name in enumerate(shown.names()):
+        path = _shortened(folder / f"{name}.png")
+        with explaining_write_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            picture_of(shown.pixels(place)).save(path, "PNG")
+
+
+def _shortened(path: Path) -> Path:
+    """Return the path of a PNG file with a name that file systems accept."""
+    encoded = os.fsencode(path.name)
+    if len(encoded) <= _LONGEST_FILE_NAME:
+        return path
+    start = os.fsdecode(encoded[:_NAME_BYTES_KEPT])
+    digest = hashlib.sha256(encoded).hexdigest()[:_NAME_HASH_DIGITS]
+    return path.with_name(f"{start}-{digest}.png")
