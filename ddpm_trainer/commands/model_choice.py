@@ -37,6 +37,6 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
             raise TrainerError(f"The perceptual losses need their network. {error} {_WAY_ON}") from error
         distributed.warn(f"{error} This run trains without the feature loss and the critic, and will be less sharp.")
         return resolve(perceptual=False)
-    if by_default:
+    if by_default and not spec.conditioning.inputs:
         distributed.say("The images count as aligned, so they get the perceptual losses; --no-aligned overrules.")
     return replace(spec, perceptual=replace(perceptual, network=found))

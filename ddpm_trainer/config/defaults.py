@@ -11,6 +11,7 @@ from ddpm_trainer.config.autoencoder import AutoencoderSpec
 from ddpm_trainer.config.conditioning import resolve_conditioning
 from ddpm_trainer.config.data import DataSpec, ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, given_in
+from ddpm_trainer.config.image_to_image import gains_by_perceptual_losses, input_defaults
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
 from ddpm_trainer.config.model import ModelSpec, resolve_model
@@ -120,7 +121,9 @@ def resolve_model_to_train(
         return resolve_model(settings, base, on_cpu=on_cpu)
     budget = _budget(options.section(ScheduleOptions), data, perceptual=perceptual)
     defaults = _new_model_defaults(settings, data, budget, on_cpu=on_cpu)
-    if perceptual:
+    if data.spec.inputs and not data.autoencoder:
+        defaults |= input_defaults(settings, data.spec.image, data.spec.inputs, perceptual=perceptual)
+    elif perceptual:
         defaults |= photograph_defaults(settings, data.spec.image)
     return resolve_model(Layer(defaults | settings.flat), None, budget=budget, on_cpu=on_cpu)
 
@@ -140,6 +143,9 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
             "--aligned chooses defaults for 128 or more colour images of over 40 and up to 128 pixels a side, with no "
             "recipe, network or objective named. Otherwise give --feature-loss and --critic-loss."
         )
+    if data.spec.inputs and not data.autoencoder:
+        gains = gains_by_perceptual_losses(data.spec.image, data.spec.inputs)
+        return gains and leaves_room_for_photograph_defaults(options)
     return can_apply and are_aligned(options, data.measure_alignment)
 
 

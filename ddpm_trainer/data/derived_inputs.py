@@ -3,7 +3,10 @@
 Images are [n, channels, height, width] in -1..1. Each input is a pure function of its image and its key.
 """
 
+import io
 import math
+import numpy as np
+from PIL import Image
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +14,7 @@ from torch import Tensor
 
 from ddpm_trainer.config.inputs import InputSpec, Task
 from ddpm_trainer.core.batch import Batch
-from ddpm_trainer.core.images import from_bytes, luma, to_bytes
+from ddpm_trainer.core.images import from_bytes, luma, picture_of, to_bytes
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, uniform
 
 # The damage of --degrade is drawn evenly from none up to these, after Wang et al., 2021, arXiv 2107.10833.
@@ -57,15 +60,19 @@ def _bicubic(images: Tensor, size: tuple[int, int]) -> Tensor:
 
 def _degraded(images: Tensor, keys: Tensor, size: tuple[int, int], factor: int) -> Tensor:
     """Return the images blurred, reduced, noised and compressed, as bytes."""
-    from torchvision.transforms.v2.functional import jpeg  # a slow import
-
     blur, noise, quality = uniform(keys, Purpose.DEGRADE, [3]).unbind(1)
     small = _bicubic(_blurred(images, _LEAST_BLUR + _MOST_BLUR * factor * blur, reach=2 * factor), size)
     grain = normal(child_keys(keys, int(Purpose.DEGRADE)), Purpose.NOISE, small.shape[1:])
     small = to_bytes(small + _MOST_NOISE * noise[:, None, None, None] * grain).cpu()
-    for image, level in zip(small, _between(quality, _JPEG_QUALITIES).round().tolist(), strict=True):
-        image[:3] = jpeg(image[:3], int(level))  # JPEG has no transparency
+    for image, level in zip(small.movedim(1, 3).numpy(), _between(quality, _JPEG_QUALITIES).tolist(), strict=True):
+        image[..., :3] = _through_jpeg(image[..., :3], round(level))  # JPEG has no transparency
     return small.to(images.device)
+
+
+def _through_jpeg(pixels: np.ndarray, quality: int) -> np.ndarray:
+    file = io.BytesIO()
+    picture_of(pixels).save(file, "JPEG", quality=quality)
+    return np.atleast_3d(np.asarray(Image.open(file, formats=["JPEG"])))
 
 
 def _blurred(images: Tensor, deviations: Tensor, reach: int) -> Tensor:

@@ -138,7 +138,9 @@ def test_label_maps_keep_their_colours_and_photographs_are_filtered():
     save(noise_picture(0, (35, 35)), "photos/a.png")
     for flags in ({"data": "photos", "condition_data": "maps"}, {"data": "maps", "condition_data": "photos"}):
         said = []
-        photo, label_map = first_batch(read(said.append, **flags, image_size=16))[:: 1 if flags["data"] == "photos" else -1]
+        photo, label_map = first_batch(read(said.append, **flags, image_size=16))[
+            :: 1 if flags["data"] == "photos" else -1
+        ]
         assert set(map(tuple, label_map[0].flatten(1).T.tolist())) == set(map(tuple, colours.tolist()))
         assert photo.float().std() < 40  # nearest neighbours would leave the noise's 74
         assert any("taken for label maps" in line for line in said)

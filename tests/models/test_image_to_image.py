@@ -20,8 +20,8 @@ QUICK = "--recipe tiny --image-size 8 --sample-steps 2"
 
 def made_up_pair(seed, size=(8, 8)):
     """Squares whose grey level names their colour."""
-    kinds = np.random.default_rng(seed).integers(0, 4, (size[0] // 2 + 1, size[1] // 2 + 1))
-    kinds = kinds.repeat(2, 0).repeat(2, 1)[: size[0], : size[1]]
+    kinds = np.random.default_rng(seed).integers(0, 4, (size[0] // 2 + 2, size[1] // 2 + 2))
+    kinds = kinds.repeat(2, 0).repeat(2, 1)[seed % 2 :, seed // 2 % 2 :][: size[0], : size[1]]
     return Image.fromarray((80 * kinds).astype(np.uint8)), Image.fromarray(COLOURS[kinds])
 
 
@@ -49,7 +49,9 @@ def test_a_model_learns_what_its_input_says_and_follows_new_inputs_of_any_size(t
     grey.save("new.png")
     succeed(f"sample {trained}/pairs --input new.png --out out")
     assert np.abs(pixels("out/new.png") - colours).mean() < 6
-    assert (load(trained / "pairs").sample(input=grey)[0].permute(1, 2, 0) * 255 == torch.tensor(pixels("out/new.png"))).all()
+    assert (
+        load(trained / "pairs").sample(input=grey)[0].permute(1, 2, 0) * 255 == torch.tensor(pixels("out/new.png"))
+    ).all()
 
 
 def test_the_grid_has_held_out_inputs_outputs_and_truths(trained):

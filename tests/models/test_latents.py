@@ -43,7 +43,12 @@ def test_training_sees_standardised_latents_of_its_images_which_decode_as_in_dif
     assert len(batch.images.unique(dim=0)) > 10  # some are mirrored
     clean = model.codec.encode_batch(batch)
     with torch.no_grad():
-        torch.testing.assert_close(model.codec.decode(clean), vae(batch.images).sample if kind == "kl" else vae.decode(vae.encode(batch.images).latents).sample, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            model.codec.decode(clean),
+            vae(batch.images).sample if kind == "kl" else vae.decode(vae.encode(batch.images).latents).sample,
+            atol=1e-4,
+            rtol=0,
+        )
 
     originals = torch.stack([from_bytes(torch.tensor(pixels(path))).permute(2, 0, 1) for path in pictures.glob("*/*")])
     std, mean = torch.std_mean(model.codec.encode(originals, batch.keys[:10]), dim=(0, 2, 3), correction=0)
@@ -108,7 +113,8 @@ def test_the_autoencoder_may_move_but_not_change_or_go(tiny, refused, pictures):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--shift 1", "--clamp-loss", "--clip-sample", "--feature-loss 1", "--image-size 7", "--channels 1", "--crops"]
+    "flag",
+    ["--shift 1", "--clamp-loss", "--clip-sample", "--feature-loss 1", "--image-size 7", "--channels 1", "--crops"],
 )
 def test_what_has_no_meaning_in_latents_is_refused_before_encoding(refused, pictures, monkeypatch, flag):
     autoencoder("vae")

@@ -14,7 +14,8 @@ import numpy as np
 import psutil
 
 from ddpm_trainer.config.data import SourceSpec
-from ddpm_trainer.data.entries import Container, Findings, Unusable, some_of
+from collections.abc import Iterator
+from ddpm_trainer.data.entries import Entry, Container, Findings, Unusable, some_of
 from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.names import pick_column
 from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
@@ -113,7 +114,10 @@ def _read_npz(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> 
     """
     name = _name_of(path, prefix)
     arrays = _load_npz(path)
-    stacks = _npz_stacks(arrays, spec)
+    of_inputs = pick_column(arrays, spec.condition_column)
+    if spec.condition_column and of_inputs is None:
+        raise Unusable(f"has no array {spec.condition_column} among {some_of(list(arrays))}")
+    stacks = _npz_stacks({key: array for key, array in arrays.items() if key != of_inputs}, spec)
     splits = {key: first_reader.split_of(key) if spec.is_first_reader else split_word(key) for key in stacks}
     findings.splits.update(splits.values())
     class_names = [str(each) for each in arrays.get("classes", ())]
@@ -128,10 +132,20 @@ def _read_npz(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> 
                 continue
             labels = decoded_labels(name, _npz_labels(arrays, key, len(stacks[key]), spec), spec, findings)
             held_out = side is Side.HELD_OUT
-            containers.append(
-                container_of(stacks[key], name, f"{prefix}{key}/", labels, class_names, held_out=held_out)
-            )
+            container = container_of(stacks[key], name, f"{prefix}{key}/", labels, class_names, held_out=held_out)
+            if of_inputs and len(arrays[of_inputs]) != len(stacks[key]):
+                raise Unusable(f"has {len(stacks[key])} images in {key} and {len(arrays[of_inputs])} in {of_inputs}")
+            containers.append(_with_inputs(container, f"{prefix}{of_inputs}/") if of_inputs else container)
     return containers
+
+
+def _with_inputs(container: Container, prefix: str) -> Container:
+    """Return a stack whose images each have the same row of another stack as their input."""
+
+    def entries() -> Iterator[Entry]:
+        return (entry._replace(input_name=f"{prefix}{row}") for row, entry in enumerate(container.entries()))
+
+    return replace(container, entries=entries)
 
 
 def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceSpec) -> dict[str, np.ndarray]:
