@@ -5,11 +5,11 @@ Images are [n, channels, height, width] in -1..1. Each input is a pure function 
 
 import io
 import math
-import numpy as np
-from PIL import Image
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.config.inputs import InputSpec, Task

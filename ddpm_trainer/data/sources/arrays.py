@@ -6,6 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,7 @@ import numpy as np
 import psutil
 
 from ddpm_trainer.config.data import SourceSpec
-from collections.abc import Iterator
-from ddpm_trainer.data.entries import Entry, Container, Findings, Unusable, some_of
+from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
 from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.names import pick_column
 from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
