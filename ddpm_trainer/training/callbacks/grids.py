@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ddpm_trainer.core.images import save_png, to_grid
+from ddpm_trainer.core.images import to_grid
 from ddpm_trainer.core.randomness import Purpose, seed_globals
 from ddpm_trainer.storage.checkpoints import read_checkpoint, to_plain
+from ddpm_trainer.storage.grids import write_grid
 from ddpm_trainer.training.callbacks.base import Callback, StepRecord, warning_of_failure
 from ddpm_trainer.training.run import Run
 
@@ -42,8 +43,9 @@ class SampleGrids(Callback):
         present_weights = copy.deepcopy(to_plain(state.weights()))
         for number in missing:
             with warning_of_failure(f"Drawing {folder.grid(number).name}"):
-                state.load_weights(read_checkpoint(folder.milestone(number)), folder.milestone(number))
-                self._write(run, folder.grid(number))
+                checkpoint = read_checkpoint(folder.milestone(number))
+                state.load_weights(checkpoint, folder.milestone(number))
+                self._write(run, folder.grid(number), checkpoint["step"])
         state.load_weights(present_weights, run.start.resume.path)
 
     def on_sample(self, run: Run, record: StepRecord) -> None:
@@ -51,11 +53,11 @@ class SampleGrids(Callback):
             state = run.state
             path = run.folder.grid(state.metadata.milestone) if record.milestone else run.folder.preview(state.step)
             with warning_of_failure(f"Drawing {path.name}"):
-                record.grid = self._write(run, path)
+                record.grid = self._write(run, path, state.step)
 
-    def _write(self, run: Run, path: Path) -> Image.Image:
+    def _write(self, run: Run, path: Path, step: int) -> Image.Image:
         with run.state.ema_weights():
             seed_globals(run.config.seed, Purpose.SAMPLE, 0, run.distributed.device)
             grid = self._sample_grid(run.config.output.num_samples, run.config.seed)
-        save_png(grid, path)
+        write_grid(grid, path, step)
         return grid
