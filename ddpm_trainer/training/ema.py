@@ -25,17 +25,19 @@ class PowerEma(EMA):
             update_every=1,
             update_after_step=0,
             include_online_model=False,
-            use_foreach=True,
             coerce_dtype=True,
         )
-        self._listed = {tree: list(tree.named_parameters()) for tree in (self.model, self.ema_model)}
+        self._live: list[Tensor] = list(trainable.values())
+        self._averages: list[Tensor] = list(copies.values())
 
-    def get_params_iter(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
-        """Return a list that was made once. On a small network, walking the modules takes longer than the update."""
-        return self._listed[model]
+    @torch.no_grad()
+    def update_moving_average(self, *_: Any) -> None:
+        """Update from lists that were made once. On a small network, making them takes longer than the update."""
+        torch._foreach_lerp_(self._averages, self._live_in_fp32(), 1 - self.get_current_decay())
 
-    def get_buffers_iter(self, model: nn.Module) -> list[tuple[str, Tensor]]:
-        return []
+    def _live_in_fp32(self) -> list[Tensor]:
+        pairs = zip(self._live, self._averages, strict=True)
+        return [live if live.dtype == average.dtype else live.to(average.dtype) for live, average in pairs]
 
     def get_current_decay(self) -> float:
         """Return the power profile's decay (Karras et al., 2023, arXiv 2312.02696, equation 2), under a ceiling.
@@ -54,10 +56,10 @@ class PowerEma(EMA):
     @torch.no_grad()
     def move_by(self, weight: Tensor) -> None:
         """Do the arithmetic of `update`, with 1 - decay in a tensor on the device. `count_update` does the rest."""
-        live, averages = ([tensor for _, tensor in self._listed[tree]] for tree in (self.model, self.ema_model))
-        moves = torch._foreach_sub(live, averages)  # foreach's lerp would take a launch for each tensor
+        # With a tensor as its weight, foreach's lerp would take a launch for each parameter.
+        moves = torch._foreach_sub(self._live_in_fp32(), self._averages)
         torch._foreach_mul_(moves, weight)
-        torch._foreach_add_(averages, moves)
+        torch._foreach_add_(self._averages, moves)
 
     def count_update(self) -> None:
         self.step += 1

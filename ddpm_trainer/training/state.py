@@ -37,6 +37,9 @@ class TrainState:
     metadata: RunMetadata = field(default_factory=RunMetadata)
     health: Health = field(default_factory=Health)
 
+    def __post_init__(self) -> None:
+        self._parameters = list(self.model.parameters())  # walking the modules at each step would show in a small one
+
     @property
     def streaks(self) -> Streaks:
         health = self.health
@@ -83,6 +86,10 @@ class TrainState:
             raise TrainerError("The loss does not depend on any parameter that is being trained.")
         return kept
 
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
     def restore_buffers(self) -> None:
         """Undo what the step's forward passes did to running statistics and the like."""
         self._buffers_before_step.restore()
@@ -92,7 +99,7 @@ class TrainState:
         scaler_is_finding_its_scale = metrics.loss_is_finite and self.scaler.get_scale() > 1
         self.restore_buffers()
         self.scaler.update()  # which backs off if unscaling found an overflow
-        self.model.zero_grad()
+        self.zero_grad()
         self.metadata.skipped += 1
         if not scaler_is_finding_its_scale:
             self.metadata.streak += 1

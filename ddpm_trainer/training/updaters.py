@@ -47,7 +47,7 @@ class Updater:
         if self.hooks:
             self.hooks.before_step()
         self.state.optimizer.step()
-        self.state.model.zero_grad()
+        self.state.zero_grad()
         if self.hooks:
             self.hooks.after_step()
 
@@ -104,7 +104,7 @@ class MaskedUpdater(Updater):
         finally:
             optimizer.param_groups = groups
             del vars(optimizer)["found_inf"]
-        self.state.model.zero_grad()
+        self.state.zero_grad()
 
     def update_ema(self) -> None:
         if self.state.ema is not None:
