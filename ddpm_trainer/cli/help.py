@@ -59,6 +59,8 @@ class Command:
     everyday: Mapping[str, str]
     """The keys of the flags in the short help, each with what fits beside it."""
     positional: Positional | None = None
+    left_out: tuple[str, ...] = ()
+    """The keys in its sections that it has no use for."""
 
     @property
     def program(self) -> str:
@@ -66,12 +68,12 @@ class Command:
 
     def flags(self) -> dict[str, dict[str, FieldInfo]]:
         """Return the settings that are flags by their keys, under the heading of each section."""
-        positional = self.positional and self.positional.key
+        not_flags = (*self.left_out, self.positional and self.positional.key)
         return {
             str(section.__doc__): {
                 key: field
                 for key, field in section.model_fields.items()
-                if DERIVED not in field.metadata and key != positional
+                if DERIVED not in field.metadata and key not in not_flags
             }
             for section in self.sections
         }

@@ -29,10 +29,11 @@ COMMAND = Command(
         "steps": "The sampler's steps. Default: as in training's grids.",
         "class_": "The class to sample, if the model has classes.",
         "prompt": "The prompt, for a text-to-image model.",
+        "input": "A picture or a folder, for an image-to-image model.",
         "guidance": "Classifier-free guidance. Default: 1, which is none.",
         "image": "Make variations of this picture.",
         "strength": "How far they depart from it, up to 1. Default: 0.6.",
-        "mask": "Inpaint --image where this picture is white.",
+        "mask": "Inpaint --image or --input where this is white.",
         "interpolate_to": "Interpolate from --seed to this seed.",
     },
 )
@@ -48,8 +49,8 @@ def run(arguments: Sequence[str]) -> None:
         raise TrainerError(
             f"--out names a folder, not a file such as {options.out}. For one picture of all, add --grid."
         )
-    if options.image is None and (options.mask or options.strength):
-        raise TrainerError(f"{'--mask' if options.mask else '--strength'} needs --image.")
+    if options.image is None and flags.section(ConditionRequest).input is None and (options.mask or options.strength):
+        raise TrainerError("--mask needs --image or --input." if options.mask else "--strength needs --image.")
 
     from ddpm_trainer.commands.sample import write_samples
     from ddpm_trainer.core.distributed import leaving_together

@@ -28,7 +28,8 @@ class SampleOptions(Section):
     image: PathText | None = None
     """A picture to vary, or with --mask to inpaint."""
     mask: PathText | None = None
-    """White where --image is to be painted anew, and black where it stays."""
+    """White where --image or --input is to be painted anew, and black where it stays. With --input, it may be a
+    folder of masks that are named like the inputs."""
     strength: Annotated[float, Field(gt=0, le=1)] | None = None
     """How far --image is noised. Default: 0.6, and 1 with --mask."""
     interpolate_to: Seed | None = None
