@@ -2,7 +2,7 @@
 
 import glob
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.evaluation import FeatureOptions
 from ddpm_trainer.config.inputs import InputOptions
-from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
@@ -22,7 +22,7 @@ from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.core.images import save_png
 from ddpm_trainer.core.locations import is_hub_model
-from ddpm_trainer.core.process import using_threads
+from ddpm_trainer.core.process import set_up_for_sampling
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.data.stream import Examples
@@ -63,8 +63,8 @@ class _Scored:
 def evaluate(flags: Layer) -> Result | None:
     """Write scores.json and copies.png. Return the scores on the main process; the others only help to sample."""
     options = flags.section(EvaluateOptions)
-    distributed = Distributed(LaunchOptions().timeout)
-    with using_threads(options.threads):
+    distributed = Distributed(LaunchOptions().timeout, device_type=flags.section(DeviceOptions).device)
+    with set_up_for_sampling(distributed.device, options.threads):
         evaluation = _Evaluation(flags, distributed)
         scored = evaluation.of_model() if _is_model(options.run) else evaluation.of_images()
         return _write(scored, options, distributed) if distributed.is_main else None
@@ -116,6 +116,7 @@ class _Evaluation:
         self._sampling = flags.section(SamplingOptions)
         self._weights = flags.section(WeightOptions)
         self._guiding = flags.section(GuideOptions)
+        self._precision = flags.section(DeviceOptions).precision(str(distributed.accelerator.mixed_precision))
         self._distributed = distributed
         self._reader = DataReader(distributed.warn)
         self._extractor = Extractor(flags.section(FeatureOptions).features, distributed.device)
@@ -157,6 +158,7 @@ class _Evaluation:
         model = opened.model.to(self._distributed.device)
         sampling = model.spec.sampling_with(self._sampling)
         request = plan_scored_samples(model, options.count, options.seed, sampling, reference)
+        request = replace(request, precision=self._precision)
         trials = Trials(opened, request, self._weights, self._guiding, scorer, self._distributed)
         unguided, guided = trials.search() if options.search else ([trials.as_asked()], [])
         chosen = best(unguided)
@@ -166,6 +168,8 @@ class _Evaluation:
             description["step"] = opened.checkpoint["step"]
         description |= {"sampler": sampling.sampler, "sample_steps": sampling.sample_steps}
         description |= {"guidance": sampling.guidance, **chosen.choices, "seed": options.seed}
+        if self._precision != "no":
+            description["mixed_precision"] = self._precision
         if guided:
             description["best_guided"] = best(guided).row
         if options.search:

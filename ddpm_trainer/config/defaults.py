@@ -18,6 +18,7 @@ from ddpm_trainer.config.model import ModelSpec, resolve_model
 from ddpm_trainer.config.network_sizes import Budget, resolve_network
 from ddpm_trainer.config.networks import NetworkOptions, PipelineSpec, UNetSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
+from ddpm_trainer.config.own_network import OwnNetworkSpec
 from ddpm_trainer.config.perceptual import CRITIC, PerceptualOptions
 from ddpm_trainer.config.photographs import (
     COST_OF_AN_EXAMPLE,
@@ -37,6 +38,10 @@ _BUNDLED_STEPS = 1000  # about two minutes on two cores
 # The bounds between the budgets, in either unit.
 _BUDGET_MINUTES = (2.5, 9)
 _BUDGET_EXAMPLES = (100_000, 400_000)
+# A GPU waits for launches, so a narrower network would be no faster, and only a small card gets one.
+_GPU_BUDGET_MINUTES = (0, 30)
+_GPU_BUDGET_EXAMPLES = (0, 3_000_000)
+_GPU_BUDGET_BYTES = (5 * 2**30, 15 * 2**30)  # just under the cards of 6 and 16 GB
 
 # A barely trained network leaves grain, which these remove. They would cost a well trained one some detail.
 _GRAIN_REMEDIES = {
@@ -110,7 +115,14 @@ class LoopDefaults:
 
 
 def resolve_model_to_train(
-    options: Layers, data: DataFacts, base: ModelSpec | None, *, resuming: bool, on_cpu: bool, perceptual: bool
+    options: Layers,
+    data: DataFacts,
+    base: ModelSpec | None,
+    *,
+    resuming: bool,
+    on_cpu: bool,
+    perceptual: bool,
+    gpu_memory: int | None = None,
 ) -> ModelSpec:
     """Return a launch's model. Only one that begins from nothing gets the defaults for its data and its budget.
 
@@ -119,7 +131,9 @@ def resolve_model_to_train(
     settings = _with_what_was_found(options, data)
     if resuming or base:
         return resolve_model(settings, base, on_cpu=on_cpu)
-    budget = _budget(options.section(ScheduleOptions), data, perceptual=perceptual)
+    budget = _budget(options.section(ScheduleOptions), data, perceptual=perceptual, on_cpu=on_cpu)
+    if gpu_memory:
+        budget = min(budget, Budget(bisect(_GPU_BUDGET_BYTES, gpu_memory)))
     defaults = _new_model_defaults(settings, data, budget, on_cpu=on_cpu)
     if data.spec.inputs and not data.autoencoder:
         defaults |= input_defaults(settings, data.spec.image, data.spec.inputs, perceptual=perceptual)
@@ -151,9 +165,9 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
 
 def outgrown_widths(options: Layers, data: DataFacts, model: ModelSpec, *, on_cpu: bool) -> tuple[int, ...] | None:
     """Return the widths of a new run of this length, if a resumed run has the default ones of a shorter length."""
-    if not isinstance(model.backbone, UNetSpec) or model.base:
+    if not isinstance(model.backbone, UNetSpec) or model.base or not on_cpu:  # a GPU's also depend on its memory
         return None
-    budget = _budget(options.section(ScheduleOptions), data, perceptual=model.perceptual is not None)
+    budget = _budget(options.section(ScheduleOptions), data, perceptual=model.perceptual is not None, on_cpu=on_cpu)
     widths = [resolve_network(NetworkOptions(), model.diffused, each, on_cpu=on_cpu).widths for each in Budget]
     is_outgrown = model.backbone.widths in widths[:budget] and model.backbone.widths != widths[budget]
     return widths[budget] if is_outgrown else None
@@ -165,7 +179,7 @@ def _with_what_was_found(options: Layers, data: DataFacts) -> Layer:
 
 
 def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_cpu: bool) -> FlatSettings:
-    if settings.section(NetworkOptions).network != "unet":
+    if settings.section(NetworkOptions).network != "unet" or "own_network" in settings.flat:
         return {}
     clusters = settings.flat.get("mixture_clusters", _default_clusters(data))
     mixture_first = bool(clusters) and resolve_conditioning(settings, takes_prompts=False).suits_a_mixture
@@ -185,18 +199,19 @@ def _default_clusters(data: DataFacts) -> int:
     return min(_MOST_CLUSTERS, data.distinct_examples // _IMAGES_PER_CLUSTER)
 
 
-def _budget(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool) -> Budget:
+def _budget(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool, on_cpu: bool) -> Budget:
     """Return the budget from the length as it is asked for, not from a timing: one command must build one network."""
     if schedule.minutes:
-        return Budget(bisect(_BUDGET_MINUTES, schedule.minutes))
-    usual_batch_size = default_batch_size(data.examples, data.diffused.side, on_cpu=True)
-    batch_size = schedule.batch_size or (CPU_BATCH_SIZE if perceptual else usual_batch_size)
+        return Budget(bisect(_BUDGET_MINUTES if on_cpu else _GPU_BUDGET_MINUTES, schedule.minutes))
+    usual_batch_size = default_batch_size(data.examples, data.diffused.side, on_cpu=on_cpu)
+    has_small_batches = on_cpu and (perceptual or (data.spec.inputs and not data.autoencoder))
+    batch_size = schedule.batch_size or (CPU_BATCH_SIZE if has_small_batches else usual_batch_size)
     epoch_length = schedule.epoch_length or steps_in_epoch(data.examples, batch_size)
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
     asked_steps = sum((phase.steps or 0) + (phase.epochs or 0) * epoch_length for phase in phases)
     steps = asked_steps or _steps_for(data.spec) or default_steps(epoch_length)
     cost = COST_OF_AN_EXAMPLE if perceptual else 1
-    return Budget(bisect(_BUDGET_EXAMPLES, cost * batch_size * steps))
+    return Budget(bisect(_BUDGET_EXAMPLES if on_cpu else _GPU_BUDGET_EXAMPLES, cost * batch_size * steps))
 
 
 def _steps_for(data: DataSpec) -> int | None:
@@ -228,13 +243,15 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDef
         )
 
     defaults = LoopDefaults(batch_size=default_batch_size(data.examples, model.diffused.side, on_cpu=on_cpu))
-    if model.perceptual and on_cpu:
+    if on_cpu and (model.perceptual or (data.spec.inputs and not data.autoencoder)):
         defaults = replace(defaults, batch_size=CPU_BATCH_SIZE)
     if model.perceptual and model.perceptual.critic_weight:
         defaults = replace(defaults, adversaries={CRITIC: model.perceptual.critic_lr})
     classes = len(model.conditioning.classes)
     if classes >= _FEWEST_CLASSES_FOR_FULL_ROWS:
         defaults = replace(defaults, num_samples=_SAMPLES_PER_CLASS * min(classes, _MOST_CLASSES_SHOWN))
+    if isinstance(model.backbone, OwnNetworkSpec):
+        return defaults
     rate_scale = _NARROW_RATE_SCALE * _NARROW_WIDTH / max(_NARROW_WIDTH, *model.backbone.widths)
     if model.lora:
         return defaults

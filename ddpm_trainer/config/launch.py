@@ -48,6 +48,19 @@ class LaunchOptions(Section):
     """Print the resolved plan and write nothing."""
 
 
+class DeviceOptions(Section):
+    """The device"""
+
+    mixed_precision: Precision | None = None
+    """Run the network in bf16 or fp16; no is fp32. Default: the launcher's, or fp32."""
+    device: DeviceType | None = None
+    """The kind of device to use. Default: a GPU if there is one."""
+
+    def precision(self, launcher_precision: str) -> str:
+        """Return the precision of `sample` or `evaluate`."""
+        return named_precision(self.mixed_precision, launcher_precision) or "no"
+
+
 @dataclass(frozen=True)
 class LaunchSpec:
     """How this launch runs. `LaunchOptions` describes the fields."""

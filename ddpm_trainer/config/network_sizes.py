@@ -21,7 +21,7 @@ from ddpm_trainer.errors import TrainerError
 
 
 class Budget(IntEnum):
-    """How long a run is, which decides the size of its network on a CPU. On two cores: about 1, 4, and 16+ minutes."""
+    """What a run can afford, which decides the size of its U-Net. On two cores: about 1, 4, and 16+ minutes."""
 
     SHORT = 0
     MEDIUM = 1
@@ -37,6 +37,7 @@ _SMALLEST_SIDE_FOR_4X4_PATCHES = 128
 _MOST_GATED_TOKENS = 256  # a gate has weights for each pair of tokens
 
 _GPU_FIRST_WIDTH = 128
+_GPU_UNET_FIRST_WIDTHS = {Budget.SHORT: 64, Budget.MEDIUM: _GPU_FIRST_WIDTH, Budget.LONG: 192}
 _GPU_UNET_DEPTH = 6
 
 _CPU_DDPM_UNET_FIRST_WIDTH = 32
@@ -76,7 +77,7 @@ def _resolve_unet(options: NetworkOptions, image: ImageSpec, budget: Budget, *, 
     if on_cpu:
         widths = options.widths or _cpu_unet_widths(image, budget, patch_size, stages)
     else:
-        widths = options.widths or _doubling_widths(_GPU_FIRST_WIDTH, stages, most_doublings=2)
+        widths = options.widths or _doubling_widths(_GPU_UNET_FIRST_WIDTHS[budget], stages, most_doublings=2)
     tokens = (image.side / patch_size / 2 ** (len(widths) - 1)) ** 2
     default_depth = _CPU_UNET_DEPTHS[budget] if on_cpu else _GPU_UNET_DEPTH
     return UNetSpec(

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import psutil
 import torch
 
 from ddpm_trainer.core.randomness import Purpose, uniform
@@ -11,6 +12,10 @@ from ddpm_trainer.errors import TrainerError
 GPU_TYPES = ("cuda",)
 """Tests and benchmarks add "cpu", and so run the code for a GPU on a machine that has none."""
 
+SHARE_OF_MEMORY_FOR_DATA = 1 / 8
+"""The most of a GPU's memory in which training images are kept."""
+
+_AUTOCAST_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _INSTALL_GUIDE = "https://pytorch.org/get-started/locally"
 _FIRST_WITH_BF16 = (8, 0)  # the compute capability of Ampere, which also brought TF32
 
@@ -23,6 +28,19 @@ def is_gpu(device: torch.device) -> bool:
 def is_ampere_or_later(device: torch.device) -> bool:
     """Return whether the device is a GPU with bf16 and TF32 in hardware. An older one emulates bf16, slowly."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BF16
+
+
+def memory_of(device: torch.device) -> int:
+    """Return all of the device's memory in bytes. What is free would make one command give different runs."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Return the context for a precision of "bf16" or "fp16", or with "no" one that turns autocast off."""
+    dtype = _AUTOCAST_DTYPES[precision]
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def unusable_gpu_warning() -> str | None:

@@ -14,7 +14,7 @@ from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 from torch import Tensor
 
 from ddpm_trainer.core import console
-from ddpm_trainer.core.devices import check_device, unusable_gpu_warning
+from ddpm_trainer.core.devices import check_device, is_gpu, memory_of, unusable_gpu_warning
 from ddpm_trainer.core.messages import broadcast
 from ddpm_trainer.errors import TrainerError, first_line
 
@@ -53,6 +53,8 @@ class Distributed:
             )
         self._check_device(device_type)
         self._channel = _side_channel(dist.group.WORLD, timeout) if self.size > 1 else None
+        self.gpu_memory = min(self.gather(memory_of(self.device))) if is_gpu(self.device) else None
+        """The bytes of the launch's smallest GPU."""
 
     def _check_device(self, asked: str | None) -> None:
         if asked not in (None, self.device.type):

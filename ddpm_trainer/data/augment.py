@@ -6,18 +6,21 @@ from torch import Tensor
 from ddpm_trainer.config.data import AugmentSpec
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.randomness import Purpose, uniform
+from ddpm_trainer.data.transfer import send
 
 _HEIGHT, _WIDTH = 2, 3  # the dimensions of [n, channels, height, width]
 
 
-def augment(batch: Batch, spec: AugmentSpec) -> Batch:
+def augment(batch: Batch, spec: AugmentSpec, host_keys: Tensor | None = None) -> Batch:
     """Return the batch with each image mirrored and moved by its own key, and its input along with it.
 
     `batch.precomputed` must hold each image's views along its second dimension: as it is, and for --flip mirrored.
+    `host_keys` are the batch's keys on the CPU, where hashing so few of them launches nothing.
     """
     if not spec.flip and not spec.shift:
         return batch if batch.precomputed is None else batch._replace(precomputed=batch.precomputed[:, 0])
-    quantiles = uniform(batch.keys, Purpose.AUGMENT, [3])
+    keys = batch.keys if host_keys is None else host_keys
+    quantiles = send(uniform(keys, Purpose.AUGMENT, [3]), batch.images.device)
     is_mirrored = (quantiles[:, 0] < 0.5)[:, None, None, None]
 
     def vary(images: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from ddpm_trainer.data.derived_inputs import with_derived_inputs
 from ddpm_trainer.data.images.picture import stretched
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
+from ddpm_trainer.data.transfer import Gatherer, send
 
 _CPU = torch.device("cpu")
 _AS_THEY_ARE = AugmentSpec(flip=False, shift=0)
@@ -46,6 +47,7 @@ class Examples:
         self.pairs = pairs
         self.precomputed: Sequence[np.ndarray] = ()
         self.with_captions = with_captions
+        self._gather = Gatherer()
         self._has_classes = bool(classes)
         class_ids = {name: number for number, name in enumerate(classes)}
         # By the store's own number for a class. Its -1, for no label, finds the last entry.
@@ -97,23 +99,24 @@ class Examples:
         takes_crops = augmentation and self.inputs and self.inputs.crops
         corners = uniform(keys, Purpose.CROP, [2]).numpy() if takes_crops else None
         batch = Batch(
-            images=_read(self.store, rows, corners, device),
+            images=self._read(self.store, rows, corners, device),
             condition=self._condition(rows, corners, device),
-            keys=_send(keys, device),
-            positions=_send(places, device),
+            keys=send(keys, device),
+            positions=send(places, device),
             global_size=global_size,
             precomputed=self._views(rows, device),
         )
-        batch = augment(batch, augmentation or _AS_THEY_ARE)
+        batch = augment(batch, augmentation or _AS_THEY_ARE, keys)
         return with_derived_inputs(batch, self.inputs) if self.inputs else batch
 
     def _condition(self, rows: np.ndarray, corners: np.ndarray | None, device: torch.device) -> Condition:
         """Return what the data says about these rows."""
         input_images = None
         if self.pairs and self.inputs:
-            input_images = stretched(_read(self.pairs.inputs, self.pairs.rows[rows], corners, device), self.inputs)
+            input_images = self._read(self.pairs.inputs, self.pairs.rows[rows], corners, device)
+            input_images = stretched(input_images, self.inputs)
         return Condition(
-            class_ids=_send(torch.from_numpy(self.class_ids(rows)), device) if self._has_classes else None,
+            class_ids=send(torch.from_numpy(self.class_ids(rows)), device) if self._has_classes else None,
             captions=self.captions(rows),
             input_images=input_images,
         )
@@ -121,25 +124,22 @@ class Examples:
     def _views(self, rows: np.ndarray, device: torch.device) -> Tensor | None:
         if not self.precomputed:
             return None
-        return _send(torch.from_numpy(np.stack([view[rows] for view in self.precomputed], axis=1)), device)
+        return torch.stack([self._gather(view, rows, device) for view in self.precomputed], dim=1)
+
+    def _read(self, store: Store, rows: np.ndarray, corners: np.ndarray | None, device: torch.device) -> Tensor:
+        """Return the rows' images in -1..1. With [n, 2] `corners`, quantiles down and across, they are crops."""
+        # They reach the device as bytes, a quarter of the floats' size.
+        if corners is None:
+            pixels = self._gather(store.pixels, rows, device)
+        else:
+            pixels = send(torch.from_numpy(_crops(store, rows, corners)), device)
+        return from_bytes(rearrange(pixels, "n h w c -> n c h w"))
 
 
-def _read(store: Store, rows: np.ndarray, corners: np.ndarray | None, device: torch.device) -> Tensor:
-    """Return the rows' images in -1..1. With [n, 2] `corners`, quantiles down and across, they are crops."""
-    if corners is None:
-        pixels = store.pixels[rows]
-    else:
-        height, width = size = store.pixels.shape[1:3]
-        starts = (corners.astype(float) * (store.whole_sizes[rows] - size + 1)).astype(int)
-        crops = [store.whole(row)[y : y + height, x : x + width] for row, (y, x) in zip(rows, starts, strict=True)]
-        pixels = np.stack(crops)
-    sent = _send(torch.from_numpy(pixels), device)  # as bytes, a quarter of the floats' size
-    return from_bytes(rearrange(sent, "n h w c -> n c h w"))
-
-
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return a tensor on the device. A copy from pinned memory does not wait for the work that a GPU has queued."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def _crops(store: Store, rows: np.ndarray, corners: np.ndarray) -> np.ndarray:
+    height, width = size = store.pixels.shape[1:3]
+    starts = (corners.astype(float) * (store.whole_sizes[rows] - size + 1)).astype(int)
+    return np.stack([store.whole(row)[y : y + height, x : x + width] for row, (y, x) in zip(rows, starts, strict=True)])
 
 
 class TrainingStream:

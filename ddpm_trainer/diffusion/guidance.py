@@ -1,5 +1,6 @@
 """Ways to steer sampling. Each wraps a denoiser in another, so each works with every sampler."""
 
+import torch
 from torch import Tensor
 
 from ddpm_trainer.diffusion.process import Denoiser
@@ -16,16 +17,34 @@ def apply_guidance(
     """
     if weight == 1:
         return strong
-    lowest_sigma, highest_sigma = interval
 
     def denoise(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
         clean = strong(noisy, half_logsnr)
-        sigma = float((-half_logsnr[0]).sigmoid())  # a sampler keeps all its images at one noise level
-        if lowest_sigma <= sigma <= highest_sigma:
-            return weak(noisy, half_logsnr).lerp(clean, weight)
-        return clean
+        return weak(noisy, half_logsnr).lerp(clean, weight) if _is_within(interval, half_logsnr) else clean
 
     return denoise
+
+
+def apply_guidance_in_one_call(
+    strong: Denoiser, both: Denoiser, weight: float, interval: tuple[float, float] = (0.0, 1.0)
+) -> Denoiser:
+    """Return what `apply_guidance` does. `both` takes the images twice: for `strong`, and then for the weak one."""
+
+    def denoise(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
+        if not _is_within(interval, half_logsnr):
+            return strong(noisy, half_logsnr)
+        clean, weak = both(torch.cat([noisy, noisy]), torch.cat([half_logsnr, half_logsnr])).chunk(2)
+        return weak.lerp(clean, weight)
+
+    return denoise
+
+
+def _is_within(interval: tuple[float, float], half_logsnr: Tensor) -> bool:
+    lowest_sigma, highest_sigma = interval
+    if lowest_sigma <= 0 and highest_sigma >= 1:  # which spares a wait for the device
+        return True
+    sigma = float((-half_logsnr[0]).sigmoid())  # a sampler keeps all its images at one noise level
+    return lowest_sigma <= sigma <= highest_sigma
 
 
 def clip_to_pixels(inner: Denoiser) -> Denoiser:

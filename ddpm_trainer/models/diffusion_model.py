@@ -11,7 +11,7 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Batch, Condition
-from ddpm_trainer.core.randomness import Purpose, normal, uniform
+from ddpm_trainer.core.randomness import Purpose, normal_quantile, uniforms
 from ddpm_trainer.data.images.picture import Picture, name_of
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
 from ddpm_trainer.diffusion.process import add_noise, clean_from
@@ -56,10 +56,14 @@ class DiffusionModel(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Return the loss. All randomness comes from the examples' keys, so none depends on how a step was split."""
+        if not isinstance(batch, Batch):
+            raise TrainerError("A loaded model is for sampling. To train it on, run: ddpm-trainer train --from RUN")
         clean = self.codec.encode_batch(batch)
-        half_logsnr = self._noise_levels(batch)
-        epsilon = normal(batch.keys, Purpose.NOISE, clean.shape[1:])
-        drop_condition = uniform(batch.keys, Purpose.DROP_CONDITION) < self.spec.conditioning.dropout
+        shapes = {Purpose.NOISE_LEVEL: (), Purpose.NOISE: clean.shape[1:], Purpose.DROP_CONDITION: ()}
+        draws = uniforms(batch.keys, shapes)
+        half_logsnr = self._noise_levels(batch, draws[Purpose.NOISE_LEVEL])
+        epsilon = normal_quantile(draws[Purpose.NOISE])
+        drop_condition = draws[Purpose.DROP_CONDITION] < self.spec.conditioning.dropout
         predict = self.predictor(self.conditioner.from_batch(batch), drop_condition)
 
         noisy = add_noise(clean, epsilon, half_logsnr)
@@ -74,13 +78,13 @@ class DiffusionModel(nn.Module):
         sigma = (-half_logsnr).sigmoid()
         return with_extra_loss(scalars, self.perceptual(estimate, clean, sigma, batch.keys))
 
-    def _noise_levels(self, batch: Batch) -> Tensor:
-        """Return each example's half log-SNR.
+    def _noise_levels(self, batch: Batch, offsets: Tensor) -> Tensor:
+        """Return each example's half log-SNR, from [n] uniform `offsets`.
 
         Each position of the global batch has its own slice of the distribution, which lowers the variance of the loss
         (Kingma et al., 2021, arXiv 2107.00630).
         """
-        quantile = (batch.positions + uniform(batch.keys, Purpose.NOISE_LEVEL)) / batch.global_size
+        quantile = (batch.positions + offsets) / batch.global_size
         first = self.backbone.first_trained_quantile
         quantile = first + (1 - first) * quantile
         return self.objective.training_half_logsnr(quantile.clamp(QUANTILE_MARGIN, 1 - QUANTILE_MARGIN))

@@ -38,7 +38,7 @@ class MixtureResidual(Backbone):
 
         is_corrected = (half_logsnr >= self._mixture.switch_half_logsnr) | (not self._spec.first)
         # Sampling can skip the network. Training always calls it, so that every parameter has a gradient.
-        if not torch.is_grad_enabled() and not is_corrected.any():
+        if self._spec.first and not torch.is_grad_enabled() and not is_corrected.any():
             return guess
         # The velocity stands in for the noisy image: it shows what the mixture cannot explain, at a steady scale.
         views = torch.cat([epsilon - clean, clean, centre], dim=1)

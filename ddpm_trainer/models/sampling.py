@@ -17,10 +17,11 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import clamps_loss
 from ddpm_trainer.config.sampling import SamplingSpec
 from ddpm_trainer.core.batch import Batch, Condition
+from ddpm_trainer.core.devices import autocast, is_gpu
 from ddpm_trainer.core.images import as_channels, to_grid
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 from ddpm_trainer.diffusion.few_steps import even_levels, levels_before_switch, with_share_of_noise
-from ddpm_trainer.diffusion.guidance import apply_guidance, clip_to_pixels, inpaint
+from ddpm_trainer.diffusion.guidance import apply_guidance, apply_guidance_in_one_call, clip_to_pixels, inpaint
 from ddpm_trainer.diffusion.objectives import Objective, Predictor
 from ddpm_trainer.diffusion.process import Denoiser, add_noise, noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler, sample_adams_bashforth
@@ -36,6 +37,7 @@ _CPU_BATCH_SIZE = 16
 _MOST_PIXELS_TO_BATCH_ON_A_CPU = 64**2
 _MOST_PARAMETERS_TO_BATCH_ON_A_CPU = 5_000_000
 _TRIPLES_IN_A_ROW = 3
+_CPU = torch.device("cpu")
 
 Noise = Callable[[Purpose, int], Tensor]
 """A purpose and the number of a step -> standard normal noise in the shape of the sampler's state, on its device."""
@@ -98,6 +100,8 @@ class SampleRequest:
     autoguidance: Autoguidance | None = None
     image_size: tuple[int, int] | None = None
     """Another height and width than the model's own, for a network that works at any size."""
+    precision: str = "no"
+    """With "bf16" or "fp16", the backbone runs under autocast. The sampler and the codec do not."""
 
     @property
     def grid_shape(self) -> tuple[int, int]:
@@ -177,7 +181,7 @@ def sample_batch(model: Model, request: SampleRequest, indices: range, *, every_
     image_shape = (model.spec.image.channels, *(request.image_size or model.spec.image.image_size))
 
     def noise(purpose: Purpose, step: int) -> Tensor:
-        return noise_for(request, indices, purpose, step, model.codec.encoded_shape(image_shape)).to(model.device)
+        return noise_for(request, indices, purpose, step, model.codec.encoded_shape(image_shape), model.device)
 
     frames = []
     states = _trajectory(model, request, guided_denoiser(model, request, wanted, len(indices)), noise)
@@ -246,10 +250,13 @@ def _levels(model: Model, sampling: SamplingSpec, strength: float) -> tuple[list
 def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, count: int) -> Denoiser:
     """Return the denoiser of `count` images with these conditions, under autoguidance and classifier-free guidance."""
     sampling = request.sampling
-    drop_none = torch.zeros(count, dtype=torch.bool, device=model.device)
 
-    def denoiser_of(source: Model, condition: Condition) -> Denoiser:
-        denoise = source.objective.denoiser(source.predictor(condition.to(model.device), drop_none))
+    def denoiser_of(source: Model, condition: Condition, rows: int = count) -> Denoiser:
+        drop_none = torch.zeros(rows, dtype=torch.bool, device=model.device)
+        predict = source.predictor(condition.to(model.device), drop_none)
+        if request.precision != "no":
+            predict = autocast(model.device, request.precision)(predict)
+        denoise = source.objective.denoiser(predict)
         # A clamped loss leaves it to chance how far an estimate overshoots, and guidance would magnify that.
         return clip_to_pixels(denoise) if clamps_loss(source.spec.objective) and sampling.clip_sample else denoise
 
@@ -258,21 +265,33 @@ def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, cou
         worse = denoiser_of(autoguidance.guide, wanted)
         denoise = apply_guidance(denoise, worse, autoguidance.weight, sampling.guidance_interval)
     if sampling.guidance != 1:
-        negative = denoiser_of(model, Condition.join([request.conditions.negative] * count))
-        denoise = apply_guidance(denoise, negative, sampling.guidance, sampling.guidance_interval)
+        negative = Condition.join([request.conditions.negative] * count)
+        # One call of twice the size halves the launches. On a CPU it gains nothing, and would round differently.
+        if is_gpu(model.device) and not autoguidance and _shapes_of(wanted) == _shapes_of(negative):
+            both = denoiser_of(model, Condition.join([wanted, negative]), 2 * count)
+            denoise = apply_guidance_in_one_call(denoise, both, sampling.guidance, sampling.guidance_interval)
+        else:
+            weak = denoiser_of(model, negative)
+            denoise = apply_guidance(denoise, weak, sampling.guidance, sampling.guidance_interval)
     return clip_to_pixels(denoise) if sampling.clip_sample else denoise
 
 
-def noise_for(request: SampleRequest, indices: range, purpose: Purpose, step: int, shape: Shape) -> Tensor:
-    """Return standard normal noise for these images, on the CPU. Each row depends on the seed and its index alone."""
+def _shapes_of(condition: Condition) -> list[object]:
+    return [(field.shape, field.device) if isinstance(field, Tensor) else type(field) for field in condition]
+
+
+def noise_for(
+    request: SampleRequest, indices: range, purpose: Purpose, step: int, shape: Shape, device: torch.device = _CPU
+) -> Tensor:
+    """Return standard normal noise for these images. Each row depends on the seed and its index alone."""
 
     def noise_of(seed: int, numbers: Tensor) -> Tensor:
-        return normal(child_keys(root_key(seed, Purpose.SAMPLE, step), numbers), purpose, shape)
+        return normal(child_keys(root_key(seed, Purpose.SAMPLE, step), numbers).to(device), purpose, shape)
 
     numbers = torch.tensor(indices)
     if request.interpolate_to is None:
         return noise_of(request.seed, numbers)
     # Along a quarter circle, where the noise keeps its variance. On a straight line it would halve.
-    angle = (math.pi / 2 * numbers / max(1, request.count - 1)).reshape(-1, 1, 1, 1)
+    angle = (math.pi / 2 * numbers / max(1, request.count - 1)).reshape(-1, 1, 1, 1).to(device)
     zeros = torch.zeros_like(numbers)
     return angle.cos() * noise_of(request.seed, zeros) + angle.sin() * noise_of(request.interpolate_to, zeros)

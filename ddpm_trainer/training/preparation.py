@@ -32,6 +32,7 @@ from ddpm_trainer.storage.checkpoints import to_plain
 from ddpm_trainer.storage.divergence import STEERING_KEYS
 from ddpm_trainer.storage.lucidrains import drop_frozen
 from ddpm_trainer.storage.resume import ResumePoint
+from ddpm_trainer.training.batch_size import fit_batch_size
 from ddpm_trainer.training.calibration import seconds_to_spend, time_steps
 from ddpm_trainer.training.ema import PowerEma
 from ddpm_trainer.training.feeds import Feed, StreamFeed
@@ -81,7 +82,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
         import_extra("tensorboard", "tensorboard")
 
     state = _build_state(inputs, context, update, launch)
-    feed = _build_feed(inputs.data, context, launch)
+    feed = _build_feed(inputs.data, state.model, context, launch)
     seconds_per_step = cache(partial(_seconds_per_step, context, state, feed, launch))
     facts = ScheduleFacts(
         batch_size=feed.batch_size,
@@ -132,11 +133,13 @@ def _build_state(inputs: TrainingInputs, context: RunContext, update: UpdateSpec
     return TrainState(model, groups, optimizer, scheduler, scaler, ema)
 
 
-def _build_feed(data: Iterable[Any] | Stream, context: RunContext, launch: LaunchSpec) -> Feed:
+def _build_feed(data: Iterable[Any] | Stream, model: nn.Module, context: RunContext, launch: LaunchSpec) -> Feed:
     asked = context.options.section(ScheduleOptions)
     if isinstance(data, Stream):
         batch_size = asked.batch_size or context.defaults.batch_size
         assert batch_size, "a stream comes with a default"
+        if not asked.batch_size:
+            batch_size = fit_batch_size(batch_size, model, data, context.distributed, launch)
         return StreamFeed(data, batch_size, context.distributed, launch.accumulate, asked.seed)
 
     feed = feed_for(data, context.distributed, launch.accumulate, asked.seed)

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddpm_trainer.core.devices import autocast
 from ddpm_trainer.core.distributed import Distributed, explaining_lost_peers
 from ddpm_trainer.core.randomness import Purpose, seed_globals
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.training.ema import eagerly
 from ddpm_trainer.training.feeds import MicroBatch
-
-_AUTOCAST_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _WARM_UP = object()
 """In place of a batch, this asks for a loss of zero that reaches every parameter, and touches nothing else."""
@@ -72,7 +71,7 @@ class _ScalarsOfModel(nn.Module):
         super().__init__()
         self.model = model
         self._distributed = distributed
-        self._dtype = _AUTOCAST_DTYPES[precision]
+        self._precision = precision
         self._compiled = compiled
         self._compiling_failed = False
         if compiled:
@@ -83,7 +82,7 @@ class _ScalarsOfModel(nn.Module):
             sums = [parameter.sum().real for parameter in self.parameters() if parameter.requires_grad]
             return {"loss": 0 * torch.stack(sums).sum()}
         device = self._distributed.device
-        with torch.autocast(device.type, self._dtype, enabled=bool(self._dtype)):  # which overrules the launcher's
+        with autocast(device, self._precision):  # which overrules the launcher's
             return scalars_of(self._call_compiled(batch) if self._compiled else self.model(batch), device)
 
     def _call_compiled(self, batch: Any) -> Any:
@@ -119,17 +118,3 @@ def scalars_of(output: Any, device: torch.device) -> dict[str, Tensor]:
         for name, value in entries.items()
         if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
     }
-
-
-@contextmanager
-def explaining_memory_errors(accumulate: int) -> Iterator[None]:
-    """Turn running out of memory into a message that names a way to need less."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise TrainerError(
-            f"Out of memory. Try --accumulate {2 * accumulate}, which takes the same batch in smaller parts, "
-            "or --activation-checkpointing."
-        ) from error

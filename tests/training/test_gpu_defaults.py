@@ -1,0 +1,101 @@
+"""Defaults, data and sampling for a GPU, run on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.rehearsal import as_if_on_a_gpu
+from ddpm_trainer import load
+from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.core import distributed
+from ddpm_trainer.data import transfer
+from ddpm_trainer.models.sampling import plan_samples, sample_all
+from ddpm_trainer.training import batch_size
+from tests.helpers import assert_identical, succeed, trainer_for, write_pictures
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def hundred(tmp_path_factory):
+    return str(write_pictures(tmp_path_factory.mktemp("hundred"), 100))
+
+
+@pytest.fixture
+def plan(hundred, monkeypatch):
+    """Returns the settings of a new run on so many cards of so many bytes."""
+
+    def plan(memory, processes=1, **flags):
+        def connect(process, *arguments):
+            real(process, *arguments)
+            process.size, process.gpu_memory, process.on_cpu = processes, memory, memory is None
+
+        real = distributed.Distributed.__init__
+        with monkeypatch.context() as patch:
+            patch.setattr(distributed.Distributed, "__init__", connect)
+            flags = {"data": hundred, "out": "unwritten", "image_size": 8, "depth": 1, "steps": 10} | flags
+            return trainer_for(**flags)._run.config.as_table()
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("memory", "processes", "flags", "expected"),
+    [
+        (24 * GIB, 1, {}, 32),
+        (24 * GIB, 2, {}, 64),
+        (24 * GIB, 8, {}, 100),  # all of the images
+        (24 * GIB, 8, {"batch_size": 16}, 16),
+        (None, 4, {}, 32),
+        (None, 8, {"accumulate": 5}, 40),  # a default is never refused as too small
+    ],
+)
+def test_a_default_batch_grows_with_the_gpus(plan, capsys, memory, processes, flags, expected):
+    assert plan(memory, processes, widths="8,8", **flags)["batch_size"] == expected
+    is_announced = f"becomes {expected} on {processes} GPU(s)" in capsys.readouterr().out
+    assert is_announced == (expected in (64, 100))
+
+
+def test_a_default_batch_is_halved_until_it_fits(plan, monkeypatch):
+    monkeypatch.setattr(batch_size, "_BYTES_FOR_CUDA", 0)
+    sizes = {"widths": "8,8", "image_size": 32, "patch_size": 1}
+    roomy, tight, half = (plan(megabytes * 10**6, **sizes)["batch_size"] for megabytes in (100, 16, 8))
+    assert roomy == 32 and tight == 2 * half < 32
+    assert plan(8 * 10**6, **sizes, accumulate=2)["batch_size"] == tight
+    assert plan(8 * 10**6, **sizes, activation_checkpointing=True)["batch_size"] > half
+
+
+@pytest.mark.parametrize("memory", [10**9, 10**3], ids=["fits", "does not fit"])
+def test_a_set_that_fits_stays_on_the_device_and_gives_the_same_batches(hundred, monkeypatch, memory):
+    def batches():
+        feed = trainer_for(data=hundred, recipe="tiny", out="unwritten", flip=True, shift=1)._run.feed
+        return next(feed.steps_after(13))[0].batch
+
+    expected = batches()
+    sent, send = [], transfer.send
+    monkeypatch.setattr(transfer, "memory_of", lambda _: memory)
+    monkeypatch.setattr(transfer, "send", lambda tensor, device: sent.append(tensor.dtype) or send(tensor, device))
+    with as_if_on_a_gpu():
+        assert_identical(batches(), expected)
+    assert sent == [torch.int64 if memory > 10**3 else torch.uint8]
+
+
+@pytest.fixture(scope="module")
+def conditional(pictures, tmp_path_factory):
+    out = tmp_path_factory.mktemp("conditional") / "run"
+    succeed(f"train --recipe tiny --data {pictures} --class-conditional --steps 20 --num-samples 0 --out {out}")
+    return out
+
+
+@pytest.mark.parametrize(("interval", "sizes"), [((0, 1), {8}), ((0.3, 0.8), {4, 8})])
+def test_guidance_is_one_call_for_each_step(conditional, interval, sizes):
+    model, calls = load(conditional), []
+    sampling = replace(model.spec.sampling, guidance=3, guidance_interval=interval, sample_steps=6)
+    request = replace(plan_samples(model, 4, 0, sampling, ConditionRequest()), batch_size=4)
+    expected = sample_all(model, request)
+    assert (expected - sample_all(model, replace(request, sampling=replace(sampling, guidance=1)))).abs().max() > 1e-3
+    model.network.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
+    with as_if_on_a_gpu():
+        torch.testing.assert_close(sample_all(model, request), expected, atol=1e-5, rtol=0)
+    assert len(calls) == 6 and set(calls) == sizes
