@@ -22,7 +22,15 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
     """
     options, distributed = context.options, context.distributed
     resuming = context.start.resume is not None
-    resolve = partial(resolve_model_to_train, options, facts, base, resuming=resuming, on_cpu=distributed.on_cpu)
+    resolve = partial(
+        resolve_model_to_train,
+        options,
+        facts,
+        base,
+        resuming=resuming,
+        on_cpu=distributed.on_cpu,
+        gpu_memory=distributed.gpu_memory,
+    )
     is_new = not resuming and base is None
     by_default = is_new and distributed.on_main(lambda: gets_photograph_defaults(options, facts))
     spec = resolve(perceptual=by_default)

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from ddpm_trainer.config.flat import FlatSettings
 from ddpm_trainer.config.inheritance import dictated_by
 from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.model import describes_a_model
 from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.config.section import DERIVED, FIXED, Sections, fields_of, flag
 from ddpm_trainer.errors import TrainerError
@@ -54,7 +55,8 @@ class SavedSettings:
             new = now.get(key, field.default)
             if key in compared and is_known and old != new:
                 change = field.title or f"{flag(key)} from {_show(old)} to {_show(new)}"
-                can_fine_tune = key != "base_fingerprint" and key not in dictated_by(before)
+                is_free = key != "base_fingerprint" and key not in dictated_by(before)
+                can_fine_tune = is_free and describes_a_model(self.layer)
                 keep = f", and add --from {self.path} to keep the weights" if can_fine_tune else ""
                 raise TrainerError(
                     f"Cannot change {change} in the run at {self.path}. Start a new run with another --out{keep}."

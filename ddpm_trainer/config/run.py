@@ -18,12 +18,13 @@ class JobSpec:
     """What is trained on what. The loop stores this, and never reads it."""
 
     data: DataSpec
-    model: ModelSpec
+    model: ModelSpec | None
+    """None for a user's own module on our data."""
     scoring: ScoringSpec
 
     def to_flat(self) -> FlatSettings:
         of_data = self.data.to_flat()
-        of_model = without(self.model.to_flat(), *of_data)  # both know the images' form and their classes
+        of_model = without(self.model.to_flat(), *of_data) if self.model else {}  # both know the images' form
         return of_data | of_model | flatten(self.scoring)
 
 

@@ -88,8 +88,10 @@ def sample_from_input(model: Model, request: SampleRequest, given: Input, index:
     working_size = tuple(max(1, round(side * scale)) for side in size)
     if math.prod(working_size) > MOST_PIXELS:
         raise TrainerError(f"At --input-scale {scale:g}, the picture is over the limit of {MOST_PIXELS:,} pixels.")
+    # What lies under a hole must not reach the model, as it would through the filter's outer lobes.
+    visible = given.pixels if given.holes is None else np.where(given.holes > 0, np.uint8(WHITE // 2), given.pixels)
     shown = Input(
-        _resized(given.pixels, working_size, spec.resize_filter if spec.task is Task.PAIRS else "bicubic"),
+        _resized(visible, working_size, spec.resize_filter if spec.task is Task.PAIRS else "bicubic"),
         None if given.holes is None else _resized_holes(given.holes, working_size),
     )
     output = _resized(_sample_at_own_size(model, request, shown, index), size, "bicubic")
