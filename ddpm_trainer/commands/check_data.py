@@ -1,5 +1,6 @@
 """`ddpm-trainer check-data`: what would be read from some data, what would be skipped, and why."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ddpm_trainer.config.commands import PictureOptions
@@ -7,11 +8,15 @@ from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs, resolve_inputs
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.files import atomic_write, make_folder
+from ddpm_trainer.data.buckets import buckets_of
 from ddpm_trainer.data.cache import SizeRule, open_store
+from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
+from ddpm_trainer.data.images.resize import Cut
 from ddpm_trainer.data.input_facts import settle_inputs
 from ddpm_trainer.data.inspection import describe, describe_pairs
 from ddpm_trainer.data.pairs import cut_of_images, open_pairs, reading_with_inputs
 from ddpm_trainer.data.sheets import Shown, contact_sheet, dump
+from ddpm_trainer.data.store import Store
 from ddpm_trainer.errors import TrainerError
 
 
@@ -27,10 +32,14 @@ def check_data(reading: ReadingOptions, pictures: PictureOptions, input_options:
             raise TrainerError(f"{path} is inside the data, and would be trained on. Choose another place.")
 
     reading = reading_with_inputs(reading, inputs)
-    store = open_store(
-        reading.data, reading, cut=cut_of_images(inputs), size_rule=SizeRule().for_inputs(inputs, reading)
-    )
-    for line in describe(store):
+    cut = cut_of_images(inputs)
+    if pictures.buckets:
+        if inputs or reading.image_size is None:
+            raise TrainerError("--buckets needs the base's --image-size, such as 512 or 1024, and no input images.")
+        cut = Cut(buckets=bucket_sizes(reading.image_size))
+    store = open_store(reading.data, reading, cut=cut, size_rule=SizeRule().for_inputs(inputs, reading))
+    buckets: Sequence[Store] = buckets_of(store) if pictures.buckets else []
+    for line in describe(store, buckets, reading.fit):
         say(line)
     if not len(store):
         raise TrainerError(f"No usable image in {data.absolute()}.")
@@ -39,15 +48,16 @@ def check_data(reading: ReadingOptions, pictures: PictureOptions, input_options:
         say(line)
 
     spec = resolve_inputs(settle_inputs(inputs, store, pairs, reading.fit)) if inputs else None
-    _write_pictures(Shown(store, spec, pairs), pictures)
+    _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], pictures)
     skipped = len(store.findings.skipped) + (len(pairs.faults) if pairs else 0)
     if skipped and reading.strict:
         raise TrainerError(f"--strict refuses the {skipped} skipped above.")
 
 
-def _write_pictures(shown: Shown, pictures: PictureOptions) -> None:
+def _write_pictures(shown: Sequence[Shown], pictures: PictureOptions) -> None:
     if pictures.dump:
-        dump(shown, Path(pictures.dump))
+        for part in shown:
+            dump(part, Path(pictures.dump))
     if pictures.sheet:
         make_folder(Path(pictures.sheet).parent)
         with atomic_write(Path(pictures.sheet)) as file:

@@ -1,9 +1,11 @@
 """Encoding a run's images once, into columns of their store."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -51,9 +53,14 @@ def find_autoencoder(context: RunContext) -> FoundAutoencoder | None:
 
 def with_latents(context: RunContext, dataset: Dataset, found: FoundAutoencoder) -> tuple[Dataset, AutoencoderSpec]:
     """Return the data with its latents, and the autoencoder's spec. A stored run or a base keeps its statistics."""
-    height, width = dataset.spec.image.image_size
-    shape = (found.network.config.latent_channels, height // found.stride, width // found.stride)
-    dataset = Encoder(context, found.fingerprint, shape, partial(raw_latents, found.network)).attach(dataset)
+
+    def shape_of(height: int, width: int) -> tuple[int, ...]:
+        return found.network.config.latent_channels, height // found.stride, width // found.stride
+
+    encoder = Encoder(context, found.fingerprint, shape_of, partial(raw_latents, found.network))
+    held_out = [dataset.held_out] if dataset.held_out else []
+    training, *held_out = encoder.encode_all([dataset.training], held_out, flip=dataset.spec.augment.flip)
+    dataset = replace(dataset, training=training, held_out=next(iter(held_out), None))
     stored = context.options.section(AutoencoderOptions)
     mean, std = stored.latent_mean, stored.latent_std
     if not (mean and std):
@@ -76,37 +83,34 @@ class Encoder:
     context: RunContext
     fingerprint: str
     """Of all that `encode` depends on."""
-    shape: tuple[int, ...]
-    """Of one image's result."""
+    shape_of: Callable[[int, int], tuple[int, ...]]
+    """Gives the shape of the result for an image of some height and width."""
     encode: Callable[[Tensor], Tensor]
     """Takes images in -1..1, on the run's device."""
 
-    def attach(self, dataset: Dataset) -> Dataset:
-        """Return the data with these columns, after computing what the cache lacks of them."""
-        store = dataset.training.store
-        views = [self._view(store, mirrored=False)]
-        if dataset.spec.augment.flip:
-            views.append(self._view(store, mirrored=True))
-        held_out = dataset.held_out
-        has_own_store = held_out is not None and held_out.store is not store
-        others = [self._view(held_out.store, mirrored=False)] if held_out and has_own_store else []
-
-        self._announce([*views, *others])
-        training = dataset.training.with_precomputed([self._open(view) for view in views])
-        if held_out:
-            held_out = held_out.with_precomputed([self._open(view) for view in others] or training.precomputed[:1])
-        return replace(dataset, training=training, held_out=held_out)
+    def encode_all(self, training: Sequence[Examples], held_out: Sequence[Examples], *, flip: bool) -> list[Examples]:
+        """Return all of these in their order, with their columns, after computing what the cache lacks."""
+        mirrorings = (False, True) if flip else (False,)
+        views = [[self._view(each.store, mirrored=mirrored) for mirrored in mirrorings] for each in training]
+        views += [[self._view(each.store, mirrored=False)] for each in held_out]
+        distinct = {view.name: view for view in chain(*views)}  # held-out images are often in the training set's store
+        self._announce(list(distinct.values()))
+        arrays = {name: self._open(view) for name, view in distinct.items()}
+        pairs = zip([*training, *held_out], views, strict=True)
+        return [examples.with_precomputed([arrays[view.name] for view in own]) for examples, own in pairs]
 
     def _view(self, store: Store, *, mirrored: bool) -> "_View":
-        name = f"{self.fingerprint}-mirrored" if mirrored else self.fingerprint
-        chunk_rows = images_at_once(*store.pixels.shape[1:3])
+        height, width = store.pixels.shape[1:3]
+        name = f"{self.fingerprint}-{height}x{width}{'-mirrored' if mirrored else ''}"
 
+        @torch.no_grad()
         def compute(rows: range) -> np.ndarray:
             pixels = torch.tensor(store.pixels[rows.start : rows.stop], device=self.context.distributed.device)
             images = from_bytes(rearrange(pixels, "n h w c -> n c h w")).contiguous()
             return self.encode(images.flip(3) if mirrored else images).cpu().numpy()
 
-        return _View(Column(store.folder, name, (len(store), *self.shape), chunk_rows), compute)
+        column = Column(store.folder, name, (len(store), *self.shape_of(height, width)), images_at_once(height, width))
+        return _View(store.folder / name, column, compute)
 
     def _open(self, view: "_View") -> np.ndarray:
         if self.context.options.section(LaunchOptions).dry_run and view.column.rows_missing():
@@ -130,7 +134,7 @@ class Encoder:
             beside = f", on top of the {minutes:g} min of training" if minutes else ""
             distributed.warn(
                 f"Encoding takes about {duration(seconds)}{beside}. It is cached, and a stop loses none of it. "
-                "A smaller --image-size, an AutoencoderTiny or a GPU is quicker."
+                "A smaller --image-size, a smaller autoencoder or a GPU is quicker."
             )
 
 
@@ -138,5 +142,6 @@ class Encoder:
 class _View:
     """One column, and how to compute its rows."""
 
+    name: Path
     column: Column
     compute: Callable[[range], np.ndarray]

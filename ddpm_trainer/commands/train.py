@@ -4,15 +4,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 from torch import nn
 
 from ddpm_trainer.commands.callbacks import KeepGuide, MilestoneScores
 from ddpm_trainer.commands.first_guess import fit_mixture, fit_regression
+from ddpm_trainer.commands.fitting import fit_to_device
 from ddpm_trainer.commands.latents import find_autoencoder
 from ddpm_trainer.commands.model_choice import resolve_spec
+from ddpm_trainer.commands.real_images import RealImages
 from ddpm_trainer.commands.run_folder import choose_run_folder
+from ddpm_trainer.commands.text_to_image import compute_once, settle_options, text_to_image_family
 from ddpm_trainer.commands.training_data import open_data
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.defaults import DataFacts, loop_defaults, outgrown_widths, validation_batch_size
@@ -21,25 +25,38 @@ from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inheritance import inherit, with_base
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.model import ModelSpec, describes_a_model, required_base
-from ddpm_trainer.config.networks import PipelineSpec
+from ddpm_trainer.config.networks import NetworkSpec
 from ddpm_trainer.config.run import JobSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.core.batch import Batch, Stream
 from ddpm_trainer.data.cache import default_cache_dir
+from ddpm_trainer.data.captioned import CaptionedBatches
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.sampling import sample_grid
-from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder
 from ddpm_trainer.training.callbacks.base import Callback
 from ddpm_trainer.training.callbacks.grids import SampleGrids
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.training.trainer import Hook, Trainer
 from ddpm_trainer.weights.build import add_perceptual_loss, build_model
-from ddpm_trainer.weights.load import Base, find_base, open_base
+from ddpm_trainer.weights.load import Base, find_base, open_base, refuse_another_schedule
 from ddpm_trainer.weights.loss_network import open_loss_network
 
 _MOST_VALIDATED = 256
+
+
+class Job(NamedTuple):
+    """What `Trainer` is given, to train a diffusion model on our data."""
+
+    model: DiffusionModel
+    stream: Stream
+    context: RunContext
+    groups: dict[str, list[nn.Parameter]]
+    validation: Iterable[Batch] | None
+    callbacks: list[Callback]
 
 
 def build_trainer(request: Layers, hooks: Iterable[Hook] = ()) -> Trainer:
@@ -47,24 +64,40 @@ def build_trainer(request: Layers, hooks: Iterable[Hook] = ()) -> Trainer:
     context = RunContext.open(choose_run_folder(request), request)
     _refuse_a_users_module(context)
     base, options = _open_base(context)
-    context = replace(context, options=options)
+    family = text_to_image_family(base.model) if base else None
+    context, lora_file = settle_options(replace(context, options=options), family)
     context.refuse_given_changes()  # before the data is read, which may take minutes
 
-    autoencoder = None if base and base.model.spec.is_pipeline else find_autoencoder(context)
-    dataset, stream, facts = open_data(context, base, autoencoder)
-    model = _build_model(context, dataset, facts, base, autoencoder)
+    autoencoder = None if family else find_autoencoder(context)
+    dataset, text_data, facts = open_data(context, family, autoencoder)
+    seed = options.section(ScheduleOptions).seed
+    spec = resolve_spec(context, facts, base.model.spec if base else None)
+    model = build_model(spec, base.model if base else None, seed, autoencoder)
+    if family and text_data:  # both steps want the model on the CPU, and the device to themselves
+        text_data = compute_once(context, model, text_data, lora_file)
+        context = fit_to_device(context, model, family, facts)
 
+    job = prepare_job(context, model, dataset, text_data.stream if text_data else dataset.stream, facts, base)
+    validation = job.validation
+    if text_data and text_data.held_out:
+        validation = CaptionedBatches(text_data.held_out, _MOST_VALIDATED, validation_batch_size(spec), seed)
+    hooks_and_callbacks: list[Hook | Callback] = [*job.callbacks, *hooks]
+    return Trainer(
+        job.model, job.stream, out=job.context, groups=job.groups, validation=validation, hooks=hooks_and_callbacks
+    )
+
+
+def prepare_job(
+    context: RunContext, model: DiffusionModel, dataset: Dataset, stream: Stream, facts: DataFacts, base: Base | None
+) -> Job:
+    """Return a composed model with all that training adds to it. A user's `Diffusion` comes this way too."""
+    options = context.options
+    model = _ready_model(context, model, dataset, facts, base)
     job = JobSpec(dataset.spec, model.spec, resolve_scoring(options))
     defaults = loop_defaults(model.spec, facts, on_cpu=context.distributed.on_cpu)
     context = replace(context, job=job, defaults=defaults, base_checkpoint=_base_to_copy(context, model.spec, base))
-    return Trainer(
-        model,
-        stream,
-        out=context,
-        groups=_parameter_groups(model),
-        validation=_validation(dataset, model.spec, options.section(ScheduleOptions).seed),
-        hooks=[*_callbacks(context, job, model, dataset), *hooks],
-    )
+    validation = _validation(dataset, model.spec, options.section(ScheduleOptions).seed)
+    return Job(model, stream, context, _parameter_groups(model), validation, _callbacks(context, job, model, dataset))
 
 
 def _refuse_a_users_module(context: RunContext) -> None:
@@ -80,26 +113,28 @@ def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
     resume, stored = context.start.resume, context.start.stored
     stored_source = stored.section(FineTuningOptions).from_
     source = context.request.section(FineTuningOptions).from_ or stored_source
+    config = context.options.section(FineTuningOptions).base_config
     if resume and source == stored_source:
         # A requeued job: its own checkpoint has the weights, or names the very file that it began from.
         required = required_base(stored)
-        base = find_base(required, resume.path) if required else None
+        base = find_base(replace(required, config=config), resume.path) if required else None
         return base, inherit(context.options, base.model.spec if base else None)
     if source is None:
         return None, inherit(context.options, None)
-    base = open_base(source)
+    base = open_base(source, config)
+    if resume and (required := required_base(stored)):
+        refuse_another_schedule(required, base.spec)
     return base, with_base(inherit(context.options, base.model.spec), base.spec)
 
 
-def _build_model(
-    context: RunContext, dataset: Dataset, facts: DataFacts, base: Base | None, autoencoder: FoundAutoencoder | None
+def _ready_model(
+    context: RunContext, model: DiffusionModel, dataset: Dataset, facts: DataFacts, base: Base | None
 ) -> DiffusionModel:
     """Return the model on its device, and say what it is. A resumed run's weights are loaded later, by `Trainer`."""
     options, distributed = context.options, context.distributed
     resuming = context.start.resume is not None
     seed = options.section(ScheduleOptions).seed
-    spec = resolve_spec(context, facts, base.model.spec if base else None)
-    model = build_model(spec, base.model if base else None, seed, autoencoder)
+    spec = model.spec
     if spec.perceptual:
         features, _ = open_loss_network(spec.perceptual.network)
         model = add_perceptual_loss(model, features.to(distributed.device), seed)
@@ -112,7 +147,7 @@ def _build_model(
         distributed.say(f"Mixture: {spec.mixture.clusters} clusters, fitted in {seconds:.1f} s")
     elif spec.mixture and not resuming and spec.mixture.first:
         distributed.warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
-    elif spec.conditioning.inputs and not resuming and base is None:
+    elif isinstance(model.backbone, InputResidual) and not resuming and base is None:
         fit_regression(model, dataset)
     return model.to(distributed.device)
 
@@ -132,7 +167,7 @@ def _warn_if_outgrown(context: RunContext, facts: DataFacts, spec: ModelSpec) ->
 
 def _describe(spec: ModelSpec) -> str:
     phrases = []
-    if not isinstance(spec.backbone, PipelineSpec):
+    if isinstance(spec.backbone, NetworkSpec):
         phrases.append(f"{spec.backbone.name} {','.join(map(str, spec.backbone.widths))}")
     if spec.autoencoder:
         phrases.append("in latents of {1}x{2}x{0}".format(*spec.diffused.shape))
@@ -172,6 +207,7 @@ def _validation(dataset: Dataset, spec: ModelSpec, seed: int) -> FixedBatches | 
 
 def _callbacks(context: RunContext, job: JobSpec, model: DiffusionModel, dataset: Dataset) -> list[Callback]:
     callbacks: list[Callback] = [SampleGrids(partial(_sample_grid, model, dataset)), KeepGuide()]
+    callbacks.append(RealImages(dataset.training))
     if job.scoring.score_samples:
         cache = Path(context.options.section(ReadingOptions).cache_dir or default_cache_dir())
         # Only the main process scores, so only it loads the features' network. If that fails, all processes do.

@@ -1,4 +1,4 @@
-"""The data of `ddpm-trainer train`: the images, any inputs and latents, and the stream to train on."""
+"""The data of `ddpm-trainer train`: the images, and any inputs, latents or captions."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,42 +12,43 @@ from ddpm_trainer.config.inputs import InputOptions, check_inputs
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.text import TextOptions
-from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.cache import SizeRule
 from ddpm_trainer.data.dataset import DataReader, Dataset
+from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder
-from ddpm_trainer.pretrained.dreambooth import prepare_text_data
+from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
+from ddpm_trainer.pretrained.text_data import TextData, read_text_data
 from ddpm_trainer.training.run import RunContext
-from ddpm_trainer.weights.load import Base
 
 _DEFAULT_SIDE_IN_LATENTS = 256
 
 
 def open_data(
-    context: RunContext, base: Base | None, autoencoder: FoundAutoencoder | None
-) -> tuple[Dataset, Stream, DataFacts]:
-    """Return the data, the stream to train on, and what the model's settings need to know of them."""
+    context: RunContext, family: StableDiffusion | None, autoencoder: FoundAutoencoder | None
+) -> tuple[Dataset, TextData | None, DataFacts]:
+    """Return the data, how a text-to-image `family` sees it, and what the model's settings need to know of it."""
     options, distributed = context.options, context.distributed
     reading, text = options.section(ReadingOptions), options.section(TextOptions)
     if reading.data and Path(reading.data).resolve() == context.folder.path.resolve():
         raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
 
     reader = DataReader(distributed.warn, keep_cache=not options.section(LaunchOptions).dry_run)
-    takes_prompts = base is not None and base.model.spec.conditioning.text is not None
-    dataset = read_dataset(options, reader, autoencoder, with_captions=takes_prompts and text.instance_prompt is None)
+    if family:
+        image_size = reading.image_size or family.native_size
+        family.check_size(image_size)
+        reader = replace(reader, buckets=bucket_sizes(image_size, family.size_multiple) if text.buckets else ())
+    dataset = read_dataset(options, reader, autoencoder, with_captions=bool(family) and text.instance_prompt is None)
     if len(set(distributed.gather(dataset.spec.fingerprint))) > 1:
         raise TrainerError("The machines of this launch see different images under --data.")
-    distributed.say(dataset.describe())
+    distributed.say(dataset.describe(in_buckets=bool(reader.buckets)))
 
     latents = None
     if autoencoder:
         dataset, latents = with_latents(context, dataset, autoencoder)
-    stream: Stream = dataset.stream
-    if takes_prompts:
-        stream, text = prepare_text_data(dataset, text, reading, reader)
-    return dataset, stream, facts_of(dataset, text, latents)
+    text_data = read_text_data(dataset, text, reading, reader) if family else None
+    return dataset, text_data, facts_of(dataset, text_data.options if text_data else text, latents)
 
 
 def read_dataset(

@@ -42,6 +42,18 @@ class FineTuningOptions(Section):
 
 
 @dataclass(frozen=True)
+class ReplacementVae:
+    """The autoencoder that --vae puts in the place of a pipeline's own."""
+
+    location: str
+    revision: str | None
+    fingerprint: str
+
+    def to_flat(self) -> FlatSettings:
+        return plain(vae=self.location, vae_revision=self.revision, vae_fingerprint=self.fingerprint)
+
+
+@dataclass(frozen=True)
 class BaseSpec:
     """The model that a fine-tune began from."""
 
@@ -57,9 +69,10 @@ class BaseSpec:
     """The pipeline that describes a single file, if one was named."""
     precision: BasePrecision | None = None
     """Of a pipeline's frozen weights in training. None is fp32."""
+    autoencoder: ReplacementVae | None = None
 
     def to_flat(self) -> FlatSettings:
-        return plain(
+        return (self.autoencoder.to_flat() if self.autoencoder else {}) | plain(
             from_=self.source,
             base=self.location,
             base_fingerprint=self.fingerprint,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import get_args
 
+from ddpm_trainer.config.autoencoder import AutoencoderOptions
 from ddpm_trainer.config.conditioning import ConditioningOptions
 from ddpm_trainer.config.fine_tuning import BaseSpec, FineTuningOptions, resolve_base
 from ddpm_trainer.config.flat import FlatSettings, without
@@ -21,7 +22,14 @@ _FREE_TO_CHANGE = {"dropout", "activation_checkpointing", "condition_dropout", "
 _DICTATED = {*fields_of((NetworkOptions, ObjectiveOptions, ConditioningOptions)), "channels"} - _FREE_TO_CHANGE
 """What the base's weights depend on. A fine-tune cannot say otherwise."""
 
-_SUGGESTED = {*fields_of((SamplingOptions, PerceptualOptions)), *_FREE_TO_CHANGE, "image_size", "class_conditional"}
+_OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
+_SUGGESTED = {
+    *fields_of((SamplingOptions, PerceptualOptions)),
+    *_FREE_TO_CHANGE,
+    *_OF_INPUTS,
+    "image_size",
+    "class_conditional",
+}
 """What a fine-tune takes from its base unless it says otherwise."""
 
 
@@ -37,8 +45,11 @@ def inherit(options: Layers, base: ModelSpec | None) -> Layers:
     recipe, *chosen = options.given
     for layer in chosen:
         _refuse_contradictions(layer, of_base, dictated)
+        _refuse_additions(layer, of_base)
 
     inherited = dictated | _SUGGESTED
+    if "network" in of_base:  # --vae may say where it has moved to, and its fingerprint is checked
+        inherited |= AutoencoderOptions.model_fields.keys()
     if options.section(UpdateOptions).is_adaptive:
         inherited.remove("critic_loss")  # a critic needs a learning rate of its own
     rest_of_recipe = Layer(without(recipe.flat, *inherited))
@@ -67,3 +78,13 @@ def _refuse_contradictions(layer: Layer, of_base: FlatSettings, dictated: set[st
         if key in dictated and value != of_base.get(key):
             its_value = f" ({of_base[key]})" if key in of_base else ""
             raise TrainerError(f"The model of --from decides {flag(key)}{its_value}. Leave it out.")
+
+
+def _refuse_additions(layer: Layer, of_base: FlatSettings) -> None:
+    """Raise for an autoencoder or for input images that the base has no place for."""
+    is_pipeline = "network" not in of_base
+    is_text_to_image = "train_text_encoder" in of_base
+    if "vae" in layer.flat and "vae" not in of_base and not is_text_to_image:
+        raise TrainerError("The model of --from works in pixels, so it cannot take a --vae.")
+    if is_pipeline and (asked := layer.flat.keys() & {"condition", "condition_data", "condition_column"}):
+        raise TrainerError(f"{flag(min(asked))} cannot be added to a diffusers model.")

@@ -7,7 +7,14 @@ from pathlib import Path
 from ddpm_trainer.config.autoencoder import AutoencoderOptions, AutoencoderSpec, resolve_autoencoder
 from ddpm_trainer.config.conditioning import ConditioningSpec, resolve_conditioning
 from ddpm_trainer.config.data import ImageSpec, ReadingOptions, UsageOptions, resolve_image
-from ddpm_trainer.config.fine_tuning import BaseSpec, FineTuningOptions, LoraSpec, resolve_base, resolve_lora
+from ddpm_trainer.config.fine_tuning import (
+    BaseSpec,
+    FineTuningOptions,
+    LoraSpec,
+    ReplacementVae,
+    resolve_base,
+    resolve_lora,
+)
 from ddpm_trainer.config.flat import FlatSettings, flatten, given_in, plain, without
 from ddpm_trainer.config.inputs import describe_inputs
 from ddpm_trainer.config.layers import Layer, Layers
@@ -27,6 +34,7 @@ from ddpm_trainer.config.objectives import (
     objective_to_flat,
     resolve_objective,
 )
+from ddpm_trainer.config.own_network import OwnNetworkOptions, OwnNetworkSpec
 from ddpm_trainer.config.perceptual import PerceptualOptions, PerceptualSpec, resolve_perceptual
 from ddpm_trainer.config.sampling import SamplingOptions, SamplingSpec, resolve_sampling
 from ddpm_trainer.errors import TrainerError
@@ -37,7 +45,7 @@ class ModelSpec:
     """A diffusion model, without its weights."""
 
     image: ImageSpec
-    backbone: NetworkSpec | PipelineSpec
+    backbone: NetworkSpec | OwnNetworkSpec | PipelineSpec
     mixture: MixtureSpec | None
     objective: ObjectiveSpec
     conditioning: ConditioningSpec
@@ -85,9 +93,14 @@ class ModelSpec:
             | self.conditioning.to_flat()
             | objective_to_flat(self.objective)
             | (self.perceptual.to_flat() if self.perceptual else {})
-            | backbone_to_flat(self.backbone, self.mixture)
+            | self._backbone_to_flat()
             | flatten(self.sampling)
         )
+
+    def _backbone_to_flat(self) -> FlatSettings:
+        if isinstance(self.backbone, OwnNetworkSpec):
+            return self.backbone.to_flat(self.mixture)
+        return backbone_to_flat(self.backbone, self.mixture)
 
     def as_layer(self) -> Layer:
         """Return the settings that it would be stored with."""
@@ -96,17 +109,14 @@ class ModelSpec:
     def to_exported_flat(self) -> FlatSettings:
         """Return the stored settings without the paths that mean nothing to whoever gets an export."""
         is_local = self.perceptual is not None and self.perceptual.network.revision is None
-        paths = ("from_", "class_data", "condition_data", "val_condition_data")
+        paths = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data")
         return without(self.to_flat(), *paths, *(["loss_network"] if is_local else []))
 
     def as_public_table(self) -> Mapping[str, object]:
-        """Return the settings by name, for a model card. A base on this machine is given by its file's name alone."""
-        shown = self
-        if self.base and Path(self.base.location).is_absolute():
-            shown = self.with_base_at(Path(self.base.location).name)
-        if self.autoencoder and self.autoencoder.revision is None:
-            shown = replace(shown, autoencoder=replace(self.autoencoder, location=Path(self.autoencoder.location).name))
-        settings = without(shown.to_exported_flat(), "base_fingerprint")
+        """Return the settings by name, for a model card. A model on this machine is given by its file's name alone."""
+        settings = without(self.to_exported_flat(), "base_fingerprint", "base_schedule", "repeats_fingerprint")
+        models = {key: Path(settings[key]) for key in ("base", "base_config", "vae") if key in settings}
+        settings |= {key: path.name for key, path in models.items() if path.is_absolute()}
         return {key: value for key, value in settings.items() if value != []}
 
 
@@ -127,21 +137,26 @@ def resolve_model(
     perceptual = resolve_perceptual(settings.section(PerceptualOptions))
     sampling_options = settings.section(SamplingOptions)
     autoencoder = resolve_autoencoder(settings.section(AutoencoderOptions))
+    base_spec = resolve_base(tuning)
     if base:
         _refuse_other_inputs(base, conditioning)
 
-    backbone: NetworkSpec | PipelineSpec
+    backbone: NetworkSpec | OwnNetworkSpec | PipelineSpec
     objective: ObjectiveSpec
     if base and isinstance(base.objective, PretrainedDdpmSpec):
         if settings.section(UsageOptions).class_conditional or network_options.dropout:
             raise TrainerError("--class-conditional and --dropout cannot be added to a diffusers model.")
         if perceptual:
             raise TrainerError("--feature-loss and --critic-loss cannot be added to a diffusers model.")
+        vae = settings.section(AutoencoderOptions)
+        if base_spec and vae.vae and vae.vae_fingerprint:
+            base_spec = replace(base_spec, autoencoder=ReplacementVae(vae.vae, vae.vae_revision, vae.vae_fingerprint))
         backbone = PipelineSpec(network_options.activation_checkpointing)
         objective = replace(base.objective, min_snr=objective_options.min_snr)
     else:
         diffused = autoencoder.latents_of(image) if autoencoder else image
-        backbone = resolve_network(network_options, diffused, budget, on_cpu=on_cpu)
+        own = settings.section(OwnNetworkOptions).own_network
+        backbone = OwnNetworkSpec(own) if own else resolve_network(network_options, diffused, budget, on_cpu=on_cpu)
         objective = resolve_objective(objective_options, diffused.side)
     if autoencoder:
         sampling_options = _without_clipping(sampling_options)
@@ -156,7 +171,7 @@ def resolve_model(
         conditioning=conditioning,
         perceptual=perceptual,
         sampling=sampling,
-        base=resolve_base(tuning),
+        base=base_spec,
         lora=lora,
         autoencoder=autoencoder,
     )
@@ -210,8 +225,8 @@ def describe_pipeline(
 
 
 def describes_a_model(stored: Layer) -> bool:
-    """Return whether stored settings are those of one of our models, and not of a library user's own module."""
-    return "objective" in stored.flat
+    """Return whether stored settings are those of one of our models, and not of a user's own module or network."""
+    return "objective" in stored.flat and "own_network" not in stored.flat
 
 
 def required_base(stored: Layer) -> BaseSpec | None:

@@ -112,7 +112,8 @@ class _Pass:
         ):
             for place, (entry, outcome) in enumerate(resize_in_parallel(all_entries(containers), self._target)):
                 if place == _WHOLES_MEASURED:
-                    _check_free_space(folder, wholes.tell() / place * (count - place), "--largest-side")
+                    remedy = "--image-size" if self._target.cut.buckets else "--largest-side"
+                    _check_free_space(folder, wholes.tell() / place * (count - place), remedy)
                 if image := self._image_of(entry, outcome):
                     whole = np.empty((0, 0)) if image.whole is None else image.whole
                     pixels.write(image.pixels.tobytes())
@@ -149,7 +150,7 @@ class _Pass:
             what = "image(s) are only counted in this dry run, so the numbers here are estimates"
             self._findings.tally(what, entry.name, "`ddpm-trainer check-data` decodes all, and caches them.")
             digest = first_63_bits(hashlib.sha256(ascii(entry.name).encode()).digest())
-            whole = self._latest if self._target.cut.whole else None
+            whole = self._latest if self._target.cut.whole or self._target.cut.buckets else None
             return Resized(self._latest, digest, (self._target.height, self._target.width), whole=whole)
 
         extent = outcome.args[0] if isinstance(outcome, OutOfRange) else getattr(outcome, "extent", None)
@@ -176,7 +177,8 @@ class _Pass:
         if image.kept_colours:
             what = "image(s) are taken for label maps, and are resized by nearest neighbours"
             self._findings.tally(what, entry.name, "--condition-filter and --resize-filter overrule.")
-        if image.whole is not None and len(image.whole) > image.source_size[0] and not entry.frame:
+        is_enlarged = image.whole is not None and len(image.whole) > image.source_size[0]
+        if is_enlarged and self._target.cut.whole and not entry.frame:
             what = "image(s) are smaller than a crop, and are enlarged"
             self._findings.tally(what, entry.name, "A smaller --image-size avoids that.")
         if image.lost_transparency:

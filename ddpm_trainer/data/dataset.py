@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ddpm_trainer.config.data import (
 from ddpm_trainer.config.inputs import InputOptions, Task, resolve_inputs
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import SizeRule, open_store
+from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.data.input_facts import settle_inputs
 from ddpm_trainer.data.inspection import near_twins
@@ -45,15 +46,19 @@ class Dataset:
     def stream(self) -> TrainingStream:
         return TrainingStream(self.training, self.spec.augment)
 
-    def describe(self) -> str:
+    def describe(self, *, in_buckets: bool = False) -> str:
         spec = self.spec
         channels, height, width = spec.image.shape
         in_classes = f" in {len(spec.classes)} classes" if spec.classes else ""
         what = "pairs" if self.training.pairs else "images"
         if spec.inputs and spec.inputs.crops:
             what += " for crops"
+        sizes = np.unique(self.training.store.whole_sizes[self.training.rows], axis=0).tolist() if in_buckets else []
+        if len(sizes) == 1:
+            height, width = sizes[0]
+        form = f"in {len(sizes)} buckets of about {height}x{width}" if len(sizes) > 1 else f"of {height}x{width}"
         return (
-            f"Data: {len(self.training):,} {what} of {height}x{width}x{channels}{in_classes}, "
+            f"Data: {len(self.training):,} {what} {form}x{channels}{in_classes}, "
             f"{len(self.held_out or ()):,} held out, from {spec.location or 'the bundled Fashion-MNIST sample'}"
         )
 
@@ -66,6 +71,8 @@ class DataReader:
     keep_cache: bool = True
     """If not, as in a dry run, nothing is left in the cache folder."""
     size_rule: SizeRule = field(default_factory=SizeRule)
+    buckets: tuple[Size, ...] = ()
+    """Sizes, at one of which each image is kept besides. See buckets.py."""
 
     def dataset(
         self,
@@ -148,7 +155,7 @@ class DataReader:
             keep=self.keep_cache,
             most_decoded=most_decoded,
             value_ranges=value_ranges,
-            cut=cut_of_images(inputs),
+            cut=replace(cut_of_images(inputs), buckets=self.buckets),
             size_rule=self.size_rule.for_inputs(inputs, reading),
         )
         self._check(store, reading)

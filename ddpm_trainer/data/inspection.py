@@ -4,10 +4,11 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, scales_of
 from ddpm_trainer.data.entries import some_of
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
@@ -18,14 +19,16 @@ _MOST_DUPLICATE_SETS_SHOWN = 50
 _BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[-_ ]+(?=[^\W\d_])")  # 1-2 and 12 do differ
 
 
-def describe(store: Store) -> Iterator[str]:
-    """Yield the lines of a report on the data: its sizes, classes, captions, duplicates and faults."""
+def describe(store: Store, buckets: Sequence[Store] = (), fit: str = "crop") -> Iterator[str]:
+    """Yield the lines of a report on the data: its sizes, buckets, classes, captions, duplicates and faults."""
     height, width, channels = store.pixels.shape[1:]
     held_out = f", {store.held_out.sum():,} of them in a held-out split" if store.held_out.any() else ""
-    yield f"{len(store):,} usable images{held_out}; the model would see them at {height}x{width}x{channels}"
+    how = "in buckets of about" if buckets else "at"
+    yield f"{len(store):,} usable images{held_out}; the model would see them {how} {height}x{width}x{channels}"
     if held_out:
         yield "--val-split holds out another split, and --no-splits none."
     yield from _describe_sizes(store)
+    yield from _describe_buckets(buckets, fit) if buckets else _count_small_images(store)
     yield from _describe_classes(store)
 
     names = store.names()
@@ -62,10 +65,22 @@ def near_twins(classes: Iterable[str]) -> Iterator[str]:
 
 
 def _describe_sizes(store: Store) -> Iterator[str]:
-    """Yield the commonest sizes of the sources, and how many are smaller than the target."""
+    """Yield the commonest sizes of the sources."""
     sizes = Counter(zip(store.heights.tolist(), store.widths.tolist(), strict=True))
     lines = [f"{height}x{width}: {count:,}" for (height, width), count in sizes.most_common()]
     yield from _listed("Sizes (height x width)", lines, _MOST_SHOWN)
+
+
+def _describe_buckets(buckets: Sequence[Store], fit: str) -> Iterator[str]:
+    def line(bucket: Store) -> str:
+        height, width = bucket.pixels.shape[1:3]
+        enlarged = np.count_nonzero(scales_of(bucket, fit) > NOTICEABLY_ENLARGED)
+        return f"{height}x{width}: {len(bucket):,}" + (f", of which {enlarged:,} enlarged" if enlarged else "")
+
+    yield from _listed("Buckets (height x width)", list(map(line, buckets)))
+
+
+def _count_small_images(store: Store) -> Iterator[str]:
     target_height, target_width = store.pixels.shape[1:3]
     is_smaller = (store.heights < target_height) | (store.widths < target_width)
     if is_smaller.any():

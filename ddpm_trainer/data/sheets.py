@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from ddpm_trainer.core.images import as_channels, picture_of, to_bytes
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples
+
+_BORDER = 1  # pixel
 
 # A file name that is too long is cut, and ends in a hash of the whole.
 _LONGEST_FILE_NAME = 255  # bytes
@@ -46,14 +49,22 @@ class Shown:
         return rearrange(to_bytes(joined), "1 c h w -> h w c").numpy()
 
 
-def contact_sheet(shown: Shown, most: int = 100) -> Image.Image:
-    """Return a grid of up to `most` images, spread evenly over the data so that every part of it shows."""
-    count = min(most, len(shown))
-    places = np.linspace(0, len(shown) - 1, count).round().astype(int)
+def contact_sheet(parts: Sequence[Shown], most: int = 100) -> Image.Image:
+    """Return a grid of up to `most` images, spread evenly over the data so that every part of it shows.
+
+    Where the parts differ in size, as buckets do, each image is in the middle of a tile that would hold any.
+    """
+    everything = [(shown, place) for shown in parts for place in range(len(shown))]
+    count = min(most, len(everything))
+    chosen = [everything[index] for index in np.linspace(0, len(everything) - 1, count).round().astype(int)]
+    images = [shown.pixels(place) for shown, place in chosen]
     columns = int(np.ceil(np.sqrt(count)))
     blank_tiles = -count % columns  # which fill the last line of the grid
-    border = (1, 1)
-    tiles = np.pad([shown.pixels(int(place)) for place in places], ((0, blank_tiles), border, border, (0, 0)))
+    height, width, channels = np.max([image.shape for image in images], axis=0)
+    tiles = np.zeros((count + blank_tiles, height + 2 * _BORDER, width + 2 * _BORDER, channels), np.uint8)
+    for tile, image in zip(tiles, images, strict=False):
+        top, left = (np.array(tile.shape[:2]) - image.shape[:2]) // 2
+        tile[top : top + image.shape[0], left : left + image.shape[1]] = image
     return picture_of(rearrange(tiles, "(down across) h w c -> (down h) (across w) c", across=columns))
 
 

@@ -7,7 +7,7 @@ A store is a folder of these files, and of any further columns (columns.py):
     captions      UTF-8, end to end; the index says where each ends
     names         one JSON string to a line
     input_names   the same, for the input that a table names for each image; empty if none does
-    wholes        uint8 [height, width, channels] of each image, end to end; empty unless crops are to be taken
+    wholes        uint8 [height, width, channels] of each image, end to end; empty without crops or buckets
     summary.json  the count, the shape, the classes, the ranges of values and the findings
 """
 

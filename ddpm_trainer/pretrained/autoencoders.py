@@ -45,6 +45,11 @@ def open_autoencoder(location: str, revision: str | None = None, fingerprint: st
         network = getattr(diffusers, class_name).from_pretrained(location, subfolder=subfolder, revision=revision)
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client
         raise TrainerError(f"Cannot load the autoencoder {location}: {first_line(error)}") from error
+    return checked_autoencoder(network, location, revision, fingerprint)
+
+
+def checked_autoencoder(network: Any, location: str, revision: str | None, fingerprint: str | None) -> FoundAutoencoder:
+    """Return a network that has been loaded, frozen. With a `fingerprint`, refuse any other weights than those."""
     network.to(torch.float32).eval().requires_grad_(requires_grad=False)
 
     digest = hashlib.sha256()

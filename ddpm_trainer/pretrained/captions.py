@@ -1,6 +1,6 @@
 """Conditioning on text, through a pipeline's text encoders."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, Protocol
 
@@ -40,7 +40,7 @@ class Captions(ConditionKind):
     """A text for each image, which CLIP text encoders turn into embeddings.
 
     With `cache_text` the encoders are not among the model's modules. They stay on the CPU, and visit the device only
-    for a text that is not in `cached`.
+    for a text that is not `cached`.
     """
 
     request_fields = ("prompt", "negative_prompt")
@@ -48,8 +48,8 @@ class Captions(ConditionKind):
     def __init__(self, spec: TextSpec, encoder: PromptEncoder) -> None:
         self._spec = spec
         self._encoder = encoder
-        self.cached: Mapping[str, Condition] = {}
-        """The embeddings of some texts, each as one row on the CPU."""
+        self.cached: Callable[[str], Condition | None] = lambda text: None
+        """Gives a text's embeddings as one row on the CPU, if they have been computed before."""
 
     def from_batch(self, batch: Batch) -> Condition:
         return Condition(captions=self._captions_of(batch), framing=batch.condition.framing)
@@ -61,9 +61,9 @@ class Captions(ConditionKind):
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         assert condition.captions is not None
-        texts = ["", *condition.captions]
-        if all(text in self.cached for text in texts):
-            embedded = Condition.join([self.cached[text] for text in texts]).to(dropped.device, non_blocking=True)
+        found = [each for text in ("", *condition.captions) if (each := self.cached(text))]
+        if len(found) > len(condition.captions):
+            embedded = Condition.join(found).to(dropped.device, non_blocking=True)
             embedded = _map(embedded, lambda rows: _with_first_where(dropped, rows))
         else:
             with visiting(self._encoder.text_module, dropped.device) if self._spec.cache_text else nullcontext():
@@ -73,11 +73,7 @@ class Captions(ConditionKind):
     def embed(self, captions: Sequence[str], dropped: Tensor) -> Condition:
         """Return what the encoders make of the captions, or of the empty prompt where [n] `dropped` is true."""
         encoder = self._encoder
-        options = {"padding": "max_length", "max_length": encoder.token_limit, "truncation": True}
-        tokens = [
-            tokenizer(["", *captions], **options, return_tensors="pt").input_ids.to(dropped.device)
-            for tokenizer in encoder.tokenizers
-        ]
+        tokens = [rows.to(dropped.device) for rows in self.tokenize(["", *captions])]
         chosen = [_with_first_where(dropped, rows) for rows in tokens]
         with at_precision_of(encoder.text_module):
             embedded = _map(encoder.embed(chosen), Tensor.float)
@@ -85,6 +81,11 @@ class Captions(ConditionKind):
             return embedded
         is_empty = (chosen[0] == tokens[0][:1]).all(dim=1)
         return _map(embedded, lambda rows: rows.masked_fill(_for_rows(is_empty, rows), 0))
+
+    def tokenize(self, texts: list[str]) -> list[Tensor]:
+        """Return each tokenizer's [n, token_limit] tokens."""
+        options = {"padding": "max_length", "max_length": self._encoder.token_limit, "truncation": True}
+        return [tokenizer(texts, **options, return_tensors="pt").input_ids for tokenizer in self._encoder.tokenizers]
 
     def too_long(self, captions: Iterable[str]) -> list[str]:
         """Return the captions whose ends the encoders never see."""

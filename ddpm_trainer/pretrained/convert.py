@@ -46,6 +46,10 @@ def to_pipeline(model: DiffusionModel) -> Any:
     spec, network = model.spec, model.network
     if not isinstance(spec.backbone, DdpmUNetSpec) or not isinstance(network, DdpmUNet):
         raise TrainerError(f"diffusers has no network like --network {spec.backbone.name}. {_WAY_OUT}")
+    if spec.autoencoder:
+        raise TrainerError(
+            "No stock diffusers pipeline decodes the latents of --vae as we do. Use --format safetensors."
+        )
     if kinds := spec.conditioning.kinds:
         raise TrainerError(f"No stock diffusers pipeline passes {kinds[0]} to such a U-Net. {_WAY_OUT}")
     if isinstance(spec.objective, EdmSpec):

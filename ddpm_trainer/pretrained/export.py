@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ddpm_trainer.config.fine_tuning import ReplacementVae
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import DdpmSpec, PretrainedDdpmSpec
 from ddpm_trainer.core.locations import is_hub_model, split_revision
@@ -80,9 +81,18 @@ def _base_loading_code(family: Family, spec: ModelSpec) -> str:
     arguments = [repr(base_name(spec)), *(f"{key}={value!r}" for key, value in options.items() if value)]
     method = "from_single_file" if Path(location).is_file() else "from_pretrained"
     code = _LOAD.format(type(family.pipeline).__name__, method, ", ".join(arguments))
+    if vae := spec.base.autoencoder:
+        code += _vae_loading_code(vae)
     if schedule := family.schedule_changes:
         code += f"pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config, **{schedule!r})\n"
     return code
+
+
+def _vae_loading_code(vae: ReplacementVae) -> str:
+    name = vae.location if is_hub_model(vae.location) else Path(vae.location).name
+    if Path(vae.location).is_file():
+        return f"pipeline.vae = pipeline.vae.from_single_file({name!r}, config=pipeline.name_or_path)\n"
+    return f"pipeline.vae = pipeline.vae.from_pretrained({name!r})\n"
 
 
 def _sampling_code(spec: ModelSpec) -> str:

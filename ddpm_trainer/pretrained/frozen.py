@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from ddpm_trainer.models.codecs import Autoencoder
 
 
 def at_precision_of(module: nn.Module) -> AbstractContextManager[Any]:
@@ -23,3 +25,18 @@ def visiting(module: nn.Module, device: torch.device) -> Iterator[None]:
         yield
     finally:
         module.to(home)
+
+
+class OffDeviceAutoencoder(Autoencoder):
+    """An autoencoder that is not among the model's modules. It stays on the CPU, and visits the device to work."""
+
+    def precompute(self, images: Tensor) -> Tensor:
+        with visiting(self._vae, images.device):
+            return super().precompute(images)
+
+    def decode(self, clean: Tensor) -> Tensor:
+        with visiting(self._vae, clean.device):
+            return super().decode(clean)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {}

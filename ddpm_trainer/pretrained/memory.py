@@ -36,7 +36,7 @@ class StepMemory(NamedTuple):
         return sum(self)
 
 
-def count_step(model: DiffusionModel, family: StableDiffusion, images: int) -> StepMemory:
+def count_step(model: DiffusionModel, family: StableDiffusion, images: int = 1) -> StepMemory:
     """Return what a step needs with this many images in a micro-batch. The model must be on the CPU.
 
     The activations are those of the denoiser, and of the text encoders if they train.

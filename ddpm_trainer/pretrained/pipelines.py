@@ -18,6 +18,7 @@ from ddpm_trainer.pretrained.families.base import Family, PipelineBackbone
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.families.stable_diffusion_xl import StableDiffusionXL
 from ddpm_trainer.pretrained.families.unconditional import Unconditional
+from ddpm_trainer.pretrained.replacement_vae import replace_vae
 from ddpm_trainer.pretrained.single_file import load_single_file
 
 FAMILIES: tuple[type[Family], ...] = (Unconditional, StableDiffusion, StableDiffusionXL)
@@ -87,12 +88,13 @@ def _family_of(class_name: str, source: str) -> type[Family]:
 
 def build_fine_tune(family: Family, spec: ModelSpec) -> DiffusionModel:
     """Return a model of the pipeline's own modules, in which only the spec's parameter groups train."""
-    if any(side % family.size_multiple for side in spec.image.image_size):
-        raise TrainerError(f"This model needs an --image-size that is a multiple of {family.size_multiple}.")
+    family.check_size(spec.image.image_size)
+    wanted = spec.base.autoencoder if spec.base else None
+    if wanted and isinstance(family, StableDiffusion) and family.replacement_vae != wanted:
+        replace_vae(family, wanted.location, wanted.revision, wanted.fingerprint)
     model = _compose(family, spec)
-    for component in family.pipeline.components.values():
-        if isinstance(component, torch.nn.Module):
-            component.requires_grad_(requires_grad=False)
+    for module in family.modules:
+        module.requires_grad_(requires_grad=False)
     if spec.lora is None:
         for module in model.groups().values():
             module.float().requires_grad_()
@@ -109,4 +111,4 @@ def _compose(family: Family, spec: ModelSpec) -> DiffusionModel:
     if spec.objective.min_snr and alpha_bar[-1] == 0:
         raise TrainerError("--min-snr would give no weight to this model's last timestep, which is pure noise.")
     objective = Ddpm(alpha_bar, spec.objective.prediction, spec.objective.min_snr)
-    return DiffusionModel(spec, PipelineBackbone(family), objective, family.codec(), family.conditioner(spec))
+    return DiffusionModel(spec, PipelineBackbone(family), objective, family.codec(spec), family.conditioner(spec))

@@ -3,6 +3,7 @@
 import torch
 
 from ddpm_trainer.config.fine_tuning import BasePrecision
+from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.families.base import Family, PipelineBackbone
 
@@ -13,7 +14,7 @@ def precision_for(device: torch.device) -> BasePrecision:
     """Return the precision that suits Stable Diffusion's frozen weights on a device."""
     if device.type == "cpu":
         return "fp32"  # most CPUs only emulate the others
-    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if is_ampere_or_later(device) else "fp16"
 
 
 def set_precision(family: Family, precision: BasePrecision) -> None:

@@ -1,11 +1,13 @@
 """Composing a model from its spec, by itself or on top of a base model."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.networks import PipelineSpec
+from ddpm_trainer.config.networks import NetworkSpec
 from ddpm_trainer.config.objectives import PretrainedDdpmSpec
+from ddpm_trainer.config.own_network import OwnNetworkSpec
 from ddpm_trainer.core.batch import ANY_CLASS
 from ddpm_trainer.core.randomness import Purpose, seed_globals
 from ddpm_trainer.diffusion.mixture import Mixture
@@ -38,12 +40,14 @@ def build_model(
     The modules of `base` are taken over or changed, so the caller must not use it afterwards. A caller that
     has the spec's `autoencoder` open already may give it.
     """
-    codec = _build_codec(spec, autoencoder)  # before the seed is set, since building an autoencoder may draw weights
-    seed_globals(seed, Purpose.INITIALISE)
     if base and isinstance(base.backbone, PipelineBackbone):
         model = build_fine_tune(base.backbone.family, spec)
+        seed_globals(seed, Purpose.INITIALISE)
     else:
-        model = _compose_builtin(spec, codec)
+        network, codec = spec.backbone, _build_codec(spec, autoencoder)
+        assert isinstance(network, NetworkSpec)
+        seed_globals(seed, Purpose.INITIALISE)  # only now, since building an autoencoder may draw weights
+        model = compose_model(spec, codec, lambda shape: NetworkBackbone(build_network(network, shape)))
         if base:
             _take_weights(model, base)
     if spec.lora:
@@ -65,23 +69,22 @@ def _build_codec(spec: ModelSpec, found: FoundAutoencoder | None) -> Codec:
     return StandardisedLatents(found.network, wanted)
 
 
-def _compose_builtin(spec: ModelSpec, codec: Codec) -> DiffusionModel:
-    """Return a model around one of our own networks."""
-    assert not isinstance(spec.backbone, PipelineSpec) and not isinstance(spec.objective, PretrainedDdpmSpec)
+def compose_model(spec: ModelSpec, codec: Codec, backbone_for: Callable[[NetworkShape], Backbone]) -> DiffusionModel:
+    """Return a model around one of our own networks, or a user's."""
+    assert not isinstance(spec.objective, PretrainedDdpmSpec)
     conditioner = build_conditioner(spec)
     objective = build_objective(spec.objective)
 
     channels, height, width = noise_shape = codec.encoded_shape(spec.image.shape)
     classes = len(spec.conditioning.classes)
-    views = mixture_residual.VIEWS if spec.mixture else input_residual.VIEWS if spec.conditioning.inputs else 1
+    has_regression = spec.conditioning.inputs is not None and not isinstance(spec.backbone, OwnNetworkSpec)
+    views = mixture_residual.VIEWS if spec.mixture else input_residual.VIEWS if has_regression else 1
     in_channels = views * channels + conditioner.input_channels
-    network = build_network(spec.backbone, NetworkShape(in_channels, channels, height, width, classes))
-
-    backbone: Backbone = NetworkBackbone(network)
+    backbone = backbone_for(NetworkShape(in_channels, channels, height, width, classes))
     if spec.mixture:
         mixture = Mixture(math.prod(noise_shape), spec.mixture.clusters, classes)
         backbone = MixtureResidual(backbone, mixture, objective, spec.mixture)
-    elif spec.conditioning.inputs:
+    elif has_regression:
         backbone = InputResidual(backbone, Regression(conditioner.input_channels, channels), objective)
     return DiffusionModel(spec, backbone, objective, codec, conditioner)
 

@@ -3,15 +3,20 @@
 import dataclasses
 from pathlib import Path
 
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
 from ddpm_trainer.config.data import SourceSpec
 from ddpm_trainer.config.given import TRAIN_SECTIONS
 from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.section import TRANSIENT, fields_of
-from tests.helpers import trainer_for
-from tests.pretrained.pipelines import text_to_image
+from tests.helpers import pixels, trainer_for, write_pictures
+from tests.pretrained.pipelines import single_file, text_to_image
 
 STORED_IN_ANOTHER_FORM = {"epochs", "minutes", "warmup_epochs"}  # as steps
 ONLY_FOR_A_USERS_OPTIMIZER = {"own_optimizer", "own_scheduler"}
+ONLY_FROM_A_HUB = {"vae_revision"}
 CHECKED_WITH_A_LOSS_NETWORK = PerceptualOptions.model_fields.keys() - {"aligned"}  # in test_perceptual.py
 
 
@@ -21,14 +26,28 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
     base = text_to_image(Path("base"))
     small = {"data": str(pictures), "batch_size": 2, "num_samples": 0, "stop_at_step": 1}
     text = {"instance_prompt": "a", "class_data": str(pictures), "class_prompt": "b", "preview_prompts": "c"}
+    habits = {"trigger_word": "a", "folder_repeats": True}
+    inputs = str(write_pictures("inputs", 10))
+    for path in Path(inputs).glob("*/*.png"):  # in 16 bits, so that they have a range of values to store
+        Image.fromarray((200 * pixels(path)[..., 0]).astype("uint16")).save(path)
+    pairs = {"condition_data": inputs, "val_data": str(pictures), "val_condition_data": inputs}
+    single_file(base, "sd_1", "base.safetensors")
+    adapter = {"lora_down.weight": torch.ones(1, 4, 3, 3), "lora_up.weight": torch.ones(16, 1, 1, 1)}
+    save_file({f"lora_unet_conv_in.{name}": tensor for name, tensor in adapter.items()}, "lora.safetensors")
     launches = [
         {"minutes": 0.01, "epoch_length": 2, "group_lr": "model=1", "keep": 1, "threads": 1, "wandb": ""},
         {"config": "phases.toml", "objective": "edm"},
         {"steps": 1, "network": "ddpm-unet", "widths": "8", "objective": "ddpm", "val_data": str(pictures)},
         {"steps": 1, "from_": str(base), "lora_rank": 1, "lora_targets": "to_q", **text},
+        {"steps": 1, "from_": "base.safetensors", "base_config": str(base), "from_lora": "lora.safetensors", **habits},
+        {"steps": 1, "recipe": "tiny", "vae": str(base), **pairs},
+        {"steps": 1, "recipe": "tiny", "condition": "grayscale", "largest_side": 8},
     ]
     stored = {field.name for field in dataclasses.fields(SourceSpec)}  # which is stored field by field
     for number, flags in enumerate(launches):
         stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.to_flat().keys()
     lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}
-    assert lasting - stored == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_USERS_OPTIMIZER | CHECKED_WITH_A_LOSS_NETWORK
+    assert (
+        lasting - stored
+        == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_USERS_OPTIMIZER | CHECKED_WITH_A_LOSS_NETWORK | ONLY_FROM_A_HUB
+    )

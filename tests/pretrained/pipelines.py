@@ -2,6 +2,7 @@
 
 import re
 import string
+from pathlib import Path
 
 import diffusers
 import torch
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 from ddpm_trainer.pretrained.kohya import ldm_path
+from tests.helpers import noise_picture
 
 
 def unconditional(folder, seed=0, width=16):
@@ -23,7 +25,7 @@ _TOKENS = ["<|startoftext|>", "<|endoftext|>", *(c + end for c in string.ascii_l
 _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 
 
-def _tokenizer(tokens=_TOKENS, **options):
+def tokenizer(tokens=_TOKENS, **options):
     return transformers.CLIPTokenizer({token: n for n, token in enumerate(tokens)}, [], model_max_length=24, **options)
 
 
@@ -63,7 +65,7 @@ def text_to_image(folder, width=16, prediction="v_prediction", **unet_options):
     )
     scheduler = diffusers.PNDMScheduler(prediction_type=prediction, skip_prk_steps=True, **_BETAS)
     pipeline = diffusers.StableDiffusionPipeline(
-        vae, text_encoder, _tokenizer(), unet, scheduler, None, None, None, False
+        vae, text_encoder, tokenizer(), unet, scheduler, None, None, None, False
     )
     pipeline.save_pretrained(folder)
     return folder
@@ -97,8 +99,8 @@ def sdxl(folder, width=16):
         vae=autoencoder(width, scaling_factor=0.13025),
         text_encoder=transformers.CLIPTextModel(_clip_config(width, 2)),
         text_encoder_2=transformers.CLIPTextModelWithProjection(_clip_config(second, 2, tokens, projection_dim=second)),
-        tokenizer=_tokenizer(),
-        tokenizer_2=_tokenizer(tokens, pad_token="!"),
+        tokenizer=tokenizer(),
+        tokenizer_2=tokenizer(tokens, pad_token="!"),
         unet=unet,
         scheduler=diffusers.EulerDiscreteScheduler(**_BETAS),
     ).save_pretrained(folder)
@@ -111,7 +113,7 @@ FAMILIES = {"sd_1": sd_1, "sd_2": sd_2, "sdxl": sdxl}
 def single_file(folder, family, path, dtype=torch.float32, **extra):
     """Write a pipeline under the original code's names, as the files that people download have them."""
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
-    parts = {"model.diffusion_model.": _ldm_unet(pipeline.unet), "first_stage_model.": _ldm_autoencoder(pipeline.vae)}
+    parts = {"model.diffusion_model.": _ldm_unet(pipeline.unet), "first_stage_model.": ldm_autoencoder(pipeline.vae)}
     if family == "sd_2":
         parts["cond_stage_model.model."] = _open_clip(pipeline.text_encoder)
     else:
@@ -140,7 +142,7 @@ def _ldm_unet(unet):
     return {f"{path_of(path)}.{leaf}": tensor for path, leaf, tensor in named}
 
 
-def _ldm_autoencoder(vae):
+def ldm_autoencoder(vae):
     rules = [
         (r"down_blocks.(\d).resnets", r"down.\1.block"),
         (r"down_blocks.(\d).downsamplers.0", r"down.\1.downsample"),
@@ -174,3 +176,15 @@ def _open_clip(encoder):
         ("self_attn", "attn"),
     ]
     return {_renamed(name, *rules): tensor for name, tensor in state.items()}
+
+
+THREE_SHAPES = {"wide a": (12, 20), "wide b": (36, 60), "wide c": (24, 44), "square": (16, 16), "tall": (40, 24)}
+"""The height and width of an image, by its caption."""
+
+
+def write_three_shapes(folder):
+    Path(folder).mkdir()
+    for number, (caption, size) in enumerate(THREE_SHAPES.items()):
+        noise_picture(number, size).save(f"{folder}/{number}.png")
+        Path(f"{folder}/{number}.txt").write_text(caption)
+    return folder

@@ -103,3 +103,5 @@ def test_a_changed_noise_schedule_is_not_resumed_on(tiny, refused):
     config = Path("base/scheduler/scheduler_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"beta_end": 0.03}))
     assert "noise schedule" in refused("train --out run")
+    shutil.move("base", "moved")
+    assert "noise schedule" in refused("train --out run --from moved")

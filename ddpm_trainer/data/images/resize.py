@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from ddpm_trainer.data.entries import Entry, Extent, Unusable
+from ddpm_trainer.data.images.bucket_sizes import Size, nearest_bucket
 from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
 from ddpm_trainer.data.images.label_maps import resampling_for
 from ddpm_trainer.data.images.value_ranges import ValueRanges
@@ -43,6 +44,8 @@ class Cut:
     """Keep all of it at its own resolution, to take crops from."""
     largest_side: int | None = None
     """A longer side than this is shrunk to it, in what is kept whole."""
+    buckets: tuple[Size, ...] = ()
+    """In place of all of it, keep its middle at the one of these sizes that is nearest to its shape."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Resized(NamedTuple):
     """Of the source's values, if they had to be scaled."""
     lost_transparency: bool = False
     whole: np.ndarray | None = None
-    """All of it, if the target keeps that. `pixels` is then a crop of its middle."""
+    """The image at its bucket's size, or else all of it, if the target keeps that and `pixels` is a crop of it."""
     kept_colours: bool = False
     """Whether it was taken for a label map, and resized by nearest neighbours."""
 
@@ -91,7 +94,8 @@ def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
     height, width, channels = array.shape
     digest = first_63_bits(hashlib.sha256(array.tobytes()).digest())
     lost_transparency = channels == 4 and target.channels != 4 and bool(array[..., 3].min() < _OPAQUE)
-    if array.shape == (target.height, target.width, target.channels) and _is_plain(entry, target):
+    has_the_shape = array.shape == (target.height, target.width, target.channels)
+    if has_the_shape and _is_plain(entry, target) and not target.cut.buckets:
         return Resized(array, digest, (height, width))
     image = Image.fromarray(array[..., 0] if channels == 1 else array)
     resized = _resize_image(_Decoded(image, 1, None, digest), entry, target)
@@ -150,6 +154,10 @@ def _resize_image(decoded: _Decoded, entry: Entry, target: Target) -> Resized:
     else:
         resized = _resize_upright(image, target, orientation, resample)
         whole, pixels = None, _to_pixels(_to_srgb(resized, decoded.profile), target)
+    if target.cut.buckets:
+        height, width = nearest_bucket(source_size, target.cut.buckets)
+        bucket = replace(target, height=height, width=width)
+        whole = _to_pixels(_to_srgb(_resize_upright(image, bucket, orientation, resample), decoded.profile), bucket)
     return Resized(
         pixels,
         decoded.digest,

@@ -1,10 +1,11 @@
 """What the adapter of a family of diffusers pipelines provides, and the backbone that all of them share."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
@@ -55,6 +56,13 @@ class Family(ABC):
         self.scheduler = import_extra("diffusers", "pretrained").DDPMScheduler.from_config(schedule)
         """The process that the pipeline was trained on, whichever sampler it came with."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Return a copy that shares all frozen weights, also those of encoders that are kept outside the model."""
+        memo |= {id(each): each for module in self.modules for each in module.parameters() if not each.requires_grad}
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     @classmethod
     def loading_options(cls) -> dict[str, Any]:
         """Return further arguments for `from_pretrained`."""
@@ -65,7 +73,7 @@ class Family(ABC):
         """Return the spec of the pipeline as it is, with the sampling that suits it."""
 
     @abstractmethod
-    def codec(self) -> Codec:
+    def codec(self, spec: ModelSpec) -> Codec:
         """Return the map between its images and what its denoiser works on."""
 
     @abstractmethod
@@ -79,6 +87,11 @@ class Family(ABC):
     @abstractmethod
     def write_adapter(self, adapted: dict[str, nn.Module], folder: Path) -> str:
         """Write the LoRA adapters of these parameter groups, and return the code that attaches them to `pipeline`."""
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """All of its components that have weights."""
+        return [component for component in self.pipeline.components.values() if isinstance(component, nn.Module)]
 
     @property
     def text_encoders(self) -> dict[str, nn.Module]:
@@ -105,6 +118,10 @@ class Family(ABC):
         """What an image's sides must be a multiple of."""
         halvings = len(self.pipeline.unet.config.block_out_channels) - 1
         return self.stride * 2**halvings
+
+    def check_size(self, image_size: tuple[int, int]) -> None:
+        if any(side % self.size_multiple for side in image_size):
+            raise TrainerError(f"This model needs an --image-size that is a multiple of {self.size_multiple}.")
 
     @property
     def native_size(self) -> tuple[int, int]:

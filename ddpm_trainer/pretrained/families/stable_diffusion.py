@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ddpm_trainer.config.fine_tuning import ReplacementVae
 from ddpm_trainer.config.model import ModelSpec, describe_pipeline
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Condition
@@ -15,6 +16,7 @@ from ddpm_trainer.models.conditioning import Conditioner
 from ddpm_trainer.pretrained.adapters import ADAPTER, adapted_layers
 from ddpm_trainer.pretrained.captions import Captions
 from ddpm_trainer.pretrained.families.base import DEFAULT_SAMPLER, EXPORT_FOLDER, Family
+from ddpm_trainer.pretrained.frozen import OffDeviceAutoencoder
 
 _ADAPTER_FILE = "pytorch_lora_weights.safetensors"
 
@@ -29,6 +31,9 @@ class StableDiffusion(Family):
     """What kohya's format calls each component."""
     kohya_has_ldm_names: ClassVar = False
     """Whether that format names the U-Net's layers as the original code does, and not as diffusers does."""
+
+    replacement_vae: ReplacementVae | None = None
+    """What stands in the place of its own autoencoder, if anything."""
 
     def __init__(self, pipeline: Any, source: str) -> None:
         super().__init__(pipeline, source)
@@ -47,8 +52,10 @@ class StableDiffusion(Family):
         channels = self.pipeline.vae.config.in_channels
         return describe_pipeline(self.native_size, channels, self.objective_spec, sampling, takes_prompts=True)
 
-    def codec(self) -> Codec:
-        return Autoencoder(self.pipeline.vae, self.stride)
+    def codec(self, spec: ModelSpec) -> Codec:
+        assert spec.conditioning.text is not None
+        kind = OffDeviceAutoencoder if spec.conditioning.text.cache_latents else Autoencoder
+        return kind(self.pipeline.vae, self.stride)
 
     def conditioner(self, spec: ModelSpec) -> Conditioner:
         assert spec.conditioning.text is not None

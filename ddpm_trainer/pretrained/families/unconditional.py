@@ -25,7 +25,7 @@ class Unconditional(Family):
         channels = self.pipeline.unet.config.in_channels
         return describe_pipeline(self.native_size, channels, self.objective_spec, sampling, takes_prompts=False)
 
-    def codec(self) -> Codec:
+    def codec(self, spec: ModelSpec) -> Codec:
         return Identity()
 
     def conditioner(self, spec: ModelSpec) -> Conditioner:

@@ -1,0 +1,125 @@
+"""The batches of a text-to-image run: images of one size at a time, with their captions and their framing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from ddpm_trainer.config.data import AugmentSpec
+from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.core.randomness import Purpose, child_keys, root_key
+from ddpm_trainer.data import bucket_order
+from ddpm_trainer.data.buckets import scales_of
+from ddpm_trainer.data.captions import shuffle_tags
+from ddpm_trainer.data.images.bucket_sizes import Size
+from ddpm_trainer.data.stream import Examples, example_indices
+from ddpm_trainer.data.transfer import send
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Captioned:
+    """Examples of one size, with what training makes of each one's caption and folder."""
+
+    examples: Examples
+    captions: Sequence[str]
+    repeats: Sequence[int]
+    """How often each is seen in an epoch."""
+    fit: str
+
+    @property
+    def size(self) -> Size:
+        _, height, width, _ = self.examples.store.pixels.shape
+        return height, width
+
+    @cached_property
+    def epoch(self) -> np.ndarray:
+        """The index of each example, as often as it is repeated."""
+        return np.arange(len(self.examples)).repeat(self.repeats)
+
+    @cached_property
+    def scales(self) -> np.ndarray:
+        """The factor by which each was resized."""
+        return scales_of(self.examples.store, self.fit)[self.examples.rows]
+
+    @cached_property
+    def framing(self) -> np.ndarray:
+        """[n, 6], as `Condition.framing`. The crop's corner is in the resized image, as SDXL was trained."""
+        store, rows = self.examples.store, self.examples.rows
+        own_sizes = np.stack([store.heights[rows], store.widths[rows]], axis=1)
+        corners = ((self.scales[:, None] * own_sizes - self.size) / 2).round().clip(min=0)
+        return np.concatenate([own_sizes, corners, np.broadcast_to(self.size, corners.shape)], axis=1, dtype=np.float32)
+
+    def described(self, batch: Batch, indices: np.ndarray) -> Batch:
+        """Return a batch of these examples with their captions and their framing."""
+        framing = send(torch.from_numpy(self.framing[indices]), batch.keys.device)
+        captions = [self.captions[index] for index in indices]
+        return batch._replace(condition=batch.condition._replace(captions=captions, framing=framing))
+
+
+class CaptionedStream:
+    """An endless sequence of shuffled epochs, in which each step's examples are from one bucket."""
+
+    def __init__(self, buckets: Sequence[Captioned], augmentation: AugmentSpec, kept_tags: int | None = None) -> None:
+        """Shuffle the tags of each caption after the first `kept_tags`. None leaves captions as they are."""
+        self._buckets = buckets
+        self._counts = tuple(len(bucket.epoch) for bucket in buckets)
+        self._augmentation = augmentation
+        self._kept_tags = kept_tags
+
+    def __len__(self) -> int:
+        return sum(self._counts)
+
+    def epoch_length(self, batch_size: int) -> int:
+        return bucket_order.epoch_length(self._counts, batch_size)
+
+    def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch:
+        bucket, indices = self._examples_at(seed, step, positions, batch_size)
+        key = root_key(seed, Purpose.EXAMPLE, step)
+        batch = bucket.examples.batch(indices, key, positions, batch_size, device, self._augmentation)
+        batch = bucket.described(batch, indices)
+        if self._kept_tags is None:
+            return batch
+        keys = child_keys(key, torch.tensor(positions)).tolist()  # reading the batch's own would wait for a GPU
+        pairs = zip(batch.condition.captions or (), keys, strict=True)
+        captions = [shuffle_tags(caption, self._kept_tags, key) for caption, key in pairs]
+        return batch._replace(condition=batch.condition._replace(captions=captions))
+
+    def _examples_at(self, seed: int, step: int, positions: range, batch_size: int) -> tuple[Captioned, np.ndarray]:
+        if len(self._buckets) == 1:  # a batch can then run on into the next epoch, as in any other run
+            number, places = 0, example_indices(seed, len(self), (step - 1) * batch_size, batch_size)
+        else:
+            number, places = bucket_order.batch_of_step(seed, self._counts, batch_size, step)
+        bucket = self._buckets[number]
+        return bucket, bucket.epoch[places[positions.start : positions.stop]]
+
+
+class CaptionedBatches:
+    """The first `count` examples of some buckets by their hashes, on the CPU, with the same keys at every reading."""
+
+    def __init__(self, buckets: Sequence[Captioned], count: int, batch_size: int, seed: int) -> None:
+        self._buckets = buckets
+        self._batch_size = batch_size
+        self._key = root_key(seed, Purpose.HELD_OUT)
+        everything = [
+            (digest, number, index)
+            for number, bucket in enumerate(buckets)
+            for index, digest in enumerate(bucket.examples.store.digests[bucket.examples.rows])
+        ]
+        self._chosen = [(number, index) for _, number, index in sorted(everything)[:count]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        count = len(self._chosen)
+
+        def batch_of(position: int) -> tuple[int, int]:
+            return self._chosen[position][0], position // self._batch_size
+
+        for (number, _), members in groupby(range(count), batch_of):
+            places = list(members)
+            bucket, indices = self._buckets[number], np.array([self._chosen[place][1] for place in places])
+            batch = bucket.examples.batch(indices, self._key, range(places[0], places[-1] + 1), count, _CPU)
+            yield bucket.described(batch, indices)

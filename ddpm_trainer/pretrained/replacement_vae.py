@@ -1,0 +1,51 @@
+"""--vae on a pipeline: another autoencoder for the same latents, as sd-vae-ft-mse is for Stable Diffusion 1's."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from ddpm_trainer.config.fine_tuning import ReplacementVae
+from ddpm_trainer.errors import TrainerError, first_line, import_extra
+from ddpm_trainer.pretrained.autoencoders import checked_autoencoder, open_autoencoder
+from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
+
+_OF_THE_LATENTS = ("in_channels", "latent_channels", "scaling_factor")
+
+
+def replace_vae(
+    family: StableDiffusion, location: str, revision: str | None, fingerprint: str | None
+) -> ReplacementVae:
+    """Give the pipeline the autoencoder at a location, and return which that is. A `fingerprint` must match."""
+    own = family.pipeline.vae
+    if Path(location).is_file():
+        found = checked_autoencoder(_from_single_file(Path(location), own), location, None, fingerprint)
+    else:
+        found = open_autoencoder(location, revision, fingerprint)
+
+    theirs = {"class": type(own).__name__, "stride": family.stride, **{key: own.config[key] for key in _OF_THE_LATENTS}}
+    its = {"class": type(found.network).__name__, "stride": found.stride, **found.network.config}
+    if key := next((key for key in theirs if its[key] != theirs[key]), None):
+        raise TrainerError(
+            f"--vae {location} is for other latents: its {key} is {its[key]}, and the base's {theirs[key]}."
+        )
+    family.pipeline.vae = found.network
+    family.replacement_vae = ReplacementVae(location, found.revision, found.fingerprint)
+    return family.replacement_vae
+
+
+def _from_single_file(path: Path, own: Any) -> Any:
+    """Return an autoencoder of the base's layout, with a file's weights under the original code's names."""
+    convert = import_extra("diffusers.loaders.single_file_utils", "pretrained").convert_ldm_vae_checkpoint
+    network = copy.deepcopy(own)
+    try:
+        tensors = load_file(path)
+        has_diffusers_names = tensors.keys() == own.state_dict().keys()
+        network.load_state_dict(tensors if has_diffusers_names else convert(tensors, own.config))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise TrainerError(
+            f"--vae {path} is not a .safetensors autoencoder of the base's layout: {first_line(error)}"
+        ) from error
+    return network

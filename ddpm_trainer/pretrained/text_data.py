@@ -1,0 +1,136 @@
+"""The data of a text-to-image run: its buckets, its captions, and any class images."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from ddpm_trainer.config.data import AugmentSpec, ReadingOptions, UsageOptions
+from ddpm_trainer.config.text import TextOptions
+from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, split_by_bucket
+from ddpm_trainer.data.captioned import Captioned, CaptionedStream
+from ddpm_trainer.data.captions import RepeatFolder, checked_repeats, repeat_folder_of, with_trigger
+from ddpm_trainer.data.dataset import DataReader, Dataset
+from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.pretrained.dreambooth import WithClassImages
+
+_PRIOR_KEYS = {"class_data", "class_prompt", "prior_weight"}
+_FINGERPRINT_DIGITS = 32
+
+
+@dataclass(frozen=True)
+class TextData:
+    """Each set of images is a list of buckets. Without --buckets there is one, of --image-size."""
+
+    options: TextOptions
+    """As given, with what was found in the captions and the class images."""
+    augmentation: AugmentSpec
+    training: Sequence[Captioned]
+    held_out: Sequence[Captioned]
+    class_images: Sequence[Captioned]
+    """All of them, at the size of each of the training set's buckets."""
+
+    @property
+    def stream(self) -> Stream:
+        text = self.options
+        kept_tags = max(text.keep_tags, int(text.trigger_word is not None)) if text.shuffle_tags else None
+        stream = CaptionedStream(self.training, self.augmentation, kept_tags)
+        if not self.class_images:
+            return stream
+        unshifted = replace(self.augmentation, shift=0)
+        by_size = {bucket.size: CaptionedStream([bucket], unshifted) for bucket in self.class_images}
+        return WithClassImages(stream, by_size, text.prior_weight)
+
+    @property
+    def captions(self) -> list[str]:
+        """Every different caption, in alphabetical order."""
+        buckets = (*self.training, *self.held_out, *self.class_images)
+        return sorted({caption for bucket in buckets for caption in bucket.captions})
+
+
+def read_text_data(dataset: Dataset, text: TextOptions, reading: ReadingOptions, reader: DataReader) -> TextData:
+    """Return a data set as a text-to-image run sees it, and warn of what its owner may not expect."""
+
+    def captioned(examples: Examples) -> Captioned:
+        return _captioned(examples, text, dataset)
+
+    def in_buckets(examples: Examples) -> list[Captioned]:
+        return list(map(captioned, split_by_bucket(examples) if text.buckets else [examples]))
+
+    everything = captioned(dataset.training)
+    _check_captions(everything, text, reader.warn)
+    training = in_buckets(dataset.training)
+    _warn_of_enlarging(training, reader.warn)
+    held_out = in_buckets(dataset.held_out) if dataset.held_out else []
+
+    found = text.with_previews_from(everything.captions)
+    if text.folder_repeats:
+        digest = hashlib.sha256(ascii((everything.repeats, everything.captions)).encode())
+        found = found.model_copy(update={"repeats_fingerprint": digest.hexdigest()[:_FINGERPRINT_DIGITS]})
+    data = TextData(found, dataset.spec.augment, training, held_out, class_images=())
+    if _PRIOR_KEYS & text.model_fields_set:
+        return _with_class_images(data, reading.model_copy(update={"channels": dataset.spec.image.channels}), reader)
+    return data
+
+
+def _captioned(examples: Examples, text: TextOptions, dataset: Dataset) -> Captioned:
+    folders = [RepeatFolder(1, "")] * len(examples)
+    if text.folder_repeats:
+        own_folder = Path(dataset.spec.location or "").name  # --data may be such a folder itself
+        folders = [checked_repeats(f"{own_folder}/{name}") for name in _names_of(examples)]
+    captions = [
+        with_trigger(text.instance_prompt or caption or folder.caption, text.trigger_word)
+        for caption, folder in zip(examples.captions(examples.rows), folders, strict=True)
+    ]
+    return Captioned(examples, captions, [folder.repeats for folder in folders], dataset.spec.image.fit)
+
+
+def _names_of(examples: Examples) -> list[str]:
+    names = examples.store.names()
+    return [names[row] for row in examples.rows]
+
+
+def _check_captions(data: Captioned, text: TextOptions, warn: Callable[[str], None]) -> None:
+    in_repeat_folders = [name for name in _names_of(data.examples) if repeat_folder_of(name)]
+    if in_repeat_folders and not text.folder_repeats:
+        warn(f"If the number in {in_repeat_folders[0]} is how often to repeat that folder, give --folder-repeats.")
+    if not any(data.captions):
+        raise TrainerError(
+            "The images have no captions. Add .txt files or metadata.csv, or give --trigger-word or --instance-prompt."
+        )
+    if not all(data.captions):
+        warn(f"{data.captions.count(''):,} image(s) have no caption, and train with an empty prompt")
+
+
+def _warn_of_enlarging(buckets: Sequence[Captioned], warn: Callable[[str], None]) -> None:
+    enlarged = [
+        (scale, name)
+        for bucket in buckets
+        for scale, name in zip(bucket.scales, _names_of(bucket.examples), strict=True)
+        if scale > NOTICEABLY_ENLARGED
+    ]
+    if enlarged:
+        scale, name = max(enlarged)
+        warn(
+            f"{len(enlarged):,} image(s) are enlarged, {name} by {scale:.2f} times, and the model may learn their "
+            "blur. Remove them, or give a smaller --image-size."
+        )
+
+
+def _with_class_images(data: TextData, reading: ReadingOptions, reader: DataReader) -> TextData:
+    text = data.options
+    if text.class_data is None or text.class_prompt is None:
+        raise TrainerError("Prior preservation needs both --class-data and --class-prompt.")
+    reader = replace(reader, warn=cache(reader.warn), buckets=())  # each size would give the same warnings
+    class_images = []
+    for bucket in data.training:
+        at_its_size = reading.for_other_images().model_copy(update={"data": text.class_data, "image_size": bucket.size})
+        prior = reader.dataset(at_its_size, UsageOptions(held_out=0))
+        count = len(prior.training)
+        class_images.append(Captioned(prior.training, [text.class_prompt] * count, [1] * count, reading.fit))
+    _warn_of_enlarging([max(class_images, key=lambda bucket: bucket.scales.max())], reader.warn)
+    found = {"class_data": prior.spec.location, "class_fingerprint": prior.spec.fingerprint}
+    return replace(data, options=text.model_copy(update=found), class_images=class_images)

@@ -1,0 +1,136 @@
+"""The caches, the precision of the base, and fitting a device."""
+
+import copy
+from collections import Counter
+
+import diffusers
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from ddpm_trainer import load
+from ddpm_trainer.commands import fitting
+from ddpm_trainer.pretrained.memory import StepMemory, count_step
+from tests.helpers import checkpoint, column, succeed, trainer_for
+from tests.pretrained import pipelines, stock
+
+
+@pytest.fixture
+def job(bases, captioned):
+    places = {"from_": str(bases["sdxl"]), "data": str(captioned), "cache_dir": "cache", "out": "run"}
+    return places | {"batch_size": 2, "steps": 3, "lora_rank": 2, "lr": 0.02, "num_samples": 0}
+
+
+@pytest.fixture
+def calls():
+    """Counts the calls of any autoencoder's encoder and of any text encoder."""
+    counts = Counter()
+    kinds = {diffusers.models.autoencoders.vae.Encoder: "vae", transformers.CLIPTextModel: "text"}
+
+    def count(module, inputs):
+        counts.update([kinds[type(module)]] if type(module) in kinds else [])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        yield counts
+
+
+def test_with_the_caches_a_step_calls_no_encoder_and_has_the_same_loss(job, calls):
+    job |= {"flip": True, "condition_dropout": 0.5, "class_data": job["data"], "class_prompt": "toy"}
+    trainer = trainer_for(**job, stop_at_step=2)
+    assert {name.partition(".")[0] for name, _ in trainer.model.named_parameters()} == {
+        "network"
+    }  # nothing else goes to the device
+    calls.clear()
+    trainer.train()
+    assert not calls
+    trainer_for(**job).train()
+    assert not calls["vae"]  # nor does a resume encode the images again
+
+    calls.clear()
+    trainer_for(**job | {"out": "uncached"}, cache_latents=False, cache_text=False).train()
+    assert calls["vae"] == 3 and column("run", "loss") == pytest.approx(column("uncached", "loss"), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "plan", "cache"),
+    [
+        ("--shift 1", "images encoded at each step, because of --shift; captions once", "--cache-latents"),
+        ("--shuffle-tags", "images encoded once; captions at each step, because of --shuffle-tags", "--cache-text"),
+        ("--train-text-encoder", "captions at each step, because of --train-text-encoder", "--cache-text"),
+    ],
+)
+def test_the_plan_names_what_rules_a_cache_out(bases, quick, capsys, refused, setting, plan, cache):
+    command = f"train --from {bases['sd_1']} {quick} {setting} --dry-run"
+    succeed(command)
+    assert plan in capsys.readouterr().out
+    assert f"{cache} cannot go with {setting.split()[0]}" in refused(f"{command} {cache}")
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_only_the_frozen_denoiser_and_text_encoders_are_in_half_precision(job, precision, dtype):
+    job |= {"steps": 1, "train_text_encoder": True}
+    trainer = trainer_for(**job, base_precision=precision)
+    family = trainer.model.backbone.family
+    assert {(each.requires_grad, each.dtype) for each in trainer.model.parameters()} == {
+        (True, torch.float32),
+        (False, dtype),
+    }
+    assert family.pipeline.vae.dtype == torch.float32 and trainer._run.config.launch.precision == precision
+    trainer.train()
+    saved = checkpoint("run")
+    assert {each.dtype for name, each in (saved["model"] | saved["ema"]).items() if "lora" in name} == {torch.float32}
+    trainer_for(**job | {"out": "full"}).train()
+    assert column("run", "loss") == pytest.approx(column("full", "loss"), rel=0.03)
+
+
+def test_a_copy_for_timing_shares_the_encoders_that_are_off_the_device(job):
+    model = trainer_for(**job).model
+    ours, copied = (each.backbone.family.pipeline for each in (model, copy.deepcopy(model)))
+    assert copied.unet is not ours.unet and next(copied.vae.parameters()) is next(ours.vae.parameters())
+
+
+def test_the_count_of_activations_is_what_autograd_keeps_and_a_little_more(job):
+    model = trainer_for(**job, image_size=64).model
+    family, kept = model.backbone.family, {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    condition = family.captions.embed(["a"], torch.tensor([False]))
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        prediction = family.call_denoiser(torch.zeros(1, *model.noise_shape), torch.tensor([0]), condition)
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+    saved = sum(size for address, size in kept.items() if address not in weights)
+    assert prediction.requires_grad and saved < count_step(model, family).activations < 1.5 * saved
+
+
+@pytest.mark.parametrize(
+    ("free", "given", "checkpointing", "accumulate"),
+    [(60, {}, False, 1), (30, {}, True, 1), (17, {}, True, 2), (30, {"activation_checkpointing": False}, False, 4)],
+)
+def test_checkpointing_and_then_accumulation_are_chosen_as_memory_needs(
+    job, monkeypatch, free, given, checkpointing, accumulate
+):
+    def counted(model, family, images):
+        return StepMemory(9, 1, 2 if family.pipeline.unet.is_gradient_checkpointing else 10)
+
+    monkeypatch.setattr(fitting, "count_step", counted)
+    monkeypatch.setattr(fitting, "free_memory", lambda device: free)
+    stored = trainer_for(**job | {"batch_size": 4}, **given)._run.config.to_flat()
+    assert (stored["activation_checkpointing"], stored["accumulate"]) == (checkpointing, accumulate)
+
+
+@pytest.mark.parametrize("vae", ["other", "other.safetensors"])
+def test_another_autoencoder_replaces_the_pipelines_own(bases, quick, refused, vae):
+    torch.manual_seed(1)
+    other = pipelines.autoencoder()
+    other.save_pretrained("other")
+    save_file({name: each.contiguous() for name, each in pipelines.ldm_autoencoder(other).items()}, "other.safetensors")
+    for out, flag in (("own", ""), ("run", f"--vae {vae}")):
+        succeed(f"train --from {bases['sd_1']} {quick} --lora-rank 1 --lr 1e-12 --out {out} {flag}")
+    assert column("run", "loss") != column("own", "loss")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(bases["sd_1"], vae=other)
+    assert stock.difference(stock.ours(load("run")), stock.theirs(pipeline)) < stock.ROUNDING
+    assert "its scaling_factor is 0.18215" in refused(f"train --from {bases['sdxl']} {quick} --vae other")
