@@ -7,6 +7,7 @@ from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.evaluation import FeatureOptions
+from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.config.weights import GuideOptions, WeightOptions
@@ -15,7 +16,7 @@ from ddpm_trainer.core.console import say
 COMMAND = Command(
     "evaluate",
     __doc__,
-    sections=(EvaluateOptions, FeatureOptions, SamplingOptions, WeightOptions, GuideOptions),
+    sections=(EvaluateOptions, FeatureOptions, SamplingOptions, WeightOptions, GuideOptions, DeviceOptions),
     positional=Positional("run", "anything that `sample` takes, or images in any form that --data takes"),
     examples=("results/photos", "results/photos --search", "drawn --reference photos"),
     everyday={

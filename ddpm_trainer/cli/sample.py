@@ -7,6 +7,7 @@ from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.errors import TrainerError
@@ -14,7 +15,7 @@ from ddpm_trainer.errors import TrainerError
 COMMAND = Command(
     "sample",
     __doc__,
-    sections=(SampleOptions, ConditionRequest, SamplingOptions, WeightOptions, GuideOptions),
+    sections=(SampleOptions, ConditionRequest, SamplingOptions, WeightOptions, GuideOptions, DeviceOptions),
     positional=Positional("run", "a run folder, a checkpoint, an export, or a diffusers pipeline by name or path"),
     examples=(
         "results/photos --out drawn --count 16 --grid",

@@ -12,14 +12,14 @@ from ddpm_trainer.commands.sample_inputs import write_outputs
 from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import ImageSpec
-from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.core.images import save_png, to_grid, to_picture
-from ddpm_trainer.core.process import using_threads
+from ddpm_trainer.core.process import set_up_for_sampling
 from ddpm_trainer.data.images.picture import read_picture
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
@@ -37,14 +37,16 @@ _ENOUGH_FRAMES = 50
 def write_samples(flags: Layer, out: Path) -> None:
     """Write each sample as a PNG file, and any grid or animation of them."""
     options = flags.section(SampleOptions)
-    distributed = Distributed(LaunchOptions().timeout)
-    with using_threads(options.threads):
+    device = flags.section(DeviceOptions)
+    distributed = Distributed(LaunchOptions().timeout, device_type=device.device)
+    with set_up_for_sampling(distributed.device, options.threads):
         opened = open_chosen(options.run, flags.section(WeightOptions))
         if opened.checkpoint and (warning := warning_of_output_in_data(out, settings_of(opened.checkpoint))):
             distributed.warn(warning)
         model = opened.model.to(distributed.device)
         request = _plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
         request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))
+        request = replace(request, precision=device.precision(str(distributed.accelerator.mixed_precision)))
         if flags.section(ConditionRequest).input:
             write_outputs(model, request, options, flags.section(ConditionRequest), distributed)
             return
