@@ -15,9 +15,9 @@ _FLAG_COLUMN = 26
 _PLACEHOLDERS = {
     "SIZE": "image_size",
     "DIR": "out cache_dir dump",
-    "FILE": "config metadata image mask sheet",
+    "FILE": "config metadata image mask sheet gif",
     "MODEL": "from_ vae guide loss_network features",
-    "NAME": "recipe hf_config image_column label_column caption_column text_encoding class_",
+    "NAME": "recipe hf_config image_column label_column caption_column text_encoding class_ license",
     "PROJECT": "wandb",
     "COLOUR": "background",
     "N_OR_FILE": "resume",

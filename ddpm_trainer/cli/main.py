@@ -13,6 +13,7 @@ from ddpm_trainer.errors import TrainerError, did_you_mean
 COMMANDS = {
     "train": "train a model, or resume a run",
     "sample": "make images from a run, a checkpoint or a diffusers pipeline",
+    "info": "tell what a run is and how far it has come, or compare several",
     "check-data": "tell what would be read, what would be skipped, and why",
     "evaluate": "score a run, or one set of images against another",
     "export": "write a run's weights for other tools",

@@ -1,5 +1,6 @@
-"""The grid of training images that the report shows beside the samples."""
+"""What a run folder keeps of its data: a grid for the report to show beside the samples, and the number of images."""
 
+import json
 import math
 from contextlib import ExitStack
 
@@ -8,6 +9,7 @@ import torch
 from einops import rearrange
 from PIL import Image
 
+from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.images import save_png, to_grid
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.training.callbacks.base import Callback, warning_of_failure
@@ -15,14 +17,16 @@ from ddpm_trainer.training.run import Run
 
 
 class RealImages(Callback):
-    """Keeps a grid of real images in the run folder, from which alone the report is made."""
+    """Writes both at the start of a launch, since the report, `info` and a model card have only the run folder."""
 
     def __init__(self, examples: Examples) -> None:
         self._examples = examples
 
     def on_start(self, run: Run, closing: ExitStack) -> None:
-        if count := run.config.output.num_samples:
-            with warning_of_failure("Laying out the real images"):
+        with warning_of_failure("Noting the real images"):
+            with atomic_write(run.folder.data_notes) as file:
+                file.write(json.dumps({"images": len(self._examples)}).encode())
+            if count := run.config.output.num_samples:
                 save_png(real_grid(self._examples, count), run.folder.real_images)
 
 

@@ -1,10 +1,10 @@
-"""Settings of the commands besides `train`: `sample`, `evaluate`, `export` and `check-data`."""
+"""Settings of the commands besides `train`: `sample`, `evaluate`, `export`, `info` and `check-data`."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from ddpm_trainer.config.data import Size
+from ddpm_trainer.config.data import Side, Size
 from ddpm_trainer.config.evaluation import FEWEST_IMAGES
 from ddpm_trainer.config.section import PathText, Section, Seed
 
@@ -14,7 +14,7 @@ _VARIATION_STRENGTH = 0.6
 
 
 class SampleOptions(Section):
-    """What to draw"""
+    """What to sample"""
 
     run: PathText = ""
     out: PathText | None = None
@@ -32,12 +32,18 @@ class SampleOptions(Section):
     folder of masks that are named like the inputs."""
     strength: Annotated[float, Field(gt=0, le=1)] | None = None
     """How far --image is noised. Default: 0.6, and 1 with --mask."""
+    width: Side | None = None
+    """For a diffusers model: the width in pixels. Default: as it was trained."""
+    height: Side | None = None
+    """For a diffusers model: the height in pixels."""
     interpolate_to: Seed | None = None
-    """Lead from the first image of --seed to the first of this seed."""
+    """Interpolate from the first image of --seed to the first of this seed."""
     grid: bool = False
     """Also write grid.png, with a row for each class or prompt."""
     gif: bool = False
     """Also write denoising.gif, of the grid after each step."""
+    save_noise: bool = False
+    """Also write noise.npz, from which an ONNX export gives these same images."""
     batch_size: PositiveInt | None = None
     """Images computed at once. Default: to suit the model."""
     threads: PositiveInt | None = None
@@ -78,8 +84,32 @@ class ExportOptions(Section):
     run: PathText = ""
     out: PathText | None = None
     """A new or empty folder."""
-    format: Literal["safetensors", "diffusers", "lora"] = "safetensors"
-    """For ddpm_trainer.load; a stock pipeline, with any LoRA merged; or the LoRA adapter alone."""
+    format: Literal["safetensors", "diffusers", "lora", "kohya", "onnx"] = "safetensors"
+    """safetensors is for ddpm_trainer.load. diffusers is a stock pipeline, with any LoRA merged. lora is the adapter
+    alone, and kohya the same in one file for ComfyUI and A1111. onnx is the whole sampler of one of our networks."""
+
+
+class CardOptions(Section):
+    """The model card"""
+
+    title: str | None = None
+    """Its heading. Default: the name of the run's folder."""
+    credit: str | None = None
+    """A sentence on whose the training images are."""
+    license: str | None = None
+    """The model's licence by its identifier on the Hub, such as mit or cc-by-4.0."""
+    pictures: bool = True
+    """Show samples. Those of an image-to-image model stand beside real images from its data."""
+
+
+class InfoOptions(Section):
+    """The answer"""
+
+    run: list[PathText] = []  # noqa: RUF012
+    json_: bool = False
+    """Print JSON: an object for one run, and a list of them for several."""
+    gif: PathText | None = None
+    """Also write an animation of the run's grids of samples to this GIF file."""
 
 
 class PictureOptions(Section):

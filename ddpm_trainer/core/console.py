@@ -42,6 +42,14 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def _has_room_for_a_bar() -> bool:
+    """Return whether stdout is a terminal with a size. Some report none, and tqdm would then show nothing."""
+    try:
+        return min(os.get_terminal_size(sys.stdout.fileno())) > 1
+    except (OSError, ValueError):  # a file, a pipe, or a stream in memory
+        return False
+
+
 class ProgressBar:
     """A live bar on a terminal, and a line now and then in a log file.
 
@@ -49,7 +57,7 @@ class ProgressBar:
     """
 
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
-        self._live = sys.stdout.isatty()
+        self._live = _has_room_for_a_bar()
         self._title = title
         self._total = total
         self._done = done

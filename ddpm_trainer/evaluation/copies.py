@@ -10,12 +10,14 @@ from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.core.images import to_grid
+from ddpm_trainer.report.captions import enlarged, with_captions
 
 _COPY_RATIO = 1 / 3
 _VALUES_AT_ONCE = 2**24
 _MID_GREY = 128
 _PAIRS_SHOWN = 24
 _SHEET_COLUMNS = 8
+_LEAST_CAPTION_WIDTH = 64  # pixels
 
 
 class CopyCheck(NamedTuple):
@@ -24,7 +26,7 @@ class CopyCheck(NamedTuple):
     share: float | None
     """The share of the samples that are copies, or None if there is no second training image to tell by."""
     sheet: Image.Image
-    """The most suspect samples, each with its nearest training image on its right."""
+    """The most suspect samples, each with its nearest training image on its right, under headings that say so."""
 
 
 def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, flips: bool) -> CopyCheck:
@@ -43,7 +45,9 @@ def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, f
     original_rows = nearest_rows[:, 0].numpy()[suspects]
     pairs = np.stack([samples[suspects], pixels[original_rows]], axis=1)
     tiles = rearrange(torch.tensor(pairs), "n two h w c -> (n two) c h w") / 255
-    return CopyCheck(share, to_grid(tiles, columns=_SHEET_COLUMNS))
+    captions = ["sample", "real"] * min(len(pairs), _SHEET_COLUMNS // 2)
+    sheet = enlarged(to_grid(tiles, columns=len(captions)), _LEAST_CAPTION_WIDTH * len(captions))
+    return CopyCheck(share, with_captions(sheet, captions))
 
 
 def _two_nearest(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, flips: bool) -> tuple[Tensor, Tensor]:

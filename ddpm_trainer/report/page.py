@@ -3,10 +3,9 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -15,9 +14,8 @@ from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.report.charts import FRAME, Chart, Points, chart
 from ddpm_trainer.report.curves import Curves, Row, overfitting_warning, read_curves
-from ddpm_trainer.storage.run_folder import RunFolder
-
-T = TypeVar("T")
+from ddpm_trainer.report.history import read_grids, spread
+from ddpm_trainer.storage.layout import RunFiles
 
 _MOST_GRIDS = 16
 _LONGEST_SIDE = 512  # pixels; a larger grid is shrunk
@@ -38,15 +36,18 @@ _TEMPLATES = Environment(
 )
 
 
-def write_report(folder: RunFolder, settings: Mapping[str, object], step: int) -> str | None:
+def write_report(folder: RunFiles, settings: Mapping[str, object], step: int) -> str | None:
     """Write the run's report.html, and return the warning that the page shows, if any."""
     curves = read_curves(folder.log)
     warning = overfitting_warning(curves)
+    has_inputs = "condition_channels" in settings  # its grids have the real images in them
     page = _TEMPLATES.get_template("page.html").render(
         name=folder.path.resolve().name,
         step=step,
         warning=warning,
-        grids=_grids(folder),
+        grids=[(grid, data_url(grid.picture)) for grid in read_grids(folder, _MOST_GRIDS)],
+        has_inputs=has_inputs,
+        real_images=None if has_inputs else _real_images(folder),
         charts=filter(None, _charts(curves)),
         frame=FRAME,
         scores=_cells(_scores(folder.scores)),
@@ -67,7 +68,7 @@ def _charts(curves: Curves) -> Iterable[Chart | None]:
         series = {"training": _points(training, key), "held out": _points(validation, f"val/{key}")}
         yield chart(key, series, logarithmic=True)
 
-    by_noise = {f"step {row['step']:,}": _loss_by_noise(row) for row in _spread(validation, _MOST_LINES_BY_NOISE)}
+    by_noise = {f"step {row['step']:,}": _loss_by_noise(row) for row in spread(validation, _MOST_LINES_BY_NOISE)}
     yield chart("held-out loss, from most noise to least", by_noise, logarithmic=True)
 
     rate_keys = [key for key in training_keys if key.startswith("lr/")] or ["lr"]
@@ -99,18 +100,16 @@ def _loss_by_noise(row: Row) -> Points:
     return points
 
 
-def _grids(folder: RunFolder) -> dict[str, str]:
-    """Return some of the sample grids as data: URLs, by the names of their files, the oldest first."""
-    paths = [path for _, path in sorted(folder.numbered("sample", "png").items())]
-    grids = {}
-    for path in _spread(paths, _MOST_GRIDS):
-        with suppress(OSError), Image.open(path, formats=["PNG"]) as grid:
-            grids[path.name] = _data_url(grid)
-    return grids
+def _real_images(folder: RunFiles) -> str | None:
+    """Return the grid of real images as a data: URL, if the run has one."""
+    with suppress(OSError), Image.open(folder.real_images, formats=["PNG"]) as grid:
+        return data_url(grid)
+    return None
 
 
-def _data_url(grid: Image.Image) -> str:
-    """Return a grid as a data: URL. A large one is shrunk, in place."""
+def data_url(grid: Image.Image) -> str:
+    """Return a grid as a data: URL. A large one is shrunk."""
+    grid = grid.copy()
     kind = "png" if max(grid.size) <= _LONGEST_PNG_SIDE or grid.mode == "RGBA" else "jpeg"
     grid.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     file = io.BytesIO()
@@ -133,11 +132,3 @@ def _cells(values: Mapping[str, object]) -> dict[str, str]:
     return {
         key: f"{value:.5g}" if isinstance(value, float) else str(value)[:_LONGEST_CELL] for key, value in values.items()
     }
-
-
-def _spread(items: Sequence[T], most: int) -> Sequence[T]:
-    """Return up to `most` of the items, evenly spread, with the first and the last."""
-    if len(items) <= most:
-        return items
-    last = len(items) - 1
-    return [items[index * last // (most - 1)] for index in range(most)]

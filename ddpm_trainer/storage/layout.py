@@ -17,6 +17,7 @@ class RunFiles:
         self.base = path / "base.pt"
         self.guide = path / "guide.pt"
         self.report = path / "report.html"
+        self.data_notes = path / ".data.json"
         self.real_images = path / ".real-images.png"
         self.scores = path / "evaluation/scores.json"
         self.copies = path / "evaluation/copies.png"

@@ -2,9 +2,11 @@
 
 import shlex
 import signal
+from pathlib import Path
 
 import torch
 
+from ddpm_trainer.config.own_network import OwnNetworkSpec
 from ddpm_trainer.config.update import UserOptimizerSpec
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.devices import is_ampere_or_later
@@ -31,12 +33,30 @@ def announce_end(run: Run, signal_number: int) -> None:
     step, total, metadata = run.state.step, run.config.schedule.total_steps, run.state.metadata
     skipped = f", {metadata.skipped} skipped as not finite" if metadata.skipped else ""
     if step >= total:
-        folder = shlex.quote(str(run.folder.path))
-        say(f"Finished: {step} steps in {duration(metadata.seconds)}{skipped}, in {folder}")
+        say(f"Finished: {step} steps in {duration(metadata.seconds)}{skipped}. {_what_next(run)}")
         return
     cause = f"Stopped by {signal.Signals(signal_number).name}" if signal_number else "Paused"
     unless = " without --stop-at-step" if step >= run.config.last_step else ""
-    say(f"{cause} and saved at step {step} of {total}{skipped}. To continue, run the same command{unless}.")
+    left = f", with about {duration((total - step) * metadata.seconds / step)} left" if step else ""
+    report = f" See {_quoted(run.folder.report)}." if run.folder.report.exists() else ""
+    say(
+        f"{cause} and saved at step {step} of {total}{skipped}{left}.{report} "
+        f"To continue, run the same command{unless}."
+    )
+
+
+def _what_next(run: Run) -> str:
+    """Return a sentence that names the report, and the command that samples from the run if there is one."""
+    see = f"See {_quoted(run.folder.report)}"
+    model = run.config.job and run.config.job.model
+    if not model or isinstance(model.backbone, OwnNetworkSpec):
+        return f"{see}, or run: ddpm-trainer info {_quoted(run.folder.path)}"
+    needs = {"text-to-image": " --prompt TEXT", "image-to-image": " --input PATH"}.get(model.conditioning.task, "")
+    return f"{see}. Next: ddpm-trainer sample {_quoted(run.folder.path)}{needs} --out drawn"
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))
 
 
 def _plan_line(run: Run) -> str:

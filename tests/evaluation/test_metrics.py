@@ -51,6 +51,8 @@ def test_copies_are_found_mirrored_or_noisy_and_shown_beside_their_originals(mon
     samples = np.stack([*images[30:], images[7, :, ::-1] + 5, images[21]])
     result = check_copies(samples, images, np.arange(30), flips=True)
     sheet = np.array(result.sheet)
+    heading, sheet = sheet[:22], sheet[22::11, ::11]  # it is enlarged 11 times
+    assert heading.min() < 100 < heading.mean()
     assert result.share == 2 / 8
     assert (sheet[2:6, 2:6] == images[21]).all() and (sheet[2:6, 20:24] == images[7]).all()
 

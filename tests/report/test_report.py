@@ -1,16 +1,18 @@
 import json
-import os
 import shutil
-import subprocess
 from pathlib import Path
 from statistics import fmean
 
 import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
 
 from ddpm_trainer.report.curves import Curves, overfitting_warning, read_curves
+from ddpm_trainer.report.history import read_grids
 from ddpm_trainer.report.page import write_report
+from ddpm_trainer.storage.grids import write_grid
 from ddpm_trainer.storage.run_folder import RunFolder
-from tests.helpers import noise_picture, rows, write_pictures
+from tests.helpers import noise_picture, pixels, rows, succeed, write_pictures
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\">"
 
@@ -66,26 +68,51 @@ def test_the_losses_by_noise_level_average_to_the_held_out_loss(tiny):
     assert "from most noise to least" in Path("run/report.html").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_in_a_browser_the_slider_works_and_text_stays_text(tmp_path):
+def test_the_animation_has_every_grid_and_preview_in_the_order_of_their_steps(tiny, refused):
+    tiny("--out run --steps 4 --save-every 2 --sample-every 3 --num-samples 4 --keep 1")
+    assert [grid.title for grid in read_grids(RunFolder(Path("run")), 9)] == ["step 2", "step 3", "step 4"]
+    succeed("info run --gif training.gif")
+    with Image.open("training.gif") as animation:
+        assert animation.n_frames == 3
+    assert "ends in .gif" in refused("info run --gif training.mp4")
+
+
+def test_the_real_images_are_the_training_images_with_a_row_for_each_class(tiny, pictures):
+    tiny("--out run --steps 1 --num-samples 4 --class-conditional")
+    grid = pixels("run/.real-images.png")
+    for top, name in ((2, "even"), (12, "odd")):
+        shown = {grid[top : top + 8, left : left + 8].tobytes() for left in (2, 12)}
+        assert len(shown) == 2 and shown <= {pixels(path).tobytes() for path in (pictures / name).iterdir()}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_in_a_browser_the_slider_names_steps_the_page_fits_and_text_stays_text(browser, width):
     folder = folder_with(4)
     for number in (1, 2, 3):
-        noise_picture(number).save(folder.grid(number))
-    write_report(folder, {"instance_prompt": HOSTILE}, 4)
-    probe = """<script>onload = () => {
-        const shown = () => [...grids].filter(each => each.offsetHeight).map(each => each.innerText.trim());
-        const before = shown();
-        slider.value = 0;
-        slider.dispatchEvent(new Event("input"));
-        const widths = [...document.images].map(each => each.naturalWidth);
-        const quoted = document.body.innerText.split("onerror").length;
-        document.body.innerText = [document.title, before, shown(), widths, quoted].join("|");
-    }</script>"""
-    folder.report.write_text(folder.report.read_text() + probe)
-    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-    command = ["chromium", "--headless", *quiet.split(), "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
-    command += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = subprocess.run(
-        [*command, "--dump-dom", folder.report.resolve().as_uri()], capture_output=True, text=True, timeout=120
-    )
-    assert "run|sample-3.png|sample-1.png|8,8,8|3" in page.stdout
+        write_grid(noise_picture(number), folder.grid(number), step=1000 * number)
+    noise_picture(0).save(folder.real_images)
+    write_report(folder, {"instance_prompt": HOSTILE, "loss_network_fingerprint": "f" * 64}, 4)
+    page = browser.new_page(viewport={"width": width, "height": 700}, is_mobile=width < 600, offline=True)
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto(folder.report.resolve().as_uri())
+
+    assert page.inner_text("output") == "step 3,000"
+    page.press("input", "Home")
+    assert page.locator(".frame:visible").all_inner_texts() == ["Samples at step 1,000 (sample-1.png)"]
+    page.click("button")
+    expect(page.locator("output")).to_have_text("step 3,000")
+
+    samples, real = (page.locator(name).bounding_box() for name in (".frame:visible img", "#real img"))
+    assert (samples["y"] == real["y"]) == (width > 600) and samples["width"] == real["width"] > 300
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert page.evaluate("[...document.images].map(each => each.naturalWidth)") == [8] * 4
+    assert page.inner_text("body").count(HOSTILE) == 2 and page.title() == "run" and not errors

@@ -2,27 +2,39 @@
 
 from contextlib import ExitStack
 
-from ddpm_trainer.core.console import ProgressBar, say
+from ddpm_trainer.core.console import ProgressBar, duration, say
 from ddpm_trainer.storage.retention import RANKED_MEASURES
 from ddpm_trainer.training.callbacks.base import Callback, StepRecord
+from ddpm_trainer.training.callbacks.notebook import NotebookView, in_a_notebook
 from ddpm_trainer.training.run import Run
 
 _SMOOTHING = 0.05  # the weight of the newest step in the figures on the bar
+_STEPS_TO_ESTIMATE_FROM = 20
 
 
 class Progress(Callback):
     """Shows the person watching how the run is going."""
 
     def on_start(self, run: Run, closing: ExitStack) -> None:
-        self._bar = closing.enter_context(ProgressBar("step", run.config.schedule.total_steps, "step", run.state.step))
+        total, done = run.config.schedule.total_steps, run.state.step
+        self._bar: NotebookView | ProgressBar = (
+            NotebookView(total, done)
+            if in_a_notebook()
+            else closing.enter_context(ProgressBar("step", total, "step", done))
+        )
         self._smoothed: dict[str, float] = {}
+        self._first_step = run.state.step
+        self._seconds_before = run.state.metadata.seconds
+        self._has_estimated = run.estimated_seconds is not None
 
     def on_sample(self, run: Run, record: StepRecord) -> None:
+        if record.grid and isinstance(self._bar, NotebookView):
+            self._bar.show(record.grid, run.state.step)
         if record.milestone:
             values = {title: record.row.get(key) for key, title in RANKED_MEASURES.items()}
             measures = "".join(f", {title} {value:.4g}" for title, value in values.items() if value is not None)
             grid = f" and {run.folder.grid(run.state.metadata.milestone).name}" if record.grid else ""
-            say(f"Step {run.state.step}{measures}: wrote {record.milestone}{grid}")
+            say(f"Step {run.state.step}{measures}: wrote {record.milestone}{grid}{self._time_left(run)}")
 
     def on_step(self, run: Run, record: StepRecord) -> None:
         for name in record.scalar_names:
@@ -31,6 +43,16 @@ class Progress(Callback):
         figures = [f"{name} {self._smoothed[name]:.4g}" for name in record.scalar_names if name in self._smoothed]
         figures += [f"lr {record.row['lr']:.2e}", f"{self._smoothed['images/s']:.0f} images/s"]
         self._bar.advance(1, ", ".join(figures))
+        if not self._has_estimated and run.state.step - self._first_step == _STEPS_TO_ESTIMATE_FROM:
+            self._has_estimated = True
+            say(f"Step {run.state.step} of {run.config.schedule.total_steps}{self._time_left(run)}")
+
+    def _time_left(self, run: Run) -> str:
+        """Return the end of a line, from the pace of this launch's steps."""
+        taken, to_take = run.state.step - self._first_step, run.config.schedule.total_steps - run.state.step
+        if not taken or not to_take:
+            return ""
+        return f"; about {duration(to_take * (run.state.metadata.seconds - self._seconds_before) / taken)} left"
 
     def _smooth(self, name: str, value: float | None) -> None:
         if value is not None:

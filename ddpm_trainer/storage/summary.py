@@ -1,0 +1,212 @@
+"""What a run folder, a checkpoint or an export holds, for `info` and for a model card. It needs no torch."""
+
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from ddpm_trainer.config.flat import FlatSettings
+from ddpm_trainer.config.perceptual import CRITIC
+from ddpm_trainer.config.toml import NewerFormat, read_toml
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.storage.divergence import read_divergence
+from ddpm_trainer.storage.headers import EXPORT_NAME, Header, read_export_settings, read_header
+from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.log_search import LogSearch
+from ddpm_trainer.storage.metrics_log import Row
+
+State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export"]
+
+_RANKED_MEASURES = ("val/frechet", "val/loss")
+_ROWS_AVERAGED = 100
+_TRIES_BESIDE_PRUNING = 10
+
+
+class Best(NamedTuple):
+    """The milestone with the lowest value of a held-out measure."""
+
+    measure: str
+    value: float
+    milestone: int
+    checkpoint: Path | None
+    """None if --keep has removed it."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A field is None, or empty, where the source does not say."""
+
+    path: Path
+    state: State
+    settings: FlatSettings
+    images: int | None = None
+    """The number that train."""
+    parameters: int | None = None
+    """The number that train, without a critic's."""
+    step: int | None = None
+    """The last that was taken, which may be past the last that was saved."""
+    saved: Header | None = None
+    """The checkpoint that the run goes on from."""
+    loss: float | None = None
+    """The mean over the last steps."""
+    held_out: Row = field(default_factory=dict)
+    """The row of the last milestone that was validated."""
+    best: Best | None = None
+    scores: dict[str, Any] = field(default_factory=dict)
+    """What `evaluate` last wrote."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def total_steps(self) -> int | None:
+        return sum(phase.get("steps", 0) for phase in self.settings.get("phases", [self.settings])) or None
+
+    @property
+    def seconds(self) -> float | None:
+        """The time spent in steps, up to the checkpoint."""
+        return self.saved.run.get("seconds") if self.saved else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        if not (self.saved and self.saved.step and self.seconds and self.total_steps):
+            return None
+        return max(0, self.total_steps - (self.step or 0)) * self.seconds / self.saved.step
+
+    @property
+    def needs_own_code(self) -> bool:
+        """Whether it is of a user's own module or network, which only their program can build."""
+        return "objective" not in self.settings or "own_network" in self.settings
+
+
+def summarise(path: Path) -> Summary:
+    """Return what is at a path. Nothing is written, and a run may be training there."""
+    files = RunFiles(path)
+    if not path.exists():
+        raise TrainerError(f"There is no run folder or checkpoint at {path.absolute()}.")
+    export = path if path.suffix == ".safetensors" else path / EXPORT_NAME
+    if export.is_file():
+        return Summary(path, "export", read_export_settings(export))
+    return _of_run(files) if path.is_dir() else _of_checkpoint(read_header(path))
+
+
+def _of_checkpoint(header: Header) -> Summary:
+    """Return a checkpoint's summary, with what the run folder around it says of that step."""
+    files = RunFiles(header.path.parent)
+    summary = Summary(header.path, "checkpoint", header.settings, step=header.step, saved=header)
+    summary = replace(summary, parameters=_parameters(header))
+    config = _own_config(files, [])
+    if not config or config.get("fingerprint") != header.settings.get("fingerprint"):
+        return summary
+    with LogSearch(files.log) as log:
+        row = log.row_of(header.step)
+    scores = _read_json(files.scores)
+    return replace(
+        summary,
+        images=_read_json(files.data_notes).get("images"),
+        held_out=row if any(key.startswith("val/") for key in row) else {},
+        scores=scores if scores.get("step") == header.step else {},
+    )
+
+
+def _of_run(files: RunFiles) -> Summary:
+    warnings: list[str] = []
+    is_running = _is_locked(files)  # first, so that a run which ends meanwhile is not taken for a paused one
+    divergence = read_divergence(files.divergence)
+    saved = _newest(files, warnings)
+    if divergence:
+        warnings.append(f"The run diverged at step {divergence.step}.")
+        saved = _readable(files.path / divergence.healthy, warnings) if divergence.healthy else None
+    config = _own_config(files, warnings)
+    if saved is None and not config:
+        raise TrainerError(next(iter(warnings), f"{files.path.absolute()} holds no run: it has no checkpoint."))
+
+    with LogSearch(files.log) as log:
+        last_rows, held_out = log.last_rows(_ROWS_AVERAGED), log.last_validated()
+    losses = [row["loss"] for row in last_rows if isinstance(row.get("loss"), int | float)]
+    summary = Summary(
+        files.path,
+        "paused" if saved else "not saved",
+        (saved.settings if saved else {}) | config,
+        images=_read_json(files.data_notes).get("images"),
+        parameters=_parameters(saved) if saved else None,
+        step=max([saved.step if saved else 0, *(row["step"] for row in last_rows)]),
+        saved=saved,
+        loss=sum(losses) / len(losses) if losses else None,
+        held_out=held_out,
+        best=_best(files, saved) if saved else None,
+        scores=_read_json(files.scores),
+        warnings=warnings,
+    )
+    if is_running or divergence:
+        return replace(summary, state="running" if is_running else "diverged")
+    return replace(summary, state="finished") if saved and saved.step == summary.total_steps else summary
+
+
+def _is_locked(files: RunFiles) -> bool:
+    """Return whether a job holds the folder. One that starts just now waits far longer than this look takes."""
+    try:
+        if files.lock.exists():
+            with FileLock(files.lock, timeout=0):
+                pass
+    except (OSError, NotImplementedError) as error:  # such as in someone else's folder, where there is no telling
+        return isinstance(error, Timeout)
+    return False
+
+
+def _newest(files: RunFiles, warnings: list[str]) -> Header | None:
+    """Return the checkpoint with the highest step, of the last readable milestone and the rolling saves."""
+    for _ in range(_TRIES_BESIDE_PRUNING):
+        warnings.clear()
+        milestones = files.milestones()
+        last = next(filter(None, (_readable(path, warnings) for path in milestones.values())), None)
+        rolling = [_readable(path, warnings) for path in (files.rolling_save, files.healthy_save)]
+        if files.milestones() == milestones:
+            break
+    return max(filter(None, [last, *rolling]), key=lambda header: header.step, default=None)
+
+
+def _readable(path: Path, warnings: list[str]) -> Header | None:
+    try:
+        return read_header(path)
+    except FileNotFoundError:
+        return None
+    except NewerFormat:
+        raise
+    except TrainerError as error:
+        warnings.append(str(error))
+        return None
+
+
+def _own_config(files: RunFiles, warnings: list[str]) -> FlatSettings:
+    try:
+        config = read_toml(files.config) if files.config.exists() else {}
+    except TrainerError as error:
+        warnings.append(str(error))
+        return {}
+    return config if config.pop("format_version", None) else {}
+
+
+def _parameters(header: Header) -> int:
+    return sum(math.prod(shape) for name, shape in header.trained.items() if not name.startswith(f"{CRITIC}."))
+
+
+def _best(files: RunFiles, header: Header) -> Best | None:
+    for measure in _RANKED_MEASURES:
+        if measure in header.run.get("best", {}):
+            value, milestone = header.run["best"][measure]
+            path = files.milestone(int(milestone))
+            if not path.exists() and milestone == header.run.get("guide"):
+                path = files.guide
+            return Best(measure, value, int(milestone), path if path.exists() else None)
+    return None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a file, or an empty one if there is no such thing."""
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
