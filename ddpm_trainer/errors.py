@@ -31,5 +31,6 @@ def import_extra(module: str, extra: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise TrainerError(
-            f"{error.name} is not installed. In the ddpm-trainer checkout, run: pip install '.[{extra}]'"
+            f"{error.name} is not installed. It comes with the extra {extra}: in the ddpm-trainer checkout, run "
+            f"pip install '.[{extra}]', or add [{extra}] to the wheel or the name that you installed."
         ) from error

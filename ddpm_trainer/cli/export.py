@@ -1,11 +1,13 @@
-"""Write a run's weights for other tools."""
+"""Write a run's weights for other people and other tools, with a model card."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import ExportOptions
+from ddpm_trainer.config.commands import CardOptions, ExportOptions
+from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.errors import TrainerError
@@ -13,13 +15,22 @@ from ddpm_trainer.errors import TrainerError
 COMMAND = Command(
     "export",
     __doc__,
-    sections=(ExportOptions, WeightOptions),
+    sections=(ExportOptions, CardOptions, WeightOptions, SamplingOptions),
     positional=Positional("run", "a run folder or a checkpoint"),
-    examples=("results/photos --out exported", "results/photos/model-3.pt --out earlier"),
+    examples=(
+        "results/photos --out exported --license cc-by-4.0",
+        "results/photos --out portable --format onnx",
+        "results/tuned --out adapter --format kohya",
+    ),
     everyday={
         "out": "A new or empty folder.",
-        "format": "safetensors, for ddpm_trainer.load; diffusers; or lora. Default: safetensors.",
-        "weights": "ema or live. Default: ema.",
+        "format": "safetensors (the default), for ddpm_trainer.load; onnx, which needs no torch; diffusers; "
+        "lora; or kohya, for ComfyUI and A1111.",
+        "title": "The card's heading.",
+        "credit": "A sentence on whose the training images are.",
+        "license": "The model's licence, such as mit or cc-by-4.0.",
+        "sample_steps": "The exported sampler's steps.",
+        "guidance": "Its classifier-free guidance.",
     },
 )
 
@@ -32,5 +43,6 @@ def run(arguments: Sequence[str]) -> None:
 
     from ddpm_trainer.commands.export import export_run
 
-    export_run(options, flags.section(WeightOptions), Path(options.out))
-    say(f"Wrote {options.out}; its README.md shows how to load it.")
+    export_run(flags, Path(options.out))
+    upload = shlex.join(["hf", "upload", "OWNER/NAME", options.out])
+    say(f"Wrote {options.out}; its README.md shows how to load it. To share it on the Hugging Face Hub: {upload}")

@@ -1,17 +1,103 @@
-"""`ddpm-trainer export`: a run's weights for other tools."""
+"""`ddpm-trainer export`: a run's weights for other tools, with a card that is true of them."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ddpm_trainer.config.commands import ExportOptions
+from PIL import Image
+
+from ddpm_trainer.config.commands import CardOptions, ExportOptions
+from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.section import flag
 from ddpm_trainer.config.weights import WeightOptions
-from ddpm_trainer.weights.export import export
+from ddpm_trainer.core.console import say
+from ddpm_trainer.core.distributed import Distributed
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.export.card import Card, write_card
+from ddpm_trainer.export.formats import appearing_whole, refuse_a_used_folder, write_model
+from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.sampling import sample_grid
+from ddpm_trainer.pretrained.placement import ready_to_sample
+from ddpm_trainer.storage.checkpoints import despite_pruning
+from ddpm_trainer.storage.grids import step_of
+from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.summary import Summary, summarise
+from ddpm_trainer.weights.load import LoadedModel
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
+_FORMATS_WITH_OUR_SAMPLERS = ("safetensors", "onnx")
+_PICTURES = 25
+_PICTURES_FROM_A_PIPELINE = 4
 
-def export_run(options: ExportOptions, weights: WeightOptions, out: Path) -> None:
-    """Write the chosen weights, with a card that says which they are."""
-    opened = open_chosen(options.run, weights)
-    kind = "averaged" if weights.weights == "ema" else "live"
+
+def export_run(flags: Layer, out: Path) -> None:
+    """Write the chosen weights and their card."""
+    options, weights = flags.section(ExportOptions), flags.section(WeightOptions)
+    sampling, about = flags.section(SamplingOptions), flags.section(CardOptions)
+    if (keys := sampling.given_keys()) and options.format not in _FORMATS_WITH_OUR_SAMPLERS:
+        raise TrainerError(f"--format {options.format} holds none of our samplers, so {flag(keys[0])} does not apply.")
+    refuse_a_used_folder(out)
+    opened, training = despite_pruning(lambda: _open(options.run, weights))
+    spec = replace(opened.model.spec, sampling=opened.model.spec.sampling_with(sampling))
+    model = opened.model.with_spec(spec)
+
+    with appearing_whole(out.resolve()) as folder:
+        snippet = write_model(model, options.format, folder)
+        picture = None
+        if about.pictures:
+            is_as_in_grids = _is_tracked_ema(weights) and not keys
+            picture = (_grid_of(training) if training and is_as_in_grids else None) or _sample_pictures(model)
+        card = Card(about, about.title or _name_of(opened), _provenance(opened, weights), training, picture)
+        write_card(card, spec, options.format, snippet, folder)
+
+
+def _open(source: str, weights: WeightOptions) -> tuple[LoadedModel, Summary | None]:
+    """Return the model, and the summary of any checkpoint without what was measured on other weights."""
+    opened = open_chosen(source, weights)
+    if opened.checkpoint is None:
+        return opened, None
+    summary = summarise(Path(opened.location))
+    scored = [summary.scores.get(key) for key in ("weights", "ema_length", "autoguidance")]
+    return opened, replace(
+        summary,
+        held_out=summary.held_out if _is_tracked_ema(weights) else {},
+        scores=summary.scores if scored == [weights.weights, weights.ema_length, 1] else {},
+    )
+
+
+def _is_tracked_ema(weights: WeightOptions) -> bool:
+    return weights.weights == "ema" and not weights.ema_length
+
+
+def _name_of(opened: LoadedModel) -> str:
+    """Return the name of the run's folder, or of the pipeline."""
+    path = Path(opened.location)
+    return (path.resolve().parent if opened.checkpoint else path.parent if path.is_file() else path).name
+
+
+def _provenance(opened: LoadedModel, weights: WeightOptions) -> str:
+    if opened.checkpoint is None:
+        return f"These are the weights of {_name_of(opened)}."
+    kind = "averaged (EMA)" if weights.weights == "ema" else "live"
     length = f", at an EMA length of {weights.ema_length:g}" if weights.ema_length else ""
-    provenance = f"These are the {kind} weights of {Path(opened.location).name}{length}."
-    export(opened.model, options.format, out, provenance)
+    return f"These are the {kind} weights of {Path(opened.location).name}{length}."
+
+
+def _grid_of(training: Summary) -> Image.Image | None:
+    """Return the grid that training sampled from this checkpoint, if it is there."""
+    assert training.saved is not None
+    path = RunFiles(training.path.parent).grid(training.saved.run.get("milestone", 0))
+    with suppress(OSError), Image.open(path, formats=["PNG"]) as grid:
+        return grid.copy() if step_of(grid) == training.step else None
+    return None
+
+
+def _sample_pictures(model: DiffusionModel) -> Image.Image | None:
+    """Return a new grid, unless the model needs inputs, which only its data has."""
+    if model.spec.conditioning.inputs:
+        return None
+    say("Sampling the card's pictures; --no-pictures leaves them out.")
+    model = ready_to_sample(model, Distributed(LaunchOptions().timeout).device)
+    return sample_grid(model, _PICTURES_FROM_A_PIPELINE if model.spec.is_pipeline else _PICTURES, seed=0, examples=())

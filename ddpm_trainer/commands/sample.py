@@ -22,8 +22,11 @@ from ddpm_trainer.core.images import save_png, to_grid, to_picture
 from ddpm_trainer.core.process import set_up_for_sampling
 from ddpm_trainer.data.images.picture import read_picture
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.export.noise import save_noise
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
+from ddpm_trainer.pretrained.families.base import PipelineBackbone
+from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.storage.checkpoints import settings_of
 from ddpm_trainer.storage.data_folders import warning_of_output_in_data
 from ddpm_trainer.weights.autoguidance import open_autoguidance
@@ -43,7 +46,7 @@ def write_samples(flags: Layer, out: Path) -> None:
         opened = open_chosen(options.run, flags.section(WeightOptions))
         if opened.checkpoint and (warning := warning_of_output_in_data(out, settings_of(opened.checkpoint))):
             distributed.warn(warning)
-        model = opened.model.to(distributed.device)
+        model = ready_to_sample(opened.model, distributed.device)
         request = _plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
         request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))
         request = replace(request, precision=device.precision(str(distributed.accelerator.mixed_precision)))
@@ -51,6 +54,8 @@ def write_samples(flags: Layer, out: Path) -> None:
             write_outputs(model, request, options, flags.section(ConditionRequest), distributed)
             return
         make_folder(out)
+        if options.save_noise and distributed.is_main:
+            save_noise(model, request, out / "noise.npz")
 
         def sample_and_save(indices: range) -> list[Tensor]:
             """Return the frames that a grid or an animation needs."""
@@ -81,17 +86,35 @@ def _plan(
 ) -> SampleRequest:
     if model.spec.conditioning.text and not conditions.prompt:
         raise TrainerError("This model draws from text. Give --prompt.")
+    if options.save_noise and (options.image or conditions.input):
+        raise TrainerError("--save-noise cannot go with --image or --input.")
     if options.steps:
         sampling = sampling.model_copy(update={"sample_steps": options.steps})
     if options.mask and not conditions.input:
         sampling = sampling.for_inpainting(model.spec.sampling)
     request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
+    image_size = _other_size(model, options)
+    image = replace(model.spec.image, image_size=image_size or model.spec.image.image_size)
     return replace(
         request,
+        image_size=image_size,
         batch_size=options.batch_size or request.batch_size,
-        original=_read_original(options, model.spec.image),
+        original=_read_original(options, image),
         interpolate_to=options.interpolate_to,
     )
+
+
+def _other_size(model: DiffusionModel, options: SampleOptions) -> tuple[int, int] | None:
+    """Return the height and width, if either is given."""
+    if not options.height and not options.width:
+        return None
+    if not isinstance(model.backbone, PipelineBackbone):
+        raise TrainerError("--width and --height are for diffusers models. Ours sample at the size they trained at.")
+    height, width = model.spec.image.image_size
+    size = (options.height or height, options.width or width)
+    if any(side % (multiple := model.backbone.family.size_multiple) for side in size):
+        raise TrainerError(f"This model needs a --width and a --height that are multiples of {multiple}.")
+    return size
 
 
 def _read_original(options: SampleOptions, spec: ImageSpec) -> Original | None:

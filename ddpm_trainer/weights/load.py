@@ -11,7 +11,7 @@ import torch
 from ddpm_trainer.config.fine_tuning import BaseSpec
 from ddpm_trainer.config.model import describes_a_model, required_base, resolve_model
 from ddpm_trainer.core.console import warn
-from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.core.locations import is_hub_model, split_revision
 from ddpm_trainer.core.randomness import keeping_globals
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
@@ -23,6 +23,7 @@ from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
 from ddpm_trainer.storage.exports import EXPORT_NAME, read_export
+from ddpm_trainer.storage.hub import download_export
 from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
 from ddpm_trainer.weights.build import build_model
 
@@ -59,6 +60,8 @@ def open_model(source: str, *, ema: bool = True, config: str | None = None) -> L
     path = Path(source).expanduser().absolute()
     if path.suffix == ".ckpt" and path.is_file():
         raise TrainerError(f"{path} is a pickle, which can run code as it loads. Use the model's .safetensors file.")
+    if is_hub_model(source) and (downloaded := download_export(*split_revision(source))):
+        source, path = str(downloaded), downloaded
     is_single_file = path.suffix == ".safetensors" and _EXPORT_MARK not in read_header(path).metadata
     if is_single_file or is_hub_model(source) or (path / PIPELINE_INDEX).exists():
         model = load_pipeline(source if is_hub_model(source) else str(path), config)
@@ -76,7 +79,10 @@ def open_model(source: str, *, ema: bool = True, config: str | None = None) -> L
             warn(warning)
         settings, weights = settings_of(checkpoint), without_critic(weights_of(checkpoint, ema=ema))
     if not describes_a_model(settings):
-        raise TrainerError(f"{path} is of a module of your own, so only your code can build it. See docs/library.md.")
+        raise TrainerError(
+            f"{path} is of a network or a module of your own, so only your code can build it. "
+            "For a run of Diffusion, call load(RUN, network=YourNetwork())."
+        )
 
     if required := required_base(settings):
         base = find_base(required, path)

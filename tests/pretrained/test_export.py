@@ -99,6 +99,6 @@ def test_safetensors_stand_alone(tiny, refused, weights, pictures):
     assert torch.equal(
         load("exported").sample(2, label="odd"), load("run", ema=weights == "ema").sample(2, label="odd")
     )
-    assert names("exported") == ["README.md", "model.safetensors"]
+    assert names("exported") == ["README.md", "model.safetensors", "samples.png"]
     assert str(pictures).encode() not in b"".join(path.read_bytes() for path in Path("exported").iterdir())
     assert "not an empty folder" in refused("export run --out exported")

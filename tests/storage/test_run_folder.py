@@ -125,4 +125,4 @@ def test_an_export_that_was_killed_does_not_block_the_next(tiny):
     Path("exported/.partial").mkdir(parents=True)
     Path("exported/.partial/model.safetensors").write_text("half")
     succeed("export run --out exported")
-    assert sorted(path.name for path in Path("exported").iterdir()) == ["README.md", "model.safetensors"]
+    assert sorted(path.name for path in Path("exported").iterdir()) == ["README.md", "model.safetensors", "samples.png"]

@@ -1,0 +1,113 @@
+"""The model card: the README.md of an export, in the form that the Hugging Face Hub shows. card.md is its template."""
+
+import html
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from ddpm_trainer.config.commands import CardOptions
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.core.console import duration
+from ddpm_trainer.core.images import save_png
+from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, is_dataset_name, is_hub_model
+from ddpm_trainer.core.text import encode_text
+from ddpm_trainer.pretrained.export import base_name
+from ddpm_trainer.storage.summary import Summary
+
+_PICTURE_NAME = "samples.png"
+_SCORES = {
+    "psnr": "PSNR",
+    "ssim": "SSIM",
+    "frechet": "Frechet distance",
+    "kid": "Kernel distance (KID)",
+    "precision": "Precision",
+    "recall": "Recall",
+    "copies": "Share of samples that copy a real image",
+}
+_BUNDLED_CREDIT = (
+    "The training images are from Zalando Research's Fashion-MNIST (github.com/zalandoresearch/fashion-mnist), "
+    "under the MIT licence."
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a card says besides the model's spec and the code that loads it."""
+
+    options: CardOptions
+    title: str
+    provenance: str
+    """A sentence on which weights these are."""
+    training: Summary | None
+    """Of the checkpoint, with only those measurements that are true of these very weights."""
+    picture: Image.Image | None
+
+
+def write_card(card: Card, spec: ModelSpec, kind: str, snippet: str, folder: Path) -> None:
+    """Write README.md and its picture. Every text of the user's stays text."""
+    templates = Environment(
+        loader=PackageLoader("ddpm_trainer", "export"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {"plain": _as_plain_markdown, "quoted": json.dumps}
+    training, data = card.training, _data_location(card.training)
+    longest_fence = max(map(len, re.findall("`+", snippet)), default=0)
+    text = templates.get_template("card.md").render(
+        card=card,
+        spec=spec,
+        kind=kind,
+        snippet=snippet,
+        fence="`" * max(3, longest_fence + 1),
+        picture=_PICTURE_NAME if card.picture else None,
+        base=base_name(spec),
+        base_is_on_the_hub=spec.base is not None and is_hub_model(spec.base.location),
+        hub_dataset=data.removeprefix(HUB_DATASET_PREFIX).partition("@")[0] if data.startswith("hf:") else None,
+        facts=_facts(training) if training else {},
+        scores=_scores(training) if training else {},
+        credit=[*filter(None, [card.options.credit, _BUNDLED_CREDIT if training and not data else None])],
+    )
+    (folder / "README.md").write_bytes(encode_text(text))
+    if card.picture:
+        save_png(card.picture, folder / _PICTURE_NAME)
+
+
+def _data_location(training: Summary | None) -> str:
+    return training.settings.get("data", "") if training else ""
+
+
+def _facts(training: Summary) -> dict[str, str]:
+    """Return the table of the training. Data on this machine is given by its last name alone."""
+    settings, data = training.settings, _data_location(training)
+    name = data if is_dataset_name(data) else Path(data).name or "a sample of Fashion-MNIST"
+    facts = {
+        "Data": name if training.images is None else f"{training.images:,} images from {name}",
+        "Steps": f"{training.step:,} of {training.total_steps:,}, with {settings.get('batch_size')} images in each",
+        "Time in steps": training.seconds and duration(training.seconds),
+        "Trained parameters": f"{training.parameters:,}",
+        "Optimizer": f"{settings.get('optimizer')}, at a peak learning rate of {settings.get('lr', 0):.3g}",
+    }
+    return {title: text for title, text in facts.items() if text}
+
+
+def _scores(training: Summary) -> dict[str, str]:
+    scores = training.scores
+    measured = {"Held-out loss": training.held_out.get("val/loss")}
+    measured |= {title: scores.get(key) for key, title in _SCORES.items()}
+    table = {title: f"{value:.4g}" for title, value in measured.items() if value is not None}
+    if scores:
+        reference, features = (Path(str(scores.get(key))).name for key in ("reference", "features"))
+        table["Method"] = (
+            f"{scores.get('samples')} samples by {scores.get('sampler')} in {scores.get('sample_steps')} steps at "
+            f"guidance {scores.get('guidance')}, against {scores.get('reference_images')} real images ({reference}), "
+            f"in the features of {features}"
+        )
+    return table
+
+
+def _as_plain_markdown(value: object) -> str:
+    """Return a user's text on one line, so that Markdown shows it as it is: with no tag, link or end of a cell."""
+    line = " ".join(str(value).split())
+    return re.sub(r"[\\`*_\[\]|~$#]", r"\\\g<0>", html.escape(line, quote=False))
