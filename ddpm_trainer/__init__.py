@@ -7,13 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ddpm_trainer.api.diffusion import Diffusion, load
+    from ddpm_trainer.api.images import Images
     from ddpm_trainer.errors import TrainerError
     from ddpm_trainer.training.trainer import Hook, Trainer
-    from ddpm_trainer.weights.load import load
 
-__all__ = ["Hook", "Trainer", "TrainerError", "load"]
+__all__ = ["Diffusion", "Hook", "Images", "Trainer", "TrainerError", "load"]
 
-_HOMES = {"Hook": "training.trainer", "Trainer": "training.trainer", "TrainerError": "errors", "load": "weights.load"}
+_HOMES = {
+    "Diffusion": "api.diffusion",
+    "Hook": "training.trainer",
+    "Images": "api.images",
+    "Trainer": "training.trainer",
+    "TrainerError": "errors",
+    "load": "api.diffusion",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -21,3 +29,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,7 +14,7 @@ PACKAGE = ROOT / "ddpm_trainer"
 
 def test_the_public_names_are_these():
     names = [getattr(ddpm_trainer, name).__name__ for name in ddpm_trainer.__all__]
-    assert names == ["Hook", "Trainer", "TrainerError", "load"]
+    assert names == ["Diffusion", "Hook", "Images", "Trainer", "TrainerError", "load"]
 
 
 def test_only_config_and_storage_look_into_flat_settings():
@@ -24,7 +24,7 @@ def test_only_config_and_storage_look_into_flat_settings():
     assert readers == {"config", "storage"}
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "check-data", "evaluate", "export"])
+@pytest.mark.parametrize("command", ["train", "sample", "check-data", "evaluate", "export", "info"])
 @pytest.mark.parametrize(("flag", "answer"), [("--help", "usage: ddpm-trainer"), ("--stpes", "error: ")])
 def test_the_help_and_a_misspelt_flag_are_answered_without_importing_torch(command, flag, answer):
     program = f"""

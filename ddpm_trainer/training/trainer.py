@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpm_trainer.config.given import from_keywords, with_user_optimizer
-from ddpm_trainer.core.batch import Stream
+from ddpm_trainer.config.given import with_user_optimizer
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.resume import list_checkpoints
 from ddpm_trainer.storage.takeover import lock
 from ddpm_trainer.training.announcements import announce_end, announce_start
+from ddpm_trainer.training.arguments import Arguments, open_run
 from ddpm_trainer.training.callbacks.base import Callback, StepRecord
 from ddpm_trainer.training.callbacks.standard import with_standard_callbacks
 from ddpm_trainer.training.decision import StopFlags
@@ -57,18 +58,19 @@ class Hook:
 
 
 class Trainer:
-    """Trains a module whose `forward(batch)` returns a loss, or a mapping with "loss" and further scalars.
+    """Trains a `Diffusion`, or any module whose `forward(batch)` returns a loss or a mapping with "loss" in it.
 
-    `data` is a DataLoader or an endless iterator of batches, and `validation` a finite loader. `settings` are the
-    loop's flags with underscores, such as `steps=1000`. Making a Trainer checks everything and writes nothing.
+    `data` is an `Images`, a tensor, a Dataset, a DataLoader or an endless iterator of batches, and `validation` a
+    finite loader. `settings` are the loop's flags with underscores, such as `steps=1000` and `batch_size=64`. Making a
+    Trainer checks everything and writes nothing.
 
-    `Stream`, `RunContext` and `Callback` in the signature are private: they are what the command line passes.
+    `RunContext` and `Callback` in the signature are private: they are what the command line passes.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        data: Iterable[Any] | Stream,
+        data: Any,
         *,
         out: str | os.PathLike[str] | RunContext,
         optimizer: Optimizer | str | None = None,
@@ -87,19 +89,21 @@ class Trainer:
         spec = describe_user_optimizer(optimizer, scheduler, model)
         user_optimizer = UserOptimizer(spec, optimizer, scheduler) if spec and optimizer else None
 
+        given = Arguments(model, data, groups or {}, validation, watchers, has_own_optimizer=optimizer is not None)
         if isinstance(out, RunContext):
             assert not settings and accelerator is None, "an open context already has its settings and its processes"
             context = out
         else:
-            context = RunContext.open(Path(out).expanduser(), from_keywords(settings), accelerator)
+            open_context = partial(RunContext.open, Path(out).expanduser(), accelerator=accelerator)
+            context, given = open_run(given, settings, open_context)
         if user_optimizer:
             context = replace(context, options=with_user_optimizer(context.options, user_optimizer.spec))
 
-        listed_groups = {name: list(group) for name, group in (groups or {}).items()}
-        self._inputs = TrainingInputs(model, data, listed_groups, user_optimizer)
-        self._hooks = _HookCalls(self, [watcher for watcher in watchers if isinstance(watcher, Hook)])
-        given_callbacks = [watcher for watcher in watchers if isinstance(watcher, Callback)]
-        self._callbacks = [*with_standard_callbacks(given_callbacks, model, validation), self._hooks]
+        listed_groups = {name: list(group) for name, group in given.groups.items()}
+        self._inputs = TrainingInputs(given.model, given.data, listed_groups, user_optimizer)
+        self._hooks = _HookCalls(self, [watcher for watcher in given.watchers if isinstance(watcher, Hook)])
+        given_callbacks = [watcher for watcher in given.watchers if isinstance(watcher, Callback)]
+        self._callbacks = [*with_standard_callbacks(given_callbacks, given.model, given.validation), self._hooks]
         self._pause_requested = False
         self._has_trained = False
         self._run = prepare_run(context, self._inputs)

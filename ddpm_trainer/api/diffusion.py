@@ -1,0 +1,116 @@
+"""`Diffusion`: our objectives, losses and samplers around a user's network. `load` can take such a network too."""
+
+import os
+from collections.abc import Mapping
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddpm_trainer.api.images import Images
+from ddpm_trainer.commands.model_choice import resolve_spec
+from ddpm_trainer.commands.train import prepare_job
+from ddpm_trainer.commands.training_data import facts_of
+from ddpm_trainer.config.keywords import own_model, request_of
+from ddpm_trainer.config.model import ModelSpec, resolve_model
+from ddpm_trainer.config.own_network import OwnNetworkOptions
+from ddpm_trainer.config.text import TextOptions
+from ddpm_trainer.core.console import warn
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.models.codecs import Identity
+from ddpm_trainer.models.conditioning import build_conditioner
+from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.own_network import OwnBackbone
+from ddpm_trainer.models.perceptual import without_critic
+from ddpm_trainer.storage.checkpoints import load_weights, settings_of, weights_of
+from ddpm_trainer.storage.run_folder import open_checkpoint
+from ddpm_trainer.training.arguments import Arguments, OpenContext
+from ddpm_trainer.training.run import RunContext
+from ddpm_trainer.weights import load as builtin
+from ddpm_trainer.weights.build import compose_model
+
+
+class Diffusion(DiffusionModel):
+    """A diffusion model of `data`, around a network whose `forward(x, t)` returns a tensor of the images' shape.
+
+    `data` is an `Images`, or anything that one is made from. `settings` are the flags of the objective, the sampler,
+    the perceptual losses and the mixture, with underscores. Of all that it has, only `network` and `sample` are public.
+    """
+
+    def __init__(self, network: nn.Module, data: Any, **settings: Any) -> None:
+        _refuse_other_things(network)
+        images = data if isinstance(data, Images) else Images(data)
+        model = _around(network, own_model(settings, type(network).__name__, images._dataset.spec))
+        super().__init__(model.spec, model.backbone, model.objective, model.codec, model.conditioner)
+        self._images = images
+
+    @wraps(DiffusionModel.sample)
+    def sample(self, *arguments: Any, **options: Any) -> Tensor:
+        was_training = self.network.training
+        try:
+            return super(Diffusion, self.eval()).sample(*arguments, **options)
+        finally:
+            self.train(was_training)
+
+    def _open_run(
+        self, given: Arguments, keywords: Mapping[str, Any], open_context: OpenContext
+    ) -> tuple[RunContext, Arguments]:
+        """Return the context and the arguments that `ddpm-trainer train` would, had it built this model."""
+        self._refuse_what_would_be_ignored(given)
+        dataset = self._images._dataset
+        context = open_context(request_of(keywords, dataset.spec, self.spec, self._images._cache_dir))
+        context.refuse_given_changes()
+        context.distributed.say(dataset.describe())
+        facts = facts_of(dataset, TextOptions())
+        self.spec = resolve_spec(context, facts, base=None)  # which now names the very weights of any loss network
+        job = prepare_job(context, self, dataset, dataset.stream, facts, base=None)
+        # The network's parameters fall to the group "model" by themselves, unless the user has put them in others.
+        groups = {name: group for name, group in job.groups.items() if name != "model"} | dict(given.groups)
+        watchers = [*job.callbacks, *given.watchers]
+        return job.context, Arguments(job.model, job.stream, groups, job.validation, watchers, given.has_own_optimizer)
+
+    def _refuse_what_would_be_ignored(self, given: Arguments) -> None:
+        is_alike = isinstance(given.data, Images) and given.data._dataset.spec == self._images._dataset.spec
+        if not is_alike and given.data is not self._images._source:
+            raise TrainerError("A Diffusion trains on the data that it was made with. Give Trainer that very object.")
+        if given.validation is not None:
+            raise TrainerError("A Diffusion is validated on its data. Give held_out or val_data to Images.")
+        if given.has_own_optimizer and self.spec.perceptual and self.spec.perceptual.critic_weight:
+            raise TrainerError("Your own optimizer cannot hold the critic. Name one, as in optimizer='adamw'.")
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    ema: bool = True,
+    device: str | torch.device = "cpu",
+    network: nn.Module | None = None,
+) -> DiffusionModel:
+    """Return a model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their EMA.
+
+    For a run of `Diffusion`, give a `network` like the one that it trained. The run's weights are loaded into that.
+    """
+    if network is None:
+        return builtin.load(source, ema=ema, device=device)
+    _refuse_other_things(network)
+    (path, checkpoint), warnings = open_checkpoint(Path(source).expanduser())
+    for warning in warnings:
+        warn(warning)
+    settings = settings_of(checkpoint)
+    if not settings.section(OwnNetworkOptions).own_network:
+        raise TrainerError(f"{path} was not trained by Diffusion, so it takes no network.")
+    model = _around(network, resolve_model(settings, base=None))
+    load_weights(model, without_critic(weights_of(checkpoint, ema=ema)), path)
+    return model.eval().to(device)
+
+
+def _refuse_other_things(network: object) -> None:
+    if not isinstance(network, nn.Module):
+        raise TrainerError(f"The network must be an nn.Module that has been built, not {network!r:.80}.")
+
+
+def _around(network: nn.Module, spec: ModelSpec) -> DiffusionModel:
+    input_channels = build_conditioner(spec).input_channels
+    return compose_model(spec, Identity(), lambda shape: OwnBackbone(network, shape, input_channels))
