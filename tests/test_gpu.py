@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.synthetic import write_loss_network
 from ddpm_trainer.training.newton_schulz import orthogonalise, orthogonalise_together
 from tests.helpers import (
     assert_same_run,
@@ -29,11 +30,14 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 def start(command, precision="no", **environment):
     environment |= {"ACCELERATE_USE_CPU": "false"}
-    return launch(f"-m ddpm_trainer {command}", 1, f"--mixed_precision {precision}", None, environment)
+    # The launcher's "no" would leave a new run to its default of bf16.
+    fp32 = "--mixed-precision no" if precision == "no" and "--mixed-precision" not in command else ""
+    return launch(f"-m ddpm_trainer {command} {fp32}", 1, f"--mixed_precision {precision}", None, environment)
 
 
 def on_gpu(command, precision="no", **environment):
     output = finish(start(command, precision, **environment))
+    assert "without --capture" not in output, output
     assert "failed" not in output and re.search("(on|device) +cuda", output), output
     return output
 
@@ -50,6 +54,8 @@ def train(tmp_path_factory):
         ("no", ""),
         ("bf16", ""),
         ("fp16", ""),
+        ("no", "--capture"),
+        ("bf16", "--capture --optimizer adamw --weight-decay 0.1"),
         ("bf16", "--compile --widths 32,32 --depth 1 --res-blocks 1"),
         ("fp16", "--network ddpm-unet --attention-stages 1 --objective ddpm --optimizer adamw --accumulate 2"),
         ("bf16", "--network transformer --objective edm --activation-checkpointing --flip"),
@@ -62,6 +68,26 @@ def test_a_deterministic_run_resumes_to_the_bit(train, precision, flags):
     assert np.array_equal(pixels("whole/sample-1.png"), pixels("broken/sample-1.png"))
     assert checkpoint("whole")["ema"]["step"] > 10
     assert (checkpoint("whole")["scaler"] is not None) == (precision == "fp16")
+
+
+@pytest.mark.parametrize("perceptual", [False, True])
+def test_captured_steps_follow_eager_ones(train, perceptual):
+    command = f"{train} --dropout 0.1 --flip --deterministic"
+    if perceptual:
+        command += (
+            f" --image-size 32 --feature-loss 0.5 --critic-loss 0.1 --loss-network {write_loss_network(Path('resnet'))}"
+        )
+    on_gpu(f"{command} --out eager")
+    assert "runs as a CUDA graph" in on_gpu(f"{command} --out captured --capture")
+    for name in ("loss", "grad_norm"):
+        assert column("captured", name) == pytest.approx(column("eager", name), rel=0.01)
+
+
+def test_a_step_waits_for_the_device_only_after_its_update():
+    environment = {"ACCELERATE_USE_CPU": "false"}
+    finish(launch("-m tests.training.scenarios without_waiting", environment=environment))
+    assert column("run", "skipped") == [None, None, True, None]
+    assert all(tensor.isfinite().all() for tensor in checkpoint("run")["model"].values())
 
 
 def test_a_run_that_is_killed_resumes_to_the_bit(train):
@@ -99,6 +125,7 @@ def test_a_users_module_and_loader_go_through_nccl_in_a_group_of_one():
     "flags",
     [
         "--class odd --guidance 2 --autoguidance 1.5 --ema-length 0.1",
+        "--class odd --guidance 2",
         "--image {0} --mask {0} --gif --steps 10",
     ],
 )

@@ -43,7 +43,8 @@ class Distributed:
         self.is_main = self.rank == 0
         device = self.accelerator.device
         self.device = torch.device("cpu") if device.type == "cpu" else device  # "cpu:0" is not equal to "cpu"
-        self.on_cpu = device.type in ("cpu", "mps")  # Apple's GPU is far from the cards that a GPU's defaults are for
+        self.on_cpu = device.type in ("cpu", "mps")
+        """Whether a new run gets a CPU's defaults. Apple's GPU is far from the cards that the others are for."""
         if self.accelerator.distributed_type not in _SUPPORTED:
             raise TrainerError(f"{self.accelerator.distributed_type.value} is not supported; launch with plain DDP.")
         if int(os.environ.get("WORLD_SIZE", self.size)) != self.size:

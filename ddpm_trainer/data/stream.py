@@ -80,6 +80,12 @@ class Examples:
         examples.precomputed = views
         return examples
 
+    def kept_on_the_host(self) -> "Examples":
+        """Return these examples, but never kept on a GPU, for a model that needs all of its memory."""
+        examples = copy.copy(self)
+        examples._gather = Gatherer(share_of_memory=0)
+        return examples
+
     def batch(
         self,
         indices: np.ndarray,

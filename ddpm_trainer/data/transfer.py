@@ -17,7 +17,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 class Gatherer:
     """Takes rows of arrays to a device. Arrays that fit on a GPU stay there, so that only row numbers are sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, share_of_memory: float = SHARE_OF_MEMORY_FOR_DATA) -> None:
+        self._share_of_memory = share_of_memory
         self._resident: dict[int, tuple[np.ndarray, Tensor]] = {}
         """By the array's id, which stays its own while it is held here."""
 
@@ -29,7 +30,7 @@ class Gatherer:
     def _on_device(self, array: np.ndarray, device: torch.device) -> Tensor | None:
         if id(array) not in self._resident:
             held = sum(other.nbytes for other, _ in self._resident.values())
-            if held + array.nbytes > SHARE_OF_MEMORY_FOR_DATA * memory_of(device):
+            if held + array.nbytes > self._share_of_memory * memory_of(device):
                 return None
             self._resident[id(array)] = array, torch.tensor(array, device=device)
         return self._resident[id(array)][1]

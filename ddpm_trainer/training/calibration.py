@@ -27,6 +27,7 @@ from ddpm_trainer.training.updaters import choose_updater
 _SECONDS_PER_MINUTE = 1.0  # of timing, for each minute of the run
 _LEAST_SECONDS = 3.0
 _MOST_SECONDS = 30.0
+_SETTLING_SHARE = 0.25  # of the timed steps, in which the allocator and the threads adapt
 
 _HARMLESS_RATE = 1e-6
 _ANY_MAX_NORM = 1.0
@@ -69,7 +70,8 @@ def _times_of_steps(
         float(take_step(micro_batches, twin.groups).grad_norm)  # waits for the device, as a real step does
         twin.model.zero_grad()  # in case the step was not finite
         times.append(time.perf_counter() - began)
-    return times[untimed:]
+    timed = times[untimed:]
+    return timed[int(_SETTLING_SHARE * len(timed)) :]
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 import os
+import signal
 
 import pytest
 import torch
 
 from ddpm_trainer import Hook, Trainer
+from ddpm_trainer.training.signals import StopSignals
 from tests.helpers import Regression, loader
 
 
@@ -38,3 +40,11 @@ def test_a_failure_puts_the_switches_back():
     with pytest.raises(OSError):
         Trainer(Regression(), loader(), out="run", steps=1, threads=2, deterministic=True, hooks=[Failing()]).train()
     assert switches() == before
+
+
+def test_under_windows_a_dead_launcher_is_noticed_though_its_number_stays(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    signals = StopSignals()
+    assert not signals.received
+    monkeypatch.setattr("psutil.pid_exists", lambda pid: pid != os.getppid())
+    assert signals.received == signal.SIGTERM

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.rehearsal import as_if_on_a_gpu
 from ddpm_trainer import Hook, Trainer, TrainerError
+from ddpm_trainer.training import loop
 from tests.helpers import Faulty, Regression, loader
 
 RANK = int(os.environ.get("RANK", 0))
@@ -101,6 +102,18 @@ def on_a_gpu():
         trainer = Trainer(Regression(), loader(pin_memory=True), out=out, stop_at_step=stop, **options)
         trainer.train()
     print(trainer.accelerator.distributed_type.value, "over", torch.distributed.get_backend())
+
+
+def without_waiting():
+    def strictly(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return train_step(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    train_step, loop.train_step = loop.train_step, strictly
+    Trainer(Faulty({3}), loader(), out="run", steps=4, optimizer="muon").train()
 
 
 notes = {}

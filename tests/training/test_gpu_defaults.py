@@ -10,6 +10,7 @@ from ddpm_trainer import load
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.core import distributed
 from ddpm_trainer.data import transfer
+from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.models.sampling import plan_samples, sample_all
 from ddpm_trainer.training import batch_size
 from tests.helpers import assert_identical, succeed, trainer_for, write_pictures
@@ -66,10 +67,18 @@ def test_a_default_batch_is_halved_until_it_fits(plan, monkeypatch):
     assert plan(8 * 10**6, **sizes, activation_checkpointing=True)["batch_size"] > half
 
 
+@pytest.mark.parametrize(
+    ("gib", "steps", "width"),
+    [(3.8, 10**5, 64), (7.6, 10, 128), (7.6, 10**5, 128), (23.6, 10**4, 128), (23.6, 10**5, 192)],
+)
+def test_the_default_network_follows_the_card_and_the_length(plan, gib, steps, width):
+    assert plan(int(gib * GIB), steps=steps, batch_size=32)["widths"][0] == width
+
+
 @pytest.mark.parametrize("memory", [10**9, 10**3], ids=["fits", "does not fit"])
 def test_a_set_that_fits_stays_on_the_device_and_gives_the_same_batches(hundred, monkeypatch, memory):
     def batches():
-        feed = trainer_for(data=hundred, recipe="tiny", out="unwritten", flip=True, shift=1)._run.feed
+        feed = trainer_for(data=hundred, recipe="tiny", out="unwritten", batch_size=8, flip=True, shift=1)._run.feed
         return next(feed.steps_after(13))[0].batch
 
     expected = batches()
@@ -78,7 +87,9 @@ def test_a_set_that_fits_stays_on_the_device_and_gives_the_same_batches(hundred,
     monkeypatch.setattr(transfer, "send", lambda tensor, device: sent.append(tensor.dtype) or send(tensor, device))
     with as_if_on_a_gpu():
         assert_identical(batches(), expected)
-    assert sent == [torch.int64 if memory > 10**3 else torch.uint8]
+        examples = trainer_for(data=hundred, recipe="tiny", out="unwritten")._run.feed._stream.examples
+        next(iter(FixedBatches(examples.kept_on_the_host(), 2)))
+    assert sent[0] == (torch.int64 if memory > 10**3 else torch.uint8) and sent[-1] == torch.uint8
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +110,18 @@ def test_guidance_is_one_call_for_each_step(conditional, interval, sizes):
     with as_if_on_a_gpu():
         torch.testing.assert_close(sample_all(model, request), expected, atol=1e-5, rtol=0)
     assert len(calls) == 6 and set(calls) == sizes
+
+
+@pytest.mark.parametrize("command", ["sample", "evaluate"])
+def test_sample_and_evaluate_run_the_network_in_the_precision_that_is_named(conditional, features, command):
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Conv2d):
+            dtypes.add((module.kernel_size == (56, 56), output.dtype))  # DINOv2's patches, or our network
+
+    dtypes = set()
+    flags = (
+        f"--count 10 --sample-steps 2 --mixed-precision bf16 --device cpu {features if command == 'evaluate' else ''}"
+    )
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        succeed(f"{command} {conditional} {flags} --out out")
+    assert dtypes - {(True, torch.float32)} == {(False, torch.bfloat16)}
