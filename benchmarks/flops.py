@@ -59,10 +59,10 @@ def seconds_for(work: Callable[[], object], at_least: float) -> float:
     return statistics.mean(times)
 
 
-def peak_rate(device: str, seconds: float) -> float:
+def peak_rate(device: str, seconds: float, dtype: torch.dtype = torch.float32) -> float:
     """Return the operations a second of a large matrix product."""
     side = _PEAK_MATRIX_SIDE[device]
-    matrix = torch.randn(side, side, device=device)
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
     return 2 * side**3 / seconds_for(lambda: matrix @ matrix, seconds)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.race.sets import as_folder, open_set, to_floats
+from benchmarks.race.sets import OwnImages, as_folder, open_set, to_floats
 
 EVALUATIONS = 20
 
@@ -47,7 +47,7 @@ class Peer:
 
     defaults: dict[str, Any]
 
-    def __init__(self, images: str, options: dict[str, Any], device: str) -> None:
+    def __init__(self, images: str | OwnImages, options: dict[str, Any], device: str) -> None:
         self.images = images
         self.options = self.defaults | options
         self.device = device

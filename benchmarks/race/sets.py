@@ -12,6 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from torch import Tensor
 
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.data.dataset import DataReader
+
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 PHOTOGRAPHS = Path("/usr/share/backgrounds/mate/nature")
 
@@ -34,10 +37,31 @@ class Split:
     labels: np.ndarray
 
 
+@dataclass(frozen=True)
+class OwnImages:
+    """In place of a set's name: anything that --data takes, as colour squares of this side."""
+
+    path: Path
+    side: int
+
+    def __str__(self) -> str:
+        return f"{self.path.stem}-{self.side}"
+
+
 @cache
-def open_set(name: str) -> tuple[Split, Split]:
+def open_set(name: str | OwnImages) -> tuple[Split, Split]:
     """Return the images to train on, and the held-out ones."""
+    if isinstance(name, OwnImages):
+        return _own(name)
     return {"fashion": _fashion, "tiles": _tiles}[name]()
+
+
+def _own(images: OwnImages) -> tuple[Split, Split]:
+    reading = ReadingOptions(data=str(images.path), image_size=(images.side, images.side), channels=3)
+    dataset = DataReader(print).dataset(reading, UsageOptions())
+    store, training = dataset.training.store, dataset.training.rows
+    held_out = dataset.held_out.rows if dataset.held_out else training[:0]
+    return Split(store.pixels[training], store.labels[training]), Split(store.pixels[held_out], store.labels[held_out])
 
 
 def _fashion() -> tuple[Split, Split]:
@@ -65,9 +89,9 @@ def _tiles() -> tuple[Split, Split]:
     return Split(pixels[training], labels[training]), Split(pixels[held_out], labels[held_out])
 
 
-def as_folder(name: str, work: Path) -> Path:
+def as_folder(name: str | OwnImages, work: Path) -> Path:
     """Return a folder of the training images as PNG files."""
-    folder = work / "sets" / name
+    folder = work / "sets" / str(name)
     if not folder.exists():
         partial = folder.with_suffix(".partial")
         partial.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,121 @@
+"""What the parts of the trial share: the device, the folders, and ways to train and time a job."""
+
+import gc
+import io
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.common import run_of, trainer_for
+from benchmarks.precisions import Clock
+from benchmarks.rehearsal import as_if_on_a_gpu
+from benchmarks.synthetic import write_images
+from ddpm_trainer import Hook, Trainer
+from ddpm_trainer.training.capture import CHECKED_STEPS
+
+Row = dict[str, Any]
+"""A result. One with the key "skipped" or "failed" says why there."""
+
+_POLL_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of the trial. The fields from `data` on are for the quality run."""
+
+    device: str
+    out: Path
+    work: Path
+    data: Path | None = None
+    image_size: int = 64
+    minutes: float | None = None
+    features: str = "dinov2"
+    loss_network: str | None = None
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def settling_steps(self) -> int:
+        return CHECKED_STEPS + (1 if self.is_rehearsal else 8)
+
+    @property
+    def timed_steps(self) -> int:
+        return 3 if self.is_rehearsal else 30
+
+    @property
+    def images(self) -> Path:
+        """Random images: on a GPU, enough for the usual batch and a mixture. One peer refuses under 100."""
+        return write_images(self.work / "images", 100 if self.is_rehearsal else 1200, side=64)
+
+    @contextmanager
+    def on_its_device(self) -> Iterator[None]:
+        """Return the context of one part. It begins with none of the last one's memory."""
+        gc.collect()
+        if not self.is_rehearsal:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        with as_if_on_a_gpu() if self.is_rehearsal else nullcontext():
+            yield
+
+    def job(self, side: int, **flags: Any) -> dict[str, Any]:
+        """Return the flags of the default job at that size, in a new run folder. A rehearsal's network is tiny."""
+        places = {"data": str(self.images), "out": tempfile.mkdtemp(dir=self.work)}
+        job = places | {"image_size": side, "steps": 10_000, "num_samples": 0}
+        tiny = {"widths": "8,16", "patch_size": side // 8, "depth": 2, "batch_size": 2, "mixture_clusters": 2}
+        return job | (tiny if self.is_rehearsal else {}) | flags
+
+
+def train(flags: Mapping[str, Any], hooks: Sequence[Hook] = ()) -> Trainer:
+    """Train a job in this process. With --capture, going on eagerly is an error here."""
+    output = io.StringIO()
+    try:
+        with redirect_stdout(output), redirect_stderr(output):
+            trainer = trainer_for(flags, hooks)
+            trainer.train()
+    finally:
+        print(output.getvalue(), flush=True)
+    if refusals := [line for line in output.getvalue().splitlines() if "without --capture" in line]:
+        raise RuntimeError(refusals[0])
+    if run_of(trainer).state.metadata.skipped:
+        raise RuntimeError("Some steps were not finite.")
+    return trainer
+
+
+def time_steps(trial: Trial, flags: Mapping[str, Any]) -> tuple[Trainer, float]:
+    """Train a job in this process, and return the median seconds of a whole step, with its batch and its log."""
+    clock = Clock()
+    last = trial.settling_steps + trial.timed_steps + 1  # which saves, and so is not timed
+    trainer = train({**flags, "stop_at_step": last}, [clock])
+    times = clock.times[trial.settling_steps - 1 : -1]
+    return trainer, statistics.median(later - earlier for earlier, later in pairwise(times))
+
+
+def time_command(trial: Trial, launcher: Sequence[str], flags: Mapping[str, Any], package: Path) -> float:
+    """Run `train` beside that version of the package, and return the seconds of a step, by watching its log grow."""
+    first, last = trial.settling_steps, trial.settling_steps + 10 * trial.timed_steps
+    arguments = [f"--{key.replace('_', '-')}={value}" for key, value in {**flags, "stop_at_step": last + 1}.items()]
+    command = [sys.executable, *launcher, "-m", "ddpm_trainer", "train", *arguments]
+    log = Path(flags["out"], "metrics.jsonl")
+    seen: dict[int, float] = {}
+    environment = os.environ | {"PYTHONPATH": str(package), "GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, cwd=package, env=environment) as process:
+        while process.poll() is None:
+            seen.setdefault(log.read_bytes().count(b"\n") if log.exists() else 0, time.perf_counter())
+            time.sleep(_POLL_SECONDS)
+    if process.returncode:
+        raise RuntimeError(f"The command exited with {process.returncode}; see log.txt.")
+    steps = [step for step in seen if first <= step <= last]
+    return (seen[steps[-1]] - seen[steps[0]]) / (steps[-1] - steps[0])
