@@ -47,7 +47,7 @@ def write_random_base(folder: Path) -> Path:
     for module in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
         for parameter in module.half().to_empty(device="cpu").parameters():
             torch.nn.init.normal_(parameter, std=_WEIGHT_STD)
-    pipeline.tokenizer = pipelines.tokenizer()
+    pipeline.register_modules(tokenizer=pipelines.tokenizer())
     pipeline.save_pretrained(folder, variant="fp16")
     return folder
 

@@ -32,6 +32,7 @@ _OVERSAMPLING = 3
 _WIDTH = 32
 _OUT = Path("results/subject")
 _BASE_JOB = {"train_text_encoder": True, "optimizer": "muon", "lr": 3e-3, "batch_size": 16, "guidance": 3}
+_SAMPLING = "--guidance 3"
 _LORA_JOB = (
     f"--trigger-word {TRIGGER} --lora-rank 8 --lora-targets to_q,to_k,to_v,to_out.0,conv1,conv2 --lr 5e-3 "
     "--batch-size 8 --accumulate 2 --num-samples 0 --threads 1"
@@ -69,7 +70,7 @@ def make_base(steps: int, autoencoder_steps: int) -> Path:
     prompt_following.fit_autoencoder(untrained, images, autoencoder_steps)
     places = {"from_": str(untrained), "data": str(_OUT / "shapes"), "out": str(_OUT / "pretraining")}
     trainer_for(_BASE_JOB | places | {"steps": steps, "save_every": steps, "num_samples": 0}).train()
-    run(f"export {_OUT / 'pretraining'} --format diffusers --out {_OUT / 'base'}")
+    run(f"export {_OUT / 'pretraining'} --format diffusers --no-pictures --out {_OUT / 'base'}")
     return _OUT / "base"
 
 
@@ -91,7 +92,7 @@ def run(command: str, processes: int = 1) -> None:
 def sample(source: Path, prompt: str, size: tuple[int, int], count: int) -> Tensor:
     """Return [count, 3, height, width] in 0..1, drawn by the command."""
     out = _OUT / "samples" / f"{source.name}-{size[0]}"
-    what = f"--prompt '{prompt}' --height {size[0]} --width {size[1]} --count {count} --guidance 3"
+    what = f"--prompt '{prompt}' --height {size[0]} --width {size[1]} --count {count} {_SAMPLING}"
     run(f"sample {source} {what} --out {out}")
     pixels = np.stack([np.array(Image.open(path)) for path in sorted(out.glob("*.png"))])
     return rearrange(torch.tensor(pixels), "n h w c -> n c h w") / 255
@@ -99,8 +100,8 @@ def sample(source: Path, prompt: str, size: tuple[int, int], count: int) -> Tens
 
 def main(arguments: list[str] | None = None) -> None:
     parser = new_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--base-steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--base-steps", type=int, default=300)
     parser.add_argument("--autoencoder-steps", type=int, default=300)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--count", type=int, default=16, help="samples at each size")

@@ -1,6 +1,5 @@
 """A store's images by aspect-ratio bucket."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +39,6 @@ class _Pixels:
         self._store = store
         self._rows = rows
         self.shape = (len(rows), *size, store.pixels.shape[3])
-        self.nbytes = math.inf  # so that nobody tries to keep them all on a GPU, where the latents stand in for them
 
     def __len__(self) -> int:
         return len(self._rows)

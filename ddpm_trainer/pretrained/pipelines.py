@@ -1,7 +1,6 @@
 """Loading a diffusers pipeline as one of our models."""
 
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ def load_pipeline(source: str, config: str | None = None) -> DiffusionModel:
     for library in ("diffusers", "transformers"):
         logging = import_extra(library, "pretrained").utils.logging
         logging.disable_progress_bar()
-        logging.set_verbosity_error()
+        logging.set_verbosity(logging.CRITICAL)  # they log as errors what they go on to mend, or to raise
     warnings.filterwarnings("ignore", "The `local_dir_use_symlinks`")  # diffusers' own call, which no user can mend
     try:
         if Path(source).is_file():
@@ -58,14 +57,15 @@ def _load_repository(source: str) -> Family:
         return pipeline_class.from_pretrained(name, revision=revision, **options, **kind.loading_options())
 
     try:
-        pipeline = load(dtype=torch.float32)
-    except (OSError, ValueError):
-        with suppress(OSError, ValueError):  # many repositories have only these; if not, the first error says more
-            family = kind(load(variant="fp16", dtype=torch.float16), pinned)
-            family.variant = "fp16"
-            return family
-        raise
-    return kind(pipeline, pinned)
+        return kind(load(dtype=torch.float32), pinned)
+    except (OSError, ValueError) as plain_error:
+        try:
+            family = kind(load(variant="fp16", dtype=torch.float16), pinned)  # many repositories have only these
+        except (OSError, ValueError) as error:
+            causes = f"{first_line(plain_error)} With fp16 weights: {first_line(error)}"
+            raise TrainerError(f"Cannot load {source}: {causes}") from error
+    family.variant = "fp16"
+    return family
 
 
 def _config_folder(config: str) -> str:

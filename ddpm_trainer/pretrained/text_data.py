@@ -63,7 +63,7 @@ def read_text_data(dataset: Dataset, text: TextOptions, reading: ReadingOptions,
     everything = captioned(dataset.training)
     _check_captions(everything, text, reader.warn)
     training = in_buckets(dataset.training)
-    _warn_of_enlarging(training, reader.warn)
+    _warn_of_enlarging(training, "image(s)", reader.warn)
     held_out = in_buckets(dataset.held_out) if dataset.held_out else []
 
     found = text.with_previews_from(everything.captions)
@@ -85,7 +85,9 @@ def _captioned(examples: Examples, text: TextOptions, dataset: Dataset) -> Capti
         with_trigger(text.instance_prompt or caption or folder.caption, text.trigger_word)
         for caption, folder in zip(examples.captions(examples.rows), folders, strict=True)
     ]
-    return Captioned(examples, captions, [folder.repeats for folder in folders], dataset.spec.image.fit)
+    repeats = [folder.repeats for folder in folders]
+    # A GPU has no room to spare beside such a model, and a step is too slow to wait for its data.
+    return Captioned(examples.kept_on_the_host(), captions, repeats, dataset.spec.image.fit)
 
 
 def _names_of(examples: Examples) -> list[str]:
@@ -105,7 +107,7 @@ def _check_captions(data: Captioned, text: TextOptions, warn: Callable[[str], No
         warn(f"{data.captions.count(''):,} image(s) have no caption, and train with an empty prompt")
 
 
-def _warn_of_enlarging(buckets: Sequence[Captioned], warn: Callable[[str], None]) -> None:
+def _warn_of_enlarging(buckets: Sequence[Captioned], what: str, warn: Callable[[str], None]) -> None:
     enlarged = [
         (scale, name)
         for bucket in buckets
@@ -115,7 +117,7 @@ def _warn_of_enlarging(buckets: Sequence[Captioned], warn: Callable[[str], None]
     if enlarged:
         scale, name = max(enlarged)
         warn(
-            f"{len(enlarged):,} image(s) are enlarged, {name} by {scale:.2f} times, and the model may learn their "
+            f"{len(enlarged):,} {what} are enlarged, {name} by {scale:.2f} times, and the model may learn their "
             "blur. Remove them, or give a smaller --image-size."
         )
 
@@ -130,7 +132,9 @@ def _with_class_images(data: TextData, reading: ReadingOptions, reader: DataRead
         at_its_size = reading.for_other_images().model_copy(update={"data": text.class_data, "image_size": bucket.size})
         prior = reader.dataset(at_its_size, UsageOptions(held_out=0))
         count = len(prior.training)
-        class_images.append(Captioned(prior.training, [text.class_prompt] * count, [1] * count, reading.fit))
-    _warn_of_enlarging([max(class_images, key=lambda bucket: bucket.scales.max())], reader.warn)
+        class_images.append(
+            Captioned(prior.training.kept_on_the_host(), [text.class_prompt] * count, [1] * count, reading.fit)
+        )
+    _warn_of_enlarging([max(class_images, key=lambda bucket: bucket.scales.max())], "class image(s)", reader.warn)
     found = {"class_data": prior.spec.location, "class_fingerprint": prior.spec.fingerprint}
     return replace(data, options=text.model_copy(update=found), class_images=class_images)
