@@ -32,6 +32,7 @@ from ddpm_trainer.evaluation.features import Extractor
 from ddpm_trainer.evaluation.fidelity import compare_with_truth
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, choose_reference, plan_scored_samples, some_rows
 from ddpm_trainer.evaluation.search import Trials, best
+from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.report.page import write_report
 from ddpm_trainer.storage.checkpoints import Checkpoint, settings_of
 from ddpm_trainer.storage.data_folders import warning_of_output_in_data
@@ -155,7 +156,7 @@ class _Evaluation:
         reference, reference_name, originals = self._real_images(opened)
         scorer, description = self._scorer_for(reference)
 
-        model = opened.model.to(self._distributed.device)
+        model = ready_to_sample(opened.model, self._distributed.device)
         sampling = model.spec.sampling_with(self._sampling)
         request = plan_scored_samples(model, options.count, options.seed, sampling, reference)
         request = replace(request, precision=self._precision)

@@ -48,11 +48,12 @@ def _saved_bytes(model: nn.Module, batch: Any, distributed: Distributed, launch:
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     saved: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
 
-    def note(tensor: Tensor) -> None:
+    def note(tensor: Tensor) -> Tensor:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
 
     buffers = BufferSnapshot(model)
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         Replica(model, distributed, seed=0, precision=launch.precision, compiled=False).forward(batch)
     buffers.restore()
     return max(
