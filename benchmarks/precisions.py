@@ -29,7 +29,7 @@ from ddpm_trainer import Hook, Trainer
 
 _BF16 = {"mixed_precision": "bf16"}
 JOBS: dict[str, dict[str, Any]] = {
-    "Default, fp32": {},
+    "Default, fp32": {"mixed_precision": "no"},
     "Default, fp16": {"mixed_precision": "fp16"},
     "Default, bf16": _BF16,
     "Default, bf16, compiled": {**_BF16, "compile": True},

@@ -75,6 +75,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     os.environ |= {"HF_HUB_OFFLINE": "1", "ACCELERATE_USE_CPU": str(flags.device == "cpu")}
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # --deterministic needs it from the worker's start
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # it reports the processes that we kill
     flags.out.mkdir(parents=True, exist_ok=True)
     began = time.monotonic()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:

@@ -1,6 +1,5 @@
 """The parts of the trial, the most telling first. Each takes the trial and the seconds to aim at, and yields rows."""
 
-import multiprocessing
 import os
 import socket
 import subprocess
@@ -75,6 +74,7 @@ def step(trial: Trial, seconds: float, *, side: int, precision: str, capture: bo
     if critic:
         network = str(write_loss_network(trial.work / "resnet"))
         flags |= {"loss_network": network, "feature_loss": 0.5, "critic_loss": 0.15}
+        flags |= {"batch_size": 1} if trial.is_rehearsal else {}
     trainer, each = time_steps(trial, flags)
     batch_size = batch_size_of(trainer)
     row = _speed(each, batch_size) | {"parameters": network_size(trainer)}
@@ -159,7 +159,7 @@ def _train_until_killed(trial: Trial, flags: dict[str, Any]) -> None:
 def kill_and_resume(trial: Trial, seconds: float, *, capture: bool) -> Iterator[Row]:
     """SIGKILL a run between two saves, resume it, and compare it with an unbroken one."""
     flags = _exact_job(trial, capture=capture)
-    victim = multiprocessing.get_context("spawn").Process(target=_train_until_killed, args=(trial, flags))
+    victim = trial.processes.Process(target=_train_until_killed, args=(trial, flags))
     victim.start()
     whole = train(_exact_job(trial, capture=capture))
     victim.join()
@@ -178,9 +178,10 @@ def sampling(trial: Trial, seconds: float) -> Iterator[Row]:
         for guidance in (1.0, 2.0):
             spec = replace(model.spec.sampling, guidance=guidance)
             request = plan_samples(model, 1, 0, spec, ConditionRequest())
-            request = replace(request, count=request.batch_size, precision=precision)
+            count = 2 if trial.is_rehearsal else request.batch_size
+            request = replace(request, count=count, batch_size=count, precision=precision)
             with as_in_training(trial.device):
-                each = seconds_for(partial(sample_all, model, request), at_least=min(1, seconds / 20))
+                each = seconds_for(partial(sample_all, model, request), at_least=0 if trial.is_rehearsal else 1)
             row: Row = {"precision": name, "guidance": guidance, "sampler_steps": spec.sample_steps}
             yield row | {"batch_size": request.count, "images_per_second": request.count / each}
 

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -54,28 +54,33 @@ def compare_quality(trial: Trial, seconds: float) -> Iterator[Row]:
     trainer = train(trial.job(trial.image_size, **flags))
     model = model_of(trainer)
     with trainer.ema_weights():
-        ours = model.sample(count)
+        samples = {"ddpm-trainer": model.sample(count)}
     facts = {"steps": trainer.step, "seconds": seconds_in_steps(trainer), "critic": model.spec.perceptual is not None}
-    yield from _results(trial, "ddpm-trainer", ours, facts)
+    yield _with_grid(trial, "ddpm-trainer", samples["ddpm-trainer"], facts)
 
-    if find_spec("diffusers") is None:
-        yield {"skipped": "diffusers is not installed"}
-        return
-    peer, facts = train_peer(trial, "diffusers", OwnImages(data, trial.image_size), minutes)
-    with torch.no_grad():
+    if find_spec("diffusers"):
+        peer, facts = train_peer(trial, "diffusers", OwnImages(data, trial.image_size), minutes)
         sizes = [min(_DRAWN_AT_ONCE, count - first) for first in range(0, count, _DRAWN_AT_ONCE)]
-        theirs = torch.cat([peer.draw(size, "ddpm").cpu() for size in sizes])
-    yield from _results(trial, "diffusers", theirs.clamp(0, 1), facts)
+        with torch.no_grad():
+            samples["diffusers"] = torch.cat([peer.draw(size, "ddpm").cpu() for size in sizes]).clamp(0, 1)
+        yield _with_grid(trial, "diffusers", samples["diffusers"], facts)
+    else:
+        yield {"skipped": "diffusers is not installed"}
+    yield from _scores(trial, samples)
 
 
-def _results(trial: Trial, name: str, samples: Tensor, facts: Row) -> Iterator[Row]:
+def _with_grid(trial: Trial, name: str, samples: Tensor, facts: Row) -> Row:
     grid = f"quality-{name}.png"
     save_png(to_grid(samples[: math.prod(_GRID_SHAPE)], _GRID_SHAPE[1]), trial.out / grid)
-    yield {"trainer": name, **facts, "grid": grid}
+    return {"trainer": name, **facts, "grid": grid}
+
+
+def _scores(trial: Trial, samples: Mapping[str, Tensor]) -> Iterator[Row]:
     if trial.data is None:
-        yield {"skipped": f"the scores of {name}, which need --data"}
+        yield {"skipped": "the scores, which need --data"}
         return
     try:
-        yield {"trainer": name, **score(to_bytes(samples), trial.data, trial.features, cache=trial.work)}
+        for name, images in samples.items():
+            yield {"trainer": name, **score(to_bytes(images), trial.data, trial.features, cache=trial.work)}
     except (TrainerError, AssertionError) as error:  # no features on this machine, or no held-out images
-        yield {"skipped": f"the scores of {name}: {error}"}
+        yield {"skipped": f"the scores: {error}"}

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -60,11 +61,19 @@ class Trial:
         """Random images: on a GPU, enough for the usual batch and a mixture. One peer refuses under 100."""
         return write_images(self.work / "images", 100 if self.is_rehearsal else 1200, side=64)
 
+    @property
+    def processes(self) -> Any:
+        """The way to start a process. A fork could not use CUDA, and a rehearsal saves the time of its imports."""
+        context = multiprocessing.get_context("forkserver" if self.is_rehearsal else "spawn")
+        if self.is_rehearsal:
+            context.set_forkserver_preload(["benchmarks.gpu.parts"])
+        return context
+
     @contextmanager
     def on_its_device(self) -> Iterator[None]:
-        """Return the context of one part. It begins with none of the last one's memory."""
-        gc.collect()
+        """Return the context of one part. On a GPU, it begins with none of the last one's memory."""
         if not self.is_rehearsal:
+            gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         with as_if_on_a_gpu() if self.is_rehearsal else nullcontext():
@@ -105,7 +114,7 @@ def time_steps(trial: Trial, flags: Mapping[str, Any]) -> tuple[Trainer, float]:
 
 def time_command(trial: Trial, launcher: Sequence[str], flags: Mapping[str, Any], package: Path) -> float:
     """Run `train` beside that version of the package, and return the seconds of a step, by watching its log grow."""
-    first, last = trial.settling_steps, trial.settling_steps + 10 * trial.timed_steps
+    first, last = trial.settling_steps, trial.settling_steps + 5 * trial.timed_steps
     arguments = [f"--{key.replace('_', '-')}={value}" for key, value in {**flags, "stop_at_step": last + 1}.items()]
     command = [sys.executable, *launcher, "-m", "ddpm_trainer", "train", *arguments]
     log = Path(flags["out"], "metrics.jsonl")

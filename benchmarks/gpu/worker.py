@@ -7,8 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
@@ -16,7 +15,6 @@ from benchmarks.gpu.parts import Part
 from benchmarks.gpu.trial import Row, Trial
 from ddpm_trainer.errors import first_line
 
-_SPAWN = multiprocessing.get_context("spawn")  # a fork cannot use CUDA
 _SECONDS_TO_LEAVE = 5
 
 
@@ -25,14 +23,14 @@ class Worker:
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
-        self._process: BaseProcess | None = None
+        self._process: Any = None
 
     def run(self, part: Part, seconds: float, limit: float) -> Iterator[Row]:
         """Yield a part's rows as they come. It is told to take `seconds`, and is killed after `limit`."""
         end = time.monotonic() + limit
         if self._process is None:
-            self._pipe, other_end = _SPAWN.Pipe()
-            self._process = _SPAWN.Process(target=_serve, args=(self._trial, other_end))
+            self._pipe, other_end = multiprocessing.Pipe()
+            self._process = self._trial.processes.Process(target=_serve, args=(self._trial, other_end))
             self._process.start()
             other_end.close()
         row: Row | None = {}

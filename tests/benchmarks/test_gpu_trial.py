@@ -50,8 +50,7 @@ def telling_its_process(trial, seconds):
 
 
 def test_after_a_part_that_hangs_dies_or_fails_the_next_has_a_new_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.gpu.worker._SPAWN", multiprocessing.get_context("fork"))  # which spares the imports
-    monkeypatch.setattr("gc.collect", lambda: 0)  # in a fork, it would copy every page
+    monkeypatch.setattr(Trial, "processes", multiprocessing.get_context("fork"))  # which spares the imports
     with Worker(Trial("cpu", tmp_path, tmp_path)) as worker:
 
         def run(work, limit=60):
