@@ -35,7 +35,10 @@ class Posterior(NamedTuple):
 
     mean: Tensor
     surprise: Tensor
-    """How the noisy images differ from what the input leads one to expect, with a variance of 1."""
+    """How far the mean is from what the input alone leads one to expect, in standard deviations of the residual.
+
+    It fades to 0 as the noise grows, so a network that is shown it need not learn to ignore pure noise.
+    """
 
 
 class Regression(nn.Module):
@@ -55,11 +58,10 @@ class Regression(nn.Module):
         alpha, _ = alpha_sigma(half_logsnr)
         expected = torch.lerp(self.mean[:, None, None], torch.einsum("ci,nihw->nchw", self.weights, inputs), known)
         difference = noisy - alpha * expected
-        noisy_variances = self._noisy_variances(half_logsnr)
-        wiener_gains = alpha[..., 0] * self.variances / noisy_variances
+        wiener_gains = alpha[..., 0] * self.variances / self._noisy_variances(half_logsnr)
         return Posterior(
             mean=expected + self._along_axes(wiener_gains, difference, known),
-            surprise=self._along_axes(noisy_variances.rsqrt(), difference, known),
+            surprise=self._along_axes(wiener_gains * self.variances.rsqrt(), difference, known),
         )
 
     def with_posterior_spread(self, values: Tensor, half_logsnr: Tensor, known: Tensor) -> Tensor:

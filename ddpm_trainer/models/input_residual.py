@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -14,6 +15,9 @@ from ddpm_trainer.models.backbones import Backbone, NoisyImages
 
 VIEWS = 2
 """The inner backbone is shown this many images in place of the noisy one, joined along the channels."""
+
+_NEIGHBOURHOOD = 5  # positions to a side
+_DETAIL_GAIN = 6  # which brings a photograph's fine detail to about the size of the photograph
 
 
 class InputResidual(Backbone):
@@ -33,7 +37,8 @@ class InputResidual(Backbone):
         assert inputs is not None and known is not None
         with torch.autocast(noisy.device.type, enabled=False):
             guess, surprise = self._regression(noisy, half_logsnr, inputs, known)
-        output = self._inner.predict(images._replace(network_input=torch.cat([surprise, guess], dim=1)), condition)
+        views = torch.cat([surprise, _fine_detail(guess)], dim=1)
+        output = self._inner.predict(images._replace(network_input=views), condition)
         with torch.autocast(noisy.device.type, enabled=False):
             correction = self._regression.with_posterior_spread(output.to(noisy.dtype), half_logsnr, known)
 
@@ -62,3 +67,9 @@ class InputResidual(Backbone):
 
     def groups(self) -> dict[str, nn.Module]:
         return self._inner.groups()
+
+
+def _fine_detail(images: Tensor) -> Tensor:
+    """Return how each position differs from those around it. Beside the broad colours, a network would miss that."""
+    local_mean = F.avg_pool2d(images, _NEIGHBOURHOOD, stride=1, padding=_NEIGHBOURHOOD // 2, count_include_pad=False)
+    return _DETAIL_GAIN * (images - local_mean)

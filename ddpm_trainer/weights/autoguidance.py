@@ -6,6 +6,7 @@ from ddpm_trainer.config.weights import GuideOptions
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Autoguidance
+from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.storage.checkpoints import despite_pruning
 from ddpm_trainer.weights.history import history_of
 from ddpm_trainer.weights.load import LoadedModel, open_model
@@ -31,7 +32,7 @@ def open_guide(opened: LoadedModel, source: str | None) -> DiffusionModel:
             raise TrainerError(
                 f"The guide {source} differs from the model in its {trait}: {of_guide[trait]} against {of_model}."
             )
-    return guide.to(opened.model.device)
+    return ready_to_sample(guide, opened.model.device)
 
 
 def _traits(model: DiffusionModel) -> dict[str, object]:

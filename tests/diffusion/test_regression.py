@@ -26,7 +26,8 @@ def test_on_gaussian_data_the_estimate_is_the_posterior_mean_with_and_without_an
         seen = torch.cat([noisy[0, :, 0].T, inputs if has_input else inputs[:, 2:]], dim=1)
         best = seen @ torch.linalg.lstsq(seen, clean).solution
         assert (mean - as_image(best)).square().mean().sqrt() < 0.01
-        torch.testing.assert_close(surprise[0, :, 0].cov(), torch.eye(3), atol=0.02, rtol=0)
+        assert 0.1 < surprise.std() < 1
+        assert not regression(noisy, torch.tensor([-torch.inf]), as_image(inputs) * known, known).surprise.any()
 
         spread = (-level).sigmoid() * regression.with_posterior_spread(torch.randn_like(noisy), level, known)
         torch.testing.assert_close(spread[0, :, 0].cov(), (clean - best).T.cov(), atol=0.005, rtol=0.03)
