@@ -11,7 +11,7 @@ from ddpm_trainer.config.autoencoder import AutoencoderSpec
 from ddpm_trainer.config.conditioning import resolve_conditioning
 from ddpm_trainer.config.data import DataSpec, ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, given_in
-from ddpm_trainer.config.image_to_image import gains_by_perceptual_losses, input_defaults
+from ddpm_trainer.config.image_to_image import gains_by_perceptual_losses, input_defaults, rate_factor
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
 from ddpm_trainer.config.model import ModelSpec, resolve_model
@@ -253,6 +253,8 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDef
     if isinstance(model.backbone, OwnNetworkSpec):
         return defaults
     rate_scale = _NARROW_RATE_SCALE * _NARROW_WIDTH / max(_NARROW_WIDTH, *model.backbone.widths)
+    if data.spec.inputs and not data.autoencoder:
+        rate_scale *= rate_factor(data.spec.inputs)
     if model.lora:
         return defaults
     if model.base:
