@@ -1,7 +1,9 @@
 """SIGKILL real launches at seeded random moments, and compare each run with its unbroken twin.
 
     python -m benchmarks.fault_drill --kills 36 --processes 1 2 3
+    python -m benchmarks.fault_drill --kills 10 --processes 2 -- --condition left --vae stabilityai/sd-vae-ft-mse
 
+What follows the -- is added to the job's flags.
 It imports nothing from this repository, and sees a run only through its output and its folder.
 """
 
@@ -25,9 +27,10 @@ import psutil
 import torch
 
 _TRAIN = Path(__file__).parents[1] / "train.py"
-_JOB = "--recipe tiny --optimizer muon --batch-size 7 --accumulate 2 --dropout 0.1 --flip --shift 1 --threads 1"
+_JOB = "--recipe tiny --optimizer muon --batch-size 7 --accumulate 2 --dropout 0.1 --flip --threads 1"
+_PLAIN_JOB = ["--shift", "1"]  # which latents cannot take
 _SAVING = "--save-every 7 --keep 3 --save-minutes 0.002 --num-samples 2 --sample-steps 4"
-_DATA_SHAPE = (23, 8, 8, 3)  # a count that no batch divides
+_DATA_SHAPE = (23, 8, 16, 3)  # a count that no batch divides
 _WARMUP_STEPS = 40
 _STEPS_PER_KILL = 16
 _MOST_STEPS_BEFORE_AIMING = 9
@@ -57,6 +60,7 @@ class Run:
     out: Path
     processes: int
     steps: int
+    more_flags: list[str]
 
     def launch(self) -> subprocess.Popen[str]:
         """Start the real launcher, on the CPU and on loopback."""
@@ -70,7 +74,7 @@ class Run:
             "GLOO_SOCKET_IFNAME": "lo",
             "DDPM_TRAINER_CACHE": str(self.out.with_name("cache")),
         }
-        command = [sys.executable, "-m", "accelerate.commands.launch", *options.split(), str(_TRAIN), *flags, *places]
+        command = [sys.executable, "-m", "accelerate.commands.launch", *options.split(), str(_TRAIN), *flags, *self.more_flags, *places]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     def finish(self) -> str:
@@ -168,11 +172,11 @@ def differences(whole: Run, broken: Run) -> list[str]:
     return faults
 
 
-def drill(work: Path, processes: int, kills: int, choose: random.Random) -> None:
+def drill(work: Path, processes: int, kills: int, more_flags: list[str], choose: random.Random) -> None:
     """Run the job unbroken and then with kills, and exit with a message unless the two end alike."""
     steps = _WARMUP_STEPS + _STEPS_PER_KILL * kills
-    whole = Run(work / f"whole-{processes}", processes, steps)
-    broken = Run(work / f"broken-{processes}", processes, steps)
+    whole = Run(work / f"whole-{processes}", processes, steps, more_flags)
+    broken = Run(work / f"broken-{processes}", processes, steps, more_flags)
     whole.finish()
 
     moments = Counter[str]()
@@ -209,14 +213,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--kills", type=int, default=36, help="for each number of processes")
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seed", type=int, default=0)
-    flags = parser.parse_args(arguments)
+    parser.add_argument("training", nargs="*", help="further flags for `train`")
+    flags = parser.parse_intermixed_args(arguments)
     if flags.kills < 1:
         parser.error("--kills must be at least 1.")
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         np.save(work / "images.npy", np.random.default_rng(0).integers(0, 256, _DATA_SHAPE, np.uint8))
         for processes in flags.processes:
-            drill(work, processes, flags.kills, random.Random(f"{flags.seed}/{processes}"))
+            drill(work, processes, flags.kills, flags.training or _PLAIN_JOB, random.Random(f"{flags.seed}/{processes}"))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ def open_autoencoder(location: str, revision: str | None = None, fingerprint: st
     diffusers = import_extra("diffusers", "pretrained")
     diffusers.utils.logging.disable_progress_bar()
     diffusers.utils.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks`")  # diffusers' own call, which no user can mend
     try:
         config, subfolder, revision = _find_config(location, revision)
         if (class_name := config.get("_class_name")) not in _CLASSES:

@@ -11,7 +11,7 @@ from benchmarks.fault_drill import Run, differences
 def test_each_kind_of_difference_is_found(tiny):
     tiny("--out whole --steps 4 --save-every 2 --num-samples 1 --sample-steps 2")
     shutil.copytree("whole", "broken")
-    whole, broken = Run(Path("whole"), 1, 4), Run(Path("broken"), 1, 4)
+    whole, broken = Run(Path("whole"), 1, 4, []), Run(Path("broken"), 1, 4, [])
     assert broken.newest_step() == 4 and differences(whole, broken) == []
 
     saved = torch.load("broken/model-2.pt", weights_only=True)
