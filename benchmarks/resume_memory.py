@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from benchmarks.common import hide_gpus, new_parser, package_at, silenced
 from ddpm_trainer import Trainer
+from ddpm_trainer.core.distributed import leaving_together
 
 _WIDTH = 500
 _MEGABYTES_PER_LAYER = 4  # 1 of weights, 1 of their EMA, and 2 of AdamW's moments
@@ -50,7 +51,6 @@ def measure_this_process(out: Path, megabytes: int) -> None:
     rank = trainer.accelerator.process_index
     line = f"Process {rank}: {added / 1e6:.0f} MB more, {added / size:.2f} times the checkpoint's {size / 1e6:.0f} MB\n"
     sys.stdout.write(line)
-    trainer.accelerator.end_training()
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -61,7 +61,8 @@ def main(arguments: list[str] | None = None) -> None:
     flags = parser.parse_args(arguments)
     hide_gpus()
     if flags.resume:
-        measure_this_process(flags.resume, flags.megabytes)
+        with leaving_together():
+            measure_this_process(flags.resume, flags.megabytes)
         return
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -140,7 +140,7 @@ def _side_channel(world: object, timeout: float) -> Any:
     if world not in _SIDE_CHANNELS:
         try:
             # A group's timeout also holds for connecting it, so one that can give up goes first.
-            dist.destroy_process_group(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
+            dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
             _SIDE_CHANNELS[world] = dist.new_group(backend="gloo", timeout=_AS_GOOD_AS_NEVER)
         except RuntimeError as error:
             raise TrainerError(
