@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -41,6 +43,20 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     """Return the context for a precision of "bf16" or "fp16", or with "no" one that turns autocast off."""
     dtype = _AUTOCAST_DTYPES[precision]
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+@contextmanager
+def in_full_precision(device: torch.device) -> Iterator[None]:
+    """Turn autocast and TF32 off inside the block."""
+    before = torch.get_float32_matmul_precision() if device.type == "cuda" else None
+    try:
+        if before:
+            torch.set_float32_matmul_precision("highest")
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before:
+            torch.set_float32_matmul_precision(before)
 
 
 def unusable_gpu_warning() -> str | None:

@@ -9,11 +9,12 @@ The basis spans the leading principal components, and `rest` lies outside of it.
 coordinates in the basis, `rank` is their number, and `values` is the number of values in one image.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+
+from ddpm_trainer.core.devices import in_full_precision
 
 SMALLEST_CLUSTER = 4
 """The centre of fewer images would be much like a copy of one."""
@@ -70,7 +71,7 @@ class Mixture(nn.Module):
 
     def forward(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the expected clean image, and the expected centre as an image."""
-        with _in_full_precision(noisy.device):  # the log-likelihoods are small differences of large numbers
+        with in_full_precision(noisy.device):  # the log-likelihoods are small differences of large numbers
             return self._posterior_means(noisy, half_logsnr, labels)
 
     def _posterior_means(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -158,20 +159,6 @@ class Mixture(nn.Module):
 def _frozen_zeros(*shape: int) -> nn.Parameter:
     """Return a parameter that does not train. DDP would send a buffer again before every step."""
     return nn.Parameter(torch.zeros(shape), requires_grad=False)
-
-
-@contextmanager
-def _in_full_precision(device: torch.device) -> Iterator[None]:
-    """Turn autocast and TF32 off inside the block."""
-    before = torch.get_float32_matmul_precision() if device.type == "cuda" else None
-    try:
-        if before:
-            torch.set_float32_matmul_precision("highest")
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if before:
-            torch.set_float32_matmul_precision(before)
 
 
 def _leading_components(centred: Tensor, rank: int) -> Tensor:

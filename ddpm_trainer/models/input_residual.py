@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.core.devices import in_full_precision
 from ddpm_trainer.diffusion.objectives import Objective
 from ddpm_trainer.diffusion.process import alpha_sigma
 from ddpm_trainer.diffusion.regression import Positions, Regression
@@ -35,11 +36,11 @@ class InputResidual(Backbone):
         noisy, half_logsnr = images.noisy, images.half_logsnr
         inputs, known = condition.input_channels, condition.input_known
         assert inputs is not None and known is not None
-        with torch.autocast(noisy.device.type, enabled=False):
+        with in_full_precision(noisy.device):
             guess, surprise = self._regression(noisy, half_logsnr, inputs, known)
         views = torch.cat([surprise, _fine_detail(guess)], dim=1)
         output = self._inner.predict(images._replace(network_input=views), condition)
-        with torch.autocast(noisy.device.type, enabled=False):
+        with in_full_precision(noisy.device):
             correction = self._regression.with_posterior_spread(output.to(noisy.dtype), half_logsnr, known)
 
         alpha, sigma = alpha_sigma(half_logsnr)
