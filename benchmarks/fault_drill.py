@@ -74,7 +74,16 @@ class Run:
             "GLOO_SOCKET_IFNAME": "lo",
             "DDPM_TRAINER_CACHE": str(self.out.with_name("cache")),
         }
-        command = [sys.executable, "-m", "accelerate.commands.launch", *options.split(), str(_TRAIN), *flags, *self.more_flags, *places]
+        command = [
+            sys.executable,
+            "-m",
+            "accelerate.commands.launch",
+            *options.split(),
+            str(_TRAIN),
+            *flags,
+            *self.more_flags,
+            *places,
+        ]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     def finish(self) -> str:
@@ -214,14 +223,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("training", nargs="*", help="further flags for `train`")
-    flags = parser.parse_intermixed_args(arguments)
+    flags = parser.parse_args(arguments)
     if flags.kills < 1:
         parser.error("--kills must be at least 1.")
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         np.save(work / "images.npy", np.random.default_rng(0).integers(0, 256, _DATA_SHAPE, np.uint8))
         for processes in flags.processes:
-            drill(work, processes, flags.kills, flags.training or _PLAIN_JOB, random.Random(f"{flags.seed}/{processes}"))
+            drill(
+                work, processes, flags.kills, flags.training or _PLAIN_JOB, random.Random(f"{flags.seed}/{processes}")
+            )
 
 
 if __name__ == "__main__":

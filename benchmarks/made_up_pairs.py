@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--pairs", type=int, default=300)
     parser.add_argument("training", nargs="*", help="flags for `train`")
-    flags = parser.parse_intermixed_args(arguments)
+    flags = parser.parse_args(arguments)
     out, random = flags.out, np.random.default_rng(0)
     write_pairs(out / "training", flags.pairs, (_SIDE, _SIDE), random)
     write_pairs(out / "new", min(flags.pairs, _NEW_PAIRS), (_SIDE, _SIDE), random)

@@ -1,15 +1,22 @@
 """`ddpm-trainer sample --input`: an output for each picture of a folder, shared out over the processes of a launch."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
 from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.files import make_folder
-from ddpm_trainer.core.images import picture_of, save_png
+from ddpm_trainer.core.files import atomic_write, make_folder
+from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, suffix_of
+from ddpm_trainer.data.images.decode import our_pillow_rules
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.sources.names import match_key, stem_of
 from ddpm_trainer.errors import TrainerError
@@ -18,6 +25,8 @@ from ddpm_trainer.models.image_to_image import read_input, sample_from_input, wo
 from ddpm_trainer.models.sampling import SampleRequest
 
 _NOT_WITH_AN_INPUT = ("image", "strength", "interpolate_to", "grid", "gif", "width", "height")
+_SIGNATURE = ("Software", "ddpm-trainer")
+_WIDE = 1.5  # times the model's aspect ratio
 
 
 class _Job(NamedTuple):
@@ -26,6 +35,16 @@ class _Job(NamedTuple):
     input: Path
     mask: Path | None
     outputs: list[Path]
+
+
+class _Outcome(NamedTuple):
+    """What became of one input."""
+
+    fault: str = ""
+    """Why it could not be read."""
+    scale: float = 1.0
+    """At which the model saw it."""
+    aspect_ratio: float = 1.0
 
 
 def write_outputs(
@@ -43,44 +62,66 @@ def write_outputs(
         Path(str(conditions.input)), options.mask, out, options.count if "count" in options.given_keys() else 1
     )
 
-    def do(job: _Job) -> float | str:
-        """Return the scale at which the model saw the input, or why it could not be read."""
+    def do(job: _Job) -> _Outcome:
         try:
-            given = read_input(model.spec, job.input, job.mask)
+            given = read_input(model.spec, job.input, job.mask, conditions.input_half)
         except TrainerError as error:
-            return str(error)
+            return _Outcome(fault=str(error))
         scale = working_scale(model.spec, given, conditions.input_scale)
         for index, path in enumerate(job.outputs):
-            output = sample_from_input(model, request, given, index, scale)
-            make_folder(path.parent)
-            save_png(picture_of(output), path)
-        return scale
+            _save(sample_from_input(model, request, given, index, scale, drawn_size=conditions.drawn_size), path)
+        height, width, _ = given.pixels.shape
+        return _Outcome(scale=scale, aspect_ratio=width / height)
 
     one_by_one = [range(place, place + 1) for place in range(len(jobs))]
     outcomes = distributed.share_out("drawing", one_by_one, lambda places: do(jobs[places.start]))
-    if distributed.is_main:
-        _tell(outcomes, len(jobs[0].outputs), out, conditions, distributed)
-
-
-def _tell(
-    outcomes: list[float | str], each: int, out: Path, conditions: ConditionRequest, distributed: Distributed
-) -> None:
-    faults = [outcome for outcome in outcomes if isinstance(outcome, str)]
-    scales = [outcome for outcome in outcomes if not isinstance(outcome, str)]
-    if not scales:
-        raise TrainerError(faults[0])
-    for fault in faults:
+    done = [outcome for outcome in outcomes if not outcome.fault]
+    if not done:
+        raise TrainerError(outcomes[0].fault)
+    for fault in filter(None, (outcome.fault for outcome in outcomes)):
         distributed.warn(f"skipping: {fault}")
-    if not conditions.input_scale and (others := [scale for scale in scales if scale != 1]):
+    _tell_of_guesses(done, model.spec, conditions, distributed)
+    distributed.say(f"Wrote {len(jobs[0].outputs) * len(done):,} image(s) to {out}, drawn on {distributed.device.type}")
+
+
+def _save(pixels: np.ndarray, path: Path) -> None:
+    """Write an output, with a note in the file of who wrote it."""
+    notes = PngInfo()
+    notes.add_text(*_SIGNATURE)
+    make_folder(path.parent)
+    with atomic_write(path) as file:
+        picture_of(pixels).save(file, "PNG", pnginfo=notes)
+
+
+def _is_ours(path: Path) -> bool:
+    key, text = _SIGNATURE
+    with suppress(OSError, ValueError), our_pillow_rules(), Image.open(path, formats=["PNG"]) as picture:
+        return picture.info.get(key) == text
+    return False
+
+
+def _tell_of_guesses(
+    done: list[_Outcome], model: ModelSpec, conditions: ConditionRequest, distributed: Distributed
+) -> None:
+    scales = [outcome.scale for outcome in done if outcome.scale != 1]
+    if scales and not conditions.input_scale:
+        back = "" if conditions.drawn_size else ", and --drawn-size keeps the outputs at that size"
         distributed.say(
-            f"The model saw {len(others):,} input(s) resized as in training, such as by {others[0]:.3g}; "
-            "--input-scale overrules."
+            f"The model saw {len(scales):,} input(s) resized as in training, such as by {scales[0]:.3g}. "
+            f"--input-scale overrules{back}."
         )
-    distributed.say(f"Wrote {each * len(scales):,} image(s) to {out}, drawn on {distributed.device.type}")
+    height, width = model.image.image_size
+    half = model.conditioning.inputs and model.conditioning.inputs.condition
+    are_wide = all(outcome.aspect_ratio > _WIDE * width / height for outcome in done)
+    if half in ("left", "right") and are_wide and not conditions.input_half:
+        distributed.warn(f"Each file was taken whole. If they are side-by-side pairs, give --input-half {half}.")
 
 
 def _plan_jobs(source: Path, mask: str | None, out: Path, count: int) -> list[_Job]:
-    """Return a job for each input. Refuse outputs that would take the place of an input, or be taken for one."""
+    """Return a job for each input. Refuse outputs that would be taken for inputs, or overwrite a user's file.
+
+    Outputs have the names of their inputs, and so of the very photographs that those were paired with.
+    """
     inputs = _pictures_by_stem(source, "--input")
     masks = _pictures_by_stem(Path(mask), "--mask") if mask else {}
     has_one_mask = bool(mask) and not Path(str(mask)).is_dir()
@@ -93,7 +134,9 @@ def _plan_jobs(source: Path, mask: str | None, out: Path, count: int) -> list[_J
         for stem, path in inputs.items()
     ]
     read = {path.resolve() for path in (*inputs.values(), *masks.values())}
-    if lost := [path for job in jobs for path in job.outputs if path.resolve() in read]:
+    if lost := [
+        path for job in jobs for path in job.outputs if path.resolve() in read or (path.exists() and not _is_ours(path))
+    ]:
         raise TrainerError(f"An output would overwrite {lost[0]}. Choose another --out.")
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
         raise TrainerError(f"{out} is inside --input, where outputs would pass for inputs. Choose another --out.")

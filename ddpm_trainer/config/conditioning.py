@@ -1,7 +1,7 @@
 """Settings of conditioning: what a model is told about each image, in training and when sampling."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -33,6 +33,10 @@ class ConditionRequest(Section):
     """For an image-to-image model: a picture, or a folder of them. Each gives a file of its own name."""
     input_scale: Annotated[float, Field(gt=0, le=16)] | None = None
     """Show the model the input at this factor of its size. Default: as in training."""
+    input_half: Literal["left", "right"] | None = None
+    """Each file of --input is a side-by-side pair, and this half is the input."""
+    drawn_size: bool = False
+    """Write each output at the size at which the model drew it, and not at its input's."""
 
 
 @dataclass(frozen=True)

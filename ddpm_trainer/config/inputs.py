@@ -101,7 +101,7 @@ class InputSpec:
     value_ranges: Mapping[str, tuple[float, float]]
     """Black and white in files of over 8 bits, as the training set had them."""
     scale: float
-    """The factor by which training resized its largest input. Sampling shows the model things at that size too."""
+    """The factor by which training resized its inputs, before any `largest_side`. Sampling does the same."""
 
     def to_flat(self) -> FlatSettings:
         return plain(

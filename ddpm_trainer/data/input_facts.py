@@ -18,14 +18,19 @@ def settle_inputs(options: InputOptions, images: Store, pairs: Pairs | None, fit
         "condition_channels": 1 if options.task is Task.COLOUR else inputs.pixels.shape[3],
         "condition_white": pairs.white() if pairs else WHITE,
         "condition_ranges": inputs.value_ranges,
-        "condition_scale": float(_scales(inputs, fit).min()),
+        "condition_scale": _scale_of_crops(images, pairs) if options.crops else _scale_of_largest(inputs, fit),
     }
     return options.model_copy(update={key: value for key, value in found.items() if getattr(options, key) is None})
 
 
-def _scales(store: Store, fit: str) -> np.ndarray:
-    """Return the factor by which each image was resized."""
-    if store.whole_sizes.any():
-        return store.whole_sizes[:, 0] / store.heights
-    height, width = store.pixels.shape[1:3]
-    return (np.minimum if fit == "pad" else np.maximum)(height / store.heights, width / store.widths)
+def _scale_of_crops(images: Store, pairs: Pairs | None) -> float:
+    """Return the usual factor by which an input was brought to the size of its image."""
+    if pairs is None:
+        return 1.0
+    return float(np.median(images.heights[pairs.is_paired] / pairs.inputs.heights[pairs.rows[pairs.is_paired]]))
+
+
+def _scale_of_largest(inputs: Store, fit: str) -> float:
+    """Return the least factor by which an input was resized whole."""
+    height, width = inputs.pixels.shape[1:3]
+    return float((np.minimum if fit == "pad" else np.maximum)(height / inputs.heights, width / inputs.widths).min())

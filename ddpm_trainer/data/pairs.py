@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -41,13 +42,17 @@ class Pairs:
         return self.rows != NO_INPUT
 
     def white(self) -> int:
-        """Return the byte that is to count as white: the brightest, if the inputs are maps of class numbers."""
-        brightest = 1
+        """Return the byte that is to count as white: the highest class, if the inputs are maps of class numbers.
+
+        Such maps often have 255 for what is in no class, which then counts as one more.
+        """
+        highest_class, has_255 = 0, False
         for pixels in self.inputs.pixels:
-            brightest = max(brightest, int(pixels.max()))
-            if brightest >= NEARLY_BLACK:
+            highest_class = max(highest_class, int(pixels.max(initial=0, where=pixels < WHITE)))
+            has_255 = has_255 or bool(pixels.max() == WHITE)
+            if highest_class >= NEARLY_BLACK:
                 return WHITE
-        return brightest
+        return highest_class + has_255 if highest_class else WHITE
 
 
 def open_pairs(images: Store, reading: ReadingOptions, options: InputOptions, *, keep: bool) -> Pairs:
@@ -56,12 +61,13 @@ def open_pairs(images: Store, reading: ReadingOptions, options: InputOptions, *,
         raise TrainerError("--condition-data must be other images than --data.")
     of_inputs = _reading_of_inputs(images, reading, options)
     cut = replace(cut_of_images(options), half=options.halves[1])
-    open_inputs = partial(
-        open_store, of_inputs.data, of_inputs, cut=cut, value_ranges=options.condition_ranges, keep=keep
-    )
+    open_inputs = partial(open_store, of_inputs.data, of_inputs, cut=cut, keep=keep)
 
     inputs = open_inputs()
-    rows, faults = _match(images, inputs, by_stem=options.condition_data is not None)
+    if options.condition_ranges and options.condition_ranges != inputs.value_ranges:  # a base's, or the training set's
+        open_inputs = partial(open_inputs, value_ranges=options.condition_ranges)
+        inputs = open_inputs()
+    rows, faults = _match(images, inputs, (reading.data, options.condition_data) if options.condition_data else None)
     if (rows == NO_INPUT).all():
         raise TrainerError(_no_pairs_message(images, inputs, of_inputs))
     notes = [f"Of the inputs: {note}" for note in inputs.findings.notes if _is_news(note, images)]
@@ -97,18 +103,23 @@ def _reading_of_inputs(images: Store, reading: ReadingOptions, options: InputOpt
     if options.condition_data:
         reading = reading.for_other_images()
         update |= {"data": options.condition_data, "metadata": NO_METADATA, "use_images": "all", "splits": False}
-        update |= {"value_range": None, "image_column": None, "label_column": None, "caption_column": None}
+        update |= {"image_column": None, "label_column": None, "caption_column": None}
     elif reading.condition_column:
-        update |= {"image_column": reading.condition_column, "use_images": "listed", "value_range": None}
+        update |= {"image_column": reading.condition_column, "use_images": "listed"}
     return reading.model_copy(update=update)
 
 
-def _match(images: Store, inputs: Store, *, by_stem: bool) -> tuple[np.ndarray, list[str]]:
-    """Return the row of each image's input, and a phrase for each file that is in no pair."""
+def _match(images: Store, inputs: Store, places: tuple[str | None, str] | None) -> tuple[np.ndarray, list[str]]:
+    """Return the row of each image's input, and a phrase for each file that is in no pair.
+
+    `places` are those of the two, if they differ. In one place, each image's entry names its input.
+    """
+    by_stem = places is not None
     image_names, input_names = images.names(), inputs.names()
     wanted, offered = images.input_names(), input_names
-    if by_stem:
-        wanted, offered = _comparable_stems(image_names, input_names)
+    if places:
+        readings = product(_stems(image_names, places[0]), _stems(input_names, places[1]))
+        wanted, offered = max(readings, key=lambda sides: len(set(sides[0]) & set(sides[1])))
     images_by_key, inputs_by_key = _rows_by_key(wanted), _rows_by_key(offered)
 
     rows = np.full(len(images), NO_INPUT)
@@ -134,17 +145,12 @@ def _match(images: Store, inputs: Store, *, by_stem: bool) -> tuple[np.ndarray, 
     return rows, [f"the input {name} {why}" for name, why in damaged] + faults
 
 
-def _comparable_stems(image_names: Sequence[str], input_names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Return both sides' paths without suffixes. An archive of a folder has that folder's name in front, which goes."""
-    of_images, of_inputs = ([match_key(stem_of(name)) for name in names] for names in (image_names, input_names))
-    readings = [(a, b) for a in (of_images, _below_top(of_images)) for b in (of_inputs, _below_top(of_inputs))]
-    return max(readings, key=lambda sides: len(set(sides[0]) & set(sides[1])))
-
-
-def _below_top(paths: list[str]) -> list[str]:
-    """Return the paths without their first folder, if it is the same for all."""
-    tops = {path.partition("/")[:2] for path in paths}
-    return [path.partition("/")[2] for path in paths] if len(tops) == 1 and "/" in tops.pop() else paths
+def _stems(names: Sequence[str], place: str | None) -> list[list[str]]:
+    """Return the ways to read these paths without their suffixes. An archive of a folder may have its name in front."""
+    stems = [match_key(stem_of(name)) for name in names]
+    tops = {stem.partition("/")[:2] for stem in stems}
+    is_archive_of_a_folder = Path(place or "").is_file() and len(tops) == 1 and "/" in tops.pop()
+    return [stems, [stem.partition("/")[2] for stem in stems]] if is_archive_of_a_folder else [stems]
 
 
 def _rows_by_key(keys: Sequence[str]) -> Mapping[str, list[int]]:

@@ -31,6 +31,8 @@ _REFUSALS = {
     "class_": "This model has no classes. Train one with --class-conditional.",
     "input": _NO_INPUTS,
     "input_scale": _NO_INPUTS,
+    "input_half": _NO_INPUTS,
+    "drawn_size": _NO_INPUTS,
 }
 """For each field of `ConditionRequest`, what to say if it is given to a model that has no use for it."""
 
@@ -117,7 +119,7 @@ class InputImages(ConditionKind):
     For latents, each square of pixels becomes the channels of one position. That loses nothing and needs no encoder.
     """
 
-    request_fields = ("input", "input_scale")
+    request_fields = ("input", "input_scale", "input_half", "drawn_size")
 
     def __init__(self, spec: InputSpec, size: tuple[int, int], stride: int) -> None:
         self._shape = (spec.channels, *size)

@@ -35,23 +35,30 @@ class Input(NamedTuple):
     """For inpainting, one channel: 255 where a pixel is to be painted, and 0 where it stays."""
 
 
-def read_input(model: ModelSpec, picture: Picture, mask: Picture | None = None) -> Input:
+def read_input(model: ModelSpec, picture: Picture, mask: Picture | None = None, half: str | None = None) -> Input:
     """Return an input, read as training read them. An inpainting model's holes are the mask's, or else clear pixels."""
     spec = _inputs_of(model)
     if mask is not None and spec.task is not Task.INPAINT:
         raise TrainerError("Only a model trained with --condition mask takes a mask with its input.")
-    pixels = read_whole(picture, spec.channels, model.image.background, spec.value_ranges)
+    pixels = read_whole(picture, spec.channels, model.image.background, spec.value_ranges, half)
     if pixels[..., 0].size * spec.factor**2 > MOST_PIXELS:
         raise TrainerError(f"{name_of(picture)} would give a picture over the limit of {MOST_PIXELS:,} pixels.")
     if spec.task is not Task.INPAINT:
         return Input(pixels, None)
 
-    if mask is None:
-        holes = WHITE - read_whole(picture, 4, model.image.background, spec.value_ranges)[..., 3:]
-        if not holes.any():
-            raise TrainerError(f"{name_of(picture)} has no transparent part to paint. Give --mask, in white on black.")
-        return Input(pixels, holes)
-    return Input(pixels, _read_holes(mask, pixels.shape[:2]))
+    if mask is not None:
+        return Input(pixels, _read_holes(mask, pixels.shape[:2]))
+
+    with_alpha = read_whole(picture, 4, model.image.background, spec.value_ranges, half)
+    holes = WHITE - with_alpha[..., 3:]
+    if not holes.any():
+        raise TrainerError(f"{name_of(picture)} has no transparent part to paint. Give --mask, in white on black.")
+    # A soft edge keeps its own colour, with none of the background's.
+    return Input(with_alpha[..., : spec.channels] if spec.channels != 1 else _grey(with_alpha), holes)
+
+
+def _grey(pixels: np.ndarray) -> np.ndarray:
+    return np.atleast_3d(np.array(picture_of(pixels).convert("L")))
 
 
 def _read_holes(mask: Picture, size: tuple[int, ...]) -> np.ndarray:
@@ -77,12 +84,18 @@ def working_scale(model: ModelSpec, given: Input, asked: float | None) -> float:
         return asked or 1.0
     fill = min if model.image.fit == "pad" else max
     one_tile = fill(tile / side for tile, side in zip(model.image.image_size, given.pixels.shape, strict=False))
-    return max(spec.scale, min(1.0, one_tile))
+    within_largest_side = (spec.largest_side or math.inf) / max(given.pixels.shape[:2])
+    return max(min(spec.scale, within_largest_side), min(1.0, one_tile))
 
 
 @torch.no_grad()
-def sample_from_input(model: Model, request: SampleRequest, given: Input, index: int, scale: float) -> np.ndarray:
-    """Return output number `index` of an input, as uint8 [height, width, channels]. The model sees it at `scale`."""
+def sample_from_input(
+    model: Model, request: SampleRequest, given: Input, index: int, scale: float, *, drawn_size: bool = False
+) -> np.ndarray:
+    """Return output number `index` of an input, as uint8 [height, width, channels].
+
+    The model sees the input at `scale`. With `drawn_size`, the output is not brought back from that.
+    """
     spec = _inputs_of(model.spec)
     size = tuple(side * spec.factor for side in given.pixels.shape[:2])
     working_size = tuple(max(1, round(side * scale)) for side in size)
@@ -94,7 +107,10 @@ def sample_from_input(model: Model, request: SampleRequest, given: Input, index:
         _resized(visible, working_size, spec.resize_filter if spec.task is Task.PAIRS else "bicubic"),
         None if given.holes is None else _resized_holes(given.holes, working_size),
     )
-    output = _resized(_sample_at_own_size(model, request, shown, index), size, "bicubic")
+    output = _sample_at_own_size(model, request, shown, index)
+    if drawn_size and working_size != size:
+        return output
+    output = _resized(output, size, "bicubic")
     return _with_input_kept(output, given, spec) if spec.task in (Task.COLOUR, Task.INPAINT) else output
 
 

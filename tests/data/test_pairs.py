@@ -146,8 +146,9 @@ def test_label_maps_keep_their_colours_and_photographs_are_filtered():
         assert any("taken for label maps" in line for line in said)
 
 
-def test_a_map_of_class_numbers_is_stretched_to_be_seen():
-    save(Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8) % 4), "maps/a.png")
+@pytest.mark.parametrize("last", [3, 255])
+def test_a_map_of_class_numbers_is_stretched_to_be_seen(last):
+    save(Image.fromarray(np.tile(np.array([0, 1, 2, last], np.uint8), (8, 2))), "maps/a.png")
     save(noise_picture(0), "photos/a.png")
     assert first_batch(read(data="photos", condition_data="maps"))[1].unique().tolist() == [0, 85, 170, 255]
 
@@ -178,6 +179,19 @@ def test_pairs_are_never_matched_by_order():
         save(noise_picture(number), f"a/{number}_A.png")
     with pytest.raises(TrainerError, match=r"named like 0_B\.png, and the inputs like 0_A\.png"):
         read(data="b", condition_data="a")
+
+
+def test_other_folders_make_other_paths():
+    save(noise_picture(0), "b/cats/0.png")
+    save(noise_picture(0), "a/dogs/0.png")
+    with pytest.raises(TrainerError, match="No image has an input"):
+        read(data="b", condition_data="a")
+
+
+def test_a_given_range_holds_for_deep_inputs():
+    save(Image.fromarray(np.full((8, 8), 1000, np.uint16)), "maps/a.png")
+    save(noise_picture(0), "photos/a.png")
+    assert first_batch(read(data="photos", condition_data="maps", value_range="0,5000"))[1].unique().tolist() == [51]
 
 
 def test_a_changed_input_changes_the_fingerprint():

@@ -21,6 +21,7 @@ from ddpm_trainer.data.images.value_ranges import Range, ValueRanges
 from ddpm_trainer.errors import TrainerError
 
 _ROUNDING = 0.01
+_OTHER_COLOUR_SPACES = ("YCbCr", "HSV", "LAB", "RGBX")
 
 Picture = str | os.PathLike[str] | Image.Image | Tensor
 """A file, an open image, or [channels, height, width] in 0..1."""
@@ -32,9 +33,11 @@ def read_picture(path: str, spec: ImageSpec) -> Tensor:
     return rearrange(torch.tensor(_read(Entry(path, Path(path)), target).pixels), "h w c -> 1 c h w") / 255
 
 
-def read_whole(picture: Picture, channels: int, background: str, ranges: Mapping[str, Range]) -> np.ndarray:
+def read_whole(
+    picture: Picture, channels: int, background: str, ranges: Mapping[str, Range], half: str | None = None
+) -> np.ndarray:
     """Return a picture at its own size as uint8 [height, width, channels], read as training images are."""
-    target = Target(1, 1, channels, background=background, cut=Cut(whole=True), ranges=ValueRanges(ranges))
+    target = Target(1, 1, channels, background=background, cut=Cut(half, whole=True), ranges=ValueRanges(ranges))
     whole = _read(_entry_of(picture), target).whole
     assert whole is not None
     return whole
@@ -59,6 +62,8 @@ def _entry_of(picture: Picture) -> Entry:
     if isinstance(picture, Image.Image):
         # By way of a file, so that its depth, its orientation and its profile count just as a file's would.
         file = io.BytesIO()
+        if picture.mode in _OTHER_COLOUR_SPACES:
+            picture = picture.convert("RGB")
         is_beyond_png = picture.mode in ("CMYK", "F", "I")
         picture.save(file, "TIFF" if is_beyond_png else "PNG", exif=picture.getexif(), compress_level=0)
         return Entry("The picture", file.getvalue())
