@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ddpm_trainer.config.flat import FlatSettings, given_in, select, without
+from ddpm_trainer.config.limits import first_excess
 from ddpm_trainer.config.section import FIXED, Follows, OneOf, Sections, SectionT, fields_of, flag
 from ddpm_trainer.config.suggestions import suggestion
 from ddpm_trainer.errors import TrainerError
@@ -39,13 +40,16 @@ class Layer:
         flat: FlatSettings = {}
         for section in sections:
             try:
-                flat |= given_in(section.model_validate(select(values, section)))
+                validated = section.model_validate(select(values, section))
             except ValidationError as error:
                 problem = error.errors()[0]
                 outer, *inner = map(str, problem["loc"])
                 name = ".".join([spell(outer), *inner])
                 reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
                 raise TrainerError(f"Bad {name}{where}, {problem['input']!r}: {reason}.") from None
+            if excess := first_excess(validated):
+                raise TrainerError(f"{spell(excess[0])}{where} is over the limit of {excess[1]}.")
+            flat |= given_in(validated)
         return cls(flat)
 
     def section(self, section: type[SectionT]) -> SectionT:

@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+from ddpm_trainer.config.limits import LIMITS
+from ddpm_trainer.config.section import flag
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sample run --out out --count 1000000000",
+        "sample run --out out --batch-size 10000000",
+        "sample run --out out --steps 1000000000",
+        "evaluate run --count 1000000000",
+        "train --num-samples 1000000000",
+        "train --batch-size 10000000",
+        "train --depth 1000000",
+        "train --widths 8,100000",
+        "train --widths 8,8,8,8,8,8,8,8,8,8,8,8,8",
+        "train --mixture-clusters 1000000000",
+        "train --epochs 1e308",
+    ],
+)
+def test_an_absurd_value_is_refused_by_its_flag(refused, command):
+    assert f"{command.split()[-2]} is over the limit of" in refused(command)
+
+
+def test_the_manual_states_every_limit():
+    rows = re.findall(r"^\| (`--.*) \| ([\d,]+)", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+    stated = {name: int(most.replace(",", "")) for names, most in rows for name in re.findall(r"`(--[\w-]+)`", names)}
+    assert {flag(key): most for key, most in LIMITS.items()}.items() <= stated.items()
