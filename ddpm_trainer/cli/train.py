@@ -34,7 +34,7 @@ COMMAND = Command(
         "batch_size": "Images per step, over all GPUs.",
         "accumulate": "Gradient accumulation: less memory, the same batch.",
         "lr": "The peak learning rate.",
-        "from_": "Fine-tune a run, or a diffusers model by its name.",
+        "from_": "Fine-tune a run, a diffusers model or an SD file.",
         "lora_rank": "With --from, train a LoRA of this rank.",
         "save_every": "Steps between milestones.",
         "keep": "Keep only the last N milestones' checkpoints.",

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ddpm_trainer.config.given import TRAIN_SECTIONS
+from ddpm_trainer.config.section import fields_of
 from ddpm_trainer.core.console import duration
 from ddpm_trainer.storage.layout import RunFiles
 from ddpm_trainer.storage.summary import Summary
@@ -62,13 +64,23 @@ def describe(summary: Summary) -> str:
 def compare(summaries: Sequence[Summary]) -> str:
     """Return a table with a column for each run: the settings that differ, and then how each did."""
     keys = dict.fromkeys(key for summary in summaries for key in summary.settings)
-    settings = {key.rstrip("_"): [summary.settings.get(key) for summary in summaries] for key in keys}
-    differing = [_row(key, values) for key, values in settings.items() if values.count(values[0]) < len(values)]
+    differing = [
+        _row(key.rstrip("_"), [summary.settings.get(key) for summary in summaries])
+        for key in keys
+        if _differs(key, summaries)
+    ]
 
     of_runs = list(map(_outcomes, summaries))
     outcomes = {name: [of_run[name] for of_run in of_runs] for name in of_runs[0]}
     known = [_row(name, values) for name, values in outcomes.items() if values.count(None) < len(values)]
     return _table([["", *(str(summary.path) for summary in summaries)], *differing, [], *known])
+
+
+def _differs(key: str, summaries: Sequence[Summary]) -> bool:
+    """Return whether runs differ in a setting. One that an older run did not store has its default there."""
+    field = fields_of(TRAIN_SECTIONS).get(key)
+    first, *others = (summary.settings.get(key, field and field.default) for summary in summaries)
+    return any(other != first for other in others)
 
 
 def _outcomes(summary: Summary) -> dict[str, object]:

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from ddpm_trainer import load
-from tests.helpers import checkpoint, names, pixels, succeed
+from tests.helpers import ROOT, checkpoint, names, pixels, succeed
 
 COLOURS = {"blue": (30, 60, 220), "red": (210, 40, 20)}
 
@@ -117,3 +117,12 @@ def test_mistakes(colours, refused, flags, message):
 )
 def test_a_wrong_file_gets_one_line(refused, pictures, source, message):
     assert message in refused(f"sample {source.format(pictures)} --out out")
+
+
+def test_another_width_is_for_diffusers_models_at_sides_that_they_can_halve(refused):
+    fixtures = ROOT / "tests/fixtures/release-1"
+    command = f"sample {fixtures}/bases/unconditional --count 1 --steps 1 --out drawn"
+    succeed(f"{command} --width 12")
+    assert pixels("drawn/sample-000000.png").shape[:2] == (8, 12)
+    assert "multiples of 2" in refused(f"{command} --height 9")
+    assert "for diffusers models" in refused(f"sample {fixtures}/export --width 16 --out drawn")

@@ -126,3 +126,11 @@ def test_a_folder_whose_name_is_not_utf8_trains_and_resumes():
 def test_a_missing_extra_gets_the_install_command(refused, pictures, monkeypatch):
     monkeypatch.setitem(sys.modules, "prodigyopt", None)
     assert "pip install '.[adaptive]'" in refused(f"train --data {pictures} --optimizer prodigy")
+
+
+def test_a_run_of_given_steps_tells_the_time_left_and_its_last_line_names_the_report_and_a_command(tiny, capsys):
+    tiny("--steps 21 --out 'my run'")
+    *lines, last = capsys.readouterr().out.splitlines()
+    assert any(re.fullmatch(r"Step 20 of 21; about .* left", line) for line in lines)
+    assert "'my run/report.html'" in last
+    succeed(last.partition("Next: ddpm-trainer ")[2] + " --count 1")
