@@ -1,26 +1,69 @@
+import os
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
-from tests.helpers import ROOT, names, trainer_for, write_pictures
+from ddpm_trainer.cli.main import COMMANDS, module_of
+from ddpm_trainer.config.section import flag
+from scripts.write_reference import PAGE, reference
+from tests.helpers import ROOT, noise_picture, succeed, trainer_for, write_pictures
+from tests.manual import blocks_of, follow
 from tests.pretrained import pipelines
 
-PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(language, pages):
-    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+@pytest.fixture(scope="module")
+def readers_folder(tmp_path_factory):
+    """What the pages take a reader to have, and tiny stand-ins for the models that they name."""
+    folder = tmp_path_factory.mktemp("reader")
+    for name in ("photos", "rex", "sketches"):
+        write_pictures(folder / name, 8)
+    for name in ("picture.png", "small.jpg", "old.png", "cat.jpg", "hole.png"):
+        noise_picture(0).save(folder / name)
+    shutil.copytree(ROOT / "samples", folder / "samples")
+    succeed(f"train --data {folder}/photos --recipe tiny --steps 1 --num-samples 1 --out {folder}/results/photos")
+    succeed(f"sample {folder}/results/photos --count 4 --out {folder}/drawn")
+    text = str(pipelines.text_to_image(tmp_path_factory.mktemp("text")))
+    classes = write_pictures(tmp_path_factory.mktemp("classes"), 10)
+    for number, path in enumerate(list(classes.glob("*/*.png"))):
+        os.renames(path, classes / str(number) / "a.png")
+    return folder, {
+        "BASE": text,
+        "stabilityai/sd-vae-ft-mse": f"{text}/vae",
+        "sd_xl_base_1.0.safetensors": str(pipelines.sdxl(tmp_path_factory.mktemp("sdxl"))),
+        "google/ddpm-cifar10-32": str(pipelines.unconditional(tmp_path_factory.mktemp("plain"))),
+        "/usr/share/datasets/fashion-mnist": str(classes),
+    }
 
 
-def test_the_example_runs():
-    (example,) = blocks("python", PAGES[:1])
-    exec(example)
-    assert {"model-1.pt", "sample-1.png"} <= set(names("results/mine"))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_commands_and_code_run_from_top_to_bottom(page, readers_folder, features, monkeypatch):
+    folder, stand_ins = readers_folder
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    if re.search(r"train(\.py)? --data photos(?!.*--out)", page.read_text()):  # the page makes that run itself
+        shutil.rmtree("results")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+    follow(page, stand_ins, features)
 
 
-@pytest.mark.parametrize("text", blocks("toml", PAGES))
+def test_the_reference_is_what_the_settings_say():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "run: python scripts/write_reference.py"
+
+
+def test_every_flag_that_a_page_gives_as_code_exists():
+    known = {flag(key) for name in COMMANDS for key in module_of(name).COMMAND.fields()} | {"--help", "--help-all"}
+    for page in PAGES:
+        named = re.findall(r"`(--[a-z][a-z0-9-]*[a-z0-9])[` ]", page.read_text())
+        ours = [name for name in named if page.name not in ("speed.md", "gpu.md")]  # those name benchmarks' flags too
+        assert [name for name in ours if name.replace("--no-", "--") not in known] == [], page
+
+
+@pytest.mark.parametrize("text", [text for page in PAGES for language, text in blocks_of(page) if language == "toml"])
 def test_each_config_resolves_to_what_it_says(text):
     Path("mine.toml").write_text(text)
     config = tomllib.loads(text)
