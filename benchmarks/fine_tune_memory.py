@@ -84,7 +84,7 @@ def lora_model(family: StableDiffusion, precision: BasePrecision, **settings: An
 def main(arguments: list[str] | None = None) -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=_UNETS, default=list(_UNETS))
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1])
     parser.add_argument("--checkpointing", nargs="+", choices=["no", "yes"], default=["no", "yes"])
     parser.add_argument("--lora-rank", type=int, default=16)
     parser.add_argument("--train-text-encoder", action="store_true")

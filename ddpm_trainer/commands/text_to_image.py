@@ -12,7 +12,7 @@ import torch
 from ddpm_trainer.commands.latents import Encoder
 from ddpm_trainer.config.autoencoder import AutoencoderOptions
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
-from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.launch import LaunchOptions, named_precision
 from ddpm_trainer.config.text_to_image import (
     obstacles_to_caching,
     refuse_contradictions,
@@ -58,7 +58,9 @@ def settle_options(context: RunContext, family: StableDiffusion | None) -> tuple
             options = with_settings_of_lora_file(
                 options, rank, alpha, lora_file.targets, adapts_text=lora_file.adapts_text
             )
-        options = with_new_run_defaults(options, precision_for(context.distributed.device))
+        of_launcher = str(context.distributed.accelerator.mixed_precision)
+        named = named_precision(options.section(LaunchOptions).mixed_precision, of_launcher)
+        options = with_new_run_defaults(options, precision_for(context.distributed.device, named))
     refuse_contradictions(options)
     if context.request.section(FineTuningOptions).base_config and not Path(family.source).is_file():
         raise TrainerError("--base-config is for a base that is a single file, and this one has configs of its own.")

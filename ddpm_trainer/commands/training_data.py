@@ -1,5 +1,6 @@
 """The data of `ddpm-trainer train`: the images, and any inputs, latents or captions."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from ddpm_trainer.pretrained.text_data import TextData, read_text_data
 from ddpm_trainer.training.run import RunContext
 
 _DEFAULT_SIDE_IN_LATENTS = 256
+_MOST_CAPTIONS_CACHED_BY_DEFAULT = 10_000  # 6 GB for SDXL
 
 
 def open_data(
@@ -48,7 +50,16 @@ def open_data(
     if autoencoder:
         dataset, latents = with_latents(context, dataset, autoencoder)
     text_data = read_text_data(dataset, text, reading, reader) if family else None
+    if text_data and text.cache_text and not context.start.resume and "cache_text" not in options.merged_given.flat:
+        text_data = _without_a_huge_cache(text_data, distributed.say)
     return dataset, text_data, facts_of(dataset, text_data.options if text_data else text, latents)
+
+
+def _without_a_huge_cache(data: TextData, say: Callable[[str], None]) -> TextData:
+    if (count := len(data.captions)) <= _MOST_CAPTIONS_CACHED_BY_DEFAULT:
+        return data
+    say(f"The embeddings of {count:,} captions would take gigabytes, so they are cached only with --cache-text.")
+    return replace(data, options=data.options.model_copy(update={"cache_text": False}))
 
 
 def read_dataset(

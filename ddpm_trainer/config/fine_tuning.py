@@ -14,6 +14,8 @@ Targets = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(split_
 ModelLocation = Annotated[PathText, AfterValidator(absolute_model)]
 BasePrecision = Literal["fp32", "bf16", "fp16"]
 
+CLIP_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
+
 
 class FineTuningOptions(Section):
     """Fine-tuning"""
@@ -27,7 +29,8 @@ class FineTuningOptions(Section):
     """For a single file: a pipeline of the same layout, by name or path, of which only the configs and tokenizers are
     read. Default: that of Stable Diffusion 1.5 or XL on the Hub."""
     base_precision: BasePrecision | None = None
-    """Of Stable Diffusion's frozen weights. Default: on a GPU bf16, or fp16 if it lacks that; on a CPU fp32."""
+    """Of Stable Diffusion's frozen weights. Default: on CUDA that of --mixed-precision, else bf16, or fp16 on a
+    card without it; elsewhere fp32."""
     base: Annotated[str | None, DERIVED] = None
     """The very file or pipeline that --from led to."""
     base_fingerprint: Annotated[str | None, Field(title="the base model (--from)"), FIXED, DERIVED] = None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.fine_tuning import BasePrecision, FineTuningOptions, ReplacementVae
+from ddpm_trainer.config.fine_tuning import CLIP_PROJECTIONS, BasePrecision, FineTuningOptions, ReplacementVae
 from ddpm_trainer.config.flat import FlatSettings
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
@@ -61,7 +61,9 @@ def with_settings_of_lora_file(
         raise TrainerError(
             "The file of --from-lora adapts the text encoder, so --no-train-text-encoder would lose that."
         )
-    all_targets = list(dict.fromkeys([*(tuning.lora_targets or ()), *targets]))
+    begins_text_adapters = given.get("train_text_encoder") and not adapts_text
+    further = tuning.lora_targets or (CLIP_PROJECTIONS if begins_text_adapters else ())
+    all_targets = list(dict.fromkeys([*further, *targets]))
     of_file: FlatSettings = {"lora_rank": rank, "lora_alpha": alpha, "train_text_encoder": adapts_text}
     options = options.over(Layer(options.stored.flat | of_file))
     return replace(options, given=(*options.given, Layer({"lora_targets": all_targets})))

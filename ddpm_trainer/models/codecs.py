@@ -1,6 +1,7 @@
 """Codecs: between images in -1..1 and the space in which noise is added."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ Shape = tuple[int, int, int]
 """Channels, height and width."""
 
 _PIXELS_AT_ONCE = 2**17  # Stable Diffusion's decoder needs about 0.7 GB for these
+_LATENTS_IN_A_TILE = 48  # to a side
 _STD_OF_PIXELS = 0.5  # about that of photographs in -1..1, which the objectives' noise levels suit
 
 
@@ -80,7 +82,14 @@ class Autoencoder(Codec):
         return (mean + std * normal(keys, Purpose.LATENT, mean.shape[1:])) * self._vae.config.scaling_factor
 
     def decode(self, clean: Tensor) -> Tensor:
-        return self._vae.decode(clean / self._vae.config.scaling_factor).sample
+        """Return the images. If a GPU has no room for that, as beside SDXL on 8 GB, they are decoded in tiles."""
+        latents = clean.float() / self._vae.config.scaling_factor
+        with torch.autocast(clean.device.type, enabled=False):
+            with suppress(torch.OutOfMemoryError):
+                return self._vae.decode(latents).sample
+            self._vae.tile_latent_min_size = _LATENTS_IN_A_TILE
+            self._vae.tile_sample_min_size = _LATENTS_IN_A_TILE * self.stride
+            return self._vae.tiled_decode(latents).sample
 
     def encoded_shape(self, image_shape: Shape) -> Shape:
         _, height, width = image_shape

@@ -26,6 +26,7 @@ class FoundAutoencoder(NamedTuple):
     revision: str | None
     """The hub's commit. A folder has none."""
     fingerprint: str
+    subfolder: str = ""
 
     @property
     def stride(self) -> int:
@@ -47,7 +48,7 @@ def open_autoencoder(location: str, revision: str | None = None, fingerprint: st
         network = getattr(diffusers, class_name).from_pretrained(location, subfolder=subfolder, revision=revision)
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client
         raise TrainerError(f"Cannot load the autoencoder {location}: {first_line(error)}") from error
-    return checked_autoencoder(network, location, revision, fingerprint)
+    return checked_autoencoder(network, location, revision, fingerprint)._replace(subfolder=subfolder)
 
 
 def checked_autoencoder(network: Any, location: str, revision: str | None, fingerprint: str | None) -> FoundAutoencoder:

@@ -18,6 +18,7 @@ KOHYA_NAME = "lora.safetensors"
 
 _LOAD = "from diffusers import {0}\n\npipeline = {0}.{1}({2})\n"
 _FLOW_STEPS = 50
+_MOST_DDPM_STEPS = 100
 
 
 def write_pipeline(model: DiffusionModel, folder: Path) -> str:
@@ -80,19 +81,7 @@ def _base_loading_code(family: Family, spec: ModelSpec) -> str:
         options["config"] = split_revision(config)[0] if is_hub_model(config) else Path(config).name
     arguments = [repr(base_name(spec)), *(f"{key}={value!r}" for key, value in options.items() if value)]
     method = "from_single_file" if Path(location).is_file() else "from_pretrained"
-    code = _LOAD.format(type(family.pipeline).__name__, method, ", ".join(arguments))
-    if vae := spec.base.autoencoder:
-        code += _vae_loading_code(vae)
-    if schedule := family.schedule_changes:
-        code += f"pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config, **{schedule!r})\n"
-    return code
-
-
-def _vae_loading_code(vae: ReplacementVae) -> str:
-    name = vae.location if is_hub_model(vae.location) else Path(vae.location).name
-    if Path(vae.location).is_file():
-        return f"pipeline.vae = pipeline.vae.from_single_file({name!r}, config=pipeline.name_or_path)\n"
-    return f"pipeline.vae = pipeline.vae.from_pretrained({name!r})\n"
+    return _LOAD.format(type(family.pipeline).__name__, method, ", ".join(arguments)) + family.adjusting_code
 
 
 def _sampling_code(spec: ModelSpec) -> str:
@@ -100,5 +89,7 @@ def _sampling_code(spec: ModelSpec) -> str:
         prompt = next(iter(text.preview_prompts), text.trigger or "a prompt")
         height, width = spec.image.image_size
         return f"image = pipeline({prompt!r}, height={height}, width={width}).images[0]"
-    steps = spec.objective.timesteps if isinstance(spec.objective, DdpmSpec | PretrainedDdpmSpec) else _FLOW_STEPS
+    steps = _FLOW_STEPS
+    if isinstance(spec.objective, DdpmSpec | PretrainedDdpmSpec):
+        steps = min(spec.objective.timesteps, _MOST_DDPM_STEPS)
     return f"image = pipeline(num_inference_steps={steps}).images[0]"

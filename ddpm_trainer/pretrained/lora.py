@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ddpm_trainer.config.fine_tuning import LoraSpec
+from ddpm_trainer.config.fine_tuning import CLIP_PROJECTIONS, LoraSpec
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.adapters import adapted_layers, ending_of
@@ -14,7 +14,7 @@ from ddpm_trainer.pretrained.families.base import PipelineBackbone
 
 _ATTENTION_PROJECTIONS = (
     *("to_q", "to_k", "to_v", "to_out.0"),  # diffusers
-    *("q_proj", "k_proj", "v_proj", "out_proj"),  # CLIP
+    *CLIP_PROJECTIONS,
     *("qkv", "attention.query", "attention.key", "attention.value", "project"),  # our own networks
 )
 

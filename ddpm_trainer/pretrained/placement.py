@@ -10,10 +10,12 @@ from ddpm_trainer.pretrained.families.base import Family, PipelineBackbone
 DTYPES: dict[BasePrecision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def precision_for(device: torch.device) -> BasePrecision:
-    """Return the precision that suits Stable Diffusion's frozen weights on a device."""
-    if device.type == "cpu":
+def precision_for(device: torch.device, mixed_precision: str | None = None) -> BasePrecision:
+    """Return the precision that suits Stable Diffusion's frozen weights on a device, under any that the user named."""
+    if device.type != "cuda" or mixed_precision == "no":
         return "fp32"  # most CPUs only emulate the others
+    if mixed_precision:
+        return "fp16" if mixed_precision == "fp16" else "bf16"
     return "bf16" if is_ampere_or_later(device) else "fp16"
 
 
@@ -29,9 +31,8 @@ def set_precision(family: Family, precision: BasePrecision) -> None:
 
 def ready_to_sample(model: DiffusionModel, device: torch.device | str) -> DiffusionModel:
     """Return a loaded model on the device. Stable Diffusion gets the precision that suits it there."""
-    if isinstance(model.backbone, PipelineBackbone):
-        family = model.backbone.family
-        dtype = DTYPES[precision_for(torch.device(device))] if family.text_encoders else torch.float32
+    if isinstance(model.backbone, PipelineBackbone) and (family := model.backbone.family).text_encoders:
+        dtype = DTYPES[precision_for(torch.device(device))]
         for module in (family.pipeline.unet, *family.text_encoders.values()):
             module.to(dtype)
     return model.to(device)

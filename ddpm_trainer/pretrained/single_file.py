@@ -29,6 +29,7 @@ _OTHER_LAYOUTS = {
     "input_blocks.": "a U-Net without its text encoder",
     "decoder.conv_in.": "an autoencoder alone",
 }
+_CHANGE_SCHEDULE = "pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config, {})\n"
 _HALF_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -82,7 +83,9 @@ def load_single_file(path: Path, config: str | None) -> Family:
     changes = _stated_schedule(header)
     pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config, **changes)
     family = kind(pipeline, str(path))
-    family.schedule_changes = changes
+    if changes:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in changes.items())
+        family.adjusting_code = _CHANGE_SCHEDULE.format(arguments)
     return family
 
 

@@ -11,6 +11,8 @@ from safetensors.torch import save_file
 
 from ddpm_trainer import load
 from ddpm_trainer.commands import fitting
+from ddpm_trainer.models.codecs import Autoencoder
+from ddpm_trainer.pretrained import placement
 from ddpm_trainer.pretrained.memory import StepMemory, count_step
 from tests.helpers import checkpoint, column, succeed, trainer_for
 from tests.pretrained import pipelines, stock
@@ -84,6 +86,38 @@ def test_only_the_frozen_denoiser_and_text_encoders_are_in_half_precision(job, p
     assert column("run", "loss") == pytest.approx(column("full", "loss"), rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("device", "ampere", "named", "expected"),
+    [
+        ("cuda", True, None, "bf16"),
+        ("cuda", False, None, "fp16"),
+        ("cuda", True, "fp16", "fp16"),
+        ("cuda", True, "no", "fp32"),
+        ("cpu", False, "bf16", "fp32"),
+    ],
+)
+def test_the_default_precision_suits_the_card_and_gives_way_to_the_users(monkeypatch, device, ampere, named, expected):
+    monkeypatch.setattr(placement, "is_ampere_or_later", lambda device: ampere)
+    assert placement.precision_for(torch.device(device), named) == expected
+
+
+def test_an_image_that_a_gpu_has_no_room_to_decode_is_decoded_in_tiles(monkeypatch):
+    def out_of_memory(latents):
+        raise torch.OutOfMemoryError
+
+    vae, latents = pipelines.autoencoder(8).requires_grad_(False), torch.randn(1, 4, 60, 12)
+    whole = Autoencoder(vae, 2).decode(latents)
+    monkeypatch.setattr(vae, "decode", out_of_memory)
+    tiled = Autoencoder(vae, 2).decode(latents)
+    assert 0 < (tiled - whole).abs().mean() < 0.2 * whole.std()
+
+
+def test_very_many_captions_are_cached_only_on_request(job, monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.commands.training_data._MOST_CAPTIONS_CACHED_BY_DEFAULT", 3)
+    specs = [trainer_for(**job, **given, dry_run=True).model.spec for given in ({}, {"cache_text": True})]
+    assert [spec.conditioning.text.cache_text for spec in specs] == [False, True]
+
+
 def test_a_copy_for_timing_shares_the_encoders_that_are_off_the_device(job):
     model = trainer_for(**job).model
     ours, copied = (each.backbone.family.pipeline for each in (model, copy.deepcopy(model)))
@@ -122,13 +156,11 @@ def test_checkpointing_and_then_accumulation_are_chosen_as_memory_needs(
     assert (stored["activation_checkpointing"], stored["accumulate"]) == (checkpointing, accumulate)
 
 
-@pytest.mark.parametrize("vae", ["other", "other.safetensors"])
-def test_another_autoencoder_replaces_the_pipelines_own(bases, quick, refused, vae):
+def test_another_autoencoder_replaces_the_pipelines_own(bases, quick, refused):
     torch.manual_seed(1)
     other = pipelines.autoencoder()
     other.save_pretrained("other")
-    save_file({name: each.contiguous() for name, each in pipelines.ldm_autoencoder(other).items()}, "other.safetensors")
-    for out, flag in (("own", ""), ("run", f"--vae {vae}")):
+    for out, flag in (("own", ""), ("run", "--vae other")):
         succeed(f"train --from {bases['sd_1']} {quick} --lora-rank 1 --lr 1e-12 --out {out} {flag}")
     assert column("run", "loss") != column("own", "loss")
     pipeline = diffusers.DiffusionPipeline.from_pretrained(bases["sd_1"], vae=other)

@@ -170,8 +170,9 @@ def test_text_to_image_exports_draw_in_stock_pipelines_what_we_draw(tune, stable
     assert errors[0] > 5 and max(errors[1:]) < 0.6
 
 
-def test_cycles_with_the_text_encoder_on_two_accumulating_processes(tune):
+def test_cycles_with_sdxls_text_encoders_in_buckets_on_two_accumulating_processes(tune, bases):
     Path("cycles.toml").write_text(CYCLES)
+    tune += f" --from {bases['sdxl']} --data {pipelines.write_three_shapes('shapes')}"
     flags = f"{tune} --config cycles.toml --train-text-encoder {LORA} --accumulate 2"
     succeed(f"{flags} --out alone")
     for stop in (4, 6):

@@ -71,7 +71,7 @@ def test_another_trainers_file_with_mixed_ranks_is_continued_and_then_no_longer_
             scale * up @ down
         )
 
-    command = f"train --from {bases['sd_1']} --from-lora theirs.safetensors {quick} --lr 1e-9"
+    command = f"train --from {bases['sd_1']} --from-lora theirs.safetensors {quick} --lr 1e-9 --train-text-encoder"
     succeed(f"{command} --out whole")
     succeed(f"{command} --out run --stop-at-step 1")
     Path("theirs.safetensors").unlink()
@@ -97,12 +97,14 @@ def test_a_file_that_cannot_be_continued_whole_is_refused(bases, refused, tensor
     assert message in refused(f"train --from {bases['sd_1']} --from-lora theirs.safetensors {flags}")
 
 
-@pytest.mark.parametrize("kind", ["kohya", "lora"])
-def test_the_cards_snippet_loads_a_single_file_with_another_autoencoder_and_gives_our_picture(bases, quick, kind):
+@pytest.mark.parametrize(("kind", "vae"), [("kohya", "other.safetensors"), ("lora", "other")])
+def test_the_cards_snippet_loads_a_single_file_with_another_autoencoder_and_gives_our_picture(bases, quick, kind, vae):
     pipelines.single_file(bases["sdxl"], "sdxl", "base.safetensors", v_pred=torch.zeros(0))
     Path("configs").symlink_to(bases["sdxl"])
-    pipelines.autoencoder(scaling_factor=0.13025).save_pretrained("other")
-    succeed(f"train --from base.safetensors --base-config configs --vae other {quick} --out run {LORA}")
+    other = pipelines.autoencoder(scaling_factor=0.13025)
+    other.save_pretrained("other/vae")
+    save_file({name: each.contiguous() for name, each in pipelines.ldm_autoencoder(other).items()}, "other.safetensors")
+    succeed(f"train --from base.safetensors --base-config configs --vae {vae} {quick} --out run {LORA}")
     succeed(f"export run --format {kind} --out exported --no-pictures")
     card = Path("exported/README.md").read_text()
     assert "zyx" in card and str(Path.cwd()) not in card

@@ -44,8 +44,8 @@ class Family(ABC):
 
     variant: str | None = None
     """Which of a repository's weights were loaded, if not the plain ones."""
-    schedule_changes: dict[str, Any] | None = None
-    """What a single file says of its noise schedule, over what its configs say."""
+    adjusting_code = ""
+    """For a model card: the lines that do to a stock `pipeline` what has been done to this one since it was loaded."""
 
     def __init__(self, pipeline: Any, source: str) -> None:
         self.pipeline = pipeline

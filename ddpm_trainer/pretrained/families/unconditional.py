@@ -20,6 +20,10 @@ class Unconditional(Family):
 
     class_names = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline")
 
+    def __init__(self, pipeline: Any, source: str) -> None:
+        super().__init__(pipeline, source)
+        pipeline.unet.float()
+
     def spec(self) -> ModelSpec:
         sampling = SamplingOptions(sampler=DEFAULT_SAMPLER, clip_sample=self.scheduler.config.clip_sample)
         channels = self.pipeline.unet.config.in_channels
