@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ddpm_trainer.config.fine_tuning import ReplacementVae
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import DdpmSpec, PretrainedDdpmSpec
 from ddpm_trainer.core.locations import is_hub_model, split_revision

@@ -7,7 +7,6 @@ import diffusers
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from ddpm_trainer import load
 from ddpm_trainer.commands import fitting
