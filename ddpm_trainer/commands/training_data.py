@@ -17,6 +17,7 @@ from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.cache import SizeRule
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
+from ddpm_trainer.data.sources.folders import REPEAT_COUNTS_NOTE
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
@@ -40,7 +41,8 @@ def open_data(
     if family:
         image_size = reading.image_size or family.native_size
         family.check_size(image_size)
-        reader = replace(reader, buckets=bucket_sizes(image_size, family.size_multiple) if text.buckets else ())
+        buckets = bucket_sizes(image_size, family.size_multiple) if text.buckets else ()
+        reader = replace(reader, buckets=buckets, warn=partial(_warn_unless_of_repeats, distributed.warn))
     dataset = read_dataset(options, reader, autoencoder, with_captions=bool(family) and text.instance_prompt is None)
     if len(set(distributed.gather(dataset.spec.fingerprint))) > 1:
         raise TrainerError("The machines of this launch see different images under --data.")
@@ -53,6 +55,12 @@ def open_data(
     if text_data and text.cache_text and not context.start.resume and "cache_text" not in options.merged_given.flat:
         text_data = _without_a_huge_cache(text_data, distributed.say)
     return dataset, text_data, facts_of(dataset, text_data.options if text_data else text, latents)
+
+
+def _warn_unless_of_repeats(warn: Callable[[str], None], message: str) -> None:
+    """Leave out the reader's note on 10_name folders. `read_text_data` gives its own, if one is due."""
+    if REPEAT_COUNTS_NOTE not in message:
+        warn(message)
 
 
 def _without_a_huge_cache(data: TextData, say: Callable[[str], None]) -> TextData:

@@ -80,7 +80,10 @@ def _base_loading_code(family: Family, spec: ModelSpec) -> str:
         options["config"] = split_revision(config)[0] if is_hub_model(config) else Path(config).name
     arguments = [repr(base_name(spec)), *(f"{key}={value!r}" for key, value in options.items() if value)]
     method = "from_single_file" if Path(location).is_file() else "from_pretrained"
-    return _LOAD.format(type(family.pipeline).__name__, method, ", ".join(arguments)) + family.adjusting_code
+    code = _LOAD.format(type(family.pipeline).__name__, method, ", ".join(arguments))
+    if not is_hub_model(location):
+        code = f"{code.rstrip()}  # the path of your copy of the base\n"
+    return code + family.adjusting_code
 
 
 def _sampling_code(spec: ModelSpec) -> str:

@@ -63,6 +63,7 @@ def test_folders_repeat_only_on_request_and_captions_follow_the_habits(job, caps
     job |= {"folder_repeats": True, "shuffle_tags": True, "keep_tags": 2, "epochs": 8}
     captions = Counter(batch.condition.captions[0] for batch in batches_of_an_epoch(**job))
     assert (captions.pop("zyxzyxzyx, my dog"), captions.pop("zyxzyxzyx"), captions.total()) == (24, 8, 8)
+    assert "repeat" not in capsys.readouterr().err
     assert len(captions) > 1 and all(caption.startswith("zyxzyxzyx, one, ") for caption in captions)
 
     trainer_for(**job, stop_at_step=1).train()

@@ -26,6 +26,7 @@ from ddpm_trainer.data.sources.splits import (
 
 _NOTHING = Annotation()
 _NO_ROLE = Role()
+REPEAT_COUNTS_NOTE = "folder(s) seem to begin with a repeat count"
 _REPEAT_COUNT = re.compile(r"([1-9]\d{0,2})_\D")  # kohya's 10_zork cat
 
 
@@ -156,7 +157,7 @@ def _tell_of_repeat_counts(classes: Collection[str], findings: Findings) -> None
     if len(counts) == len(classes) and not is_numbering:
         for name in sorted(classes):
             findings.tally(
-                "folder(s) seem to begin with a repeat count",
+                REPEAT_COUNTS_NOTE,
                 name,
-                "Repeat counts are not followed: each image comes once in an epoch, and the class is the whole name.",
+                "Repeat counts are not followed without --folder-repeats (text-to-image). A class is the whole name.",
             )
