@@ -11,7 +11,7 @@ import numpy as np
 
 from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.evaluation import FeatureOptions
+from ddpm_trainer.config.evaluation import FEWEST_TO_TRUST, FeatureOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
@@ -43,8 +43,6 @@ from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 Result = dict[str, Any]
 """The content of scores.json, or a part of it."""
-
-_FEWEST_TO_TRUST = 100
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,8 @@ def _write(scored: _Scored, options: EvaluateOptions, distributed: Distributed) 
     copies = check_copies(scored.samples, originals.store.pixels, originals.rows[originals.distinct], flips=True)
     result: Result = {**scored.scores, "copies": copies.share, "samples": len(scored.samples), **scored.description}
     result["device"] = distributed.device.type
-    if min(result["samples"], result["reference_images"]) < _FEWEST_TO_TRUST:
-        distributed.warn(f"With under {_FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")
+    if min(result["samples"], result["reference_images"]) < FEWEST_TO_TRUST:
+        distributed.warn(f"With under {FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")
     if copies.share is None:
         distributed.warn("The real images are all the same one, so copies cannot be counted. Look at copies.png.")
 

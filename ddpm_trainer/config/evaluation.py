@@ -9,6 +9,7 @@ from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.section import Section
 
 FEWEST_IMAGES = 4  # precision and recall need a third-nearest neighbour
+FEWEST_TO_TRUST = 100
 
 
 def _check_count(count: int) -> int:

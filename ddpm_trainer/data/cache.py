@@ -23,6 +23,7 @@ from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from ddpm_trainer.core.locations import is_dataset_name
 from ddpm_trainer.data.building import decoding_some, write_store
+from ddpm_trainer.data.checksums import is_as_written, write_checksums
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, all_entries, count_entries
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
 from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
@@ -207,8 +208,9 @@ class _Source:
         """Return the store of the images at `target`, from the cache or by decoding them."""
         path = self._root / f"{_hash(self._subject, target, bool(frames))}-{_hash(self._state, frames)}"
         with self._build_lock(path):
-            with suppress(OSError, ValueError):  # a store that has lost a file or part of one is built again
-                return Store(path)
+            with suppress(OSError, ValueError):  # a store that is damaged, or has lost a file, is built again
+                if is_as_written(path):
+                    return Store(path)
             if frames:
                 self._containers = [_with_frames(container, frames) for container in self._containers]
             if self._dry_run:
@@ -228,6 +230,7 @@ class _Source:
         try:
             partial.mkdir()
             self._write_store(partial, target)
+            write_checksums(partial)
             partial.rename(path)
             sync_folder(self._root)
         finally:

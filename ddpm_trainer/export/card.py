@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from ddpm_trainer.config.commands import CardOptions
+from ddpm_trainer.config.evaluation import FEWEST_TO_TRUST
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.console import duration
 from ddpm_trainer.core.images import save_png
@@ -85,7 +86,7 @@ def _facts(training: Summary) -> dict[str, str]:
     facts = {
         "Data": name if training.images is None else f"{training.images:,} images from {name}",
         "Steps": f"{training.step:,} of {training.total_steps:,}, with {settings.get('batch_size')} images in each",
-        "Time in steps": training.seconds and duration(training.seconds),
+        "Training time": training.seconds and duration(training.seconds),
         "Trained parameters": f"{training.parameters:,}",
         "Optimizer": f"{settings.get('optimizer')}, at a peak learning rate of {settings.get('lr', 0):.3g}",
     }
@@ -104,6 +105,8 @@ def _scores(training: Summary) -> dict[str, str]:
             f"guidance {scores.get('guidance')}, against {scores.get('reference_images')} real images ({reference}), "
             f"in the features of {features}"
         )
+        if min(scores["samples"], scores["reference_images"]) < FEWEST_TO_TRUST:
+            table["Method"] += ". With so few images, these scores are mostly chance"
     return table
 
 

@@ -30,7 +30,7 @@ def write_model(model: DiffusionModel, kind: str, folder: Path) -> str:
 
 def refuse_a_used_folder(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(path.name != PARTIAL_SUFFIX for path in out.iterdir())):
-        raise TrainerError(f"{out} exists and is not an empty folder. Choose another --out.")
+        raise TrainerError(f"{out} exists and is not an empty folder. Delete it, or choose another --out.")
 
 
 @contextmanager

@@ -116,3 +116,11 @@ def test_a_run_folder_inside_the_data_is_not_data():
     for steps in (1, 2):
         succeed(f"train --recipe tiny --data data --out data/results --steps {steps} --num-samples 1")
     assert len(store()) == 4
+
+
+def test_pixels_that_were_written_over_are_decoded_again(pictures):
+    reading = ReadingOptions(cache_dir="cache")
+    store = cache.open_store(str(pictures), reading)
+    before = store.pixels.copy()
+    (store.folder / "pixels").write_bytes(bytes(before.size))
+    assert (cache.open_store(str(pictures), reading).pixels == before).all()
