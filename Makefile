@@ -8,7 +8,8 @@ train: .venv/.core
 	$(BIN)/accelerate launch train.py $(FLAGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 $(FLAGS)
+	$(BIN)/python -m compileall -q ddpm_trainer # the tests launch about a hundred processes
+	$(BIN)/pytest -n 2 --dist worksteal $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

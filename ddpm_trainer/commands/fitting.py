@@ -34,7 +34,6 @@ def fit_to_device(context: RunContext, model: DiffusionModel, family: StableDiff
     if free is None or context.start.resume:
         return context
     usable = _USABLE_SHARE * min(distributed.gather(free))
-    given = options.merged_given.flat
     asked, accumulate = options.section(ScheduleOptions).batch_size, options.section(LaunchOptions).accumulate
     of_each_process = asked / distributed.size if asked else loop_defaults(model.spec, facts, on_cpu=False).batch_size
     assert of_each_process and model.spec.conditioning.text
@@ -46,12 +45,12 @@ def fit_to_device(context: RunContext, model: DiffusionModel, family: StableDiff
 
     chosen = []
     counted = count_step(model, family, images_per_example)
-    if not fits(counted, accumulate) and "activation_checkpointing" not in given:
+    if not fits(counted, accumulate) and not options.is_given("activation_checkpointing"):
         family.pipeline.unet.enable_gradient_checkpointing()
         model.spec = replace(model.spec, backbone=PipelineSpec(activation_checkpointing=True))
         counted = count_step(model, family, images_per_example)
         chosen.append("--activation-checkpointing")
-    if not fits(counted, accumulate) and "accumulate" not in given and asked and (most := int(of_each_process)) > 1:
+    if not fits(counted, accumulate) and not options.is_given("accumulate") and asked and (most := int(of_each_process)) > 1:
         accumulate = next((count for count in range(2, most) if fits(counted, count)), most)
         options = with_accumulation(options, accumulate)
         chosen.append(f"--accumulate {accumulate}")

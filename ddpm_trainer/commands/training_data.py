@@ -52,7 +52,7 @@ def open_data(
     if autoencoder:
         dataset, latents = with_latents(context, dataset, autoencoder)
     text_data = read_text_data(dataset, text, reading, reader) if family else None
-    if text_data and text.cache_text and not context.start.resume and "cache_text" not in options.merged_given.flat:
+    if text_data and text.cache_text and not context.start.resume and not options.is_given("cache_text"):
         text_data = _without_a_huge_cache(text_data, distributed.say)
     return dataset, text_data, facts_of(dataset, text_data.options if text_data else text, latents)
 

@@ -87,6 +87,10 @@ class Layers:
         """Return one section of the merged settings, with its constant defaults filled in."""
         return self.merged.section(section)
 
+    def is_given(self, key: str) -> bool:
+        """Return whether this launch sets the key itself, and does not leave it to the stored run or a default."""
+        return key in self.merged_given.flat
+
     def over(self, stored: Layer) -> "Layers":
         """Return the same given layers over another stored run."""
         return replace(self, stored=stored)

@@ -95,6 +95,7 @@ def test_a_folder_of_the_data_cannot_become_the_run_folder(refused):
 @pytest.fixture
 def private(monkeypatch):
     """Has the folder `private` refuse entry. Its mode would not stop root, who may be running the tests."""
+    Path("private").mkdir()
     stat = Path.stat
 
     def guarded(path, **options):

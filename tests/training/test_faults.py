@@ -83,7 +83,7 @@ def test_out_of_memory_names_the_flag():
         def forward(self, batch):
             return torch.empty(2**58)
 
-    with pytest.raises(TrainerError, match="--accumulate 2"):
+    with pytest.raises(TrainerError, match="accumulate=2"):
         Trainer(Greedy(), loader(), out="run", steps=1).train()
 
 

@@ -102,7 +102,7 @@ def test_timing_uses_up_no_batch(monkeypatch):
         (iter([torch.eye(4)] * 2), {"steps": 3}, "ran dry after 2"),
         (itertools.repeat(torch.eye(4)), {"epochs": 1}, "epoch_length"),
         (itertools.repeat(torch.eye(4)), {}, "give steps or minutes"),
-        (TensorDataset(torch.eye(4)), {"steps": 1}, "Wrap a dataset"),
+        (TensorDataset(torch.eye(4)), {"steps": 1}, "wrap the dataset"),
         ([], {"steps": 1}, "empty"),
     ],
 )
