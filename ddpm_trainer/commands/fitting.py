@@ -50,7 +50,12 @@ def fit_to_device(context: RunContext, model: DiffusionModel, family: StableDiff
         model.spec = replace(model.spec, backbone=PipelineSpec(activation_checkpointing=True))
         counted = count_step(model, family, images_per_example)
         chosen.append("--activation-checkpointing")
-    if not fits(counted, accumulate) and not options.is_given("accumulate") and asked and (most := int(of_each_process)) > 1:
+    if (
+        not fits(counted, accumulate)
+        and not options.is_given("accumulate")
+        and asked
+        and (most := int(of_each_process)) > 1
+    ):
         accumulate = next((count for count in range(2, most) if fits(counted, count)), most)
         options = with_accumulation(options, accumulate)
         chosen.append(f"--accumulate {accumulate}")
