@@ -7,6 +7,7 @@ that a model generated for samples/cats.png.
 """
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path)
     runs = parser.parse_args().runs
 
-    def outputs(run: str, inputs: list[Image.Image] | list[Tensor]) -> list[Tensor]:
+    def outputs(run: str, inputs: Sequence[Image.Image | Tensor]) -> list[Tensor]:
         model = load(runs / run)
         return [model.sample(input=given, seed=seed)[0] for seed, given in enumerate(inputs)]
 
