@@ -1,6 +1,6 @@
 """The processes of a launch, and the few ways in which they talk."""
 
-import gc
+import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ T = TypeVar("T")
 _SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 _AS_GOOD_AS_NEVER = timedelta(days=20)
 _SIDE_CHANNELS: dict[object, Any] = {}
+"""By the world's group. Nothing else may keep one, or `_close_side_channel` cannot end its threads."""
 
 
 class _Outcome(NamedTuple):
@@ -53,7 +54,8 @@ class Distributed:
                 "Without GPUs, set ACCELERATE_USE_CPU=true."
             )
         self._check_device(device_type)
-        self._channel = _side_channel(dist.group.WORLD, timeout) if self.size > 1 else None
+        if self.size > 1 and dist.group.WORLD not in _SIDE_CHANNELS:
+            _SIDE_CHANNELS[dist.group.WORLD] = _open_side_channel(timeout)
         self.gpu_memory = min(self.gather(memory_of(self.device))) if is_gpu(self.device) else None
         """The bytes of the launch's smallest GPU."""
 
@@ -64,6 +66,10 @@ class Distributed:
             check_device(self.device)
         elif asked is None and not parse_flag_from_env("ACCELERATE_USE_CPU") and (warning := unusable_gpu_warning()):
             self.warn(warning)
+
+    @property
+    def _channel(self) -> Any:
+        return _SIDE_CHANNELS.get(dist.group.WORLD)
 
     def maximum(self, value: Tensor) -> Tensor:
         """Make a tensor on the device the largest of all processes' values. On a GPU, the host does not wait."""
@@ -135,19 +141,28 @@ def _connect(timeout: float, *, cpu: bool) -> Accelerator:
         raise TrainerError(f"The launch could not be set up: {first_line(error)}") from error
 
 
-def _side_channel(world: object, timeout: float) -> Any:
+def _open_side_channel(timeout: float) -> Any:
     """Return a group for Python objects. It does not time out, so all can wait for slow work on one process."""
-    if world not in _SIDE_CHANNELS:
-        try:
-            # A group's timeout also holds for connecting it, so one that can give up goes first.
-            dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-            _SIDE_CHANNELS[world] = dist.new_group(backend="gloo", timeout=_AS_GOOD_AS_NEVER)
-        except RuntimeError as error:
-            raise TrainerError(
-                f"The processes could not connect over gloo: {first_line(error)}. On every machine, set "
-                "GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0."
-            ) from error
-    return _SIDE_CHANNELS[world]
+    try:
+        # A group's timeout also holds for connecting it, so one that can give up goes first.
+        dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        return dist.new_group(backend="gloo", timeout=_AS_GOOD_AS_NEVER)
+    except RuntimeError as error:
+        raise TrainerError(
+            f"The processes could not connect over gloo: {first_line(error)}. On every machine, set "
+            "GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0."
+        ) from error
+
+
+@atexit.register
+def _close_side_channel() -> None:
+    """Wait for the threads that carried the last message, which end only with their group's last reference.
+
+    Such a thread needs Python to let go of the message. If Python is exiting by then, that aborts the process.
+    """
+    if dist.group.WORLD in _SIDE_CHANNELS:
+        dist.destroy_process_group(_SIDE_CHANNELS[dist.group.WORLD])
+    _SIDE_CHANNELS.clear()
 
 
 @contextmanager
@@ -169,6 +184,3 @@ def leaving_together() -> Iterator[None]:
     yield
     if dist.is_initialized():
         dist.destroy_process_group()
-        # A group's threads end only with its last reference. One that wakes while Python exits aborts the process.
-        _SIDE_CHANNELS.clear()
-        gc.collect()

@@ -122,8 +122,16 @@ def test_other_data_and_a_loaded_model_are_refused_by_the_trainer(data, pictures
         Trainer(load(ROOT / "tests/fixtures/release-1/export"), [torch.rand(2, 3, 8, 8)], out="run", steps=1).train()
 
 
-def test_two_processes_resume_to_the_bit(pictures):
+def test_two_processes_resume_to_the_bit_and_end_their_message_threads_before_python_exits(pictures):
     Path("program.py").write_text(f"""
+import atexit
+from pathlib import Path
+
+def gloo_threads():
+    return sum("runloop" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+atexit.register(lambda: print(f"threads ended: {{gloo_threads() < at_the_end}}"))  # which then runs last
+
 from ddpm_trainer import Diffusion, Images, Trainer
 from tests.api.networks import Small
 
@@ -131,8 +139,11 @@ for out, stop in (("whole", None), ("broken", 2), ("broken", None)):
     data = Images({str(pictures)!r}, image_size=8, channels=3, flip=True)
     model = Diffusion(Small(), data, objective="edm")
     Trainer(model, data, out=out, steps=4, batch_size=6, num_samples=0, stop_at_step=stop).train()
+at_the_end = gloo_threads()
 """)
-    assert "2 process(es)" in finish(launch("program.py", processes=2))
+    output = finish(launch("program.py", processes=2))
+    assert "2 process(es)" in output
+    assert output.count("threads ended: True") == 2
     assert_same_run("whole", "broken")
 
 

@@ -21,7 +21,7 @@ def test_gloo_that_cannot_connect_names_the_variable_to_set(monkeypatch):
 
     monkeypatch.setattr(distributed.dist, "new_group", new_group)
     with pytest.raises(TrainerError, match=r"connectFullMesh.*GLOO_SOCKET_IFNAME"):
-        distributed._side_channel(object(), timeout=10)
+        distributed._open_side_channel(timeout=10)
 
 
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, None), (False, "gloo")])
