@@ -59,7 +59,7 @@ def score(samples: np.ndarray, data: Path, features: str, cache: Path) -> dict[s
     originals = dataset.training.rows[dataset.training.distinct]
     return compare(drawn, real) | {
         "coverage": coverage(drawn, real),
-        "copies": check_copies(samples, pixels, originals, flips=True).share,
+        "copies": check_copies(samples, pixels, originals).share,
         "colour": colourfulness(samples) / colourfulness(pixels[test_rows]),
     }
 

@@ -77,7 +77,7 @@ def _is_model(source: str) -> bool:
 
 def _write(scored: _Scored, options: EvaluateOptions, distributed: Distributed) -> Result:
     originals = scored.originals
-    copies = check_copies(scored.samples, originals.store.pixels, originals.rows[originals.distinct], flips=True)
+    copies = check_copies(scored.samples, originals.store.pixels, originals.rows[originals.distinct])
     result: Result = {**scored.scores, "copies": copies.share, "samples": len(scored.samples), **scored.description}
     result["device"] = distributed.device.type
     if min(result["samples"], result["reference_images"]) < FEWEST_TO_TRUST:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 from torch import nn
 
-from ddpm_trainer.commands.callbacks import KeepGuide, MilestoneScores
+from ddpm_trainer.commands.callbacks import CopyWatch, KeepGuide, MilestoneScores
 from ddpm_trainer.commands.first_guess import fit_mixture, fit_regression
 from ddpm_trainer.commands.fitting import fit_to_device
 from ddpm_trainer.commands.latents import find_autoencoder
@@ -19,7 +19,13 @@ from ddpm_trainer.commands.run_folder import choose_run_folder
 from ddpm_trainer.commands.text_to_image import compute_once, settle_options, text_to_image_family
 from ddpm_trainer.commands.training_data import open_data
 from ddpm_trainer.config.data import ReadingOptions
-from ddpm_trainer.config.defaults import DataFacts, loop_defaults, outgrown_widths, validation_batch_size
+from ddpm_trainer.config.defaults import (
+    DataFacts,
+    loop_defaults,
+    outgrown_widths,
+    planned_examples,
+    validation_batch_size,
+)
 from ddpm_trainer.config.evaluation import resolve_scoring
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inheritance import inherit, with_base
@@ -46,6 +52,9 @@ from ddpm_trainer.weights.load import Base, find_base, open_base, refuse_another
 from ddpm_trainer.weights.loss_network import open_loss_network
 
 _MOST_VALIDATED = 256
+
+_LARGEST_QUICK_SIDE = 64
+_FEWEST_EXAMPLES_AT_A_LARGE_SIZE = 8000  # what gives the first faces at 64 x 64
 
 
 class Job(NamedTuple):
@@ -94,7 +103,7 @@ def prepare_job(
     options = context.options
     model = _ready_model(context, model, dataset, facts, base)
     job = JobSpec(dataset.spec, model.spec, resolve_scoring(options))
-    defaults = loop_defaults(model.spec, facts, on_cpu=context.distributed.on_cpu)
+    defaults = loop_defaults(model.spec, facts, on_cpu=context.distributed.on_cpu, is_resized=_is_resized(model, base))
     context = replace(context, job=job, defaults=defaults, base_checkpoint=_base_to_copy(context, model.spec, base))
     validation = _validation(dataset, model.spec, options.section(ScheduleOptions).seed)
     return Job(model, stream, context, _parameter_groups(model), validation, _callbacks(context, job, model, dataset))
@@ -141,8 +150,10 @@ def _ready_model(
     distributed.say(_describe(spec))
     if resuming:
         _warn_if_outgrown(context, facts, spec)
+    elif base is None:
+        _warn_if_too_short(context, facts, spec)
 
-    if spec.mixture and not resuming and base is None:
+    if spec.mixture and not resuming and (base is None or _is_resized(model, base)):
         seconds = fit_mixture(model, dataset)
         distributed.say(f"Mixture: {spec.mixture.clusters} clusters, fitted in {seconds:.1f} s")
     elif spec.mixture and not resuming and spec.mixture.first:
@@ -150,6 +161,23 @@ def _ready_model(
     elif isinstance(model.backbone, InputResidual) and not resuming and base is None:
         fit_regression(model, dataset)
     return model.to(distributed.device)
+
+
+def _is_resized(model: DiffusionModel, base: Base | None) -> bool:
+    return base is not None and base.model.spec.image.image_size != model.spec.image.image_size
+
+
+def _warn_if_too_short(context: RunContext, facts: DataFacts, spec: ModelSpec) -> None:
+    """Say so if a new network on a CPU cannot learn images of this size in the time that it has."""
+    if not context.distributed.on_cpu or spec.diffused.side <= _LARGEST_QUICK_SIDE or spec.conditioning.inputs:
+        return
+    schedule = context.options.section(ScheduleOptions)
+    examples = planned_examples(schedule, facts, perceptual=spec.perceptual is not None, on_cpu=True)
+    if examples < _FEWEST_EXAMPLES_AT_A_LARGE_SIZE:
+        context.distributed.warn(
+            f"This run sees only about {float(f'{examples:.2g}'):,.0f} examples, which is too few for this image size. "
+            f"Train for longer, or begin at --image-size {_LARGEST_QUICK_SIDE} and go on from that run with --from."
+        )
 
 
 def _warn_if_outgrown(context: RunContext, facts: DataFacts, spec: ModelSpec) -> None:
@@ -172,10 +200,14 @@ def _describe(spec: ModelSpec) -> str:
     if spec.autoencoder:
         phrases.append("in latents of {1}x{2}x{0}".format(*spec.diffused.shape))
     if spec.base:
-        phrases.append(f"from {spec.base.location}{' with its mixture' if spec.mixture else ''}")
+        phrases.append(f"from {spec.base.location}")
     if spec.lora:
         phrases.append(f"LoRA of rank {spec.lora.rank}")
     phrases.append(f"objective {spec.objective.name}")
+    if isinstance(spec.backbone, NetworkSpec) and spec.backbone.dropout:
+        phrases.append(f"dropout {spec.backbone.dropout:g}")
+    if spec.conditioning.augment:
+        phrases.append(f"augment {spec.conditioning.augment:g}")
     if spec.perceptual:
         phrases.append(f"feature loss {spec.perceptual.feature_weight:g}, critic {spec.perceptual.critic_weight:g}")
     after = " after the mixture's" if spec.sampling.mixture_steps else ""
@@ -208,6 +240,8 @@ def _validation(dataset: Dataset, spec: ModelSpec, seed: int) -> FixedBatches | 
 def _callbacks(context: RunContext, job: JobSpec, model: DiffusionModel, dataset: Dataset) -> list[Callback]:
     callbacks: list[Callback] = [SampleGrids(partial(_sample_grid, model, dataset)), KeepGuide()]
     callbacks.append(RealImages(dataset.training))
+    if not (model.spec.is_pipeline or model.spec.conditioning.inputs):
+        callbacks.append(CopyWatch(model, dataset))
     if job.scoring.score_samples:
         cache = Path(context.options.section(ReadingOptions).cache_dir or default_cache_dir())
         # Only the main process scores, so only it loads the features' network. If that fails, all processes do.

@@ -18,6 +18,9 @@ class ConditioningOptions(Section):
 
     condition_dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.1
     """The share of examples whose class, caption or other condition is hidden. It makes guidance possible."""
+    augment: Annotated[float, Field(ge=0, le=0.5), FIXED] = 0.0
+    """The probability of each of six warps: mirror, zoom, turn, stretch and two moves. The network is told of them, so
+    they do not show in samples. Default: 0.1 to 0.3 for a run of over 200 epochs, else 0."""
 
 
 class ConditionRequest(Section):
@@ -48,6 +51,8 @@ class ConditioningSpec:
     inputs: InputSpec | None
     dropout: float
     """The share of training examples whose condition is hidden."""
+    augment: float
+    """The probability of each warp. Warps are no kind of condition, since sampling cannot ask for them."""
 
     @property
     def kinds(self) -> list[str]:
@@ -82,6 +87,7 @@ class ConditioningSpec:
 
     def to_flat(self) -> FlatSettings:
         flat = plain(classes=self.classes, class_conditional=bool(self.classes), condition_dropout=self.dropout)
+        flat |= plain(augment=self.augment or None)
         return flat | (text_to_flat(self.text) if self.text else {}) | (self.inputs.to_flat() if self.inputs else {})
 
 
@@ -92,4 +98,5 @@ def resolve_conditioning(settings: Layer, *, takes_prompts: bool) -> Conditionin
         text=resolve_text(settings.section(TextOptions), takes_prompts=takes_prompts),
         inputs=resolve_inputs(settings.section(InputOptions)),
         dropout=settings.section(ConditioningOptions).condition_dropout,
+        augment=settings.section(ConditioningOptions).augment,
     )

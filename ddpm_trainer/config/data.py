@@ -22,8 +22,10 @@ NO_METADATA = "none"
 _LARGEST_SIDE = 4096
 
 _HELD_OUT_SHARE = 0.02
+_LARGEST_HELD_OUT_SHARE = 0.1
+_FEWEST_HELD_OUT = 10
 _MOST_HELD_OUT = 1000
-_FEWEST_TO_HOLD_OUT_FROM = 500
+_FEWEST_TO_HOLD_OUT_FROM = 50
 # An image-to-image model is judged by what it makes of inputs that it has not seen, so even a small set spares some.
 _HELD_OUT_PAIRS = 16
 _LARGEST_SHARE_OF_PAIRS = 0.15
@@ -146,8 +148,8 @@ class UsageOptions(Section):
     shift: Annotated[NonNegativeInt, FIXED] = 0
     """Move each example by up to this many pixels each way."""
     held_out: Annotated[float | None, Field(ge=0, lt=1), FIXED] = None
-    """The share kept for validation. Default: 2%, up to 1,000 images; none from under 500 or beside a test split.
-    Image to image holds out about 16 of a small set."""
+    """The share kept for validation. Default: 2%, but about 10 images at least and 1,000 at most, and never over 10%.
+    None from under 50 images or beside a test split. Image to image holds out about 16, from 20 pairs up."""
     val_data: PathText | None = None
     """Separate images for validation."""
     fingerprint: Annotated[
@@ -282,4 +284,6 @@ def resolve_held_out_share(usage: UsageOptions, images: int, *, has_own_split: b
         return min(_LARGEST_SHARE_OF_PAIRS, _HELD_OUT_PAIRS / images)
     if images < _FEWEST_TO_HOLD_OUT_FROM:
         return 0.0
+    if images < _FEWEST_HELD_OUT / _HELD_OUT_SHARE:
+        return min(_LARGEST_HELD_OUT_SHARE, _FEWEST_HELD_OUT / images)
     return min(_HELD_OUT_SHARE, _MOST_HELD_OUT / images)

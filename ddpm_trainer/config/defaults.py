@@ -29,6 +29,7 @@ from ddpm_trainer.config.photographs import (
     photograph_defaults,
 )
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
+from ddpm_trainer.config.small_sets import small_set_defaults
 from ddpm_trainer.config.text import PREVIEW_PROMPTS, TextOptions
 from ddpm_trainer.config.update import OptimizerName
 from ddpm_trainer.errors import TrainerError
@@ -42,6 +43,10 @@ _BUDGET_EXAMPLES = (100_000, 400_000)
 _GPU_BUDGET_MINUTES = (0, 30)
 _GPU_BUDGET_EXAMPLES = (0, 3_000_000)
 _GPU_BUDGET_BYTES = (5 * 2**30, 15 * 2**30)  # just under the cards of 6 and 16 GB
+
+# What a minute comes to. It is not timed, since one command must build one network on any machine.
+_CPU_PIXELS_PER_MINUTE = 40_000 * 28**2  # on two cores
+_GPU_EXAMPLES_PER_MINUTE = 100_000
 
 # A barely trained network leaves grain, which these remove. They would cost a well trained one some detail.
 _GRAIN_REMEDIES = {
@@ -131,7 +136,8 @@ def resolve_model_to_train(
     settings = _with_what_was_found(options, data)
     if resuming or base:
         return resolve_model(settings, base, on_cpu=on_cpu)
-    budget = _budget(options.section(ScheduleOptions), data, perceptual=perceptual, on_cpu=on_cpu)
+    schedule = options.section(ScheduleOptions)
+    budget = _budget(schedule, data, perceptual=perceptual, on_cpu=on_cpu)
     if gpu_memory:
         budget = min(budget, Budget(bisect(_GPU_BUDGET_BYTES, gpu_memory)))
     defaults = _new_model_defaults(settings, data, budget, on_cpu=on_cpu)
@@ -139,6 +145,9 @@ def resolve_model_to_train(
         defaults |= input_defaults(settings, data.spec.image, data.spec.inputs, perceptual=perceptual)
     elif perceptual:
         defaults |= photograph_defaults(settings, data.spec.image)
+    if _leaves_room_for_small_set_defaults(options):
+        epochs = planned_examples(schedule, data, perceptual=perceptual, on_cpu=on_cpu) / data.distinct_examples
+        defaults |= small_set_defaults(epochs, can_warp=not data.autoencoder and not data.spec.inputs)
     return resolve_model(Layer(defaults | settings.flat), None, budget=budget, on_cpu=on_cpu)
 
 
@@ -191,6 +200,12 @@ def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_
     return defaults
 
 
+def _leaves_room_for_small_set_defaults(options: Layers) -> bool:
+    """Return whether the network is left to us. A recipe or a named network is trained as it is described."""
+    recipe = options.given[0]
+    return not recipe.flat and not {"network", "own_network"} & options.merged.flat.keys()
+
+
 def _default_clusters(data: DataFacts) -> int:
     if data.spec.inputs:  # which say more about an image than a mixture can
         return 0
@@ -203,15 +218,25 @@ def _budget(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool, on_
     """Return the budget from the length as it is asked for, not from a timing: one command must build one network."""
     if schedule.minutes:
         return Budget(bisect(_BUDGET_MINUTES if on_cpu else _GPU_BUDGET_MINUTES, schedule.minutes))
+    cost = COST_OF_AN_EXAMPLE if perceptual else 1
+    examples = planned_examples(schedule, data, perceptual=perceptual, on_cpu=on_cpu)
+    return Budget(bisect(_BUDGET_EXAMPLES if on_cpu else _GPU_BUDGET_EXAMPLES, cost * examples))
+
+
+def planned_examples(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool, on_cpu: bool) -> float:
+    """Return how many examples a run of the length that is asked for will see. For minutes, that is a rough guess."""
+    if schedule.minutes and not on_cpu:
+        return schedule.minutes * _GPU_EXAMPLES_PER_MINUTE
+    if schedule.minutes:
+        cost = (COST_OF_AN_EXAMPLE if perceptual else 1) * data.diffused.side**2
+        return schedule.minutes * _CPU_PIXELS_PER_MINUTE / cost
     usual_batch_size = default_batch_size(data.examples, data.diffused.side, on_cpu=on_cpu)
     has_small_batches = on_cpu and (perceptual or (data.spec.inputs and not data.autoencoder))
     batch_size = schedule.batch_size or (CPU_BATCH_SIZE if has_small_batches else usual_batch_size)
     epoch_length = schedule.epoch_length or steps_in_epoch(data.examples, batch_size)
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
     asked_steps = sum((phase.steps or 0) + (phase.epochs or 0) * epoch_length for phase in phases)
-    steps = asked_steps or _steps_for(data.spec) or default_steps(epoch_length)
-    cost = COST_OF_AN_EXAMPLE if perceptual else 1
-    return Budget(bisect(_BUDGET_EXAMPLES if on_cpu else _GPU_BUDGET_EXAMPLES, cost * batch_size * steps))
+    return batch_size * (asked_steps or _steps_for(data.spec) or default_steps(epoch_length))
 
 
 def _steps_for(data: DataSpec) -> int | None:
@@ -232,8 +257,11 @@ def validation_batch_size(model: ModelSpec) -> int:
     return _VALIDATION_BATCH if model.diffused.side > _SMALL_SIDE else _VALIDATION_BATCH_FOR_SMALL_IMAGES
 
 
-def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDefaults:
-    """Return the optimizer, the learning rate's scale, the batch size, the length and the grids for this model."""
+def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool, is_resized: bool = False) -> LoopDefaults:
+    """Return the optimizer, the learning rate's scale, the batch size, the length and the grids for this model.
+
+    One that `is_resized` from its base has much to learn, and trains as a new one does.
+    """
     if isinstance(model.backbone, PipelineSpec):
         prompts = model.conditioning.previews().prompt or ()
         return LoopDefaults(
@@ -257,6 +285,6 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool) -> LoopDef
         rate_scale *= rate_factor(data.spec.inputs)
     if model.lora:
         return defaults
-    if model.base:
+    if model.base and not is_resized:
         return replace(defaults, rate_scale=rate_scale / _FINE_TUNING_DIVISOR)
     return replace(defaults, optimizer="muon", rate_scale=rate_scale, steps=_steps_for(data.spec))

@@ -1,26 +1,30 @@
 """Which settings a fine-tune takes from its base model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import get_args
 
 from ddpm_trainer.config.autoencoder import AutoencoderOptions
 from ddpm_trainer.config.conditioning import ConditioningOptions
-from ddpm_trainer.config.fine_tuning import BaseSpec, FineTuningOptions, resolve_base
+from ddpm_trainer.config.data import ImageSpec, ReadingOptions
+from ddpm_trainer.config.fine_tuning import BaseSpec, FineTuningOptions, resolve_base, resolve_lora
 from ddpm_trainer.config.flat import FlatSettings, without
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.networks import NetworkOptions, NetworkSpec
-from ddpm_trainer.config.objectives import ObjectiveOptions
+from ddpm_trainer.config.objectives import FlowSpec, ObjectiveOptions, usual_noise_shift
 from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import fields_of, flag
 from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.errors import TrainerError
 
-_FREE_TO_CHANGE = {"dropout", "activation_checkpointing", "condition_dropout", "min_snr", "huber_delta"}
+_FREE_TO_CHANGE = {"dropout", "augment", "activation_checkpointing", "condition_dropout", "min_snr", "huber_delta"}
 
 _DICTATED = {*fields_of((NetworkOptions, ObjectiveOptions, ConditioningOptions)), "channels"} - _FREE_TO_CHANGE
 """What the base's weights depend on. A fine-tune cannot say otherwise."""
+
+_FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first"}
+"""At another image size the mixture is fitted again, so it can go on leading as the base's did."""
 
 _OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
 _SUGGESTED = {
@@ -41,13 +45,18 @@ def inherit(options: Layers, base: ModelSpec | None) -> Layers:
     if base is None and resolve_base(options.stored.section(FineTuningOptions)) is None:
         return options
     of_base = base.to_flat() if base else options.stored.flat
-    dictated = dictated_by(of_base)
     recipe, *chosen = options.given
+    dictated = dictated_by(of_base)
+    inherited = dictated | _SUGGESTED
+    if base and (image := _resized_images(chosen, base)):
+        _refuse_a_lora_at_another_size(options, base)
+        of_base |= _at_another_size(base, image)
+        dictated -= _FREE_AT_ANOTHER_SIZE
+        inherited |= _FREE_AT_ANOTHER_SIZE
     for layer in chosen:
         _refuse_contradictions(layer, of_base, dictated)
         _refuse_additions(layer, of_base)
 
-    inherited = dictated | _SUGGESTED
     if "network" in of_base:  # --vae may say where it has moved to, and its fingerprint is checked
         inherited |= AutoencoderOptions.model_fields.keys()
     if options.section(UpdateOptions).is_adaptive:
@@ -68,9 +77,32 @@ def dictated_by(of_base: FlatSettings) -> set[str]:
     if of_base.get("mixture_clusters"):
         # The mixture is of the old images, so by default the network is free to overrule it at any noise.
         dictated.remove("mixture_first")
-    if of_base.get("network") in (spec.name for spec in get_args(NetworkSpec) if spec.has_weights_per_position):
-        dictated.add("image_size")
     return dictated
+
+
+def _resized_images(chosen: Sequence[Layer], base: ModelSpec) -> ImageSpec | None:
+    """Return the images of a fine-tune that asks one of our own models for another size than it has."""
+    sizes = [size for layer in chosen if (size := layer.section(ReadingOptions).image_size)]
+    if base.is_pipeline or not sizes or sizes[-1] == base.image.image_size:
+        return None
+    return replace(base.image, image_size=sizes[-1])
+
+
+def _refuse_a_lora_at_another_size(options: Layers, base: ModelSpec) -> None:
+    is_stretched = isinstance(base.backbone, NetworkSpec) and base.backbone.has_weights_per_position
+    if is_stretched and resolve_lora(options.section(FineTuningOptions), has_base=True):
+        raise TrainerError(
+            "A LoRA keeps its base's weights, so the model of --from decides --image-size. Leave it out."
+        )
+
+
+def _at_another_size(base: ModelSpec, image: ImageSpec) -> FlatSettings:
+    """Return a noise shift that hides as much of these images as the base's hid of its own."""
+    if not isinstance(base.objective, FlowSpec):
+        return {}
+    diffused = base.autoencoder.latents_of(image) if base.autoencoder else image
+    growth = usual_noise_shift(diffused.side) / usual_noise_shift(base.diffused.side)
+    return {"noise_shift": growth * base.objective.noise_shift}
 
 
 def _refuse_contradictions(layer: Layer, of_base: FlatSettings, dictated: set[str]) -> None:

@@ -31,7 +31,7 @@ def _keys(*sections: Any) -> list[str]:
 KEYWORDS = {
     "Images": [key for key in _keys(ReadingOptions, UsageOptions, InputOptions) if key != "data"],
     "Diffusion": [
-        *_keys(ObjectiveOptions, ConditioningOptions, SamplingOptions),
+        *(key for key in _keys(ObjectiveOptions, ConditioningOptions, SamplingOptions) if key != "augment"),
         *(key for key in _keys(PerceptualOptions) if key != "aligned"),
         *(key for key in _keys(NetworkOptions) if key.startswith("mixture_")),
     ],

@@ -140,6 +140,8 @@ def resolve_model(
     base_spec = resolve_base(tuning)
     if base:
         _refuse_other_inputs(base, conditioning)
+    if conditioning.augment:
+        _refuse_warps(base, conditioning, has_lora=lora is not None)
 
     backbone: NetworkSpec | OwnNetworkSpec | PipelineSpec
     objective: ObjectiveSpec
@@ -184,8 +186,9 @@ def refuse_pixel_settings(settings: Layer) -> None:
         raise TrainerError("--clamp-loss cannot go with --vae: latents have no range to clamp to.")
     if resolve_perceptual(settings.section(PerceptualOptions)):
         raise TrainerError("--feature-loss and --critic-loss judge pixels, and cannot go with --vae.")
-    if settings.section(UsageOptions).shift:
-        raise TrainerError("--shift cannot go with --vae, which encodes each image once. --flip can.")
+    for key in ("shift", "augment"):
+        if settings.flat.get(key):
+            raise TrainerError(f"--{key} cannot go with --vae, which encodes each image once. --flip can.")
 
 
 def _without_clipping(options: SamplingOptions) -> SamplingOptions:
@@ -198,6 +201,13 @@ def _refuse_other_inputs(base: ModelSpec, conditioning: ConditioningSpec) -> Non
     theirs, ours = describe_inputs(base.conditioning.inputs), describe_inputs(conditioning.inputs)
     if theirs != ours:
         raise TrainerError(f"The model of --from was trained with {theirs}, and cannot go on with {ours}.")
+
+
+def _refuse_warps(base: ModelSpec | None, conditioning: ConditioningSpec, *, has_lora: bool) -> None:
+    if conditioning.inputs:
+        raise TrainerError("--augment cannot go with input images. --flip and --shift can.")
+    if base and (base.is_pipeline or (has_lora and not base.conditioning.augment)):
+        raise TrainerError("--augment needs a new layer, which a diffusers model or a LoRA cannot take. --flip can do.")
 
 
 def describe_pipeline(

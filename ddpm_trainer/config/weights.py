@@ -15,6 +15,9 @@ EmaLength = Annotated[float, Field(ge=0.001, le=0.28)]  # a little above that, t
 class WeightOptions(Section):
     """Which weights"""
 
+    best: bool = False
+    """Take the run's milestone with the lowest held-out loss, or with scores the lowest Frechet distance, in place of
+    its newest checkpoint."""
     weights: Annotated[Literal["ema", "live"], _WEIGHTS] = "ema"
     """The moving average, or the weights of the last step."""
     ema_length: Annotated[EmaLength | None, _WEIGHTS] = None

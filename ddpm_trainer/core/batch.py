@@ -31,6 +31,8 @@ class Condition(NamedTuple):
     """[n, 1, height, width]: 1 where the input is given, and 0 in its holes. None stands for no holes."""
     input_channels: Tensor | None = None
     """[n, channels, height, width], which are joined to the noisy images."""
+    warps: Tensor | None = None
+    """[n, labels]: how --augment has warped the images. None stands for all 0, which is not at all."""
 
     @staticmethod
     def join(conditions: Sequence["Condition"]) -> "Condition":

@@ -48,6 +48,7 @@ class Purpose(IntEnum):
     DEGRADE = 18
     MASK = 19
     CAPTION = 20
+    WARP = 21
 
 
 def root_key(seed: int, purpose: Purpose, counter: int = 0) -> int:

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.core.images import to_grid
+from ddpm_trainer.evaluation.shifts import moved_back
 from ddpm_trainer.report.captions import enlarged, with_captions
 
 _COPY_RATIO = 1 / 3
@@ -29,14 +30,15 @@ class CopyCheck(NamedTuple):
     """The most suspect samples, each with its nearest training image on its right, under headings that say so."""
 
 
-def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, flips: bool) -> CopyCheck:
-    """Find the samples that copy one of `pixels[rows]`, or with `flips` its mirror image.
+def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray) -> CopyCheck:
+    """Find the samples that copy one of `pixels[rows]`: as it is, mirrored, or moved by up to an eighth of its side.
 
     A copy is under a third as far from its nearest training image as from the next, in pixels. That rule is from
     Yoon et al., 2023, "Diffusion probabilistic models generalize when they fail to memorize".
     Images are uint8 [n, height, width, channels], and `rows` must hold no image twice.
     """
-    distances, nearest_rows = _two_nearest(samples, pixels, rows, flips=flips)
+    views = [samples, samples[:, :, ::-1], moved_back(samples, pixels, rows)]
+    distances, nearest_rows = _two_nearest(views, pixels, rows)
     has_a_next = len(rows) > 1
     ratios = (distances[:, 0] / distances[:, 1]).nan_to_num(0) if has_a_next else distances[:, 0]
     share = float((ratios < _COPY_RATIO).double().mean()) if has_a_next else None
@@ -50,17 +52,14 @@ def check_copies(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, f
     return CopyCheck(share, with_captions(sheet, captions))
 
 
-def _two_nearest(samples: np.ndarray, pixels: np.ndarray, rows: np.ndarray, *, flips: bool) -> tuple[Tensor, Tensor]:
-    """Return the distances from each sample to its two nearest training images, and their rows. Both are [n, 2]."""
-    count = len(samples)
-    views = [samples]
-    if flips:
-        views.append(samples[:, :, ::-1])
+def _two_nearest(views: list[np.ndarray], pixels: np.ndarray, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Return the distances from each sample, in its best view, to its two nearest images, and their rows: [n, 2]."""
+    count = len(views[0])
     queries = [torch.tensor(view.reshape(count, -1).copy()).float() - _MID_GREY for view in views]
 
     distances = torch.full((count, 2), torch.inf)
     nearest_rows = torch.zeros(count, 2, dtype=torch.long)
-    values_per_row = max(samples[0].size, count)  # its pixels, or its distances to the samples
+    values_per_row = max(views[0][0].size, count)  # its pixels, or its distances to the samples
     blocks = math.ceil(len(rows) * values_per_row / _VALUES_AT_ONCE)
     for block in np.array_split(rows, blocks):
         if not len(block):

@@ -113,6 +113,21 @@ class ClassLabels(ConditionKind):
         raise TrainerError(f"There is no class {name!r}; this model has {listed}.{did_you_mean(name, classes)}")
 
 
+class Warps(ConditionKind):
+    """How each training image has been warped. A sample is told of no warp, and so shows none."""
+
+    request_fields = ()
+
+    def from_batch(self, batch: Batch) -> Condition:
+        return Condition(warps=batch.condition.warps)
+
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
+        return SampleConditions([Condition()], negative=Condition())
+
+    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
+        return Condition(warps=condition.warps)  # never hidden, or guidance would push away from warped images
+
+
 class InputImages(ConditionKind):
     """A picture for each image, which is joined to the noisy one with a channel that says where it is given.
 
@@ -215,6 +230,8 @@ def build_conditioner(model: ModelSpec) -> Conditioner:
         kinds.append(ClassLabels(model.conditioning.classes, knows_any_class=model.conditioning.can_be_guided))
     if inputs := model.conditioning.inputs:
         kinds.append(InputImages(inputs, model.image.image_size, model.autoencoder.stride if model.autoencoder else 1))
+    if model.conditioning.augment:
+        kinds.append(Warps())
     return Conditioner(kinds)
 
 

@@ -13,6 +13,7 @@ from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.randomness import Purpose, normal_quantile, uniforms
 from ddpm_trainer.data.images.picture import Picture, name_of
+from ddpm_trainer.data.warps import warp
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
 from ddpm_trainer.diffusion.process import add_noise, clean_from
 from ddpm_trainer.errors import TrainerError
@@ -58,6 +59,8 @@ class DiffusionModel(nn.Module):
         """Return the loss. All randomness comes from the examples' keys, so none depends on how a step was split."""
         if not isinstance(batch, Batch):
             raise TrainerError("A loaded model is for sampling. To train it on, run: ddpm-trainer train --from RUN")
+        if self.training and self.spec.conditioning.augment:
+            batch = warp(batch, self.spec.conditioning.augment)
         clean = self.codec.encode_batch(batch)
         shapes = {Purpose.NOISE_LEVEL: (), Purpose.NOISE: clean.shape[1:], Purpose.DROP_CONDITION: ()}
         draws = uniforms(batch.keys, shapes)

@@ -89,7 +89,7 @@ class DdpmUNet(nn.Module):
             return nn.ModuleList(block(inputs, widths[index], attend=attend) for inputs in input_widths)
 
         self.stem = nn.Conv2d(shape.in_channels, widths[0], 3, padding=1)
-        self.embedding = Embedding(widths[0], embedding_width, shape.classes)
+        self.embedding = Embedding(widths[0], embedding_width, shape)
 
         self.encoder = nn.ModuleList()
         self.down = nn.ModuleList()

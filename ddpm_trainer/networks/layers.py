@@ -30,10 +30,11 @@ class NetworkShape:
     height: int
     width: int
     classes: int
+    warp_labels: int = 0
 
-    def positions(self, stride: int) -> int:
-        """Return the number of squares of that side which cover an image."""
-        return math.ceil(self.height / stride) * math.ceil(self.width / stride)
+    def grid(self, stride: int) -> tuple[int, int]:
+        """Return the rows and columns of the squares of that side which cover an image."""
+        return math.ceil(self.height / stride), math.ceil(self.width / stride)
 
 
 def zeroed(layer: LayerT) -> LayerT:
@@ -64,16 +65,17 @@ def crop_like(padded: Tensor, images: Tensor) -> Tensor:
 
 
 class Embedding(nn.Module):
-    """The time, and the class if there are any, as one vector for each image."""
+    """The time, and any class and warps, as one vector for each image."""
 
     _LONGEST_PERIOD = 10_000  # in units of the shortest, 2 pi, as in DDPM
 
-    def __init__(self, features: int, width: int, classes: int) -> None:
+    def __init__(self, features: int, width: int, shape: NetworkShape) -> None:
         super().__init__()
         self.features = features
         self.first = nn.Linear(features, width)
         self.second = nn.Linear(width, width)
-        self.labels = nn.Embedding(classes + 1, width) if classes else None  # the last row is for any class
+        self.labels = nn.Embedding(shape.classes + 1, width) if shape.classes else None  # the last row is any class
+        self.warps = zeroed(nn.Linear(shape.warp_labels, width, bias=False)) if shape.warp_labels else None
 
     def forward(self, time: Tensor, condition: Condition) -> Tensor:
         half = self.features // 2
@@ -83,6 +85,8 @@ class Embedding(nn.Module):
         if self.labels is not None and condition.class_ids is not None:
             rows = condition.class_ids % self.labels.num_embeddings  # which takes ANY_CLASS to the last
             embedding = embedding + self.labels(rows)
+        if self.warps is not None and condition.warps is not None:
+            embedding = embedding + self.warps(condition.warps)
         return F.silu(embedding)
 
     @torch.no_grad()
@@ -210,9 +214,11 @@ class TokenStack(nn.Module):
     _POSITION_STD = 0.02
 
     def __init__(
-        self, positions: int, width: int, embedding_width: int, depth: int, token_mixer: str, dropout: float
+        self, grid: tuple[int, int], width: int, embedding_width: int, depth: int, token_mixer: str, dropout: float
     ) -> None:
         super().__init__()
+        self.grid = grid
+        positions = math.prod(grid)
         self.positions = nn.Parameter(self._POSITION_STD * torch.randn(positions, width))
         self.blocks = nn.ModuleList()
         for _ in range(depth):

@@ -27,8 +27,8 @@ class Transformer(nn.Module):
         (width,) = spec.widths
         self.patch_size = spec.patch_size
         self.stem = nn.Conv2d(shape.in_channels, width, spec.patch_size, stride=spec.patch_size)
-        self.embedding = Embedding(TIME_FEATURES, width, shape.classes)
-        self.stack = TokenStack(shape.positions(spec.patch_size), width, width, spec.depth, "attention", spec.dropout)
+        self.embedding = Embedding(TIME_FEATURES, width, shape)
+        self.stack = TokenStack(shape.grid(spec.patch_size), width, width, spec.depth, "attention", spec.dropout)
         self.modulation = zeroed(nn.Linear(width, 2 * width))
         # A patch may hold more values than a token, and near pure noise the target is mostly the input itself.
         self.passthrough = zeroed(nn.Linear(width, shape.out_channels))

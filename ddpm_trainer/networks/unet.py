@@ -78,11 +78,11 @@ class UNet(nn.Module):
 
         overlap = (patch_size + 1) // 2  # with the neighbouring patches, which hides the seams
         self.stem = nn.Conv2d(shape.in_channels, widths[0], patch_size + 2 * overlap, patch_size, overlap)
-        self.embedding = Embedding(TIME_FEATURES, embedding_width, shape.classes)
+        self.embedding = Embedding(TIME_FEATURES, embedding_width, shape)
         self.encoder = nn.ModuleList(stage(index, going_down=True) for index in range(len(widths)))
         self.down = nn.ModuleList(nn.Conv2d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(widths))
-        tokens = shape.positions(self.multiple)
-        self.middle = TokenStack(tokens, widths[-1], embedding_width, spec.depth, spec.token_mixer, spec.dropout)
+        grid = shape.grid(self.multiple)
+        self.middle = TokenStack(grid, widths[-1], embedding_width, spec.depth, spec.token_mixer, spec.dropout)
         self.up = nn.ModuleList(nn.Conv2d(coarse, 4 * fine, 1) for fine, coarse in pairwise(widths))  # to 2 x 2
         self.decoder = nn.ModuleList(stage(index, going_down=False) for index in range(len(widths)))
         # Near pure noise the target is mostly the input itself, which a narrow stage cannot carry whole.

@@ -10,6 +10,7 @@ from ddpm_trainer.config.objectives import PretrainedDdpmSpec
 from ddpm_trainer.config.own_network import OwnNetworkSpec
 from ddpm_trainer.core.batch import ANY_CLASS
 from ddpm_trainer.core.randomness import Purpose, seed_globals
+from ddpm_trainer.data import warps
 from ddpm_trainer.diffusion.mixture import Mixture
 from ddpm_trainer.diffusion.objectives import build_objective
 from ddpm_trainer.diffusion.regression import Regression
@@ -24,6 +25,7 @@ from ddpm_trainer.models.mixture_residual import MixtureResidual
 from ddpm_trainer.models.perceptual import PerceptualLoss
 from ddpm_trainer.networks.build import build_network
 from ddpm_trainer.networks.layers import NetworkShape
+from ddpm_trainer.networks.resizing import resize_like
 from ddpm_trainer.networks.resnet import ResNetFeatures
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
@@ -80,7 +82,8 @@ def compose_model(spec: ModelSpec, codec: Codec, backbone_for: Callable[[Network
     has_regression = spec.conditioning.inputs is not None and not isinstance(spec.backbone, OwnNetworkSpec)
     views = mixture_residual.VIEWS if spec.mixture else input_residual.VIEWS if has_regression else 1
     in_channels = views * channels + conditioner.input_channels
-    backbone = backbone_for(NetworkShape(in_channels, channels, height, width, classes))
+    warp_labels = warps.LABELS if spec.conditioning.augment else 0
+    backbone = backbone_for(NetworkShape(in_channels, channels, height, width, classes, warp_labels))
     if spec.mixture:
         mixture = Mixture(math.prod(noise_shape), spec.mixture.clusters, classes)
         backbone = MixtureResidual(backbone, mixture, objective, spec.mixture)
@@ -90,7 +93,7 @@ def compose_model(spec: ModelSpec, codec: Codec, backbone_for: Callable[[Network
 
 
 def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
-    """Load a base's weights. A class that the base does not know begins as "any class"."""
+    """Load a base's weights, at the model's image size. A class that the base does not know begins as "any class"."""
     classes, base_classes = model.spec.conditioning.classes, base.spec.conditioning.classes
     if classes != base_classes:
         if model.spec.lora:
@@ -101,4 +104,14 @@ def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
         base.backbone.select_classes([known.get(name, ANY_CLASS) for name in classes])
     assert model.spec.base is not None
     whole = model.with_spec(replace(model.spec, lora=None))  # whose state is every tensor, frozen or not
-    load_weights(whole, base.state_dict(), f"With these settings, {model.spec.base.location}")
+    new_parts = [".warps."] if not (model.spec.conditioning.augment and base.spec.conditioning.augment) else []
+    if model.spec.image.image_size != base.spec.image.image_size:
+        resize_like(base.network, model.network)
+        new_parts.append("mixture.")  # which is fitted again
+
+    def is_new(name: str) -> bool:
+        return any(part in name for part in new_parts)
+
+    weights = {name: tensor for name, tensor in base.state_dict().items() if not is_new(name)}
+    weights |= {name: tensor for name, tensor in whole.state_dict().items() if is_new(name)}
+    load_weights(whole, weights, f"With these settings, {model.spec.base.location}")

@@ -7,16 +7,18 @@ The live weights of update t have a profile that jumps there.
 
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from ddpm_trainer.config.update import EmaSpec
 from ddpm_trainer.config.weights import WeightOptions
-from ddpm_trainer.core.console import warn
+from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.perceptual import without_critic
 from ddpm_trainer.storage.checkpoints import despite_pruning, ema_weights_of, load_weights
+from ddpm_trainer.storage.retention import best_milestone
 from ddpm_trainer.weights.history import history_of, read_again
 from ddpm_trainer.weights.load import LoadedModel, open_model
 
@@ -28,6 +30,9 @@ _RANK_CUTOFF = 1e-6
 
 def open_chosen(source: str, options: WeightOptions) -> LoadedModel:
     """Return the model at a source with its live weights, its tracked EMA, or an EMA of another length."""
+    if options.best:
+        source = str(best_milestone(Path(source).expanduser()))
+        say(f"The best milestone is {source}.")
     opened = open_model(source, ema=options.weights == "ema")
     if options.ema_length:
         (weights,) = mix_ema_lengths(opened, [options.ema_length])

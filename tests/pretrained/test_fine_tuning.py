@@ -69,7 +69,7 @@ def test_a_requeued_job_goes_on_without_its_source_and_another_source_is_refused
     tiny("--from base --out run --steps 4 --stop-at-step 2")
     assert "base model" in refused("train --from other --out run")
     assert "decides --widths" in refused("train --from base --out new --widths 8,8")
-    assert "decides --image-size" in refused("train --from base --out new --image-size 16")
+    assert "decides --image-size" in refused(f"train --from base --out new --image-size 16 {LORA}")
     tiny("--from base --out same-size --steps 1 --image-size 8")
     shutil.rmtree("base")
     tiny("--from base --out run --steps 4")

@@ -54,7 +54,7 @@ def test_changes_that_make_another_run_are_refused_by_name(tiny, refused, change
     message = refused(f"train --out run {change}")
     flag = change.split()[0]
     assert flag in message and "--out" in message
-    assert ("--from" in message) == (flag not in ("--widths", "--objective", "--image-size"))  # which a base decides
+    assert ("--from" in message) == (flag not in ("--widths", "--objective"))  # which a base decides
     assert Path("run/config.toml").read_text() == before
 
 

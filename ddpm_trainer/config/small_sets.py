@@ -1,0 +1,22 @@
+"""The defaults that keep a network from copying images that it is to see many times. docs/small-sets.md has figures."""
+
+import math
+
+from ddpm_trainer.config.flat import FlatSettings
+
+EPOCHS_BEFORE_COPYING = 50
+"""No run was seen to copy sooner, so none is watched for it sooner."""
+
+# Both remedies begin above these planned epochs, and grow by a step with each doubling of them.
+_EPOCHS_WITHOUT_REMEDIES = 200
+_DROPOUT_PER_DOUBLING, _MOST_DROPOUT = 0.05, 0.25  # EDM has 0.25 for 15,000 animal faces
+_AUGMENT_PER_DOUBLING, _MOST_AUGMENT = 0.1, 0.3  # at which one example in eight is still unwarped
+
+
+def small_set_defaults(planned_epochs: float, *, can_warp: bool) -> FlatSettings:
+    """Return the dropout and the augmentation for a run that is to see each image that many times."""
+    doublings = max(0, math.ceil(math.log2(planned_epochs / _EPOCHS_WITHOUT_REMEDIES)))
+    return {
+        "dropout": round(min(_MOST_DROPOUT, _DROPOUT_PER_DOUBLING * doublings), 2),
+        "augment": round(min(_MOST_AUGMENT, _AUGMENT_PER_DOUBLING * doublings), 2) if can_warp else 0.0,
+    }
