@@ -36,7 +36,9 @@ class NewerFormat(TrainerError):
 
 def refuse_newer(version: object, path: Path) -> None:
     """Raise unless this release can read that format version."""
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    if not isinstance(version, int):
+        raise NewerFormat(f"{path} has the format version {version!r}, which must be a whole number without quotes.")
+    if version > FORMAT_VERSION:
         raise NewerFormat(
             f"{path} has format version {version}, and this ddpm-trainer reads up to {FORMAT_VERSION}. Upgrade it."
         )

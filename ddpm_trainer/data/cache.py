@@ -250,8 +250,10 @@ class _Source:
             with FileLock(self._root / f".{_subject_of(path)}.lock"):
                 yield
         except OSError as error:
+            was_deleted = isinstance(error, FileNotFoundError)
+            advice = "If it was deleted meanwhile, launch again" if was_deleted else "Choose another --cache-dir"
             raise TrainerError(
-                f"Cannot write the cache in {self._root}: {error.strerror or error}. Choose another --cache-dir."
+                f"Cannot write the cache in {self._root}: {error.strerror or error}. {advice}."
             ) from error
 
 

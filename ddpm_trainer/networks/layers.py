@@ -75,7 +75,9 @@ class Embedding(nn.Module):
         self.first = nn.Linear(features, width)
         self.second = nn.Linear(width, width)
         self.labels = nn.Embedding(shape.classes + 1, width) if shape.classes else None  # the last row is any class
-        self.warps = zeroed(nn.Linear(shape.warp_labels, width, bias=False)) if shape.warp_labels else None
+        self.warps = nn.Linear(shape.warp_labels, width, bias=False) if shape.warp_labels else None
+        if self.warps is not None:
+            nn.init.normal_(self.warps.weight)  # as plain as a class from the start, or a short run would leak warps
 
     def forward(self, time: Tensor, condition: Condition) -> Tensor:
         half = self.features // 2

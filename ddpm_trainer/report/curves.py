@@ -66,8 +66,10 @@ def _read_rows(log: mmap, begin: int, end: int, most: int) -> Iterator[Row]:
     log.seek(begin)
     for _ in range(most):
         if log.tell() < end:
-            with suppress(ValueError):  # the last row may be half written
-                yield json.loads(log.readline())
+            with suppress(ValueError, TypeError, KeyError):  # a row may be half written, or another program's
+                row = json.loads(log.readline())
+                if isinstance(row["step"], int):
+                    yield {key: value for key, value in row.items() if isinstance(value, int | float | None)}
 
 
 def _mean(rows: list[Row]) -> Row:

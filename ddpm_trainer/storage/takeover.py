@@ -14,6 +14,7 @@ from ddpm_trainer.config.toml import write_config
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, explaining_write_errors, make_folder, sync_folder
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.storage.log_search import LogSearch
 from ddpm_trainer.storage.metrics_log import cut_after
 from ddpm_trainer.storage.resume import Start
 from ddpm_trainer.storage.run_folder import RunFolder
@@ -43,6 +44,7 @@ def take_over(
     """Bring a locked folder to the state of the run at its start, with its config and a copy of its base."""
     _remove_unfinished_files(folder)  # first, as they may be what fills the disk
     _set_aside_later_work(folder, start)
+    _warn_of_a_gap_in_the_log(folder, start)
     if base_checkpoint:
         with base_checkpoint.open("rb") as source, atomic_write(folder.base) as copy:
             shutil.copyfileobj(source, copy)
@@ -83,6 +85,18 @@ def _set_aside_later_work(folder: RunFolder, start: Start) -> None:
                 path.rename(destination() / path.name)
         cut_after(folder.log, step, destination)
         sync_folder(folder.path)
+
+
+def _warn_of_a_gap_in_the_log(folder: RunFolder, start: Start) -> None:
+    resume = start.resume
+    if resume is None or resume.imported or resume.origin:
+        return
+    with LogSearch(folder.log) as log:
+        logged = max((row["step"] for row in log.last_rows(1)), default=0)
+    if logged < resume.step:
+        warn(
+            f"{folder.log} lacks steps {logged + 1} to {resume.step}, so its curves will have a gap. The run is whole."
+        )
 
 
 def _next_destination(folder: RunFolder) -> Callable[[], Path]:

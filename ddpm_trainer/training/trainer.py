@@ -233,6 +233,8 @@ class _HookCalls(Callback):
 def _check_arguments(model: object, optimizer: object, groups: object, validation: object, hooks: list[Any]) -> None:
     if not isinstance(model, nn.Module):
         raise TrainerError(f"The model must be an nn.Module, not {type(model).__name__}.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise TrainerError("The model has lazy layers that have no shape yet. Call it once on a batch first.")
     if isinstance(validation, Iterator | torch.Tensor) or not isinstance(validation, Iterable | None):
         raise TrainerError("validation is read at every milestone, so it must be a loader or a list of batches.")
     if not isinstance(optimizer, Optimizer | str | None):

@@ -124,3 +124,13 @@ def test_pixels_that_were_written_over_are_decoded_again(pictures):
     before = store.pixels.copy()
     (store.folder / "pixels").write_bytes(bytes(before.size))
     assert (cache.open_store(str(pictures), reading).pixels == before).all()
+
+
+def test_a_cache_that_is_deleted_during_its_build_needs_only_another_launch(monkeypatch):
+    write_pictures("data", 4)
+    write_store = cache.write_store
+    with monkeypatch.context() as patched:
+        patched.setattr(cache, "write_store", lambda *given: shutil.rmtree("cache") or write_store(*given))
+        with pytest.raises(TrainerError, match="launch again"):
+            store()
+    assert len(store()) == 4

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 from ddpm_trainer import Hook, Trainer, TrainerError
 from tests.helpers import Regression, assert_same_run, checkpoint, loader, names, succeed, write_pictures
@@ -127,3 +128,34 @@ def test_an_export_that_was_killed_does_not_block_the_next(tiny):
     Path("exported/.partial/model.safetensors").write_text("half")
     succeed("export run --out exported")
     assert sorted(path.name for path in Path("exported").iterdir()) == ["README.md", "model.safetensors", "samples.png"]
+
+
+@pytest.mark.parametrize("line", ['{"step": 1, "note": "hi"}', '{"val/loss": [1]}', '"val/"', "[1, 2]", "7"])
+def test_another_programs_row_in_the_log_spoils_no_report(tiny, capsys, line):
+    tiny("--out run --steps 4 --stop-at-step 2")
+    log = Path("run/metrics.jsonl")
+    log.write_text(f"{line}\n{log.read_text()}")
+    tiny("--out run --steps 4")
+    assert "warning" not in capsys.readouterr().err
+    assert "gradient norm" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(("kept", "warning"), [(0, "lacks steps 1 to 3"), (2, "lacks steps 3 to 3"), (3, "")])
+def test_a_log_that_has_lost_rows_gets_a_warning(tiny, capsys, kept, warning):
+    tiny("--out run --steps 4 --stop-at-step 3")
+    log = Path("run/metrics.jsonl")
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:kept]))
+    tiny("--out run --steps 4")
+    said = capsys.readouterr().err
+    assert warning in said and ("gap" in said) == bool(warning)
+
+
+def test_a_format_version_in_quotes_is_named_as_such(refused):
+    Path("mine.toml").write_text('format_version = "1"')
+    assert "without quotes" in refused("train --config mine.toml")
+
+
+def test_a_model_with_lazy_layers_is_refused_before_anything_is_written():
+    with pytest.raises(TrainerError, match="lazy layers"):
+        Trainer(nn.LazyLinear(1), loader(), out="run", steps=1)
+    assert not Path("run").exists()
