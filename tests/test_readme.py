@@ -26,7 +26,8 @@ def readers_folder(tmp_path_factory):
     for name in ("picture.png", "small.jpg", "old.png", "cat.jpg", "hole.png"):
         noise_picture(0).save(folder / name)
     shutil.copytree(ROOT / "samples", folder / "samples")
-    succeed(f"train --data {folder}/photos --recipe tiny --steps 1 --num-samples 1 --out {folder}/results/photos")
+    job = "--recipe tiny --steps 1 --num-samples 1 --held-out 0.25"
+    succeed(f"train --data {folder}/photos {job} --out {folder}/results/photos")
     succeed(f"sample {folder}/results/photos --count 4 --out {folder}/drawn")
     text = str(pipelines.text_to_image(tmp_path_factory.mktemp("text")))
     classes = write_pictures(tmp_path_factory.mktemp("classes"), 10)

@@ -20,7 +20,7 @@ class ConditioningOptions(Section):
     """The share of examples whose class, caption or other condition is hidden. It makes guidance possible."""
     augment: Annotated[float, Field(ge=0, le=0.5), FIXED] = 0.0
     """The probability of each of six warps: mirror, zoom, turn, stretch and two moves. The network is told of them, so
-    they do not show in samples. Default: 0.1 to 0.3 for a run of over 200 epochs, else 0."""
+    they do not show in samples. Default: 0.1 to 0.3 for a run of over 1,000 epochs, else 0."""
 
 
 class ConditionRequest(Section):

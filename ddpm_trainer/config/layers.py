@@ -43,7 +43,7 @@ class Layer:
                 validated = section.model_validate(select(values, section))
             except ValidationError as error:
                 problem = error.errors()[0]
-                outer, *inner = map(str, problem["loc"])
+                outer, *inner = (part for part in problem["loc"] if isinstance(part, str))  # not a list's index
                 name = ".".join([spell(outer), *inner])
                 reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
                 raise TrainerError(f"Bad {name}{where}, {problem['input']!r}: {reason}.") from None

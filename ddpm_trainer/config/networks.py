@@ -44,7 +44,7 @@ class NetworkOptions(Section):
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0
-    """The share of activations dropped in each block. Default: 0.05 to 0.25 for a run of over 200 epochs, else 0."""
+    """The share of activations dropped in each block. Default: 0.05 to 0.25 for a run of over 1,000 epochs, else 0."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time, the same result."""
 

@@ -63,7 +63,8 @@ def _laid_over(sample: np.ndarray, image: np.ndarray) -> np.ndarray:
     errors = errors[:, downs][:, :, acrosses]
     view, row, column = np.unravel_index(errors.argmin(), errors.shape)
 
-    (new_rows, old_rows), (new_columns, old_columns) = _overlap(downs[row], height), _overlap(acrosses[column], width)
+    new_rows, old_rows = _overlap(downs.item(row), height)
+    new_columns, old_columns = _overlap(acrosses.item(column), width)
     result = image.copy()
     result[new_rows, new_columns] = views[view, old_rows, old_columns]
     return result

@@ -7,7 +7,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
-from torchvision.models import resnet18
 
 from ddpm_trainer.networks.layers import channels_last
 
@@ -27,6 +26,8 @@ class ResNetFeatures(nn.Module):
     std: Tensor
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        from torchvision.models import resnet18  # a slow import, which models without these losses are spared
+
         super().__init__()
         with torch.device("meta"):  # so that no random weights are drawn
             resnet = resnet18()

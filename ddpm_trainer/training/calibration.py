@@ -24,7 +24,7 @@ from ddpm_trainer.training.replica import Replica
 from ddpm_trainer.training.state import TrainState
 from ddpm_trainer.training.updaters import choose_updater
 
-_SECONDS_PER_MINUTE = 1.0  # of timing, for each minute of the run
+_SECONDS_PER_MINUTE = 3.0  # of timing, for each minute of the run
 _LEAST_SECONDS = 3.0
 _MOST_SECONDS = 30.0
 _SETTLING_SHARE = 0.25  # of the timed steps, in which the allocator and the threads adapt

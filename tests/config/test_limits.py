@@ -27,6 +27,10 @@ def test_an_absurd_value_is_refused_by_its_flag(refused, command):
     assert f"{command.split()[-2]} is over the limit of" in refused(command)
 
 
+def test_a_bad_number_of_a_list_is_named_by_its_flag_alone(refused):
+    assert "Bad --image-size, '100000'" in refused("train --image-size 100000")
+
+
 def test_the_manual_states_every_limit():
     rows = re.findall(r"^\| (`--.*) \| ([\d,]+)", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
     stated = {name: int(most.replace(",", "")) for names, most in rows for name in re.findall(r"`(--[\w-]+)`", names)}

@@ -89,7 +89,7 @@ def test_minutes_are_calibrated_once_and_leave_no_trace(tiny, monkeypatch):
 
 
 def test_a_longer_run_is_timed_for_longer():
-    assert [seconds_to_spend(minutes) for minutes in (None, 1, 16, 600)] == pytest.approx([3, 3, 16, 30])
+    assert [seconds_to_spend(minutes) for minutes in (None, 0.5, 4, 600)] == pytest.approx([3, 3, 12, 30])
 
 
 def test_an_inherited_warm_up_shrinks_to_fit_and_then_stays(tiny, tmp_path):
