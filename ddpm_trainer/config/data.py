@@ -149,7 +149,7 @@ class UsageOptions(Section):
     """Move each example by up to this many pixels each way."""
     held_out: Annotated[float | None, Field(ge=0, lt=1), FIXED] = None
     """The share kept for validation. Default: 2%, but about 10 images at least and 1,000 at most, and never over 10%.
-    None from under 50 images or beside a test split. Image to image holds out about 16, from 20 pairs up."""
+    There is none from under 50 images or beside a test split. Image to image holds out about 16, from 20 pairs up."""
     val_data: PathText | None = None
     """Separate images for validation."""
     fingerprint: Annotated[

@@ -57,7 +57,7 @@ _GRAIN_REMEDIES = {
 
 _IMAGES_PER_CLUSTER = 16
 _MOST_CLUSTERS = 1024
-_FEWEST_IMAGES_FOR_A_MIXTURE = 128
+_FEWEST_IMAGES_FOR_A_MIXTURE = 100  # to train on, which a set of 128 still has after some are held out
 _LARGEST_SIDE_FOR_A_MIXTURE = 128  # of larger images, a basis of a bearable size says little
 
 _SMALL_SIDE = 32
@@ -163,7 +163,7 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
     )
     if options.section(PerceptualOptions).aligned and not can_apply:
         raise TrainerError(
-            "--aligned chooses defaults for 128 or more colour images of over 40 and up to 128 pixels a side, with no "
+            "--aligned chooses defaults for 100 or more colour images of over 40 and up to 128 pixels a side, with no "
             "recipe, network or objective named. Otherwise give --feature-loss and --critic-loss."
         )
     if data.spec.inputs and not data.autoencoder:

@@ -16,7 +16,7 @@ class PerceptualOptions(Section):
     """Perceptual losses, which make photographs sharp"""
 
     aligned: Annotated[bool | None, TRANSIENT] = None
-    """Whether the subject is in the same place in each image, as in cropped faces. A new run on 128 or more such
+    """Whether the subject is in the same place in each image, as in cropped faces. A new run on 100 or more such
     colour images, of over 40 and up to 128 pixels a side, gets both losses and samples in 3 steps.
     Default: it is measured."""
     feature_loss: Annotated[NonNegativeFloat, FIXED] = 0.0

@@ -315,7 +315,7 @@ def test_sampling_calls_the_network_only_for_its_few_steps(photographs, hub):
 
 
 def test_every_way_to_sample_works_after_the_mixtures_steps(photographs, hub):
-    succeed(f"train --data {photographs} --out run --steps 1 --lr 1e-9 --num-samples 0")
+    succeed(f"train --data {photographs} --out run --steps 1 --lr 1e-9 --num-samples 0 --held-out 0")
     model, real = load("run"), np.load(photographs)
     for sampler in ("adams-bashforth", "ancestral", "euler", "heun", "dpmpp-2m", "dpmpp-2m-sde"):
         # An untrained network leaves the mixture's own samples, whose blocks of colour vary as the data's do.

@@ -35,7 +35,14 @@ def plan(hundred, monkeypatch):
         real = distributed.Distributed.__init__
         with monkeypatch.context() as patch:
             patch.setattr(distributed.Distributed, "__init__", connect)
-            flags = {"data": hundred, "out": "unwritten", "image_size": 8, "depth": 1, "steps": 10} | flags
+            flags = {
+                "data": hundred,
+                "out": "unwritten",
+                "image_size": 8,
+                "depth": 1,
+                "steps": 10,
+                "held_out": 0,
+            } | flags
             return trainer_for(**flags)._run.config.as_table()
 
     return plan
