@@ -28,7 +28,7 @@ from ddpm_trainer.config.defaults import (
 )
 from ddpm_trainer.config.evaluation import resolve_scoring
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
-from ddpm_trainer.config.inheritance import inherit, with_base
+from ddpm_trainer.config.inheritance import inherit, must_be_stretched, with_base
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.model import ModelSpec, describes_a_model, required_base
 from ddpm_trainer.config.networks import NetworkSpec
@@ -150,7 +150,7 @@ def _ready_model(
     distributed.say(_describe(spec))
     if resuming:
         _warn_if_outgrown(context, facts, spec)
-    elif base is None:
+    elif base is None and isinstance(spec.backbone, NetworkSpec):
         _warn_if_too_short(context, facts, spec)
 
     if spec.mixture and not resuming and (base is None or _is_resized(model, base)):
@@ -164,7 +164,7 @@ def _ready_model(
 
 
 def _is_resized(model: DiffusionModel, base: Base | None) -> bool:
-    return base is not None and base.model.spec.image.image_size != model.spec.image.image_size
+    return base is not None and must_be_stretched(base.model.spec, model.spec.image.image_size)
 
 
 def _warn_if_too_short(context: RunContext, facts: DataFacts, spec: ModelSpec) -> None:

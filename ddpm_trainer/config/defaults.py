@@ -12,6 +12,7 @@ from ddpm_trainer.config.conditioning import resolve_conditioning
 from ddpm_trainer.config.data import DataSpec, ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, given_in
 from ddpm_trainer.config.image_to_image import gains_by_perceptual_losses, input_defaults, rate_factor
+from ddpm_trainer.config.inheritance import must_be_stretched
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
 from ddpm_trainer.config.model import ModelSpec, resolve_model
@@ -25,6 +26,7 @@ from ddpm_trainer.config.photographs import (
     CPU_BATCH_SIZE,
     are_aligned,
     are_photographs,
+    has_chosen_a_method,
     leaves_room_for_photograph_defaults,
     photograph_defaults,
 )
@@ -44,9 +46,10 @@ _GPU_BUDGET_MINUTES = (0, 30)
 _GPU_BUDGET_EXAMPLES = (0, 3_000_000)
 _GPU_BUDGET_BYTES = (5 * 2**30, 15 * 2**30)  # just under the cards of 6 and 16 GB
 
-# What a minute comes to. It is not timed, since one command must build one network on any machine.
+# What a minute comes to. It is not timed, since one command must build one network on a fast and on a slow machine.
 _CPU_PIXELS_PER_MINUTE = 40_000 * 28**2  # on two cores
 _GPU_EXAMPLES_PER_MINUTE = 100_000
+_LARGEST_SIDE_AT_FULL_SPEED = 64  # on a GPU, where smaller images wait for launches
 
 # A barely trained network leaves grain, which these remove. They would cost a well trained one some detail.
 _GRAIN_REMEDIES = {
@@ -134,6 +137,8 @@ def resolve_model_to_train(
     `perceptual` says whether those include the defaults for photographs.
     """
     settings = _with_what_was_found(options, data)
+    if base and base.mixture and not resuming and must_be_stretched(base, data.spec.image.image_size):
+        settings = _with_clusters_to_fit_again(settings, options, data, most=base.mixture.clusters)
     if resuming or base:
         return resolve_model(settings, base, on_cpu=on_cpu)
     schedule = options.section(ScheduleOptions)
@@ -145,7 +150,7 @@ def resolve_model_to_train(
         defaults |= input_defaults(settings, data.spec.image, data.spec.inputs, perceptual=perceptual)
     elif perceptual:
         defaults |= photograph_defaults(settings, data.spec.image)
-    if _leaves_room_for_small_set_defaults(options):
+    if not has_chosen_a_method(options) and "own_network" not in settings.flat:
         epochs = planned_examples(schedule, data, perceptual=perceptual, on_cpu=on_cpu) / data.distinct_examples
         defaults |= small_set_defaults(epochs, can_warp=not data.autoencoder and not data.spec.inputs)
     return resolve_model(Layer(defaults | settings.flat), None, budget=budget, on_cpu=on_cpu)
@@ -200,10 +205,12 @@ def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_
     return defaults
 
 
-def _leaves_room_for_small_set_defaults(options: Layers) -> bool:
-    """Return whether the network is left to us. A recipe or a named network is trained as it is described."""
-    recipe = options.given[0]
-    return not recipe.flat and not {"network", "own_network"} & options.merged.flat.keys()
+def _with_clusters_to_fit_again(settings: Layer, options: Layers, data: DataFacts, most: int) -> Layer:
+    """Return the settings with no more of a base's clusters than these images can fill, unless the user names them."""
+    if any("mixture_clusters" in layer.flat for layer in options.given):
+        return settings
+    clusters = min(most, max(1, data.distinct_examples // _IMAGES_PER_CLUSTER))
+    return Layer(settings.flat | {"mixture_clusters": clusters})
 
 
 def _default_clusters(data: DataFacts) -> int:
@@ -226,7 +233,8 @@ def _budget(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool, on_
 def planned_examples(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool, on_cpu: bool) -> float:
     """Return how many examples a run of the length that is asked for will see. For minutes, that is a rough guess."""
     if schedule.minutes and not on_cpu:
-        return schedule.minutes * _GPU_EXAMPLES_PER_MINUTE
+        gpu_cost = max(1, data.diffused.side / _LARGEST_SIDE_AT_FULL_SPEED) ** 2
+        return schedule.minutes * _GPU_EXAMPLES_PER_MINUTE / gpu_cost
     if schedule.minutes:
         cost = (COST_OF_AN_EXAMPLE if perceptual else 1) * data.diffused.side**2
         return schedule.minutes * _CPU_PIXELS_PER_MINUTE / cost

@@ -23,7 +23,7 @@ _FREE_TO_CHANGE = {"dropout", "augment", "activation_checkpointing", "condition_
 _DICTATED = {*fields_of((NetworkOptions, ObjectiveOptions, ConditioningOptions)), "channels"} - _FREE_TO_CHANGE
 """What the base's weights depend on. A fine-tune cannot say otherwise."""
 
-_FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first"}
+_FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_clusters"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""
 
 _OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
@@ -49,7 +49,7 @@ def inherit(options: Layers, base: ModelSpec | None) -> Layers:
     dictated = dictated_by(of_base)
     inherited = dictated | _SUGGESTED
     if base and (image := _resized_images(chosen, base)):
-        _refuse_a_lora_at_another_size(options, base)
+        _refuse_a_lora_at_another_size(options)
         of_base |= _at_another_size(base, image)
         dictated -= _FREE_AT_ANOTHER_SIZE
         inherited |= _FREE_AT_ANOTHER_SIZE
@@ -80,17 +80,22 @@ def dictated_by(of_base: FlatSettings) -> set[str]:
     return dictated
 
 
+def must_be_stretched(base: ModelSpec, image_size: tuple[int, int]) -> bool:
+    """Return whether a model has weights for each position, and for images of another size than this."""
+    has_positions = isinstance(base.backbone, NetworkSpec) and base.backbone.has_weights_per_position
+    return has_positions and image_size != base.image.image_size
+
+
 def _resized_images(chosen: Sequence[Layer], base: ModelSpec) -> ImageSpec | None:
-    """Return the images of a fine-tune that asks one of our own models for another size than it has."""
+    """Return the images of a fine-tune whose size its base must be stretched to."""
     sizes = [size for layer in chosen if (size := layer.section(ReadingOptions).image_size)]
-    if base.is_pipeline or not sizes or sizes[-1] == base.image.image_size:
+    if not sizes or not must_be_stretched(base, sizes[-1]):
         return None
     return replace(base.image, image_size=sizes[-1])
 
 
-def _refuse_a_lora_at_another_size(options: Layers, base: ModelSpec) -> None:
-    is_stretched = isinstance(base.backbone, NetworkSpec) and base.backbone.has_weights_per_position
-    if is_stretched and resolve_lora(options.section(FineTuningOptions), has_base=True):
+def _refuse_a_lora_at_another_size(options: Layers) -> None:
+    if resolve_lora(options.section(FineTuningOptions), has_base=True):
         raise TrainerError(
             "A LoRA keeps its base's weights, so the model of --from decides --image-size. Leave it out."
         )

@@ -39,17 +39,21 @@ def are_aligned(options: Layers, measure_alignment: Callable[[], float]) -> bool
     return measure_alignment() >= _LEAST_ALIGNMENT if stated is None else stated
 
 
+def has_chosen_a_method(options: Layers) -> bool:
+    """Return whether the user has named a recipe, a network, an objective or any of its options."""
+    recipe, chosen = options.given[0], options.merged.flat
+    return bool(recipe.flat or "network" in chosen or select(chosen, ObjectiveOptions))
+
+
 def leaves_room_for_photograph_defaults(options: Layers) -> bool:
     """Return whether the user has left open how the model is trained.
 
-    A recipe, a network, an objective or any of its options is a choice of its own, and so is an adaptive optimizer,
-    which cannot give a critic another learning rate.
+    An adaptive optimizer is a choice of its own too, since it cannot give a critic another learning rate.
     """
-    recipe, chosen = options.given[0], options.merged.flat
-    has_chosen = recipe.flat or "network" in chosen or select(chosen, ObjectiveOptions)
+    chosen = options.merged.flat
     keeps_a_loss = any(chosen.get(key, weight) for key, weight in _LOSSES.items())
     needs_a_larger_batch = options.section(LaunchOptions).accumulate > CPU_BATCH_SIZE
-    conflicts = has_chosen or needs_a_larger_batch or options.section(UpdateOptions).is_adaptive
+    conflicts = has_chosen_a_method(options) or needs_a_larger_batch or options.section(UpdateOptions).is_adaptive
     return keeps_a_loss and chosen.get("mixture_first", True) and not conflicts
 
 

@@ -44,7 +44,7 @@ class UpdateOptions(Section):
     """The update"""
 
     optimizer: Annotated[OptimizerName | None, FIXED] = None
-    """Default: muon, and adamw with --from or a module of your own."""
+    """Default: muon, and adamw for a fine-tune or a module of your own."""
     own_optimizer: Annotated[str | None, Field(title="the optimizer"), FIXED, DERIVED] = None
     own_scheduler: Annotated[str | None, Field(title="the scheduler"), FIXED, DERIVED] = None
     betas: Annotated[Betas | None, FIXED, FOLLOWS_OPTIMIZER] = None

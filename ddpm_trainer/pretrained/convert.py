@@ -60,7 +60,9 @@ def to_pipeline(model: DiffusionModel) -> Any:
         )
 
     unet = _their_unet(spec.backbone, spec.image, network.groups, diffusers)
-    unet.load_state_dict({_their_name(name): tensor for name, tensor in network.state_dict().items()})
+    # Samples are drawn with the labels of --augment at 0, so their layer adds nothing.
+    weights = {name: tensor for name, tensor in network.state_dict().items() if ".warps." not in name}
+    unet.load_state_dict({_their_name(name): tensor for name, tensor in weights.items()})
     _check_alike(model, unet.eval())
     return diffusers.DDPMPipeline(unet, _their_scheduler(model, diffusers))
 

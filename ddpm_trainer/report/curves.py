@@ -98,6 +98,6 @@ def overfitting_warning(curves: Curves) -> str | None:
         return None
     return (
         f"The held-out loss has turned up, from {best['val/loss']:.4g} at step {best['step']} to "
-        f"{last['val/loss']:.4g}. The model may be memorising its images: sample with --best, and next time try "
-        "more data, --augment or --dropout."
+        f"{last['val/loss']:.4g}. The model may be memorising its images: sample from that step's milestone, "
+        "and next time try more data."
     )

@@ -51,6 +51,8 @@ def best_milestone(run: Path) -> Path:
     if (number := best_number(record.get("best", {}))) is None:
         raise TrainerError(f"--best needs a milestone with a held-out loss, and {run} has none. See --held-out.")
     path = folder.milestone(number)
+    if not path.exists() and number == record.get("guide"):
+        path = folder.guide
     if not path.exists():
         raise TrainerError(f"The best milestone, {path}, has been removed. --keep-best spares it from --keep.")
     return path

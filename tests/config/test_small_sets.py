@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ def test_the_remedies_grow_with_each_doubling_of_the_epochs(epochs, dropout, aug
         ({"minutes": 1}, (0.25, 0.3)),
         ({"epochs": 3500, "dropout": 0, "augment": 0.05}, (0, 0.05)),
         ({"epochs": 3500, "condition": "grayscale"}, (0.1, 0)),
+        ({"epochs": 3500, "objective": "ddpm"}, (0, 0)),
         ({"epochs": 3500, "recipe": "tiny"}, (0, 0)),
         ({"epochs": 3500, "network": "transformer"}, (0, 0)),
     ],
@@ -52,6 +54,13 @@ def test_an_augmented_run_resumes_exactly_and_exports(pictures, network):
     assert load("run").network.embedding.warps.weight.any()
     succeed("export run --out exported")
     torch.testing.assert_close(load("exported").sample(2), load("run").sample(2), atol=1e-4, rtol=0)
+
+
+def test_an_augmented_run_exports_to_diffusers(pictures):
+    job = "--network ddpm-unet --widths 8,16 --objective ddpm --steps 2 --num-samples 0 --augment 0.5"
+    succeed(f"train --data {pictures} --out run {job}")
+    succeed("export run --out exported --format diffusers")  # which compares the two networks' outputs
+    assert Path("exported/unet/config.json").exists()
 
 
 def test_a_mirror_is_trained_on_and_does_not_show_in_samples():
@@ -92,17 +101,15 @@ def test_warps_are_refused_where_they_have_no_place(tiny, refused, pictures):
     assert not Path("run").exists()
 
 
-def test_a_run_that_begins_to_copy_logs_it_and_warns_once(capsys):
+def test_a_run_that_begins_to_copy_warns_once(capsys):
     np.save("two.npy", np.array([30, 220], np.uint8).repeat(64).reshape(2, 8, 8))
     succeed("train --data two.npy --out run --steps 120 --save-every 20 --batch-size 4 --num-samples 1 --augment 0")
-    shares = column("run", "val/copies")
-    assert shares[19] is None and shares[-1] > 0.9  # the first milestone is at 40 epochs
-    assert capsys.readouterr().err.count("are copies of training images") == 1
+    (step,) = re.findall(r"At step (\d+), .* are copies of training images", capsys.readouterr().err)
+    assert int(step) > 20  # the first milestone is at 40 epochs
 
 
 def test_a_run_that_does_not_copy_is_not_warned(pictures, capsys):
     succeed(f"train --recipe tiny --data {pictures} --out run --steps 2 --batch-size 256 --num-samples 1")
-    assert column("run", "val/copies")[-1] == 0
     assert "copies" not in capsys.readouterr().err
 
 
@@ -122,3 +129,9 @@ def test_best_samples_the_milestone_with_the_lowest_held_out_loss(tiny, refused)
     assert "--keep-best" in refused("sample run --best --out none")
     tiny("--out unmeasured --steps 1")
     assert "--held-out" in refused("sample unmeasured --best --out none")
+
+
+def test_best_finds_a_milestone_that_was_kept_as_the_guide(tiny, capsys):
+    tiny("--out run --steps 5 --save-every 1 --lr 1e-20 --held-out 0.4 --keep 1")  # so the first is as good as any
+    succeed("sample run --best --count 1 --out drawn")
+    assert "guide.pt" in capsys.readouterr().out

@@ -61,6 +61,16 @@ def test_the_mixture_is_fitted_again_and_the_noise_follows_the_size(capsys):
     assert (settings["noise_shift"], settings["mixture_first"], settings["optimizer"]) == (1.5 * 96 / 64, True, "muon")
     assert load("grown").sample(1).shape == (1, 3, 96, 96)
 
+    succeed(f"{train} --data {write_pictures('few', 20)} --out of-few --image-size 16 --from base")
+    assert checkpoint("of-few")["settings"]["mixture_clusters"] == 1
+
+
+def test_a_network_that_fits_any_size_is_fine_tuned_as_at_its_own(pictures):
+    train = f"train --data {pictures} --batch-size 2 --num-samples 0 --steps 1"
+    succeed(f"{train} --out base --network ddpm-unet --widths 8,16")
+    succeed(f"{train} --out larger --from base --image-size 16")
+    assert checkpoint("larger")["settings"]["optimizer"] == "adamw"
+
 
 @pytest.mark.parametrize(
     ("flags", "is_warned"),
