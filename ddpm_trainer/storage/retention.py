@@ -1,7 +1,6 @@
 """Which milestone is the best, which ones `--keep` removes, and which outlive it."""
 
 import math
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +8,11 @@ from pathlib import Path
 from ddpm_trainer.config.output import OutputSpec
 from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.storage.best import RANKED_MEASURES, find_best
 from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.resume import ResumePoint
 from ddpm_trainer.storage.run_folder import RunFolder
-
-RANKED_MEASURES = {"val/frechet": "Frechet distance", "val/loss": "held-out loss"}
-"""The log's keys by which milestones are ranked, with their titles. The first that a run has decides which is best."""
 
 
 @dataclass(frozen=True)
@@ -37,25 +34,19 @@ def note_best(metadata: RunMetadata, row: Row, milestone: int) -> None:
             metadata.best[key] = min(metadata.best.get(key, [math.inf]), [row[key], milestone])
 
 
-def best_number(best: Mapping[str, Sequence[float]]) -> int | None:
-    """Return the number of the best milestone, from a checkpoint's record. A run that measures nothing has none."""
-    return next((int(best[key][1]) for key in RANKED_MEASURES if key in best), None)
-
-
 def best_milestone(run: Path) -> Path:
     """Return the file of a run folder's best milestone."""
     folder = RunFolder(run)
     if not run.is_dir() or (newest := folder.find_newest().newest) is None:
         raise TrainerError(f"--best chooses among the checkpoints of a run folder, and {run} is not one.")
     record = newest.checkpoint.get("run", {})
-    if (number := best_number(record.get("best", {}))) is None:
+    best = find_best(folder, record.get("best", {}), record.get("guide"))
+    if best is None:
         raise TrainerError(f"--best needs a milestone with a held-out loss, and {run} has none. See --held-out.")
-    path = folder.milestone(number)
-    if not path.exists() and number == record.get("guide"):
-        path = folder.guide
-    if not path.exists():
-        raise TrainerError(f"The best milestone, {path}, has been removed. --keep-best spares it from --keep.")
-    return path
+    if best.checkpoint is None:
+        gone = folder.milestone(best.milestone)
+        raise TrainerError(f"The best milestone, {gone}, has been removed. --keep-best spares it from --keep.")
+    return best.checkpoint
 
 
 def last_healthy_before(resume: ResumePoint, folder: RunFolder) -> Saved | None:
@@ -87,8 +78,8 @@ def prune(
         spared |= {
             path for number, path in folder.milestones().items() if 0 <= last_healthy_number - number < output.keep
         }
-    if output.keep_best and (best := best_number(metadata.best)):
-        spared.add(folder.milestone(best))
+    if output.keep_best and (best := find_best(folder, metadata.best, metadata.guide)):
+        spared.add(folder.milestone(best.milestone))
 
     for number, path in folder.milestones().items():
         is_old = metadata.first_own_milestone <= number <= metadata.milestone - output.keep

@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
@@ -13,6 +13,7 @@ from ddpm_trainer.config.flat import FlatSettings
 from ddpm_trainer.config.perceptual import CRITIC
 from ddpm_trainer.config.toml import NewerFormat, read_toml
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.storage.best import Best, find_best
 from ddpm_trainer.storage.divergence import read_divergence
 from ddpm_trainer.storage.headers import EXPORT_NAME, Header, read_export_settings, read_header
 from ddpm_trainer.storage.layout import RunFiles
@@ -21,19 +22,8 @@ from ddpm_trainer.storage.metrics_log import Row
 
 State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export"]
 
-_RANKED_MEASURES = ("val/frechet", "val/loss")
 _ROWS_AVERAGED = 100
 _TRIES_BESIDE_PRUNING = 10
-
-
-class Best(NamedTuple):
-    """The milestone with the lowest value of a held-out measure."""
-
-    measure: str
-    value: float
-    milestone: int
-    checkpoint: Path | None
-    """None if --keep has removed it."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +126,7 @@ def _of_run(files: RunFiles) -> Summary:
         saved=saved,
         loss=sum(losses) / len(losses) if losses else None,
         held_out=held_out,
-        best=_best(files, saved) if saved else None,
+        best=find_best(files, saved.run.get("best", {}), saved.run.get("guide")) if saved else None,
         scores=_read_json(files.scores),
         warnings=warnings,
     )
@@ -191,17 +181,6 @@ def _own_config(files: RunFiles, warnings: list[str]) -> FlatSettings:
 
 def _parameters(header: Header) -> int:
     return sum(math.prod(shape) for name, shape in header.trained.items() if not name.startswith(f"{CRITIC}."))
-
-
-def _best(files: RunFiles, header: Header) -> Best | None:
-    for measure in _RANKED_MEASURES:
-        if measure in header.run.get("best", {}):
-            value, milestone = header.run["best"][measure]
-            path = files.milestone(int(milestone))
-            if not path.exists() and milestone == header.run.get("guide"):
-                path = files.guide
-            return Best(measure, value, int(milestone), path if path.exists() else None)
-    return None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from ddpm_trainer.config.inheritance import must_be_stretched
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.networks import NetworkSpec
 from ddpm_trainer.config.objectives import PretrainedDdpmSpec
@@ -105,7 +106,7 @@ def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
     assert model.spec.base is not None
     whole = model.with_spec(replace(model.spec, lora=None))  # whose state is every tensor, frozen or not
     new_parts = [".warps."] if not (model.spec.conditioning.augment and base.spec.conditioning.augment) else []
-    if model.spec.image.image_size != base.spec.image.image_size:
+    if must_be_stretched(base.spec, model.spec.image.image_size):
         resize_like(base.network, model.network)
         new_parts.append("mixture.")  # which is fitted again
 

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from ddpm_trainer.core.console import ProgressBar, duration, say
-from ddpm_trainer.storage.retention import RANKED_MEASURES
+from ddpm_trainer.storage.best import RANKED_MEASURES
 from ddpm_trainer.training.callbacks.base import Callback, StepRecord
 from ddpm_trainer.training.callbacks.notebook import NotebookView, in_a_notebook
 from ddpm_trainer.training.run import Run
