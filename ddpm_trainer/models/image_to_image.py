@@ -109,9 +109,8 @@ def sample_from_input(
     )
     output = _sample_at_own_size(model, request, shown, index)
     if drawn_size and working_size != size:
-        return output
-    output = _resized(output, size, "bicubic")
-    return _with_input_kept(output, given, spec) if spec.task in (Task.COLOUR, Task.INPAINT) else output
+        return _with_input_kept(output, shown, spec)
+    return _with_input_kept(_resized(output, size, "bicubic"), given, spec)
 
 
 def sample_all_from_input(model: Model, request: SampleRequest, given: Input, asked_scale: float | None) -> Tensor:
@@ -135,11 +134,17 @@ def _resized(pixels: np.ndarray, size: tuple[int, ...], resize_filter: str) -> n
 
 def _resized_holes(holes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Return holes that cover every pixel into which resizing has mixed some of a hole's content."""
-    return _resized(np.where(holes > 0, WHITE, 0).astype(np.uint8), size, "bilinear")
+    return _hardened(_resized(_hardened(holes), size, "bilinear"))
+
+
+def _hardened(holes: np.ndarray) -> np.ndarray:
+    return np.where(holes > 0, WHITE, 0).astype(np.uint8)
 
 
 def _with_input_kept(output: np.ndarray, given: Input, spec: InputSpec) -> np.ndarray:
     """Return the output with all that the input has settled put back, at the input's full resolution."""
+    if spec.task not in (Task.COLOUR, Task.INPAINT):
+        return output
     kept = np.empty_like(output)
     for first in range(0, len(output), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)

@@ -136,6 +136,21 @@ def test_inpainting_keeps_known_pixels_exactly_and_never_sees_the_others(trained
     assert (painted == pixels("out/clear.png")).all()
 
 
+def test_an_output_at_its_drawn_size_also_keeps_what_the_input_has_settled(trained):
+    photo = noise_picture(0, (20, 32))
+    photo.save("photo.png")
+    photo.convert("L").save("grey.png")
+    Image.fromarray(np.tile(np.arange(32) >= 24, (20, 1))).save("mask.png")
+    flags = "--out out --input-scale 0.5 --drawn-size"
+    succeed(f"sample {trained}/mask --input photo.png --mask mask.png {flags}")
+    succeed(f"sample {trained}/grayscale --input grey.png {flags}")
+
+    beyond_the_filters_reach = np.s_[:, :10]
+    assert (pixels("out/photo.png") == np.array(photo.resize((16, 10))))[beyond_the_filters_reach].all()
+    brightness = np.array(Image.open("out/grey.png").convert("L"), int)
+    assert np.abs(brightness - photo.convert("L").resize((16, 10))).max() <= 1
+
+
 def test_a_soft_edge_fades_from_the_pictures_own_colour(trained):
     black = np.zeros((8, 8, 4), np.uint8)
     black[..., 3] = 255
