@@ -71,13 +71,14 @@ class DiffusionModel(nn.Module):
 
         noisy = add_noise(clean, epsilon, half_logsnr)
         prediction = predict(noisy, half_logsnr).to(clean.dtype)
+        prediction, to_judge = self.perceptual.fork(prediction) if self.perceptual else (prediction, prediction)
         losses = self.objective.weight(half_logsnr) * self.objective.errors(prediction, clean, epsilon, half_logsnr)
         if not self.training:
             return validation_scalars(losses, batch)
         scalars = training_scalars(losses, batch)
         if self.perceptual is None:
             return scalars
-        estimate = clean_from(prediction, self.objective.target_mix(half_logsnr), noisy, half_logsnr)
+        estimate = clean_from(to_judge, self.objective.target_mix(half_logsnr), noisy, half_logsnr)
         sigma = (-half_logsnr).sigmoid()
         return with_extra_loss(scalars, self.perceptual(estimate, clean, sigma, batch.keys))
 

@@ -16,12 +16,14 @@ from ddpm_trainer.config.perceptual import CRITIC, PerceptualSpec
 from ddpm_trainer.core.process import has_native_bf16
 from ddpm_trainer.core.randomness import Purpose, uniform
 from ddpm_trainer.data.augment import shift
+from ddpm_trainer.models.gradient_paths import fork_with_limit, with_gradient_of, with_scaled_gradient
 from ddpm_trainer.models.parts import Part
 from ddpm_trainer.networks.critic import Critic
 from ddpm_trainer.networks.resnet import MAP_STRIDES, MAP_WIDTHS, ResNetFeatures
 
 _COLOUR_CELL = 8  # pixels to a side
 _JITTER = 1  # pixels each way
+_MOST_GRADIENT_RATIO = 20  # to the denoising loss's. Healthy runs have about 12, and one that collapsed had 100.
 
 
 class ExtraLoss(NamedTuple):
@@ -42,12 +44,21 @@ class PerceptualLoss(Part):
         self._features = features.with_dtype(torch.bfloat16 if self._in_bf16 else torch.float32)
         self._critic = Critic(MAP_WIDTHS, MAP_STRIDES) if spec.critic_weight else None
 
+    def fork(self, prediction: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the network's prediction twice: for the denoising loss, and for these losses.
+
+        A critic judges one image at a time, so a single face that fools it would do for every sample. The denoising
+        loss is what forbids that collapse, and so it must never be drowned. Its gradient grows with the estimate's
+        error, so it also leads a network back that has begun to collapse.
+        """
+        return (prediction, prediction) if self._critic is None else fork_with_limit(prediction, _MOST_GRADIENT_RATIO)
+
     def __call__(self, estimate: Tensor, clean: Tensor, sigma: Tensor, keys: Tensor) -> ExtraLoss:
         """Compare images in -1..1 with the estimates that were made of them at [n] noise levels `sigma`."""
         # A true clamp: a gradient that passed through it would let the critic drive pixels ever further out.
         estimate = estimate.clamp(-1, 1)
         # The denoising loss alone decides what is outside of the band. Here it would become a colour cast, or speckle.
-        estimate = _with_gradient_of(estimate, _band_pass(estimate))
+        estimate = with_gradient_of(estimate, _band_pass(estimate))
         # On a fixed grid, the frozen network's strides would print a fine check pattern on every image.
         quantiles = uniform(keys, Purpose.JITTER, [2])
         estimate, clean = (_as_rgb(shift(images, quantiles, _JITTER)) for images in (estimate, clean))
@@ -59,7 +70,7 @@ class PerceptualLoss(Part):
             terms = {"feature_loss": distance}
             if self._critic is not None:
                 # With the gradient reversed on its way to the network, one backward pass serves both players.
-                opposed = [_with_scaled_gradient(features, -self._spec.critic_weight) for features in fake]
+                opposed = [with_scaled_gradient(features, -self._spec.critic_weight) for features in fake]
                 terms["critic_loss"] = _critic_loss(self._critic, opposed, real, sigma)
                 total = total + terms["critic_loss"]
         return ExtraLoss(total, terms)
@@ -84,19 +95,6 @@ def _critic_loss(critic: Critic, fake: Sequence[Tensor], real: Sequence[Tensor],
     """
     pairs = zip(critic(fake, sigma), critic(real, sigma), strict=True)
     return _mean([F.softplus(of_fake) + F.softplus(-of_real) for of_fake, of_real in pairs])
-
-
-def _with_gradient_of(values: Tensor, surrogate: Tensor) -> Tensor:
-    """Return exactly `values`, whose gradient then flows back through `surrogate`."""
-    return values.detach() + (surrogate - surrogate.detach())
-
-
-def _with_scaled_gradient(values: Tensor, factor: float) -> Tensor:
-    """Return the same values, whose gradient is multiplied by `factor` on its way back."""
-    alias = values.view_as(values)
-    if alias.requires_grad:
-        alias.register_hook(lambda gradient: factor * gradient)
-    return alias
 
 
 def _band_pass(images: Tensor) -> Tensor:

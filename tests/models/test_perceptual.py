@@ -17,6 +17,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from ddpm_trainer import load
 from ddpm_trainer.config.perceptual import LossNetworkSpec, PerceptualOptions, PerceptualSpec
 from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.models.gradient_paths import fork_with_limit
 from ddpm_trainer.models.perceptual import PerceptualLoss
 from ddpm_trainer.models.sampling import _levels
 from ddpm_trainer.networks.resnet import ResNetFeatures
@@ -149,6 +150,30 @@ def test_no_gradient_asks_for_a_colour_cast_a_check_pattern_or_an_overshoot(resn
     outside = (images(1) + 3).requires_grad_()
     call(perceptual_loss(resnet, 1, 1), outside, images(0)).total.backward()
     assert not outside.grad.any()
+
+
+@pytest.mark.parametrize("loss_scale", [1, 2**16])
+def test_a_fork_cuts_each_examples_second_gradient_to_a_multiple_of_its_first(loss_scale):
+    first = torch.tensor([[3.0, 4], [3, 4], [0, 0], [0, 0]]).reshape(4, 1, 1, 2)
+    second = torch.tensor([[0.0, 9], [0, 40], [1, 0], [0, 0]]).reshape(4, 1, 1, 2)
+    values = torch.ones(4, 1, 1, 2, requires_grad=True)
+    for_first, for_second = fork_with_limit(values, most_ratio=2)
+    assert for_first.equal(values) and for_second.equal(values)
+    (loss_scale * (first * for_first + second * for_second)).sum().backward()
+    assert (values.grad / loss_scale).flatten(1).tolist() == [[3, 13], [3, 14], [0, 0], [0, 0]]
+
+
+def test_a_fork_does_not_hide_an_overflow_from_the_fp16_scaler():
+    values = torch.ones(1, 1, 1, 2, requires_grad=True)
+    for_first, for_second = fork_with_limit(values, most_ratio=2)
+    (for_first + math.inf * for_second).sum().backward()
+    assert not values.grad.isfinite().any()
+
+
+def test_a_critic_of_any_weight_cannot_drown_the_denoising_loss(tiny, losses, in_fp32):
+    for weight in (1e6, 1e9):
+        tiny(f"--out {weight:g} --steps 1 {losses} --critic-loss {weight}")
+    assert column("1e+09", "grad_norm") == pytest.approx(column("1e+06", "grad_norm"), rel=1e-2)
 
 
 def test_the_logged_loss_is_the_denoising_loss_and_the_gradient_is_not(tiny, losses):
