@@ -20,9 +20,10 @@ def with_scaled_gradient(values: Tensor, factor: float) -> Tensor:
 
 
 def fork_with_limit(images: Tensor, most_ratio: float) -> tuple[Tensor, Tensor]:
-    """Return the images twice. Each one's gradient from the second is cut to `most_ratio` times that from the first.
+    """Return two aliases of the images, with a limit on the gradient that flows back through the second.
 
-    Only a ratio of one example's own norms counts, so neither a loss scale nor a split of the batch changes the cut.
+    For each example, its norm is clipped to `most_ratio` times the norm of the gradient through the first. A ratio of
+    one example's own norms depends neither on a loss scale nor on how the batch is split.
     """
     return _LimitedFork.apply(images, most_ratio)
 

@@ -47,9 +47,9 @@ class PerceptualLoss(Part):
     def fork(self, prediction: Tensor) -> tuple[Tensor, Tensor]:
         """Return the network's prediction twice: for the denoising loss, and for these losses.
 
-        A critic judges one image at a time, so a single face that fools it would do for every sample. The denoising
-        loss is what forbids that collapse, and so it must never be drowned. Its gradient grows with the estimate's
-        error, so it also leads a network back that has begun to collapse.
+        With a critic, the gradient of these losses is clipped to a multiple of the denoising loss's. A critic judges
+        one image at a time, so a single image that fools it would do for every sample. The denoising loss is what
+        forbids that mode collapse, and what leads a network back from it, so it must never be drowned.
         """
         return (prediction, prediction) if self._critic is None else fork_with_limit(prediction, _MOST_GRADIENT_RATIO)
 
