@@ -54,12 +54,12 @@ def now() -> float:
 
 
 def machine_name(device: str) -> str:
-    """Return the name of the GPU or of the CPU."""
+    """Return the name of the GPU, or of the CPU with its vector instructions: a virtual machine hides its model."""
     if device == "cuda":
         return torch.cuda.get_device_name()
     described = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.+)", described.read_text()) if described.exists() else []
-    return names[0] if names else platform.machine()
+    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def hide_gpus() -> None:

@@ -15,53 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from benchmarks.common import new_parser, package_at
+from benchmarks.photograph_scores import SAMPLES, score
 from benchmarks.race.sets import to_floats
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.core.images import save_png, to_grid
-from ddpm_trainer.data.dataset import DataReader
-from ddpm_trainer.evaluation.copies import check_copies
-from ddpm_trainer.evaluation.features import BATCH, Extractor
-from ddpm_trainer.evaluation.metrics import compare
 from ddpm_trainer.storage.run_folder import open_checkpoint
 
-_DINOV2_SIDE = 112
-_NEIGHBOURS = 5
 _GRID_SHAPE = (4, 12)
 _KIB_IN_A_GIB = 2**20
-
-
-def coverage(samples: Tensor, real: Tensor) -> float:
-    """Return the share of real images with a sample among their 5 nearest neighbours (arXiv 2002.09797)."""
-    radii = torch.cdist(real, real).kthvalue(_NEIGHBOURS + 1).values  # the nearest is the image itself
-    return float((torch.cdist(real, samples).amin(1) < radii).double().mean())
-
-
-def colourfulness(pixels: np.ndarray) -> float:
-    """Return the mean spread between a pixel's highest and lowest channel."""
-    return float(np.ptp(pixels, axis=-1).mean())
-
-
-def score(samples: np.ndarray, data: Path, features: str, cache: Path) -> dict[str, float | None]:
-    """Return the scores of uint8 [n, height, width, 3] samples against all of a set's test images."""
-    reading = ReadingOptions(data=str(data), image_size=samples.shape[1:3])
-    dataset = DataReader(print).dataset(reading, UsageOptions())
-    assert dataset.held_out, "the set needs a test split"
-    pixels, test_rows = dataset.held_out.store.pixels, dataset.held_out.rows
-
-    extractor = Extractor(features, torch.device("cpu"), side=_DINOV2_SIDE)
-    real = extractor.of_stored(pixels, test_rows, cache)
-    drawn = extractor.of(np.array_split(samples, math.ceil(len(samples) / BATCH)), len(samples))
-    originals = dataset.training.rows[dataset.training.distinct]
-    return compare(drawn, real) | {
-        "coverage": coverage(drawn, real),
-        "copies": check_copies(samples, pixels, originals).share,
-        "colour": colourfulness(samples) / colourfulness(pixels[test_rows]),
-    }
 
 
 def run_module(arguments: list[object], package: Path) -> float:
@@ -78,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--commit", help="train and sample with that version of this trainer")
-    parser.add_argument("--count", type=int, default=300, help="the number of samples")
+    parser.add_argument("--count", type=int, default=SAMPLES, help="the number of samples")
     parser.add_argument("--features", default="dinov2")
     parser.add_argument("training", nargs="*", help="flags for `train`")
     flags = parser.parse_intermixed_args(arguments)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.common import as_in_training, model_of, seconds_in_steps
 from benchmarks.gpu.trial import Row, Trial, train
-from benchmarks.photographs import score
+from benchmarks.photograph_scores import score
 from benchmarks.race.peers import PEERS, Peer, Stopwatch
 from benchmarks.race.sets import OwnImages, to_bytes
 from ddpm_trainer.core.images import save_png, to_grid

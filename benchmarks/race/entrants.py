@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import set_seed
 from PIL import Image
 
-from benchmarks.common import package_at
+from benchmarks.common import as_in_training, package_at
+from benchmarks.photograph_scores import SAMPLES
 from benchmarks.race.peers import EVALUATIONS, PEERS, Stopwatch
-from benchmarks.race.sets import as_our_data, to_bytes
+from benchmarks.race.sets import ImageSet, OwnImages, as_our_data, to_bytes
 
 OURS = "ddpm-trainer"
 USUAL_CORES = 2
@@ -30,11 +32,11 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Entrant:
-    """A table of entrants-DEVICE.toml, with one of its seeds."""
+    """A table of an entrants-*.toml, with one of its seeds."""
 
     name: str
     tool: str
-    images: str
+    images: ImageSet
     minutes: float
     seed: int = 0
     cores: int = USUAL_CORES
@@ -63,6 +65,9 @@ class Entrant:
     def moments(self) -> list[float]:
         return [*self.earlier, self.minutes]
 
+    def samples_file(self, moment: float, work: Path) -> Path:
+        return work / self.key / f"{moment:g}.npy"
+
     def train(self, work: Path, device: str) -> None:
         folder = work / self._run_key
         if (folder / f"{self.minutes:g}.pt").exists():
@@ -71,14 +76,17 @@ class Entrant:
         if self.tool == OURS:
             self._train_ours(folder, work)
         else:
-            torch.manual_seed(self.seed)
-            PEERS[self.tool](self.images, self.options, device).train(Stopwatch(self.moments, folder), work)
+            set_seed(self.seed)
+            peer = PEERS[self.tool](self.images, self.options, device)
+            with as_in_training(device):  # a peer gets the allocator or the TF32 that our trainer sets for itself
+                peer.train(Stopwatch(self.moments, folder), work)
 
     def _train_ours(self, folder: Path, work: Path) -> None:
         """Train by the command that a user would type. A resumed run would be timed wrongly, so each try is new."""
         run = folder / f"run-{len(list(folder.iterdir()))}"
         flags = {"data": as_our_data(self.images, work), "out": run, "seed": self.seed, "threads": self.cores}
         flags |= {} if "steps" in self.options else {"minutes": self.minutes}
+        flags |= {"image_size": self.images.side} if isinstance(self.images, OwnImages) else {}
         began = time.perf_counter()
         output = self._run(["accelerate.commands.launch", "-m", "ddpm_trainer", "train"], flags | self.options, work)
         whole = time.perf_counter() - began
@@ -103,7 +111,9 @@ class Entrant:
         if self.tool == OURS:
             run = work / self._run_key / facts.pop("run")
             out = work / self.key / "drawn"
-            flags = {"count": self.samples, "steps": EVALUATIONS, "batch_size": group, "out": out}
+            flags = {"count": self.samples, "batch_size": group, "out": out}
+            if not isinstance(self.images, OwnImages):  # on photographs, our default is 3 steps if aligned and else 20
+                flags["steps"] = EVALUATIONS
             self._run(["ddpm_trainer", "sample", str(run)], flags | {"seed": self.seed} | self.drawing, work)
             pictures = [np.asarray(Image.open(path)) for path in sorted(out.glob("*.png"))]
             return np.stack([np.atleast_3d(picture) for picture in pictures]), facts
@@ -116,6 +126,8 @@ class Entrant:
         return to_bytes(torch.cat(groups)[: self.samples]), facts
 
 
-def read_entrants(device: str = "cpu") -> list[Entrant]:
-    tables = tomllib.loads(Path(__file__).with_name(f"entrants-{device}.toml").read_text())["entrant"]
-    return [Entrant(**table, seed=seed) for table in tables for seed in table.pop("seeds", [0])]
+def read_entrants(race: str = "cpu", photographs: OwnImages | None = None) -> list[Entrant]:
+    """Return those of entrants-RACE.toml. The race on photographs names no set, and runs on those that are given."""
+    tables = tomllib.loads(Path(__file__).with_name(f"entrants-{race}.toml").read_text())["entrant"]
+    shared: dict[str, Any] = {"images": photographs, "samples": SAMPLES} if photographs else {}
+    return [Entrant(**shared, **table, seed=seed) for table in tables for seed in table.pop("seeds", [0])]

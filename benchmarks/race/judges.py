@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.race.sets import Split, open_set, to_floats
+from benchmarks import photograph_scores
+from benchmarks.race.sets import ImageSet, OwnImages, Split, open_set, to_floats
 from ddpm_trainer.evaluation.features import Extractor
 from ddpm_trainer.evaluation.metrics import compare, frechet_distance
 
@@ -82,3 +83,10 @@ def judge(name: str, pixels: np.ndarray, images: str, work: Path, device: str = 
     extract, reference = _judge(name, images, max(len(pixels), _FEWEST_REFERENCES), work, device)
     features = extract(pixels)
     return compare(features, reference) | {"frechet_of_few": frechet_distance(features[:FEW], reference)}
+
+
+def scores_of(pixels: np.ndarray, images: ImageSet, work: Path, device: str) -> dict[str, dict[str, float | None]]:
+    """Return each judge's scores. Photographs need have no labels, so DINOv2 alone judges them."""
+    if isinstance(images, OwnImages):
+        return {"dinov2": photograph_scores.score(pixels, images.path, _DINOV2, cache=work)}
+    return {name: judge(name, pixels, images, work, device) for name in JUDGES}

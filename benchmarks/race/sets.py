@@ -1,4 +1,4 @@
-"""The race's two sets of images, both from Debian packages: dataset-fashion-mnist and mate-backgrounds."""
+"""The race's images: any photographs, or a small set from Debian's dataset-fashion-mnist or mate-backgrounds."""
 
 import gzip
 from dataclasses import dataclass
@@ -48,8 +48,12 @@ class OwnImages:
         return f"{self.path.stem}-{self.side}"
 
 
+ImageSet = str | OwnImages
+"""A string names one of the small sets."""
+
+
 @cache
-def open_set(name: str | OwnImages) -> tuple[Split, Split]:
+def open_set(name: ImageSet) -> tuple[Split, Split]:
     """Return the images to train on, and the held-out ones."""
     if isinstance(name, OwnImages):
         return _own(name)
@@ -89,7 +93,7 @@ def _tiles() -> tuple[Split, Split]:
     return Split(pixels[training], labels[training]), Split(pixels[held_out], labels[held_out])
 
 
-def as_folder(name: str | OwnImages, work: Path) -> Path:
+def as_folder(name: ImageSet, work: Path) -> Path:
     """Return a folder of the training images as PNG files."""
     folder = work / "sets" / str(name)
     if not folder.exists():
@@ -101,8 +105,10 @@ def as_folder(name: str | OwnImages, work: Path) -> Path:
     return folder
 
 
-def as_our_data(name: str, work: Path) -> Path:
-    """Return the --data of a set. We read Fashion-MNIST's own files."""
+def as_our_data(name: ImageSet, work: Path) -> Path:
+    """Return the --data of a set. We read photographs as they are, and Fashion-MNIST from its own files."""
+    if isinstance(name, OwnImages):
+        return name.path
     return FASHION if name == "fashion" else as_folder(name, work)
 
 

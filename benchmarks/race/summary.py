@@ -1,5 +1,6 @@
 """A table and a plot from the race's results."""
 
+import math
 from collections import defaultdict
 from statistics import mean
 
@@ -7,16 +8,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from benchmarks.photograph_scores import SAMPLES
 from benchmarks.race.entrants import OURS, USUAL_CORES, USUAL_SAMPLES, Row
 from benchmarks.race.judges import FEW, JUDGES
 
-_COLUMNS = ["Set", "Entrant", "Minutes", "Seconds taken", "Seeds", "Samples", *JUDGES.values(), f"Both at {FEW}"]
+_PHOTOGRAPH_SCORES = ("precision", "recall", "coverage", "copies", "colour")
 _SETS = {"fashion": "Fashion-MNIST", "tiles": "Colour tiles"}
-_COLOURS = {OURS: "#d9480f", "diffusers": "#1971c2", "denoising-diffusion-pytorch": "#2b8a3e"}
+_COLOURS = {
+    OURS: "#d9480f",
+    "release 1": "#868e96",
+    "diffusers": "#1971c2",
+    "diffusers, short run": "#74c0fc",
+    "denoising-diffusion-pytorch": "#2b8a3e",
+    "lightweight-gan": "#9c36b5",
+}
+"""By an entrant's name, or else by its tool."""
+
+_CHARTS_IN_A_ROW = 2
 
 # In inches.
 _WIDTH = 9
-_HEIGHT_OF_A_SET = 3.1
+_HEIGHT_OF_A_CHART = 3.1
 _HEIGHT_OF_THE_LEGEND = 0.4
 
 _MINUTES_SHOWN = (0.7, 40)
@@ -36,24 +48,37 @@ def _points(rows: list[Row]) -> list[Point]:
 
 
 def tabulate(rows: list[Row]) -> str:
-    """Return a table of Frechet distances: their mean over seeds and its range, then the means of the first few."""
-    lines = [f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|"]
-    lines += [f"| {' | '.join(_cells(point))} |" for point in _points(rows)]
+    """Return a Markdown table with a line for each point. A score is its mean over the seeds."""
+    table = [_cells(point) for point in _points(rows)]
+    if not table:
+        return ""
+    lines = [f"| {' | '.join(table[0])} |", "|---" * len(table[0]) + "|"]
+    lines += [f"| {' | '.join(cells.values())} |" for cells in table]
     return "\n".join(lines)
 
 
-def _cells(point: Point) -> list[str]:
+def _cells(point: Point) -> dict[str, str]:
+    """Return a point's cells by their headings."""
     first = point[0]
-    return [
-        first["images"],
-        first["name"],
-        f"{first['minutes']:g}" + ("" if first["finished"] else ", in mid-run"),
-        ", ".join(f"{row['seconds']:.0f}" for row in point),
-        str(len(point)),
-        str(first["samples"]),
-        *(_mean_and_range([row[judge]["frechet"] for row in point]) for judge in JUDGES),
-        ", ".join(f"{mean(row[judge]['frechet_of_few'] for row in point):.0f}" for judge in JUDGES),
-    ]
+    cells = {
+        "Set": first["images"],
+        "Entrant": first["name"],
+        "Minutes": f"{first['minutes']:g}" + ("" if first["finished"] else ", in mid-run"),
+        "Seconds taken": ", ".join(f"{row['seconds']:.0f}" for row in point),
+    }
+    return cells | (_scores_of_a_small_set(point) if first["images"] in _SETS else _scores_of_photographs(point))
+
+
+def _scores_of_a_small_set(point: Point) -> dict[str, str]:
+    distances = {title: _mean_and_range([row[judge]["frechet"] for row in point]) for judge, title in JUDGES.items()}
+    of_few = ", ".join(f"{mean(row[judge]['frechet_of_few'] for row in point):.0f}" for judge in JUDGES)
+    return {"Seeds": str(len(point)), "Samples": str(point[0]["samples"]), **distances, f"Both at {FEW}": of_few}
+
+
+def _scores_of_photographs(point: Point) -> dict[str, str]:
+    scores = [row["dinov2"] for row in point]
+    shares = {name.capitalize(): f"{mean(each[name] for each in scores):.2f}" for name in _PHOTOGRAPH_SCORES}
+    return {"Distance": ", ".join(f"{each['frechet']:,.0f}" for each in scores), **shares}
 
 
 def _mean_and_range(values: list[float]) -> str:
@@ -63,23 +88,28 @@ def _mean_and_range(values: list[float]) -> str:
 
 def _is_plotted(row: Row) -> bool:
     """Return whether a row has the usual samples and cores, and if it is ours, was drawn as by default."""
-    is_variant_of_ours = row["tool"] == OURS and row["name"] != OURS
-    return row["samples"] == USUAL_SAMPLES and row["cores"] == USUAL_CORES and not is_variant_of_ours
+    is_variant_of_ours = row["name"].startswith(f"{OURS},")
+    return row["samples"] in (USUAL_SAMPLES, SAMPLES) and row["cores"] == USUAL_CORES and not is_variant_of_ours
 
 
 def plot(rows: list[Row]) -> Figure | None:
     """Return a chart of distance against time for each set and judge, or None if no row belongs in one."""
-    lines: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))  # by set, and then by name
+    charts: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))  # of lines, by name
     for point in _points([row for row in rows if _is_plotted(row)]):
-        lines[point[0]["images"]][point[0]["name"]].append(point)
-    if not lines:
+        first = point[0]
+        for judge in JUDGES:
+            if judge in first:
+                charts[first["images"], judge][first["name"]].append(point)
+    if not charts:
         return None
-    figure = Figure((_WIDTH, _HEIGHT_OF_A_SET * len(lines) + _HEIGHT_OF_THE_LEGEND), layout="constrained")
-    for images, charts in zip(lines, figure.subplots(len(lines), len(JUDGES), squeeze=False), strict=True):
-        for judge, axes in zip(JUDGES, charts, strict=True):
-            for line in lines[images].values():
-                _draw_line(axes, line, judge)
-            _label(axes, f"{_SETS[images]}, {JUDGES[judge]} features")
+    columns = min(len(charts), _CHARTS_IN_A_ROW)
+    chart_rows = math.ceil(len(charts) / columns)
+    figure = Figure((_WIDTH, _HEIGHT_OF_A_CHART * chart_rows + _HEIGHT_OF_THE_LEGEND), layout="constrained")
+    for number, ((images, judge), lines) in enumerate(charts.items(), start=1):
+        axes = figure.add_subplot(chart_rows, columns, number)
+        for line in lines.values():
+            _draw_line(axes, line, judge)
+        _label(axes, f"{_SETS.get(images, images)}, {JUDGES[judge]} features")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
@@ -87,12 +117,12 @@ def plot(rows: list[Row]) -> Figure | None:
 def _draw_line(axes: Axes, line: list[Point], judge: str) -> None:
     """Draw one entrant: a line through its means, and a dot for each seed."""
     first = line[0][0]
-    colour = _COLOURS[first["tool"]]
+    colour = _COLOURS.get(first["name"], _COLOURS[first["tool"]])
     minutes = [[row["seconds"] / 60 for row in point] for point in line]
     distances = [[row[judge]["frechet"] for row in point] for point in line]
     axes.loglog(list(map(mean, minutes)), list(map(mean, distances)), "o-", color=colour, label=first["name"])
     for point, its_minutes, its_distances in zip(line, minutes, distances, strict=True):
-        if not point[0]["finished"]:  # its rate had not yet decayed
+        if not point[0]["finished"]:  # a run that was meant to end here might have done better
             axes.plot(mean(its_minutes), mean(its_distances), "o", color=colour, markerfacecolor="white")
         axes.plot(its_minutes, its_distances, ".", color=colour, markersize=3)
 

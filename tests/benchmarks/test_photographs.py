@@ -4,14 +4,15 @@ from pathlib import Path
 import torch
 
 from benchmarks import photographs
+from benchmarks.photograph_scores import coverage
 from tests.helpers import write_pictures
 
 
 def test_coverage_counts_the_real_images_that_have_a_sample_near():
     near, far = torch.arange(6.0), 100 + torch.arange(6.0)
     real = torch.cat([near, far])[:, None]
-    assert photographs.coverage(torch.tensor([[2.5]]), real) == 0.5
-    assert photographs.coverage(torch.tensor([[50.0]]), real) == 0
+    assert coverage(torch.tensor([[2.5]]), real) == 0.5
+    assert coverage(torch.tensor([[50.0]]), real) == 0
 
 
 def test_it_trains_samples_and_scores(features):

@@ -7,15 +7,18 @@ from statistics import mean
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from benchmarks.race import __main__ as race
-from benchmarks.race import judges, pace, peers
+from benchmarks.race import admission, judges, pace
 from benchmarks.race.entrants import Entrant, read_entrants
-from benchmarks.race.sets import Split
+from benchmarks.race.peers import PEERS, Stopwatch
+from benchmarks.race.sets import OwnImages
 from benchmarks.race.summary import plot, tabulate
-from tests.helpers import ROOT, pixels
+from tests.helpers import ROOT, pixels, write_pictures
 
-ROWS = [json.loads(line) for line in (ROOT / "benchmarks/race/results-cpu.jsonl").read_text().splitlines()]
+ROWS = race.read_rows(ROOT / "benchmarks/race/results-cpu.jsonl")
+PHOTOGRAPH_ROWS = race.read_rows(ROOT / "benchmarks/race/results-photographs.jsonl")
 
 
 def test_the_docs_show_the_stored_results():
@@ -74,7 +77,7 @@ def test_the_plot_of_the_stored_results_shows_our_first_minute():
 def test_our_entrant_is_trained_drawn_and_scored_once(fashion, features, monkeypatch, capsys):
     options = {"recipe": "tiny", "steps": 3, "num_samples": 0}
     entrant = Entrant("ddpm-trainer", "ddpm-trainer", "fashion", 1, cores=1, samples=8, options=options)
-    monkeypatch.setattr(race, "read_entrants", lambda _: [entrant, replace(entrant, images="tiles")])
+    monkeypatch.setattr(race, "read_entrants", lambda *_: [entrant, replace(entrant, images="tiles")])
     monkeypatch.setattr(race, "usable_cores", lambda: 1)
     monkeypatch.setattr(judges, "_DINOV2", features.removeprefix("--features "))
     monkeypatch.setattr(judges, "_FEWEST_REFERENCES", 20)
@@ -92,6 +95,48 @@ def test_our_entrant_is_trained_drawn_and_scored_once(fashion, features, monkeyp
         assert row[name]["frechet"] > real["frechet"]
 
 
+def test_the_race_takes_any_set_with_a_test_split(features, monkeypatch, capsys):
+    write_pictures("pets/train", 8)
+    write_pictures("pets/test", 8, first=8)
+    options = {"recipe": "tiny", "steps": 3, "num_samples": 0}
+
+    def our_entrant_made_small(*arguments):
+        return [replace(read_entrants(*arguments)[0], cores=1, samples=6, options=options)]
+
+    monkeypatch.setattr(race, "read_entrants", our_entrant_made_small)
+    monkeypatch.setattr(admission, "_FEWEST_IMAGES", 8)
+    monkeypatch.setattr(judges, "_DINOV2", features.removeprefix("--features "))
+    race.main(["--data", "pets", "--image-size", "32", "--results", "results.jsonl", "--work", "work"])
+
+    (row,) = race.read_rows(Path("results.jsonl"))
+    assert (row["key"], row["steps"], row["dinov2"]["copies"]) == ("pets-32/ddpm-trainer/2min-seed0", 3, 0)
+    assert "| Distance | Precision | Recall | Coverage | Copies | Colour |" in capsys.readouterr().out
+    first_sample = np.load(f"work/{row['key']}/2.npy")[0]
+    assert (pixels(Path("work/pets-32.png"))[-34:-2, 2:34] == first_sample).all()
+    assert [axes.get_title() for axes in plot([row | {"cores": 2, "samples": 300}]).axes] == [
+        "pets-32, DINOv2 features"
+    ]
+
+
+def test_a_set_that_cannot_be_raced_is_refused_before_any_training(monkeypatch, capsys):
+    def refusal(data):
+        with pytest.raises(SystemExit):
+            race.main(["--data", data, "--results", "results.jsonl", "--work", "work"])
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(admission, "_FEWEST_IMAGES", 8)
+    monkeypatch.setattr(Entrant, "train", lambda *_: pytest.fail("it has begun to train"))
+    assert "has 60 and 0" in refusal(str(write_pictures("unsplit", 60)))
+    assert "missing" in refusal("missing.zip")
+    for first, folder in enumerate(["pets/train", "pets/test", "other/pets/train", "other/pets/test"]):
+        write_pictures(folder, 8, first=8 * first)
+    admission.admit(OwnImages(Path("pets").absolute(), 64), [], Path("work"))
+    assert "Other images have been raced as pets-64" in refusal("other/pets")
+    for path in Path("pets").rglob("*.png"):
+        Image.open(path).convert("L").save(path)
+    assert "needs colour images" in refusal("pets")
+
+
 def test_the_pace_counts_the_steps_of_every_turn(fashion, monkeypatch, capsys):
     # A turn this short is one step of ours, and one timed step of the peer's. Both clocks are then replaced.
     peers_turn = pace.peers_turn
@@ -104,16 +149,32 @@ def test_the_pace_counts_the_steps_of_every_turn(fashion, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("sampler", ["ddpm", "ddim", "sde-dpmsolver++"])
-def test_a_peer_trains_and_gets_twenty_evaluations(sampler, tmp_path, monkeypatch):
-    split = Split(np.zeros((8, 6, 6, 1), np.uint8), np.zeros(8))
-    monkeypatch.setattr(peers, "open_set", lambda _: (split, split))
+def test_a_peer_trains_and_gets_twenty_evaluations(sampler, tmp_path):
+    write_pictures("pets", 8)
+    images = OwnImages(Path("pets"), 6)  # a side that its U-Net cannot halve twice
     options = {"widths": [8, 8, 8], "layers": 1}
-    entrant = Entrant("small", "diffusers", "blank", 1e-6, samples=3, sampler=sampler, options=options)
+    entrant = Entrant("small", "diffusers", images, 1e-6, samples=3, sampler=sampler, options=options)
     entrant.train(tmp_path, "cpu")
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(type(module).__name__)):
         drawn, facts = entrant.draw(1e-6, tmp_path, "cpu")
-    assert drawn.shape == (3, 6, 6, 1) and facts["steps"] == 2 and calls.count("UNet2DModel") == 20
+    assert drawn.shape == (3, 6, 6, 3) and facts["steps"] == 2 and calls.count("UNet2DModel") == 20
+
+
+def test_the_gan_trains_on_a_cpu_and_leaves_torch_as_it_was(tmp_path):
+    write_pictures("pets", 8)
+    images = OwnImages(Path("pets"), 64)
+    (entrant,) = [each for each in read_entrants("photographs", images) if each.tool == "lightweight-gan"]
+    switches = (torch.cuda.is_available, torch.Tensor.cuda, torch.nn.Module.cuda)
+    peer = PEERS[entrant.tool](images, entrant.options | {"batch_size": 2}, "cpu")
+    first = peer.model["live"].out_conv.weight.clone()
+    peer.train(Stopwatch([1e-9], tmp_path), tmp_path)
+
+    live, average = (peer.model[name].out_conv.weight for name in ("live", "average"))
+    assert 0 < (average - live).norm() < (first - live).norm() / 5  # the average has forgotten the random weights
+    assert peer.draw(3, entrant.sampler).shape == (3, 3, 64, 64)
+    assert (torch.cuda.is_available, torch.Tensor.cuda, torch.nn.Module.cuda) == switches
+    assert not Path("models").exists()
 
 
 def test_times_from_two_machines_are_not_mixed(tmp_path, capsys):
