@@ -19,6 +19,7 @@ class Diffusers(UNetPeer):
         "widths": [128, 128, 256, 256, 512, 512],
         "layers": 2,
         "attention_stage": 4,
+        "norm_groups": 32,
         "lr": 1e-4,
         "warmup": 500,
         "batch_size": 16,
@@ -39,7 +40,7 @@ class Diffusers(UNetPeer):
             layers_per_block=self.options["layers"],
             down_block_types=[f"{kind}DownBlock2D" for kind in kinds],
             up_block_types=[f"{kind}UpBlock2D" for kind in reversed(kinds)],
-            norm_num_groups=min(32, widths[0] // 2),
+            norm_num_groups=min(self.options["norm_groups"], widths[0] // 2),
         )
 
     @property
