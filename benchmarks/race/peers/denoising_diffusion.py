@@ -21,6 +21,8 @@ class DenoisingDiffusionPytorch(UNetPeer):
         "batch_size": 32,
         "accumulate": 2,
         "objective": "pred_v",
+        "min_snr_gamma": None,  # a number turns on its min-SNR weights, which favour high noise as it falls
+        "ema_update_every": 10,
     }
 
     def build(self) -> nn.Module:
@@ -35,7 +37,12 @@ class DenoisingDiffusionPytorch(UNetPeer):
             attn_dim_head=options["head_width"],
         )
         return GaussianDiffusion(
-            network, image_size=self.size, sampling_timesteps=EVALUATIONS, objective=options["objective"]
+            network,
+            image_size=self.size,
+            sampling_timesteps=EVALUATIONS,
+            objective=options["objective"],
+            min_snr_loss_weight=options["min_snr_gamma"] is not None,
+            min_snr_gamma=options["min_snr_gamma"],
         )
 
     def train(self, watch: Stopwatch, work: Path) -> None:
@@ -47,6 +54,7 @@ class DenoisingDiffusionPytorch(UNetPeer):
             train_batch_size=self.options["batch_size"],
             train_lr=self.options["lr"],
             gradient_accumulate_every=self.options["accumulate"],
+            ema_update_every=self.options["ema_update_every"],
             train_num_steps=10**9,
             save_and_sample_every=10**9,
             augment_horizontal_flip=False,  # as for the other diffusion trainers
