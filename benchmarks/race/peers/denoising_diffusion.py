@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ class DenoisingDiffusionPytorch(UNetPeer):
         "objective": "pred_v",
         "min_snr_gamma": None,  # a number turns on its min-SNR weights, which favour high noise as it falls
         "ema_update_every": 10,
+        "channels_last": False,  # our switch: on a CPU, its norms over the channels are much faster in that layout
     }
 
     def build(self) -> nn.Module:
@@ -36,6 +38,8 @@ class DenoisingDiffusionPytorch(UNetPeer):
             attn_heads=options["heads"],
             attn_dim_head=options["head_width"],
         )
+        if options["channels_last"]:
+            network.to(memory_format=torch.channels_last)
         return GaussianDiffusion(
             network,
             image_size=self.size,
