@@ -28,6 +28,10 @@ def test_the_docs_show_the_stored_results():
     assert tabulate(ROWS) in (ROOT / "docs/speed.md").read_text()
 
 
+def test_the_docs_show_the_stored_results_on_photographs():
+    assert PHOTOGRAPH_ROWS and tabulate(PHOTOGRAPH_ROWS) in (ROOT / "docs/speed.md").read_text()
+
+
 def made_up_row(name, tool, minutes, seconds, distance, **changes):
     """A row whose distance by DINOv2 is ten times that by the classifier."""
     scores = {"classifier": {"frechet": distance}, "dinov2": {"frechet": 10 * distance}}
