@@ -49,7 +49,7 @@ class PerceptualLoss(Part):
 
         With a critic, the gradient of these losses is clipped to a multiple of the denoising loss's. A critic judges
         one image at a time, so a single image that fools it would do for every sample. The denoising loss is what
-        forbids that mode collapse, and what leads a network back from it, so it must never be drowned.
+        resists that mode collapse, and what leads a network back from it, so it must never be drowned.
         """
         return (prediction, prediction) if self._critic is None else fork_with_limit(prediction, _MOST_GRADIENT_RATIO)
 
