@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -23,9 +25,14 @@ from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.diffusion.objectives import Predictor
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.training import preparation
 from ddpm_trainer.training.run import Run
 
 _ROOT = Path(__file__).parents[1]
+_SIGNIFICANT_DIGITS = 4
+
+Row = dict[str, Any]
+"""A line of a file of results: the facts and scores of one measurement."""
 
 
 def new_parser(description: str | None) -> argparse.ArgumentParser:
@@ -37,6 +44,18 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Print a Markdown table, each row as soon as it comes."""
     for cells in chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def read_rows(results: Path) -> list[Row]:
+    return [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
+
+
+def append_row(results: Path, row: Row) -> None:
+    """Add a row to a file of results with its numbers rounded, and print it."""
+    rounded = json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.{_SIGNIFICANT_DIGITS}g}"))
+    with results.open("a") as file:
+        print(json.dumps(rounded), file=file)
+    print(json.dumps(rounded))
 
 
 @contextmanager
@@ -85,6 +104,11 @@ def package_at(commit: str | None, work: Path) -> Path:
 def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:
     """Return the trainer that `ddpm-trainer train` builds from these flags. A flag that is None is left out."""
     return build_trainer(from_flags({key: value for key, value in flags.items() if value is not None}), hooks=hooks)
+
+
+def at_pace(seconds_per_step: float) -> AbstractContextManager[object]:
+    """Return a context in which a new trainer turns its minutes into steps at that pace, and does not time itself."""
+    return mock.patch.object(preparation, "time_steps", return_value=seconds_per_step)
 
 
 def run_of(trainer: Trainer) -> Run:

@@ -8,15 +8,14 @@ To run one again, as after a change to its options, delete its rows from the res
 """
 
 import argparse
-import json
 import re
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import hide_gpus, machine_name, new_parser
+from benchmarks.common import Row, append_row, hide_gpus, machine_name, new_parser, read_rows
 from benchmarks.race.admission import SIDES, admit
-from benchmarks.race.entrants import Entrant, Row, read_entrants
+from benchmarks.race.entrants import Entrant, read_entrants
 from benchmarks.race.judges import scores_of
 from benchmarks.race.sets import OwnImages
 from ddpm_trainer.core.cpu import usable_cores
@@ -24,7 +23,6 @@ from ddpm_trainer.core.process import using_threads
 from ddpm_trainer.errors import TrainerError
 
 _RECORDED_FIELDS = ("key", "name", "tool", "seed", "cores", "samples")
-_SIGNIFICANT_DIGITS = 4
 _PLOT_DPI = 110
 
 
@@ -34,18 +32,7 @@ def score(entrant: Entrant, moment: float, work: Path, device: str) -> Row:
     np.save(entrant.samples_file(moment, work), pixels)
     row = {key: getattr(entrant, key) for key in _RECORDED_FIELDS} | {"images": str(entrant.images)}
     row |= {"minutes": moment, "finished": moment == entrant.minutes, "machine": machine_name(device), **facts}
-    row |= scores_of(pixels, entrant.images, work, device)
-    return json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.{_SIGNIFICANT_DIGITS}g}"))
-
-
-def read_rows(results: Path) -> list[Row]:
-    return [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
-
-
-def append_row(results: Path, row: Row) -> None:
-    with results.open("a") as file:
-        print(json.dumps(row), file=file)
-    print(json.dumps(row))
+    return row | scores_of(pixels, entrant.images, work, device)
 
 
 def unscored(entrants: list[Entrant], results: Path, pattern: str) -> list[tuple[Entrant, float]]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.race.entrants import Row
+from benchmarks.common import Row
 from benchmarks.race.sets import OwnImages
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import DataReader

@@ -26,9 +26,6 @@ USUAL_SAMPLES = 1000
 _DRAWN_AT_ONCE = {"cpu": 50, "cuda": 1000}
 _RECORDED_SETTINGS = ("widths", "patch_size", "depth", "batch_size", "lr")
 
-Row = dict[str, Any]
-"""A line of the results: one entrant's facts and scores at one moment."""
-
 
 @dataclass(frozen=True)
 class Entrant:

@@ -23,12 +23,13 @@ def write_sheets(entrants: list[Entrant], work: Path) -> None:
         if (path := entrant.samples_file(moment, work)).exists():
             of_the_run = "" if moment == entrant.minutes else f" of its {entrant.minutes:g}"
             caption = f"{entrant.name}, after {moment:g} minutes{of_the_run}"
-            strips[str(entrant.images)].append(_strip(np.load(path), caption))
+            strips[str(entrant.images)].append(captioned_strip(np.load(path), caption))
     for images, its_strips in strips.items():
         save_png(Image.fromarray(np.concatenate(its_strips)), work / f"{images}.png")
 
 
-def _strip(pixels: np.ndarray, caption: str) -> np.ndarray:
+def captioned_strip(pixels: np.ndarray, caption: str) -> np.ndarray:
+    """Return the first samples in a row under a caption, as uint8 [height, width, 3]."""
     row = to_grid(to_floats(pixels[:_SAMPLES_IN_A_STRIP]), _SAMPLES_IN_A_STRIP)
     strip = Image.new("RGB", (row.width, _CAPTION_HEIGHT + row.height), "white")
     strip.paste(row, (0, _CAPTION_HEIGHT))

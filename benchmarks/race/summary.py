@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from benchmarks.common import Row
 from benchmarks.photograph_scores import SAMPLES
-from benchmarks.race.entrants import OURS, USUAL_CORES, USUAL_SAMPLES, Row
+from benchmarks.race.entrants import OURS, USUAL_CORES, USUAL_SAMPLES
 from benchmarks.race.judges import FEW, JUDGES
 
 _PHOTOGRAPH_SCORES = ("precision", "recall", "coverage", "copies", "colour")
