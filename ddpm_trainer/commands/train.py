@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 from torch import nn
 
-from ddpm_trainer.commands.callbacks import CopyWatch, KeepGuide, MilestoneScores
+from ddpm_trainer.commands.callbacks import KeepGuide, MilestoneScores
 from ddpm_trainer.commands.first_guess import fit_mixture, fit_regression
 from ddpm_trainer.commands.fitting import fit_to_device
 from ddpm_trainer.commands.latents import find_autoencoder
@@ -18,6 +18,7 @@ from ddpm_trainer.commands.real_images import RealImages
 from ddpm_trainer.commands.run_folder import choose_run_folder
 from ddpm_trainer.commands.text_to_image import compute_once, settle_options, text_to_image_family
 from ddpm_trainer.commands.training_data import open_data
+from ddpm_trainer.commands.watches import CollapseWatch, CopyWatch
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.defaults import (
     DataFacts,
@@ -242,6 +243,8 @@ def _callbacks(context: RunContext, job: JobSpec, model: DiffusionModel, dataset
     callbacks.append(RealImages(dataset.training))
     if not (model.spec.is_pipeline or model.spec.conditioning.inputs):
         callbacks.append(CopyWatch(model, dataset))
+        if model.spec.perceptual and model.spec.perceptual.critic_weight:
+            callbacks.append(CollapseWatch(model, dataset))
     if job.scoring.score_samples:
         cache = Path(context.options.section(ReadingOptions).cache_dir or default_cache_dir())
         # Only the main process scores, so only it loads the features' network. If that fails, all processes do.

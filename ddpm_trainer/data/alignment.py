@@ -1,5 +1,7 @@
 """How alike a set's images are in where things lie, as cropped faces are and snapshots are not."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,15 +16,20 @@ _BLUR = 7
 
 
 def alignment(stream: TrainingStream) -> float:
-    """Return the share of the detail in the middle of the images that their mean has too.
-
-    It is 1 if all are the same, and about 0 if their detail is unrelated.
-    """
+    """Return the alignment of a few hundred of a set's images."""
     count = min(_MOST_IMAGES, len(stream.examples.distinct))
     blocks = [range(first, min(count, first + _IMAGES_AT_ONCE)) for first in range(0, count, _IMAGES_AT_ONCE)]
-    details = torch.cat([_detail(stream.read_unique(block).images) for block in blocks])
+    return alignment_of(stream.read_unique(block).images for block in blocks)
+
+
+def alignment_of(batches: Iterable[Tensor]) -> float:
+    """Return the share of the detail in the middle of [n, channels, height, width] images that their mean has too.
+
+    It is about 1 if all are the same, and about 0 if their detail is unrelated. The pixels' range does not matter.
+    """
+    details = torch.cat([_detail(images) for images in batches])
     energy = float(details.square().mean())
-    by_chance = 1 / count
+    by_chance = 1 / len(details)
     return float(details.mean(0).square().mean()) / energy - by_chance if energy else 0.0
 
 

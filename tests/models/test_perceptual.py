@@ -176,6 +176,17 @@ def test_a_critic_of_any_weight_cannot_drown_the_denoising_loss(tiny, losses, in
     assert column("1e+09", "grad_norm") == pytest.approx(column("1e+06", "grad_norm"), rel=1e-2)
 
 
+@pytest.mark.parametrize(("faces", "warnings"), [(1, 1), (32, 0)])
+def test_one_face_in_many_colours_is_warned_of_once(tiny, losses, monkeypatch, capsys, faces, warnings):
+    random = np.random.default_rng(0)
+    detail = random.integers(0, 100, (faces, 18, 20, 1))
+    samples = (detail + random.integers(0, 150, (32, 1, 1, 3))).astype(np.uint8)
+    monkeypatch.setattr("ddpm_trainer.commands.watches.sample_bytes", lambda _, __, indices: samples[indices])
+    tiny(f"--out run --steps 2 --save-every 1 --num-samples 1 {losses}")
+    said = capsys.readouterr().err
+    assert said.count("mode collapse") == warnings and "failed" not in said
+
+
 def test_the_logged_loss_is_the_denoising_loss_and_the_gradient_is_not(tiny, losses):
     tiny(f"--out with --steps 2 {losses}")
     tiny("--out without --steps 2 --image-size 18x20")
