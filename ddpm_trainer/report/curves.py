@@ -16,6 +16,7 @@ Row = dict[str, Any]
 _POINTS = 250
 _ROWS_PER_POINT = 40
 _NOTABLE_RISE = 1.02  # the last held-out loss over the best
+_RECENT_SHARE = 0.25  # of the steps so far
 
 
 class Curves(NamedTuple):
@@ -96,8 +97,19 @@ def overfitting_warning(curves: Curves) -> str | None:
     rise = last["val/loss"] - best["val/loss"]
     if rise <= (_NOTABLE_RISE - 1) * abs(best["val/loss"]):
         return None
+    if _training_loss_rose(curves, best["step"], last["step"]):
+        cause = "So has the training loss. If they do not come back down, lower the learning rate."
+    else:
+        cause = "The model may be memorising its images: sample from that step's milestone. Next time try more data."
     return (
         f"The held-out loss has turned up, from {best['val/loss']:.4g} at step {best['step']} to "
-        f"{last['val/loss']:.4g}. The model may be memorising its images: sample from that step's milestone, "
-        "and next time try more data."
+        f"{last['val/loss']:.4g}. {cause}"
     )
+
+
+def _training_loss_rose(curves: Curves, begin: int, end: int) -> bool:
+    """Return whether the loss between two steps was higher than just before them. Memorising would have lowered it."""
+    losses = [(row["step"], row["loss"]) for row in curves.training if row.get("loss") is not None]
+    before = [loss for step, loss in losses if (1 - _RECENT_SHARE) * begin < step <= begin]
+    between = [loss for step, loss in losses if begin < step <= end]
+    return bool(before and between) and fmean(between) > fmean(before)

@@ -60,6 +60,14 @@ def test_a_rate_that_goes_back_up_is_not_taken_for_memorising(rate, loss, warned
     assert bool(overfitting_warning(Curves([], validation))) == warned
 
 
+@pytest.mark.parametrize(("later_loss", "cause"), [(0.5, "memorising"), (1.5, "learning rate")])
+def test_a_spike_in_the_training_loss_is_not_taken_for_memorising(later_loss, cause):
+    losses = [9, 5, 2, 1, *[later_loss] * 4]
+    training = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
+    validation = [{"step": 4, "val/loss": 1.0}, {"step": 8, "val/loss": 1.2}]
+    assert cause in overfitting_warning(Curves(training, validation))
+
+
 def test_the_losses_by_noise_level_average_to_the_held_out_loss(tiny):
     tiny(f"--out run --steps 30 --val-data {write_pictures('other', 40, first=10)}")
     row = rows("run")[-1]
