@@ -1,11 +1,18 @@
 import json
 from pathlib import Path
 
-from benchmarks.common import read_rows
+from benchmarks.common import print_table, read_rows
 from benchmarks.sizing import __main__ as sizing
-from tests.helpers import write_pictures
+from benchmarks.sizing.summary import table_of
+from tests.helpers import ROOT, write_pictures
 
 COMMAND = "set --image-size 16 --results rows --work work --count 6 --turns 1 --turn-minutes 0.001"
+
+
+def test_the_docs_show_the_stored_results(capsys):
+    rows = read_rows(ROOT / "benchmarks/sizing/scores.jsonl")
+    print_table(*table_of(rows))
+    assert rows and capsys.readouterr().out in (ROOT / "docs/speed.md").read_text()
 
 
 def test_it_times_each_network_and_trains_for_the_steps_of_the_recorded_pace(features):
