@@ -4,7 +4,8 @@
     python -m benchmarks.sizing cats.zip --image-size 32 --minutes 2 8 30    # trains and scores them
 
 The set needs a test split. A run's steps follow from the recorded pace, so runs may share a machine, or use any other.
-Only what has no row yet is done. It prints the table, and puts each set's samples side by side under --work.
+It prints the table, and puts each set's samples side by side under --work.
+Rows are found by the set's name, and only missing ones are made. To measure again, or otherwise, give a new --results.
 """
 
 import argparse

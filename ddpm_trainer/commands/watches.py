@@ -81,7 +81,8 @@ class CollapseWatch(SampleWatch):
 
     def _find_fault(self, samples: np.ndarray) -> str | None:
         images = rearrange(torch.from_numpy(samples).float(), "n h w c -> n c h w")
-        variety = (1 - alignment_of([images])) / self._variety_of_data
+        are_identical = (samples == samples[0]).all()  # as when all are black, with no detail to be aligned
+        variety = 0.0 if are_identical else (1 - alignment_of([images])) / self._variety_of_data
         if variety >= _LEAST_VARIETY:
             return None
         return (

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 _POINTS = 250
 _ROWS_PER_POINT = 40
-_NOTABLE_RISE = 1.02  # the last held-out loss over the best
+_NOTABLE_RISE = 1.02  # of a later loss over an earlier one
 _RECENT_SHARE = 0.25  # of the steps so far
 
 
@@ -94,11 +94,12 @@ def overfitting_warning(curves: Curves) -> str | None:
     if not comparable:
         return None
     best = min(comparable, key=lambda row: row["val/loss"])
-    rise = last["val/loss"] - best["val/loss"]
-    if rise <= (_NOTABLE_RISE - 1) * abs(best["val/loss"]):
+    if not _rose(best["val/loss"], last["val/loss"]):
         return None
     if _training_loss_rose(curves, best["step"], last["step"]):
-        cause = "So has the training loss. If they do not come back down, lower the learning rate."
+        cause = (
+            "So has the training loss. If they stay up, go back to that step's milestone with a lower learning rate."
+        )
     else:
         cause = "The model may be memorising its images: sample from that step's milestone. Next time try more data."
     return (
@@ -112,4 +113,8 @@ def _training_loss_rose(curves: Curves, begin: int, end: int) -> bool:
     losses = [(row["step"], row["loss"]) for row in curves.training if row.get("loss") is not None]
     before = [loss for step, loss in losses if (1 - _RECENT_SHARE) * begin < step <= begin]
     between = [loss for step, loss in losses if begin < step <= end]
-    return bool(before and between) and fmean(between) > fmean(before)
+    return bool(before and between) and _rose(fmean(before), fmean(between))
+
+
+def _rose(earlier: float, later: float) -> bool:
+    return later - earlier > (_NOTABLE_RISE - 1) * abs(earlier)

@@ -176,11 +176,11 @@ def test_a_critic_of_any_weight_cannot_drown_the_denoising_loss(tiny, losses, in
     assert column("1e+09", "grad_norm") == pytest.approx(column("1e+06", "grad_norm"), rel=1e-2)
 
 
-@pytest.mark.parametrize(("faces", "warnings"), [(1, 1), (32, 0)])
-def test_one_face_in_many_colours_is_warned_of_once(tiny, losses, monkeypatch, capsys, faces, warnings):
+@pytest.mark.parametrize(("faces", "brightness", "warnings"), [(1, 1, 1), (32, 1, 0), (32, 0, 1)])
+def test_one_face_or_a_black_grid_is_warned_of_once(tiny, losses, monkeypatch, capsys, faces, brightness, warnings):
     random = np.random.default_rng(0)
     detail = random.integers(0, 100, (faces, 18, 20, 1))
-    samples = (detail + random.integers(0, 150, (32, 1, 1, 3))).astype(np.uint8)
+    samples = brightness * (detail + random.integers(0, 150, (32, 1, 1, 3))).astype(np.uint8)
     monkeypatch.setattr("ddpm_trainer.commands.watches.sample_bytes", lambda _, __, indices: samples[indices])
     tiny(f"--out run --steps 2 --save-every 1 --num-samples 1 {losses}")
     said = capsys.readouterr().err

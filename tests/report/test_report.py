@@ -60,7 +60,7 @@ def test_a_rate_that_goes_back_up_is_not_taken_for_memorising(rate, loss, warned
     assert bool(overfitting_warning(Curves([], validation))) == warned
 
 
-@pytest.mark.parametrize(("later_loss", "cause"), [(0.5, "memorising"), (1.5, "learning rate")])
+@pytest.mark.parametrize(("later_loss", "cause"), [(0.5, "memorising"), (1.01, "memorising"), (1.5, "learning rate")])
 def test_a_spike_in_the_training_loss_is_not_taken_for_memorising(later_loss, cause):
     losses = [9, 5, 2, 1, *[later_loss] * 4]
     training = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
