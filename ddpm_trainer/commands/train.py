@@ -18,7 +18,7 @@ from ddpm_trainer.commands.real_images import RealImages
 from ddpm_trainer.commands.run_folder import choose_run_folder
 from ddpm_trainer.commands.text_to_image import compute_once, settle_options, text_to_image_family
 from ddpm_trainer.commands.training_data import open_data
-from ddpm_trainer.commands.watches import CollapseWatch, CopyWatch
+from ddpm_trainer.commands.watches import CollapseCheck, CopyCheck, SampleCheck, SampleWatch
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.defaults import (
     DataFacts,
@@ -242,9 +242,10 @@ def _callbacks(context: RunContext, job: JobSpec, model: DiffusionModel, dataset
     callbacks: list[Callback] = [SampleGrids(partial(_sample_grid, model, dataset)), KeepGuide()]
     callbacks.append(RealImages(dataset.training))
     if not (model.spec.is_pipeline or model.spec.conditioning.inputs):
-        callbacks.append(CopyWatch(model, dataset))
+        checks: list[SampleCheck] = [CopyCheck(dataset)]
         if model.spec.perceptual and model.spec.perceptual.critic_weight:
-            callbacks.append(CollapseWatch(model, dataset))
+            checks.append(CollapseCheck(dataset))
+        callbacks.append(SampleWatch(model, dataset, checks))
     if job.scoring.score_samples:
         cache = Path(context.options.section(ReadingOptions).cache_dir or default_cache_dir())
         # Only the main process scores, so only it loads the features' network. If that fails, all processes do.

@@ -1,6 +1,8 @@
-"""Callbacks that look at samples for what the loss does not show: copies of the data, and mode collapse."""
+"""A callback that looks at samples for what the loss does not show: copies of the data, and mode collapse."""
 
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -22,28 +24,35 @@ _COPIES_WORTH_A_WARNING = 0.05
 _LEAST_VARIETY = 0.65  # of the data's. Healthy runs on cats keep 0.78 or more, and collapsed ones 0.56 or less.
 
 
-class SampleWatch(Callback):
-    """Looks at a few samples from the EMA weights at each milestone, and warns of the first fault that it finds."""
+class SampleCheck(Protocol):
+    """A test of samples for one fault."""
 
-    def __init__(self, model: DiffusionModel, dataset: Dataset) -> None:
+    def is_due(self, run: Run) -> bool:
+        """Return whether the fault can have appeared by now."""
+
+    def find_fault(self, samples: np.ndarray) -> str | None:
+        """Return what is wrong with uint8 [n, height, width, channels] samples, and what to do about it."""
+
+
+class SampleWatch(Callback):
+    """Draws a few samples from the EMA weights at each milestone, for all the checks. Each of those warns only once."""
+
+    def __init__(self, model: DiffusionModel, dataset: Dataset, checks: Iterable[SampleCheck]) -> None:
         self._model = model
         self._dataset = dataset
-        self._has_warned = False
+        self._checks = list(checks)
 
     def on_sample(self, run: Run, record: StepRecord) -> None:
-        if self._has_warned or not (record.milestone and run.config.output.num_samples and self._is_due(run)):
+        if not (record.milestone and run.config.output.num_samples):
+            return
+        if not (due := [check for check in self._checks if check.is_due(run)]):
             return
         with warning_of_failure("The check of the samples"), run.state.ema_weights():
-            if fault := self._find_fault(self._draw()):
-                warn(f"At step {run.state.step}, {fault}")
-                self._has_warned = True
-
-    def _is_due(self, run: Run) -> bool:
-        return True
-
-    def _find_fault(self, samples: np.ndarray) -> str | None:
-        """Return what is wrong with uint8 [n, height, width, channels] samples, and what to do about it."""
-        raise NotImplementedError
+            samples = self._draw()
+            for check in due:
+                if fault := check.find_fault(samples):
+                    warn(f"At step {run.state.step}, {fault}")
+                    self._checks.remove(check)
 
     def _draw(self) -> np.ndarray:
         model, seed = self._model, EvaluateOptions().seed
@@ -51,14 +60,17 @@ class SampleWatch(Callback):
         return np.concatenate([sample_bytes(model, request, indices) for indices in request.batches()])
 
 
-class CopyWatch(SampleWatch):
-    """Warns if samples copy training images, once the run has seen those often."""
+class CopyCheck:
+    """Finds samples that copy training images, once the run has seen those often."""
 
-    def _is_due(self, run: Run) -> bool:
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def is_due(self, run: Run) -> bool:
         examples_seen = run.state.step * (run.config.schedule.stored_options.batch_size or 0)
         return examples_seen / len(self._dataset.training.distinct) >= EPOCHS_BEFORE_COPYING
 
-    def _find_fault(self, samples: np.ndarray) -> str | None:
+    def find_fault(self, samples: np.ndarray) -> str | None:
         training = self._dataset.training
         share = check_copies(samples, training.store.pixels, training.rows[training.distinct]).share or 0.0
         if share < _COPIES_WORTH_A_WARNING:
@@ -69,17 +81,23 @@ class CopyWatch(SampleWatch):
         )
 
 
-class CollapseWatch(SampleWatch):
-    """Warns if samples are far more alike than the training images, as a critic can make them.
+class CollapseCheck:
+    """Finds samples that are far more alike than the training images, as a critic can make them.
 
     Variety is the share of the detail that the images' mean lacks. One face in many colours therefore has little.
     """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def is_due(self, run: Run) -> bool:
+        return True
 
     @cached_property
     def _variety_of_data(self) -> float:
         return 1 - alignment(self._dataset.stream)
 
-    def _find_fault(self, samples: np.ndarray) -> str | None:
+    def find_fault(self, samples: np.ndarray) -> str | None:
         images = rearrange(torch.from_numpy(samples).float(), "n h w c -> n c h w")
         are_identical = (samples == samples[0]).all()  # as when all are black, with no detail to be aligned
         variety = 0.0 if are_identical else (1 - alignment_of([images])) / self._variety_of_data
