@@ -18,9 +18,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.common import hide_gpus, new_parser
+from benchmarks.common import Row, hide_gpus, new_parser
 from benchmarks.gpu.parts import PARTS, Part
-from benchmarks.gpu.trial import Row, Trial
+from benchmarks.gpu.trial import Trial
 from benchmarks.gpu.worker import Worker
 
 _PATIENCE = 3  # a part is ended after this many times its share of the time

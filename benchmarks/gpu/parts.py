@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import (
+    Row,
     as_in_training,
     batch_size_of,
     machine_name,
@@ -25,7 +26,7 @@ from benchmarks.common import (
 )
 from benchmarks.flops import count_operations, peak_rate, seconds_for
 from benchmarks.gpu.quality import compare_quality, train_peer
-from benchmarks.gpu.trial import Row, Trial, time_command, time_steps, train
+from benchmarks.gpu.trial import Trial, time_command, time_steps, train
 from benchmarks.race.sets import OwnImages
 from benchmarks.synthetic import write_loss_network
 from ddpm_trainer import Hook, Trainer
@@ -42,6 +43,7 @@ _GIB = 2**30
 class Part(NamedTuple):
     name: str
     work: Callable[[Trial, float], Iterator[Row]]
+    """A row with the key "skipped" or "failed" says why there."""
     weight: float = 1
     """Its share of the time, against the other parts'."""
 

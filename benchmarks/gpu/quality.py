@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.common import as_in_training, model_of, seconds_in_steps
-from benchmarks.gpu.trial import Row, Trial, train
+from benchmarks.common import Row, as_in_training, model_of, seconds_in_steps
+from benchmarks.gpu.trial import Trial, train
 from benchmarks.photograph_scores import score
 from benchmarks.race.peers import PEERS, Peer, Stopwatch
 from benchmarks.race.sets import OwnImages, to_bytes

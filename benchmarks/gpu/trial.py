@@ -25,9 +25,6 @@ from benchmarks.synthetic import write_images
 from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.training.capture import CHECKED_STEPS
 
-Row = dict[str, Any]
-"""A result. One with the key "skipped" or "failed" says why there."""
-
 _POLL_SECONDS = 0.002
 
 

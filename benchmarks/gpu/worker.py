@@ -11,8 +11,9 @@ from typing import Any, Self
 
 import psutil
 
+from benchmarks.common import Row
 from benchmarks.gpu.parts import Part
-from benchmarks.gpu.trial import Row, Trial
+from benchmarks.gpu.trial import Trial
 from ddpm_trainer.errors import first_line
 
 _SECONDS_TO_LEAVE = 5
