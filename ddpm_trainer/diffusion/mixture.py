@@ -9,6 +9,7 @@ The basis spans the leading principal components, and `rest` lies outside of it.
 coordinates in the basis, `rank` is their number, and `values` is the number of values in one image.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -35,6 +36,7 @@ _BLOCK = 512  # images or points at a time
 
 _LOG_OF_ZERO = -1e4  # kept finite
 _LEAST_VARIANCE = 1e-5  # twice the variance of rounding to 8 bits
+_HARMLESS_WHITE_VARIANCE = 0.003  # less gives no less grain, and makes the guess at low noise wilder
 _ANY_CLASS_DIVISOR = 100  # a hundredth of each class's weight is spread as for any class
 _FAINT_SNR = 0.4
 _LATEST_SWITCH = -0.5  # a half_logsnr, where sigma is 0.62
@@ -117,15 +119,17 @@ class Mixture(nn.Module):
 
         # The mean and the basis come from the first images.
         most_images = max(_MOST_VALUES_READ // values, _LEAST_IMAGES_PER_RANK * rank)
-        first_images = read(range(min(count, most_images)))[0].flatten(1)
-        self.mean.copy_(first_images.mean(0))
-        basis = _leading_components(first_images - self.mean, rank)
+        first_images = read(range(min(count, most_images)))[0]
+        self.mean.copy_(first_images.flatten(1).mean(0))
+        basis = _leading_components(first_images.flatten(1) - self.mean, rank)
 
-        # What the basis misses is the rest.
+        # What the basis misses is the rest. Only its white share is modelled: the smooth share would let noise through
+        # as grain, which a narrow network can hardly take away, whereas it can easily add what is smooth.
         points, labels, energy = _project(read, count, self.mean, basis)
         rest_energy = energy - float(points.square().sum())
         rest_variance = rest_energy / (count * max(1, values - rank))
-        self.rest_variance.fill_(max(rest_variance, _LEAST_VARIANCE))
+        most_white = max(_variance_of_finest_detail(first_images), _HARMLESS_WHITE_VARIANCE)
+        self.rest_variance.fill_(max(min(rest_variance, most_white), _LEAST_VARIANCE))
 
         # All clusters share one covariance, and the basis is turned to make it diagonal.
         assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), components)
@@ -172,6 +176,12 @@ def _leading_components(centred: Tensor, rank: int) -> Tensor:
     points = centred @ basis
     smallest_first = torch.linalg.eigh((points.T @ points).double()).eigenvectors
     return basis @ smallest_first.flip(1).float()
+
+
+def _variance_of_finest_detail(images: Tensor) -> float:
+    """Return the variance of the 2x2 check pattern in [n, channels, height, width]. For white noise, it is its own."""
+    checks = images.diff(dim=2).diff(dim=3) / 2  # (a - b - c + d) / 2, which has a norm of 1
+    return float(checks.square().mean()) if checks.numel() else math.inf
 
 
 def _project(read: Reader, count: int, mean: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, float]:

@@ -52,6 +52,19 @@ def test_fitting_finds_the_shares_the_spread_and_each_classes_mean(blobs):
     torch.testing.assert_close(from_pure_noise, torch.cat([centres, images.mean(0)[None]]), atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize(("white", "expected"), [(0.02, 0.02), (0.0, 0.003)])
+def test_smooth_detail_that_the_basis_misses_is_not_taken_for_white_noise(white, expected):
+    torch.manual_seed(0)
+    stripes = 0.3 * (torch.randn(400, 1, 32, 1) + torch.randn(400, 1, 1, 32))  # of rank 63, where the basis has 2
+    images = stripes + white**0.5 * torch.randn(400, 1, 32, 32)
+    assert fitted(images, 1).rest_variance.item() == pytest.approx(expected, rel=0.03)
+
+
+def test_images_of_one_row_keep_all_their_rest():
+    torch.manual_seed(0)
+    assert fitted(0.3 * torch.randn(4000, 1, 1, 64), 1).rest_variance.item() == pytest.approx(0.09, rel=0.03)
+
+
 def test_at_the_switch_the_widest_spread_in_a_cluster_is_faint():
     torch.manual_seed(0)
     images = 0.01 * torch.randn(4000, 1, 4, 4)
