@@ -25,9 +25,11 @@ from ddpm_trainer.config.photographs import (
     COST_OF_AN_EXAMPLE,
     CPU_BATCH_SIZE,
     are_aligned,
+    are_large_photographs,
     are_photographs,
     has_chosen_a_method,
     leaves_room_for_photograph_defaults,
+    leaves_the_mixture_open,
     photograph_defaults,
 )
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
@@ -47,7 +49,8 @@ _GPU_BUDGET_EXAMPLES = (0, 3_000_000)
 _GPU_BUDGET_BYTES = (5 * 2**30, 15 * 2**30)  # just under the cards of 6 and 16 GB
 
 # What a minute comes to. It is not timed, since one command must build one network on a fast and on a slow machine.
-_CPU_PIXELS_PER_MINUTE = 40_000 * 28**2  # on two cores
+# On a CPU an example's time grows about as its side does, since larger images are cut into larger patches.
+_CPU_EXAMPLES_PER_MINUTE, _AT_A_SIDE_OF = 40_000, 28  # on two cores
 _GPU_EXAMPLES_PER_MINUTE = 100_000
 _LARGEST_SIDE_AT_FULL_SPEED = 64  # on a GPU, where smaller images wait for launches
 
@@ -79,6 +82,7 @@ _VALIDATION_BATCH_FOR_SMALL_IMAGES = 64
 # Factors on an optimizer's usual learning rate. Wider layers sum more inputs, and need smaller steps.
 _NARROW_WIDTH = 64
 _NARROW_RATE_SCALE = 6
+_LARGE_PHOTOGRAPHS_DIVISOR = 2  # on a CPU, where the usual rate makes the loss spike
 _FINE_TUNING_DIVISOR = 6
 _PIPELINE_RATE_SCALE = 1 / 30
 
@@ -104,6 +108,11 @@ class DataFacts:
     def diffused(self) -> ImageSpec:
         """The form of what the network is to denoise: the images, or their latents."""
         return self.autoencoder.latents_of(self.spec.image) if self.autoencoder else self.spec.image
+
+    @property
+    def has_large_photographs_in_pixels(self) -> bool:
+        """Whether the network is to draw large photographs, neither in latents nor from an input."""
+        return are_large_photographs(self.spec.image) and not self.autoencoder and not self.spec.inputs
 
 
 @dataclass(frozen=True)
@@ -150,6 +159,8 @@ def resolve_model_to_train(
         defaults |= input_defaults(settings, data.spec.image, data.spec.inputs, perceptual=perceptual)
     elif perceptual:
         defaults |= photograph_defaults(settings, data.spec.image)
+    elif on_cpu and data.has_large_photographs_in_pixels and leaves_the_mixture_open(options):
+        defaults |= {"mixture_clusters": 0, "mixture_first": False}  # a narrow network has less grain without one
     if not has_chosen_a_method(options) and "own_network" not in settings.flat:
         epochs = planned_examples(schedule, data, perceptual=perceptual, on_cpu=on_cpu) / data.distinct_examples
         defaults |= small_set_defaults(epochs, can_warp=not data.autoencoder and not data.spec.inputs)
@@ -236,11 +247,9 @@ def planned_examples(schedule: ScheduleOptions, data: DataFacts, *, perceptual: 
         gpu_cost = max(1, data.diffused.side / _LARGEST_SIDE_AT_FULL_SPEED) ** 2
         return schedule.minutes * _GPU_EXAMPLES_PER_MINUTE / gpu_cost
     if schedule.minutes:
-        cost = (COST_OF_AN_EXAMPLE if perceptual else 1) * data.diffused.side**2
-        return schedule.minutes * _CPU_PIXELS_PER_MINUTE / cost
-    usual_batch_size = default_batch_size(data.examples, data.diffused.side, on_cpu=on_cpu)
-    has_small_batches = on_cpu and (perceptual or (data.spec.inputs and not data.autoencoder))
-    batch_size = schedule.batch_size or (CPU_BATCH_SIZE if has_small_batches else usual_batch_size)
+        cost = (COST_OF_AN_EXAMPLE if perceptual else 1) * data.diffused.side / _AT_A_SIDE_OF
+        return schedule.minutes * _CPU_EXAMPLES_PER_MINUTE / cost
+    batch_size = schedule.batch_size or _batch_size_for(data, perceptual=perceptual, on_cpu=on_cpu)
     epoch_length = schedule.epoch_length or steps_in_epoch(data.examples, batch_size)
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
     asked_steps = sum((phase.steps or 0) + (phase.epochs or 0) * epoch_length for phase in phases)
@@ -249,6 +258,13 @@ def planned_examples(schedule: ScheduleOptions, data: DataFacts, *, perceptual: 
 
 def _steps_for(data: DataSpec) -> int | None:
     return _BUNDLED_STEPS if data.location is None else None
+
+
+def _batch_size_for(data: DataFacts, *, perceptual: bool, on_cpu: bool) -> int:
+    has_inputs_in_pixels = data.spec.inputs and not data.autoencoder
+    if on_cpu and (perceptual or has_inputs_in_pixels or data.has_large_photographs_in_pixels):
+        return CPU_BATCH_SIZE
+    return default_batch_size(data.examples, data.diffused.side, on_cpu=on_cpu)
 
 
 def default_batch_size(examples: int, side: float, *, on_cpu: bool) -> int:
@@ -278,9 +294,7 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool, is_resized
             num_samples=max(PREVIEW_PROMPTS, len(prompts)),
         )
 
-    defaults = LoopDefaults(batch_size=default_batch_size(data.examples, model.diffused.side, on_cpu=on_cpu))
-    if on_cpu and (model.perceptual or (data.spec.inputs and not data.autoencoder)):
-        defaults = replace(defaults, batch_size=CPU_BATCH_SIZE)
+    defaults = LoopDefaults(batch_size=_batch_size_for(data, perceptual=model.perceptual is not None, on_cpu=on_cpu))
     if model.perceptual and model.perceptual.critic_weight:
         defaults = replace(defaults, adversaries={CRITIC: model.perceptual.critic_lr})
     classes = len(model.conditioning.classes)
@@ -291,6 +305,8 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool, is_resized
     rate_scale = _NARROW_RATE_SCALE * _NARROW_WIDTH / max(_NARROW_WIDTH, *model.backbone.widths)
     if data.spec.inputs and not data.autoencoder:
         rate_scale *= rate_factor(data.spec.inputs)
+    if on_cpu and data.has_large_photographs_in_pixels and not model.perceptual:
+        rate_scale /= _LARGE_PHOTOGRAPHS_DIVISOR
     if model.lora:
         return defaults
     if model.base and not is_resized:

@@ -1,4 +1,4 @@
-"""The defaults for aligned colour photographs: the perceptual losses, and noise levels and a sampler to suit them.
+"""The defaults for colour photographs. Aligned ones get the perceptual losses, with noise levels and a sampler to suit.
 
 docs/photographs.md has what they rest on.
 """
@@ -20,6 +20,7 @@ COST_OF_AN_EXAMPLE = 3
 _LOSSES = {"feature_loss": 0.5, "critic_loss": 0.15}
 
 _LARGEST_SIDE_OF_A_THUMBNAIL = 40
+_LARGEST_MIDDLING_SIDE = 96
 _LEAST_ALIGNMENT = 0.015
 _NOISE_SHIFT_FACTOR = 1.6  # sampling ends early, so little training is spent on the lowest noise
 _NETWORK_TAKES_OVER_AT = 0.85
@@ -31,6 +32,11 @@ _SAMPLER = {"sampler": "ddim", "eta": 0.75}
 def are_photographs(image: ImageSpec) -> bool:
     """Return whether images are in colour, and large enough for the frozen network to make something of."""
     return image.channels == 3 and image.side > _LARGEST_SIDE_OF_A_THUMBNAIL
+
+
+def are_large_photographs(image: ImageSpec) -> bool:
+    """Return whether images are in colour, and so large that a CPU sees few of them, and a mixture says little."""
+    return are_photographs(image) and image.side > _LARGEST_MIDDLING_SIDE
 
 
 def are_aligned(options: Layers, measure_alignment: Callable[[], float]) -> bool:
@@ -55,6 +61,11 @@ def leaves_room_for_photograph_defaults(options: Layers) -> bool:
     needs_a_larger_batch = options.section(LaunchOptions).accumulate > CPU_BATCH_SIZE
     conflicts = has_chosen_a_method(options) or needs_a_larger_batch or options.section(UpdateOptions).is_adaptive
     return keeps_a_loss and chosen.get("mixture_first", True) and not conflicts
+
+
+def leaves_the_mixture_open(options: Layers) -> bool:
+    """Return whether the user has chosen neither a method nor any setting of the mixture, which would then need one."""
+    return not has_chosen_a_method(options) and not any(key.startswith("mixture_") for key in options.merged.flat)
 
 
 def names_a_perceptual_loss(options: Layers) -> bool:

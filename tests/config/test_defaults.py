@@ -112,6 +112,27 @@ def test_only_many_small_images_get_a_larger_batch_on_a_gpu(count, side, expecte
     assert [default_batch_size(count, side, on_cpu=on_cpu) for on_cpu in (True, False)] == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "has_mixture", "batch_size", "rate"),
+    [
+        ("--image-size 128", False, 16, "0.006"),
+        ("--image-size 96", True, 32, "0.012"),
+        ("--image-size 128 --channels 1", True, 32, "0.012"),
+        ("--image-size 128 --mixture-first", True, 16, "0.006"),
+        ("--image-size 128 --mixture-clusters 4", True, 16, "0.006"),
+        ("--image-size 128 --objective edm", True, 16, "0.006"),
+        ("--image-size 128 --accumulate 20", False, 20, "0.006"),
+    ],
+)
+def test_large_photographs_get_small_steps_and_no_mixture_unless_it_is_named(
+    train, capsys, flags, has_mixture, batch_size, rate
+):
+    succeed(f"train --data {train.split()[2]} --steps 10 --no-aligned --dry-run {flags}")
+    plan = capsys.readouterr().out
+    assert ("Mixture:" in plan) == has_mixture
+    assert f"steps of {batch_size} examples" in plan and f"muon at {rate}," in plan
+
+
 def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
     images = np.random.default_rng(0).integers(0, 50, (160, 8, 8), np.uint8)
     images[:, :, :4] += 200
