@@ -80,8 +80,8 @@ class ScheduleOptions(Section):
     """Steps in an epoch. Default: examples / batch size, rounded up."""
     batch_size: Annotated[PositiveInt | None, FIXED] = None
     """Examples per step, over all processes and micro-batches.
-    Default: 64; 32 for under 1,000 images; on a CPU 16 with the perceptual losses; and on a GPU 256 for 5,000 or more
-    images of up to 32 x 32. Each GPU gets that many, or fewer if they would not fit."""
+    Default: 64; 32 for under 1,000 images; on a CPU 16 with the perceptual losses or colour images of over 96 x 96; and
+    on a GPU 256 for 5,000 or more images of up to 32 x 32. Each GPU gets that many, or fewer if they would not fit."""
     lr: Annotated[PositiveFloat | None, FOLLOWS_OPTIMIZER] = None
     """The peak learning rate. Default: to suit the optimizer and the network."""
     group_lr: Annotated[GroupRates | None, FOLLOWS_OPTIMIZER] = None
