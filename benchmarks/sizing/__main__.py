@@ -26,15 +26,18 @@ from ddpm_trainer.config.network_sizes import Budget
 def recorded_paces(candidates: Sequence[Candidate], flags: argparse.Namespace) -> list[float]:
     """Return each one's seconds a step. If any has none on record, all are timed, so that they can be compared."""
     path = flags.results / "paces.jsonl"
-    paces = {(row["images"], row["network"]): row["seconds"] for row in read_rows(path)}
     keys = [(str(candidate.images), candidate.network) for candidate in candidates]
-    if not paces.keys() >= set(keys):
+    if not _read_paces(path).keys() >= set(keys):
         with tempfile.TemporaryDirectory() as work, silenced():
-            paces = dict(zip(keys, time_in_turns(candidates, flags.turns, flags.turn_minutes, Path(work)), strict=True))
-        for (images, network), seconds in paces.items():
+            timed = time_in_turns(candidates, flags.turns, flags.turn_minutes, Path(work))
+        for (images, network), seconds in zip(keys, timed, strict=True):
             append_row(path, {"images": images, "network": network, "seconds": seconds, "machine": machine_name("cpu")})
-        return recorded_paces(candidates, flags)  # as they were rounded
+    paces = _read_paces(path)  # as they were rounded, so that a later run takes the same steps
     return [paces[key] for key in keys]
+
+
+def _read_paces(path: Path) -> dict[tuple[str, str], float]:
+    return {(row["images"], row["network"]): row["seconds"] for row in read_rows(path)}
 
 
 def measure(candidate: Candidate, minutes: float, pace: float, flags: argparse.Namespace) -> None:

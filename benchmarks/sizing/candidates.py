@@ -14,7 +14,8 @@ from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.network_sizes import Budget, resolve_network
 from ddpm_trainer.config.networks import NetworkOptions, UNetSpec
 
-_ENDLESS_STEPS = 10**6
+# So many steps would get the remedies against copying, which slow a step, and which no run of minutes gets.
+_ENDLESS = {"steps": 10**6, "dropout": 0, "augment": 0}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Candidate:
 def time_in_turns(candidates: Sequence[Candidate], turns: int, minutes: float, work: Path) -> list[float]:
     """Return each one's seconds a step: the median over its turns, after one turn in which it settles."""
     trainers = [
-        candidate.trainer(work / str(index), steps=_ENDLESS_STEPS, stop_after_minutes=minutes, num_samples=0)
+        candidate.trainer(work / str(index), **_ENDLESS, stop_after_minutes=minutes, num_samples=0)
         for index, candidate in enumerate(candidates)
     ]
     paces = [[_take_a_turn(trainer) for trainer in trainers] for _ in range(1 + turns)]  # [turn][candidate]

@@ -50,9 +50,13 @@ class SampleWatch(Callback):
         with warning_of_failure("The check of the samples"), run.state.ema_weights():
             samples = self._draw()
             for check in due:
-                if fault := check.find_fault(samples):
-                    warn(f"At step {run.state.step}, {fault}")
-                    self._checks.remove(check)
+                self._apply(check, samples, run.state.step)
+
+    def _apply(self, check: SampleCheck, samples: np.ndarray, step: int) -> None:
+        with warning_of_failure("A check of the samples"):  # the others still run
+            if fault := check.find_fault(samples):
+                warn(f"At step {step}, {fault}")
+                self._checks.remove(check)
 
     def _draw(self) -> np.ndarray:
         model, seed = self._model, EvaluateOptions().seed

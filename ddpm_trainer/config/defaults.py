@@ -16,7 +16,7 @@ from ddpm_trainer.config.inheritance import must_be_stretched
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
 from ddpm_trainer.config.model import ModelSpec, resolve_model
-from ddpm_trainer.config.network_sizes import Budget, resolve_network
+from ddpm_trainer.config.network_sizes import SMALLEST_SIDE_FOR_4X4_PATCHES, Budget, resolve_network
 from ddpm_trainer.config.networks import NetworkOptions, PipelineSpec, UNetSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.own_network import OwnNetworkSpec
@@ -49,8 +49,8 @@ _GPU_BUDGET_EXAMPLES = (0, 3_000_000)
 _GPU_BUDGET_BYTES = (5 * 2**30, 15 * 2**30)  # just under the cards of 6 and 16 GB
 
 # What a minute comes to. It is not timed, since one command must build one network on a fast and on a slow machine.
-# On a CPU an example's time grows about as its side does, since larger images are cut into larger patches.
-_CPU_EXAMPLES_PER_MINUTE, _AT_A_SIDE_OF = 40_000, 28  # on two cores
+_CPU_EXAMPLES_PER_MINUTE = {Budget.SHORT: 40_000, Budget.MEDIUM: 28_000, Budget.LONG: 18_000}  # on two cores
+_SIDE_OF_THOSE_EXAMPLES = 28
 _GPU_EXAMPLES_PER_MINUTE = 100_000
 _LARGEST_SIDE_AT_FULL_SPEED = 64  # on a GPU, where smaller images wait for launches
 
@@ -247,13 +247,18 @@ def planned_examples(schedule: ScheduleOptions, data: DataFacts, *, perceptual: 
         gpu_cost = max(1, data.diffused.side / _LARGEST_SIDE_AT_FULL_SPEED) ** 2
         return schedule.minutes * _GPU_EXAMPLES_PER_MINUTE / gpu_cost
     if schedule.minutes:
-        cost = (COST_OF_AN_EXAMPLE if perceptual else 1) * data.diffused.side / _AT_A_SIDE_OF
-        return schedule.minutes * _CPU_EXAMPLES_PER_MINUTE / cost
+        return _cpu_examples_in(schedule.minutes, data.diffused.side) / (COST_OF_AN_EXAMPLE if perceptual else 1)
     batch_size = schedule.batch_size or _batch_size_for(data, perceptual=perceptual, on_cpu=on_cpu)
     epoch_length = schedule.epoch_length or steps_in_epoch(data.examples, batch_size)
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
     asked_steps = sum((phase.steps or 0) + (phase.epochs or 0) * epoch_length for phase in phases)
     return batch_size * (asked_steps or _steps_for(data.spec) or default_steps(epoch_length))
+
+
+def _cpu_examples_in(minutes: float, side: float) -> float:
+    # An example's time grows as its side does while the patches grow too, and after that as its area.
+    cost = side / _SIDE_OF_THOSE_EXAMPLES * max(1, side / SMALLEST_SIDE_FOR_4X4_PATCHES)
+    return minutes * _CPU_EXAMPLES_PER_MINUTE[Budget(bisect(_BUDGET_MINUTES, minutes))] / cost
 
 
 def _steps_for(data: DataSpec) -> int | None:

@@ -46,6 +46,9 @@ def inherit(options: Layers, base: ModelSpec | None) -> Layers:
         return options
     of_base = base.to_flat() if base else options.stored.flat
     recipe, *chosen = options.given
+    if of_base.get("mixture_clusters") == 0 and not any(layer.flat.get("mixture_clusters") for layer in chosen):
+        # Whether a base got a mixture may have been a default, so a script cannot know that there is none to lead.
+        chosen = [Layer(without(layer.flat, "mixture_first")) for layer in chosen]
     dictated = dictated_by(of_base)
     inherited = dictated | _SUGGESTED
     if base and (image := _resized_images(chosen, base)):

@@ -85,6 +85,8 @@ def resolve_schedule(options: Layers, facts: ScheduleFacts) -> ScheduleSpec:
             of_run = _in_steps(run.warmup_steps, run.warmup_epochs, epoch_length)
             earlier = stored_phases[index] if index < len(stored_phases) else ScheduleOptions()
             warmup = _warmup_from_run(options, of_run, earlier, steps)
+        if _warmup_depends_on_a_default_batch(options, run, phase):
+            warmup = min(warmup, steps)
         if warmup > steps:
             raise TrainerError(f"The warm-up of {warmup} steps is longer than the {steps} steps that it is part of.")
         phases.append(PhaseSpec(steps, warmup, phase.lr_schedule or run.lr_schedule, _peak_rates(run, phase, facts)))
@@ -129,6 +131,12 @@ def _warmup_from_run(options: Layers, of_run: int | None, earlier: PhaseOptions 
         return _WARMUP_PERCENT * steps // 100
     fitted_before = earlier.steps is not None and steps >= earlier.steps
     return inherited if inherited <= steps // 2 or fitted_before else steps // _SHRUNK_WARMUP_DIVISOR
+
+
+def _warmup_depends_on_a_default_batch(options: Layers, run: ScheduleOptions, phase: PhaseOptions) -> bool:
+    """Return whether the user cannot know if the warm-up fits: the default batch differs by device and version."""
+    has_mixed_units = bool(phase.warmup_epochs or run.warmup_epochs) and not (phase.epochs or run.epochs)
+    return has_mixed_units and not options.is_given("batch_size")
 
 
 def _peak_rates(run: ScheduleOptions, phase: PhaseOptions, facts: ScheduleFacts) -> dict[str, float]:

@@ -33,7 +33,7 @@ _CPU_UNET_WIDTHS = {Budget.SHORT: (8, 32, 64), Budget.MEDIUM: (16, 48, 96), Budg
 _CPU_UNET_DEPTHS = {Budget.SHORT: 2, Budget.MEDIUM: 2, Budget.LONG: 3}
 _WIDTH_FOR_COLOUR = 8
 _LARGEST_SIDE_WITHOUT_PATCHES = 40  # on a CPU
-_SMALLEST_SIDE_FOR_4X4_PATCHES = 128
+SMALLEST_SIDE_FOR_4X4_PATCHES = 128
 _MOST_GATED_TOKENS = 256  # a gate has weights for each pair of tokens
 
 _GPU_FIRST_WIDTH = 128
@@ -98,7 +98,7 @@ def _default_patch_size(options: NetworkOptions, image: ImageSpec, halvings: int
         return 2 ** min(2, max(0, halvings_left))
     if on_cpu and image.side <= _LARGEST_SIDE_WITHOUT_PATCHES:
         return 1
-    return 2 if image.side < _SMALLEST_SIDE_FOR_4X4_PATCHES else 4
+    return 2 if image.side < SMALLEST_SIDE_FOR_4X4_PATCHES else 4
 
 
 def _cpu_unet_widths(image: ImageSpec, budget: Budget, patch_size: int, stages: int) -> tuple[int, ...]:

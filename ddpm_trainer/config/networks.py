@@ -34,8 +34,8 @@ class NetworkOptions(Section):
     """unet: how tokens see one another. Default: gate for up to 256 of them on a CPU, else attention."""
     mixture_clusters: Annotated[NonNegativeInt, FIXED, _NETWORK] = 0
     """unet, transformer: the clusters of a Gaussian mixture whose guess the network corrects; 0 is none.
-    Default for unet: one for every 16 images, from 8 to 1024, for images of up to 128 x 128; on a CPU, for unaligned
-    photographs of up to 96 x 96."""
+    Default for unet: one for every 16 images, up to 1024, for 100 or more images of up to 128 x 128; but none on a CPU
+    for unaligned colour images of over 96 x 96."""
     mixture_first: Annotated[bool, FIXED, _NETWORK, Follows("mixture_clusters")] = False
     """unet, transformer: leave the highest noise to the mixture alone, and train the network on the rest.
     Default: on for a unet with a mixture, but not with --from."""

@@ -1,6 +1,6 @@
 """The defaults for colour photographs. Aligned ones get the perceptual losses, with noise levels and a sampler to suit.
 
-docs/photographs.md has what they rest on.
+docs/photographs.md has what they rest on, and docs/speed.md has it for large photographs.
 """
 
 from collections.abc import Callable
@@ -64,8 +64,9 @@ def leaves_room_for_photograph_defaults(options: Layers) -> bool:
 
 
 def leaves_the_mixture_open(options: Layers) -> bool:
-    """Return whether the user has chosen neither a method nor any setting of the mixture, which would then need one."""
-    return not has_chosen_a_method(options) and not any(key.startswith("mixture_") for key in options.merged.flat)
+    """Return whether the user has named no method, no perceptual loss and no setting of the mixture."""
+    names_the_mixture = any(key.startswith("mixture_") for key in options.merged.flat)
+    return not (has_chosen_a_method(options) or names_a_perceptual_loss(options) or names_the_mixture)
 
 
 def names_a_perceptual_loss(options: Layers) -> bool:

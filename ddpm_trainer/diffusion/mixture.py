@@ -36,7 +36,7 @@ _BLOCK = 512  # images or points at a time
 
 _LOG_OF_ZERO = -1e4  # kept finite
 _LEAST_VARIANCE = 1e-5  # twice the variance of rounding to 8 bits
-_HARMLESS_WHITE_VARIANCE = 0.003  # less gives no less grain, and makes the guess at low noise wilder
+_LEAST_CAP_ON_THE_REST = 0.003  # a lower one leaves no less grain, and makes the guess at low noise wilder
 _ANY_CLASS_DIVISOR = 100  # a hundredth of each class's weight is spread as for any class
 _FAINT_SNR = 0.4
 _LATEST_SWITCH = -0.5  # a half_logsnr, where sigma is 0.62
@@ -123,13 +123,13 @@ class Mixture(nn.Module):
         self.mean.copy_(first_images.flatten(1).mean(0))
         basis = _leading_components(first_images.flatten(1) - self.mean, rank)
 
-        # What the basis misses is the rest. Only its white share is modelled: the smooth share would let noise through
-        # as grain, which a narrow network can hardly take away, whereas it can easily add what is smooth.
+        # What the basis misses is the rest. Most of it is smooth, and if that too were taken for white, noise would
+        # pass as grain. A narrow network can hardly take grain away, whereas it can easily add what is smooth.
         points, labels, energy = _project(read, count, self.mean, basis)
         rest_energy = energy - float(points.square().sum())
         rest_variance = rest_energy / (count * max(1, values - rank))
-        most_white = max(_variance_of_finest_detail(first_images), _HARMLESS_WHITE_VARIANCE)
-        self.rest_variance.fill_(max(min(rest_variance, most_white), _LEAST_VARIANCE))
+        cap = max(_white_variance(first_images), _LEAST_CAP_ON_THE_REST)
+        self.rest_variance.fill_(rest_variance).clamp_(_LEAST_VARIANCE, cap)
 
         # All clusters share one covariance, and the basis is turned to make it diagonal.
         assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), components)
@@ -178,8 +178,11 @@ def _leading_components(centred: Tensor, rank: int) -> Tensor:
     return basis @ smallest_first.flip(1).float()
 
 
-def _variance_of_finest_detail(images: Tensor) -> float:
-    """Return the variance of the 2x2 check pattern in [n, channels, height, width]. For white noise, it is its own."""
+def _white_variance(images: Tensor) -> float:
+    """Return the most variance that white noise in [n, channels, height, width] can have.
+
+    That is the mean square of the finest diagonal Haar coefficients, as in wavelet denoising.
+    """
     checks = images.diff(dim=2).diff(dim=3) / 2  # (a - b - c + d) / 2, which has a norm of 1
     return float(checks.square().mean()) if checks.numel() else math.inf
 

@@ -1,13 +1,17 @@
 import re
+from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.common import read_rows
 from ddpm_trainer import load
-from ddpm_trainer.config.defaults import default_batch_size
+from ddpm_trainer.config.defaults import default_batch_size, planned_examples
+from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.batch import Condition
-from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, trainer_for, write_pictures
+from tests.helpers import ROOT, assert_identical, assert_same_run, checkpoint, succeed, trainer_for, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +135,32 @@ def test_large_photographs_get_small_steps_and_no_mixture_unless_it_is_named(
     plan = capsys.readouterr().out
     assert ("Mixture:" in plan) == has_mixture
     assert f"steps of {batch_size} examples" in plan and f"muon at {rate}," in plan
+
+
+def test_a_warm_up_in_epochs_is_cut_to_fit_only_where_the_default_batch_decides_its_steps(train, capsys, refused):
+    command = f"train --data {train.split()[2]} --warmup-epochs 50 --num-samples 0"
+    for out, stop in (("whole", 3), ("broken", 1), ("broken", 3)):
+        succeed(f"{command} --steps 3 --out {out} --stop-at-step {stop}")
+    assert "after 3 warm-up steps" in capsys.readouterr().out
+    assert_same_run("whole", "broken")
+    for flags in ("--steps 3 --batch-size 4", "--epochs 1"):
+        assert "is longer than" in refused(f"{command} {flags}")
+
+
+def test_a_fine_tune_may_ask_to_keep_a_handover_that_its_base_lacks(train):
+    succeed(f"{train} --out base --steps 1 --mixture-clusters 0")
+    for out, flags in (("asked", "--mixture-first"), ("plain", "")):
+        succeed(f"{train} --from base --out {out} --steps 1 {flags}")
+    assert_same_run("asked", "plain")
+
+
+def test_the_guess_at_a_cpus_examples_is_near_the_recorded_paces():
+    for row, minutes in zip(read_rows(ROOT / "benchmarks/sizing/paces.jsonl"), cycle((2, 8, 30))):
+        side = int(row["images"].rpartition("-")[2])
+        facts = SimpleNamespace(diffused=SimpleNamespace(side=side))
+        guess = planned_examples(ScheduleOptions(minutes=minutes), facts, perceptual=side == 64, on_cpu=True)
+        recorded = 60 * minutes / row["seconds"] * (64 if side == 32 else 16)
+        assert 0.6 < guess / recorded < 1.2
 
 
 def test_the_mixture_sees_flips_and_counts_copies_once(capsys):

@@ -25,7 +25,7 @@ def test_the_remedies_grow_with_each_doubling_of_the_epochs(epochs, dropout, aug
     [
         ({"epochs": 500}, (0, 0)),
         ({"epochs": 3500}, (0.1, 0.2)),
-        ({"minutes": 1}, (0.25, 0.3)),
+        ({"minutes": 1}, (0.2, 0.3)),  # a guess of 140,000 examples, of 10 images
         ({"epochs": 3500, "dropout": 0, "augment": 0.05}, (0, 0.05)),
         ({"epochs": 3500, "condition": "grayscale"}, (0.1, 0)),
         ({"epochs": 3500, "objective": "ddpm"}, (0, 0)),
