@@ -33,6 +33,7 @@ from ddpm_trainer.config.inheritance import inherit, must_be_stretched, with_bas
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.model import ModelSpec, describes_a_model, required_base
 from ddpm_trainer.config.networks import NetworkSpec
+from ddpm_trainer.config.photographs import COST_OF_AN_EXAMPLE
 from ddpm_trainer.config.run import JobSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.batch import Batch, Stream
@@ -55,7 +56,7 @@ from ddpm_trainer.weights.loss_network import open_loss_network
 _MOST_VALIDATED = 256
 
 _LARGEST_QUICK_SIDE = 64
-_FEWEST_EXAMPLES_AT_A_LARGE_SIZE = 8000  # what gives the first faces at 64 x 64
+_FEWEST_EXAMPLES_AT_A_LARGE_SIZE = 50_000  # with fewer, a run at 64 x 64 does as well even when it is enlarged
 
 
 class Job(NamedTuple):
@@ -174,7 +175,8 @@ def _warn_if_too_short(context: RunContext, facts: DataFacts, spec: ModelSpec) -
         return
     schedule = context.options.section(ScheduleOptions)
     examples = planned_examples(schedule, facts, perceptual=spec.perceptual is not None, on_cpu=True)
-    if examples < _FEWEST_EXAMPLES_AT_A_LARGE_SIZE:
+    worth = COST_OF_AN_EXAMPLE if spec.perceptual else 1
+    if worth * examples < _FEWEST_EXAMPLES_AT_A_LARGE_SIZE:
         context.distributed.warn(
             f"This run sees only about {float(f'{examples:.2g}'):,.0f} examples, which is too few for this image size. "
             f"Train for longer, or begin at --image-size {_LARGEST_QUICK_SIDE} and go on from that run with --from."

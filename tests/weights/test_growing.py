@@ -74,7 +74,7 @@ def test_a_network_that_fits_any_size_is_fine_tuned_as_at_its_own(pictures):
 
 @pytest.mark.parametrize(
     ("flags", "is_warned"),
-    [("128 --steps 100", True), ("128 --steps 1000", False), ("64 --steps 100", False), ("256 --epochs 20", True)],
+    [("128 --steps 4999", True), ("128 --steps 5000", False), ("64 --steps 100", False), ("256 --epochs 20", True)],
 )
 def test_the_plan_warns_of_a_run_too_short_for_its_image_size(pictures, capsys, flags, is_warned):
     succeed(f"train --data {pictures} --batch-size 10 --dry-run --image-size {flags}")
