@@ -13,6 +13,7 @@ from ddpm_trainer.config.data import DataSpec, ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, given_in
 from ddpm_trainer.config.image_to_image import gains_by_perceptual_losses, input_defaults, rate_factor
 from ddpm_trainer.config.inheritance import must_be_stretched
+from ddpm_trainer.config.inputs import InputSpec
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
 from ddpm_trainer.config.model import ModelSpec, resolve_model
@@ -110,6 +111,11 @@ class DataFacts:
         return self.autoencoder.latents_of(self.spec.image) if self.autoencoder else self.spec.image
 
     @property
+    def inputs_in_pixels(self) -> InputSpec | None:
+        """The inputs of an image-to-image model, unless it works in latents."""
+        return None if self.autoencoder else self.spec.inputs
+
+    @property
     def has_large_photographs_in_pixels(self) -> bool:
         """Whether the network is to draw large photographs, neither in latents nor from an input."""
         return are_large_photographs(self.spec.image) and not self.autoencoder and not self.spec.inputs
@@ -155,8 +161,8 @@ def resolve_model_to_train(
     if gpu_memory:
         budget = min(budget, Budget(bisect(_GPU_BUDGET_BYTES, gpu_memory)))
     defaults = _new_model_defaults(settings, data, budget, on_cpu=on_cpu)
-    if data.spec.inputs and not data.autoencoder:
-        defaults |= input_defaults(settings, data.spec.image, data.spec.inputs, perceptual=perceptual)
+    if inputs := data.inputs_in_pixels:
+        defaults |= input_defaults(settings, data.spec.image, inputs, perceptual=perceptual)
     elif perceptual:
         defaults |= photograph_defaults(settings, data.spec.image)
     elif on_cpu and data.has_large_photographs_in_pixels and leaves_the_mixture_open(options):
@@ -182,9 +188,8 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
             "--aligned chooses defaults for 100 or more colour images of over 40 and up to 128 pixels a side, with no "
             "recipe, network or objective named. Otherwise give --feature-loss and --critic-loss."
         )
-    if data.spec.inputs and not data.autoencoder:
-        gains = gains_by_perceptual_losses(data.spec.image, data.spec.inputs)
-        return gains and leaves_room_for_photograph_defaults(options)
+    if inputs := data.inputs_in_pixels:
+        return gains_by_perceptual_losses(data.spec.image, inputs) and leaves_room_for_photograph_defaults(options)
     return can_apply and are_aligned(options, data.measure_alignment)
 
 
@@ -266,8 +271,7 @@ def _steps_for(data: DataSpec) -> int | None:
 
 
 def _batch_size_for(data: DataFacts, *, perceptual: bool, on_cpu: bool) -> int:
-    has_inputs_in_pixels = data.spec.inputs and not data.autoencoder
-    if on_cpu and (perceptual or has_inputs_in_pixels or data.has_large_photographs_in_pixels):
+    if on_cpu and (perceptual or data.inputs_in_pixels or data.has_large_photographs_in_pixels):
         return CPU_BATCH_SIZE
     return default_batch_size(data.examples, data.diffused.side, on_cpu=on_cpu)
 
@@ -308,8 +312,8 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool, is_resized
     if isinstance(model.backbone, OwnNetworkSpec):
         return defaults
     rate_scale = _NARROW_RATE_SCALE * _NARROW_WIDTH / max(_NARROW_WIDTH, *model.backbone.widths)
-    if data.spec.inputs and not data.autoencoder:
-        rate_scale *= rate_factor(data.spec.inputs)
+    if inputs := data.inputs_in_pixels:
+        rate_scale *= rate_factor(inputs)
     if on_cpu and data.has_large_photographs_in_pixels and not model.perceptual:
         rate_scale /= _LARGE_PHOTOGRAPHS_DIVISOR
     if model.lora:
