@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, has_critic
+
 Row = dict[str, Any]
 """One line of the log."""
 
@@ -94,7 +96,7 @@ def overfitting_warning(curves: Curves) -> str | None:
     if not comparable:
         return None
     best = min(comparable, key=lambda row: row["val/loss"])
-    if not _rose(best["val/loss"], last["val/loss"]):
+    if not _rose(best["val/loss"], last["val/loss"], by=CRITIC_ALLOWANCE if has_critic(last) else _NOTABLE_RISE):
         return None
     if _training_loss_rose(curves, best["step"], last["step"]):
         cause = (
@@ -116,5 +118,5 @@ def _training_loss_rose(curves: Curves, begin: int, end: int) -> bool:
     return bool(before and between) and _rose(fmean(before), fmean(between))
 
 
-def _rose(earlier: float, later: float) -> bool:
-    return later - earlier > (_NOTABLE_RISE - 1) * abs(earlier)
+def _rose(earlier: float, later: float, by: float = _NOTABLE_RISE) -> bool:
+    return later - earlier > (by - 1) * abs(earlier)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ddpm_trainer.config.output import OutputSpec
 from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.best import RANKED_MEASURES, find_best
+from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, RANKED_MEASURES, find_best, has_critic
 from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.resume import ResumePoint
@@ -28,10 +28,17 @@ class Saved:
 
 
 def note_best(metadata: RunMetadata, row: Row, milestone: int) -> None:
-    """Remember this milestone for each measure in which its row is the lowest so far."""
+    """Remember this milestone for each measure in which its row is the lowest so far.
+
+    With a critic, a held-out loss that is nearly the lowest is enough, since later milestones are sharper.
+    """
     for key in RANKED_MEASURES:
         if row.get(key) is not None:
             metadata.best[key] = min(metadata.best.get(key, [math.inf]), [row[key], milestone])
+    if has_critic(row) and (loss := row.get("val/loss")) is not None:
+        metadata.lowest_loss = min(loss, metadata.lowest_loss or math.inf)
+        if loss <= CRITIC_ALLOWANCE * metadata.lowest_loss:
+            metadata.best["val/loss"] = [loss, milestone]
 
 
 def best_milestone(run: Path) -> Path:

@@ -187,6 +187,16 @@ def test_one_face_or_a_black_grid_is_warned_of_once(tiny, losses, monkeypatch, c
     assert said.count("mode collapse") == warnings and "failed" not in said
 
 
+def test_a_check_of_the_samples_that_fails_leaves_the_other_running(tiny, losses, monkeypatch, capsys):
+    monkeypatch.setattr("ddpm_trainer.commands.watches.EPOCHS_BEFORE_COPYING", 0)
+    monkeypatch.setattr("ddpm_trainer.commands.watches.check_copies", lambda *_: 1 / 0)
+    black = np.zeros((32, 18, 20, 3), np.uint8)
+    monkeypatch.setattr("ddpm_trainer.commands.watches.sample_bytes", lambda _, __, indices: black[indices])
+    tiny(f"--out run --steps 1 --num-samples 1 {losses}")
+    said = capsys.readouterr().err
+    assert "division by zero" in said and "mode collapse" in said
+
+
 def test_the_logged_loss_is_the_denoising_loss_and_the_gradient_is_not(tiny, losses):
     tiny(f"--out with --steps 2 {losses}")
     tiny("--out without --steps 2 --image-size 18x20")

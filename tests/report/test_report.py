@@ -60,6 +60,13 @@ def test_a_rate_that_goes_back_up_is_not_taken_for_memorising(rate, loss, warned
     assert bool(overfitting_warning(Curves([], validation))) == warned
 
 
+@pytest.mark.parametrize(("critic", "loss", "warned"), [(False, 1.03, True), (True, 1.03, False), (True, 1.06, True)])
+def test_the_small_rise_that_a_critic_brings_is_not_taken_for_memorising(critic, loss, warned):
+    terms = {"feature_loss": 0.2, "critic_loss": 1.2} if critic else {}
+    validation = [{"step": 1, "val/loss": 1.0, **terms}, {"step": 2, "val/loss": loss, **terms}]
+    assert bool(overfitting_warning(Curves([], validation))) == warned
+
+
 @pytest.mark.parametrize(("later_loss", "cause"), [(0.5, "memorising"), (1.01, "memorising"), (1.5, "learning rate")])
 def test_a_spike_in_the_training_loss_is_not_taken_for_memorising(later_loss, cause):
     losses = [9, 5, 2, 1, *[later_loss] * 4]

@@ -81,6 +81,20 @@ def test_the_best_milestone_is_spared_across_a_resume():
     assert names("run", "*.pt") == ["model-2.pt", "model-5.pt"]
 
 
+@pytest.mark.parametrize(("terms", "best"), [(("feature_loss", "critic_loss"), 3), (("critic_loss",), 2)])
+def test_with_our_critic_the_best_milestone_is_the_last_whose_loss_is_near_the_lowest(terms, best):
+    class Scored(Regression):
+        def forward(self, batch):
+            if self.training:
+                return super().forward(batch) | dict.fromkeys(terms, torch.tensor(1.0))
+            return torch.tensor([3.0, 1, 1.04, 1.08, 1.12][len(rows("run"))])  # each near the one before it
+
+    for stop in (3, 5):
+        options = {"steps": 5, "save_every": 1, "keep": 1, "keep_best": True, "stop_at_step": stop}
+        Trainer(Scored(), loader(), out="run", validation=[torch.ones(1)], **options).train()
+    assert names("run", "*.pt") == [f"model-{best}.pt", "model-5.pt"]
+
+
 def test_a_full_disk_is_named_and_loses_nothing(tiny, refused):
     tiny("--out whole --steps 6 --save-every 2 --keep 1")
     tiny("--out run --steps 6 --save-every 2 --keep 1 --stop-at-step 2")
