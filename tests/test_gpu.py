@@ -74,9 +74,8 @@ def test_a_deterministic_run_resumes_to_the_bit(train, precision, flags):
 def test_captured_steps_follow_eager_ones(train, perceptual):
     command = f"{train} --dropout 0.1 --flip --deterministic"
     if perceptual:
-        command += (
-            f" --image-size 32 --feature-loss 0.5 --critic-loss 0.1 --loss-network {write_loss_network(Path('resnet'))}"
-        )
+        command += " --image-size 32 --feature-loss 0.5 --critic-loss 0.1 --repa-loss 0.2"
+        command += f" --loss-network {write_loss_network(Path('resnet'))}"
     on_gpu(f"{command} --out eager")
     assert "runs as a CUDA graph" in on_gpu(f"{command} --out captured --capture")
     for name in ("loss", "grad_norm"):

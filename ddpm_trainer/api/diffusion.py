@@ -23,7 +23,7 @@ from ddpm_trainer.models.codecs import Identity
 from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.own_network import OwnBackbone
-from ddpm_trainer.models.perceptual import without_critic
+from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.storage.checkpoints import load_weights, settings_of, weights_of
 from ddpm_trainer.storage.run_folder import open_checkpoint
 from ddpm_trainer.training.arguments import Arguments, OpenContext
@@ -102,7 +102,7 @@ def load(
     if not settings.section(OwnNetworkOptions).own_network:
         raise TrainerError(f"{path} was not trained by Diffusion, so it takes no network.")
     model = _around(network, resolve_model(settings, base=None))
-    load_weights(model, without_critic(weights_of(checkpoint, ema=ema)), path)
+    load_weights(model, without_auxiliaries(weights_of(checkpoint, ema=ema)), path)
     return model.eval().to(device)
 
 

@@ -43,7 +43,7 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
     except TrainerError as error:
         if not by_default or names_a_perceptual_loss(options):
             raise TrainerError(f"The perceptual losses need their network. {error} {_WAY_ON}") from error
-        distributed.warn(f"{error} This run trains without the feature loss and the critic, and will be less sharp.")
+        distributed.warn(f"{error} This run trains without the perceptual losses, and will be less sharp.")
         return resolve(perceptual=False)
     if by_default and not spec.conditioning.inputs:
         distributed.say("The images count as aligned, so they get the perceptual losses; --no-aligned overrules.")

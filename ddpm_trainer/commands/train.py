@@ -211,8 +211,9 @@ def _describe(spec: ModelSpec) -> str:
         phrases.append(f"dropout {spec.backbone.dropout:g}")
     if spec.conditioning.augment:
         phrases.append(f"augment {spec.conditioning.augment:g}")
-    if spec.perceptual:
-        phrases.append(f"feature loss {spec.perceptual.feature_weight:g}, critic {spec.perceptual.critic_weight:g}")
+    if losses := spec.perceptual:
+        weights = {"feature loss": losses.feature_weight, "critic": losses.critic_weight, "REPA": losses.repa_weight}
+        phrases += [f"{name} {weight:g}" for name, weight in weights.items() if weight]
     after = " after the mixture's" if spec.sampling.mixture_steps else ""
     phrases.append(f"sampled by {spec.sampling.sampler} in {spec.sampling.sample_steps} steps{after}")
     return f"Model: {', '.join(phrases)}"

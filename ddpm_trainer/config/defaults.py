@@ -21,7 +21,7 @@ from ddpm_trainer.config.network_sizes import SMALLEST_SIDE_FOR_4X4_PATCHES, Bud
 from ddpm_trainer.config.networks import NetworkOptions, PipelineSpec, UNetSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.own_network import OwnNetworkSpec
-from ddpm_trainer.config.perceptual import CRITIC, PerceptualOptions
+from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.photographs import (
     COST_OF_AN_EXAMPLE,
     CPU_BATCH_SIZE,
@@ -133,8 +133,8 @@ class LoopDefaults:
     steps: int | None = None
     """None leaves it to the length of an epoch."""
     num_samples: int = 25
-    adversaries: Mapping[str, float] = field(default_factory=dict)
-    """The parameter groups that play against the rest, each with its learning rate."""
+    auxiliaries: Mapping[str, float] = field(default_factory=dict)
+    """The parameter groups that only help the rest to train, such as a critic's, each with its learning rate."""
 
 
 def resolve_model_to_train(
@@ -304,8 +304,8 @@ def loop_defaults(model: ModelSpec, data: DataFacts, *, on_cpu: bool, is_resized
         )
 
     defaults = LoopDefaults(batch_size=_batch_size_for(data, perceptual=model.perceptual is not None, on_cpu=on_cpu))
-    if model.perceptual and model.perceptual.critic_weight:
-        defaults = replace(defaults, adversaries={CRITIC: model.perceptual.critic_lr})
+    if model.perceptual:
+        defaults = replace(defaults, auxiliaries=model.perceptual.auxiliary_rates)
     classes = len(model.conditioning.classes)
     if classes >= _FEWEST_CLASSES_FOR_FULL_ROWS:
         defaults = replace(defaults, num_samples=_SAMPLES_PER_CLASS * min(classes, _MOST_CLASSES_SHOWN))

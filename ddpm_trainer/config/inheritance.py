@@ -28,7 +28,7 @@ _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_clusters"}
 
 _OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
 _SUGGESTED = {
-    *fields_of((SamplingOptions, PerceptualOptions)),
+    *fields_of((SamplingOptions, PerceptualOptions)).keys() - {"repa_loss"},  # which speeds up learning from nothing
     *_FREE_TO_CHANGE,
     *_OF_INPUTS,
     "image_size",

@@ -38,7 +38,7 @@ class ScheduleFacts:
     """None for endless data."""
     group_names: Sequence[str]
     default_rate: float
-    adversaries: Mapping[str, float]
+    auxiliaries: Mapping[str, float]
     """Groups that train in every phase, each at a learning rate of its own."""
     default_steps: int | None
     """None leaves it to the length of an epoch."""
@@ -146,11 +146,11 @@ def _peak_rates(run: ScheduleOptions, phase: PhaseOptions, facts: ScheduleFacts)
     if unknown := [name for name in named if name not in groups]:
         hint = did_you_mean(unknown[0], groups)
         raise TrainerError(f"There is no parameter group {unknown[0]!r}; this model has {', '.join(groups)}.{hint}")
-    rates = dict.fromkeys(groups, run.lr or facts.default_rate) | dict(facts.adversaries) | (run.group_lr or {})
+    rates = dict.fromkeys(groups, run.lr or facts.default_rate) | dict(facts.auxiliaries) | (run.group_lr or {})
     if phase.lr:
-        rates |= {name: phase.lr for name in groups if name not in facts.adversaries}
+        rates |= {name: phase.lr for name in groups if name not in facts.auxiliaries}
     rates |= phase.group_lr or {}
-    return {name: rates[name] for name in groups if name in (phase.train or groups) or name in facts.adversaries}
+    return {name: rates[name] for name in groups if name in (phase.train or groups) or name in facts.auxiliaries}
 
 
 def _save_every(options: Layers, total: int, stored_total: int) -> int:

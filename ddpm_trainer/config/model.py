@@ -24,6 +24,8 @@ from ddpm_trainer.config.networks import (
     NetworkOptions,
     NetworkSpec,
     PipelineSpec,
+    TransformerSpec,
+    UNetSpec,
     backbone_to_flat,
     resolve_mixture,
 )
@@ -149,7 +151,7 @@ def resolve_model(
         if settings.section(UsageOptions).class_conditional or network_options.dropout:
             raise TrainerError("--class-conditional and --dropout cannot be added to a diffusers model.")
         if perceptual:
-            raise TrainerError("--feature-loss and --critic-loss cannot be added to a diffusers model.")
+            raise TrainerError("--feature-loss, --critic-loss and --repa-loss cannot be added to a diffusers model.")
         vae = settings.section(AutoencoderOptions)
         if base_spec and vae.vae and vae.vae_fingerprint:
             base_spec = replace(base_spec, autoencoder=ReplacementVae(vae.vae, vae.vae_revision, vae.vae_fingerprint))
@@ -160,6 +162,8 @@ def resolve_model(
         own = settings.section(OwnNetworkOptions).own_network
         backbone = OwnNetworkSpec(own) if own else resolve_network(network_options, diffused, budget, on_cpu=on_cpu)
         objective = resolve_objective(objective_options, diffused.side)
+    if perceptual and perceptual.repa_weight and not isinstance(backbone, UNetSpec | TransformerSpec):
+        raise TrainerError("--repa-loss works on tokens, which only --network unet and transformer have.")
     if autoencoder:
         sampling_options = _without_clipping(sampling_options)
 
@@ -185,7 +189,7 @@ def refuse_pixel_settings(settings: Layer) -> None:
     if settings.section(ObjectiveOptions).clamp_loss:
         raise TrainerError("--clamp-loss cannot go with --vae: latents have no range to clamp to.")
     if resolve_perceptual(settings.section(PerceptualOptions)):
-        raise TrainerError("--feature-loss and --critic-loss judge pixels, and cannot go with --vae.")
+        raise TrainerError("--feature-loss, --critic-loss and --repa-loss judge pixels, and cannot go with --vae.")
     for key in ("shift", "augment"):
         if settings.flat.get(key):
             raise TrainerError(f"--{key} cannot go with --vae, which encodes each image once. --flip can.")

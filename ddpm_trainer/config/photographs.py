@@ -18,6 +18,7 @@ COST_OF_AN_EXAMPLE = 3
 """Its time with the perceptual losses, in examples without them."""
 
 _LOSSES = {"feature_loss": 0.5, "critic_loss": 0.15}
+_REPA_WEIGHT = 0.2
 
 _LARGEST_SIDE_OF_A_THUMBNAIL = 40
 _LARGEST_MIDDLING_SIDE = 96
@@ -78,6 +79,7 @@ def photograph_defaults(settings: Layer, image: ImageSpec) -> FlatSettings:
     """Return the defaults, to be laid under the settings."""
     defaults: FlatSettings = {
         **_LOSSES,
+        "repa_loss": _REPA_WEIGHT,
         "noise_shift": _NOISE_SHIFT_FACTOR * usual_noise_shift(image.side),
         "mixture_until": _NETWORK_TAKES_OVER_AT,
         "mixture_steps": _MIXTURE_STEPS,

@@ -11,14 +11,6 @@ def with_gradient_of(values: Tensor, surrogate: Tensor) -> Tensor:
     return values.detach() + (surrogate - surrogate.detach())
 
 
-def with_scaled_gradient(values: Tensor, factor: float) -> Tensor:
-    """Return the same values, whose gradient is multiplied by `factor` on its way back."""
-    alias = values.view_as(values)
-    if alias.requires_grad:
-        alias.register_hook(lambda gradient: factor * gradient)
-    return alias
-
-
 def fork_with_limit(images: Tensor, most_ratio: float) -> tuple[Tensor, Tensor]:
     """Return two aliases of the images, with a limit on the gradient that flows back through the second.
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from ddpm_trainer.config.flat import FlatSettings
-from ddpm_trainer.config.perceptual import CRITIC
+from ddpm_trainer.config.perceptual import is_auxiliary
 from ddpm_trainer.config.toml import NewerFormat, read_toml
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.best import Best, find_best
@@ -36,7 +36,7 @@ class Summary:
     images: int | None = None
     """The number that train."""
     parameters: int | None = None
-    """The number that train, without a critic's."""
+    """The number that train, without those that only training needs."""
     step: int | None = None
     """The last that was taken, which may be past the last that was saved."""
     saved: Header | None = None
@@ -180,7 +180,7 @@ def _own_config(files: RunFiles, warnings: list[str]) -> FlatSettings:
 
 
 def _parameters(header: Header) -> int:
-    return sum(math.prod(shape) for name, shape in header.trained.items() if not name.startswith(f"{CRITIC}."))
+    return sum(math.prod(shape) for name, shape in header.trained.items() if not is_auxiliary(name))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ddpm_trainer.training.muon import Muon, hidden_matrices
 Groups = dict[str, list[nn.Parameter]]
 
 _SMALLEST_USUAL_ADAPTIVE_RATE = 0.1
-_ADVERSARY_BETAS = (0.0, 0.99)
+_AUXILIARY_BETAS = (0.0, 0.99)
 
 
 def name_groups(model: nn.Module, groups: Mapping[str, Iterable[nn.Parameter]]) -> Groups:
@@ -68,14 +68,14 @@ def describe_user_optimizer(
     )
 
 
-def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, adversaries: Collection[str]) -> Optimizer:
+def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, auxiliaries: Collection[str]) -> Optimizer:
     """Return the optimizer. Its learning rate is a placeholder, which the loop sets before every update.
 
-    The groups named in `adversaries` play against the rest. They get Adam without momentum, which would carry them past
-    a target that keeps moving.
+    The groups named in `auxiliaries` only help the rest to train, as a critic does. They get Adam without momentum,
+    which would carry them past a target that keeps moving.
     """
     listed: list[dict[str, Any]] = [
-        {"params": parameters, "name": name} | ({"betas": _ADVERSARY_BETAS} if name in adversaries else {})
+        {"params": parameters, "name": name} | ({"betas": _AUXILIARY_BETAS} if name in auxiliaries else {})
         for name, parameters in groups.items()
     ]
     options: dict[str, Any] = {"lr": 1.0, "weight_decay": spec.weight_decay}
@@ -86,7 +86,7 @@ def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, adver
         case "adamw":
             return torch.optim.AdamW(listed, fused=fused or None, **options)
         case "muon":
-            excluded = {parameter for name in adversaries for parameter in groups[name]}
+            excluded = {parameter for name in auxiliaries for parameter in groups[name]}
             return Muon(listed, hidden_matrices(model, excluded), fused=fused, **options)
         case "prodigy":
             # Without the safeguard, a warm-up's small steps inflate the estimate of the step size.

@@ -89,7 +89,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
         epoch_length=feed.epoch_length,
         group_names=list(state.groups),
         default_rate=update.optimizer.default_rate(defaults.rate_scale),
-        adversaries=defaults.adversaries,
+        auxiliaries=defaults.auxiliaries,
         default_steps=defaults.steps,
         seconds_per_step=seconds_per_step,
     )
@@ -124,7 +124,7 @@ def _build_state(inputs: TrainingInputs, context: RunContext, update: UpdateSpec
     else:
         assert isinstance(update.optimizer, OptimizerSpec)
         groups = name_groups(model, inputs.groups)
-        optimizer = build_optimizer(update.optimizer, model, groups, context.defaults.adversaries)
+        optimizer = build_optimizer(update.optimizer, model, groups, context.defaults.auxiliaries)
 
     scaler = torch.amp.GradScaler(distributed.device.type, enabled=launch.precision == "fp16")
     if launch.precision == "fp16" and distributed.accelerator.scaler is not None:

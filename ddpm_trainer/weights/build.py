@@ -59,10 +59,10 @@ def build_model(
 
 
 def add_perceptual_loss(model: DiffusionModel, features: ResNetFeatures, seed: int) -> DiffusionModel:
-    """Return the model with the perceptual losses of its spec. Any critic is new, and comes from the seed."""
+    """Return the model with the perceptual losses of its spec. Its auxiliary modules come from the seed."""
     assert model.spec.perceptual is not None
     seed_globals(seed, Purpose.INITIALISE_CRITIC)
-    return model.with_perceptual_loss(PerceptualLoss(model.spec.perceptual, features))
+    return model.with_perceptual_loss(PerceptualLoss(model.spec.perceptual, features, model.network))
 
 
 def _build_codec(spec: ModelSpec, found: FoundAutoencoder | None) -> Codec:

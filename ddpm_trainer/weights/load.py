@@ -15,7 +15,7 @@ from ddpm_trainer.core.locations import is_hub_model, split_revision
 from ddpm_trainer.core.randomness import keeping_globals
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.perceptual import without_critic
+from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import load_pipeline
@@ -77,7 +77,7 @@ def open_model(source: str, *, ema: bool = True, config: str | None = None) -> L
         (path, checkpoint), warnings = open_checkpoint(path)
         for warning in warnings:
             warn(warning)
-        settings, weights = settings_of(checkpoint), without_critic(weights_of(checkpoint, ema=ema))
+        settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))
     if not describes_a_model(settings):
         raise TrainerError(
             f"{path} is of a network or a module of your own, so only your code can build it. "

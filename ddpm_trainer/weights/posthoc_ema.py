@@ -16,7 +16,7 @@ from ddpm_trainer.config.update import EmaSpec
 from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.models.perceptual import without_critic
+from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.storage.checkpoints import despite_pruning, ema_weights_of, load_weights
 from ddpm_trainer.storage.retention import best_milestone
 from ddpm_trainer.weights.history import history_of, read_again
@@ -67,7 +67,7 @@ def _mix(opened: LoadedModel, lengths: Sequence[float]) -> list[dict[str, Tensor
             warn(
                 f"{len(saves)} checkpoint(s) give only a rough average of length {length:g}. It needs more milestones."
             )
-    return [without_critic(opened.checkpoint["model"] | mixed) for mixed in mixes]
+    return [without_auxiliaries(opened.checkpoint["model"] | mixed) for mixed in mixes]
 
 
 def power_for(length: float) -> float:

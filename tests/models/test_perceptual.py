@@ -1,4 +1,4 @@
-"""The feature loss and the critic, on a ResNet-18 with random weights."""
+"""The feature loss, the critic and REPA, on a ResNet-18 with random weights."""
 
 import logging
 import math
@@ -19,7 +19,9 @@ from ddpm_trainer.config.perceptual import LossNetworkSpec, PerceptualOptions, P
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.models.gradient_paths import fork_with_limit
 from ddpm_trainer.models.perceptual import PerceptualLoss
+from ddpm_trainer.models.repa import RepaLoss
 from ddpm_trainer.models.sampling import _levels
+from ddpm_trainer.networks.layers import TokenStack
 from ddpm_trainer.networks.resnet import ResNetFeatures
 from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, launch, pixels, succeed, trainer_for
 
@@ -41,7 +43,7 @@ def folder(resnet, tmp_path_factory):
 
 @pytest.fixture
 def losses(folder):
-    return f"--feature-loss 0.5 --critic-loss 0.2 --loss-network {folder} --image-size 18x20"
+    return f"--feature-loss 0.5 --critic-loss 0.2 --repa-loss 0.2 --loss-network {folder} --image-size 18x20"
 
 
 @pytest.fixture
@@ -75,8 +77,8 @@ def hub(folder, tmp_path, monkeypatch):
 
 def perceptual_loss(resnet, feature_weight, critic_weight):
     torch.manual_seed(0)
-    spec = PerceptualSpec(feature_weight, critic_weight, 1.0, LossNetworkSpec("", None, None))
-    return PerceptualLoss(spec, ResNetFeatures(resnet.state_dict()))
+    spec = PerceptualSpec(feature_weight, critic_weight, 0, 1.0, LossNetworkSpec("", None, None))
+    return PerceptualLoss(spec, ResNetFeatures(resnet.state_dict()), network=None)
 
 
 def images(seed):
@@ -124,17 +126,46 @@ def test_the_critics_weight_scales_only_the_networks_gradient(resnet, in_fp32):
     torch.testing.assert_close(same, of_critic)
 
 
-def test_a_critic_that_is_sure_no_longer_moves_the_network(resnet, in_fp32):
+def test_the_network_is_pushed_as_far_as_the_critic_doubts_its_estimate(resnet, in_fp32):
+    """The slope of -log P(real) in the logit is 1 - P(real)."""
     loss = perceptual_loss(resnet, 0, 1)
 
-    def push():
+    def push(bias):
+        for head in loss._critic.heads:
+            torch.nn.init.constant_(head.logit.bias, bias)
         estimate = images(1).requires_grad_()
-        return torch.autograd.grad(call(loss, estimate, images(0)).total, estimate)[0].norm()
+        return torch.autograd.grad(call(loss, estimate, images(0)).total, estimate)[0].norm().item()
 
-    unsure = push()
-    for head in loss._critic.heads:
-        torch.nn.init.constant_(head.logit.bias, -10)
-    assert push() < unsure / 1000
+    assert push(-10) == pytest.approx(2 * push(0), rel=0.15)
+    assert push(10) < push(0) / 1000
+
+
+def test_repa_is_the_cosine_distance_of_the_projected_tokens_from_each_map():
+    torch.manual_seed(0)
+    stack = TokenStack((2, 2), width=8, embedding_width=4, depth=1, token_mixer="gate", dropout=0)
+    repa = RepaLoss(torch.nn.Sequential(stack), map_widths=(3, 5))
+    x = torch.randn(2, 8, 2, 2, requires_grad=True)
+
+    def distance(first_sign, second_sign):
+        first, second = repa.projector(stack(x, torch.ones(2, 4))).detach().split([3, 5], dim=1)
+        with torch.no_grad():
+            stack(-x, torch.ones(2, 4))  # as sampling does, which must not be listened to
+        return repa([7 * first_sign * first, second_sign * second])
+
+    assert [distance(*signs).item() for signs in ((1, 1), (1, -1), (-1, -1))] == pytest.approx([0, 1, 2], abs=1e-5)
+
+
+def test_repa_alone_trains_the_network_up_to_its_tokens(tiny, losses):
+    for out, weight in (("with", 1), ("without", 0)):
+        flags = f"--feature-loss 0 --critic-loss 0 --repa-loss {weight} --clip-grad 0 --weight-decay 0"
+        tiny(f"--out {out} --steps 1 {losses} {flags}")
+    ours, plain = (checkpoint(out)["model"] for out in ("with", "without"))
+    moved = {name.split(".")[1] for name in plain if not ours[name].equal(plain[name])}
+    assert {"stem", "middle"} <= moved and not {"decoder", "head"} & moved
+
+
+def test_repa_needs_a_network_with_tokens(pictures, losses, refused):
+    assert "--network unet" in refused(f"train --data {pictures} --network ddpm-unet {losses}")
 
 
 def test_no_gradient_asks_for_a_colour_cast_a_check_pattern_or_an_overshoot(resnet, in_fp32):
@@ -220,14 +251,14 @@ def test_one_global_batch_gives_one_run_on_any_layout(pictures, losses):
     flags = f"{ROOT / 'train.py'} --recipe tiny --data {pictures} --num-samples 0 --steps 3 --batch-size 5 {losses}"
     succeed(f"train {flags.partition(' ')[2]} --out one")
     finish(launch(f"{flags} --out four --accumulate 2", processes=2))
-    for name in ("loss", "feature_loss", "critic_loss", "grad_norm"):
+    for name in ("loss", "feature_loss", "critic_loss", "repa_loss", "grad_norm"):
         assert column("four", name) == pytest.approx(column("one", name), rel=1e-2)  # it may be in bf16
 
 
 def test_the_critic_has_adam_without_momentum_and_leaves_muons_choice_alone(tiny, losses):
     tiny(f"--out with --steps 1 --optimizer muon --lr 0.1 {losses}")
     tiny("--out without --steps 1 --optimizer muon --image-size 18x20")
-    model, critic = checkpoint("with")["opt"]["param_groups"]
+    model, critic, _ = checkpoint("with")["opt"]["param_groups"]
     assert model["orthogonal"] == checkpoint("without")["opt"]["param_groups"][0]["orthogonal"]
     assert (critic["name"], critic["lr"], critic["betas"][0], any(critic["orthogonal"])) == ("critic", 2e-3, 0, False)
 
@@ -244,7 +275,7 @@ def test_the_critic_is_in_no_export_and_the_frozen_network_in_no_file(tiny, loss
     tiny(f"--out run --steps 4 --save-every 1 {losses} --loss-network mine")
     shutil.rmtree("mine")
     succeed("export run --out exported --ema-length 0.1")
-    assert {name.split(".")[0] for name in checkpoint("run")["model"]} == {"network", "critic"}
+    assert {name.split(".")[0] for name in checkpoint("run")["model"]} == {"network", "critic", "projector"}
     assert {name.split(".")[0] for name in load_file("exported/model.safetensors")} == {"network"}
     assert str(Path.cwd()).encode() not in b"".join(path.read_bytes() for path in Path("exported").iterdir())
     assert load("exported").sample(1).shape == load("run").sample(1).shape == (1, 3, 18, 20)
@@ -270,7 +301,7 @@ def test_a_fine_tune_keeps_the_losses_with_a_new_critic(tiny, losses, pictures, 
         succeed(
             f"train --from base --data {pictures} --out run --steps 2 --stop-at-step {stop} --num-samples 0 {flags}"
         )
-    assert min(column("run", "critic_loss")) > 0
+    assert min(column("run", "critic_loss")) > 0 and not checkpoint("run")["settings"]["repa_loss"]
     assert load("run").sample(1).isfinite().all()
     succeed(f"train --from base --data {pictures} --out adaptive --steps 1 --optimizer prodigy --dry-run")
 
@@ -281,7 +312,7 @@ def test_photographs_get_the_losses_by_default_and_a_resume_asks_for_the_same_re
     hub.clear()
     succeed("train --out run")
     settings = checkpoint("run")["settings"]
-    assert set(hub) == {"abc123"} and settings["feature_loss"] > 0 and settings["critic_loss"] > 0
+    assert set(hub) == {"abc123"} and min(settings[f"{name}_loss"] for name in ("feature", "critic", "repa")) > 0
     assert settings.keys() >= PerceptualOptions.model_fields.keys() - {"aligned"}
 
 
@@ -289,7 +320,7 @@ def test_offline_a_new_run_says_so_in_one_line_and_trains_as_without_them(photog
     train = f"train --data {photographs} --steps 1 --num-samples 0"
     succeed(f"{train} --out offline")
     (line,) = capsys.readouterr().err.splitlines()
-    assert "without the feature loss and the critic" in line
+    assert "without the perceptual losses" in line
     succeed(f"{train} --out off --feature-loss 0 --critic-loss 0")
     assert not capsys.readouterr().err
     assert_same_run("offline", "off")
@@ -339,7 +370,10 @@ def test_images_that_are_not_aligned_get_the_losses_only_on_request(photographs,
     assert "give --feature-loss" in refused("train --data moved.npy --steps 1 --aligned --image-size 16")
 
 
-@pytest.mark.parametrize(("flag", "logged"), [("--critic-loss 0", "feature_loss"), ("--feature-loss 0", "critic_loss")])
+@pytest.mark.parametrize(
+    ("flag", "logged"),
+    [("--critic-loss 0", "feature_loss"), ("--feature-loss 0", "critic_loss"), ("--repa-loss 0", "critic_loss")],
+)
 def test_each_loss_can_be_turned_off_alone(photographs, hub, flag, logged):
     succeed(f"train --data {photographs} --out run --steps 1 --num-samples 0 {flag}")
     assert column("run", logged)[0] > 0

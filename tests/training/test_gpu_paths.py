@@ -81,7 +81,7 @@ def test_a_hook_around_the_update_still_misses_a_skipped_one(gpu, capsys):
         "--optimizer muon --mixture-clusters 2 --class-conditional --flip --shift 1 --dropout 0.1 --weight-decay 0.1",
         "--network transformer --widths 16 --depth 2 --objective edm --mixed-precision bf16",
         "--network ddpm-unet --widths 8,8 --attention-stages 1 --objective ddpm --min-snr 5",
-        "--batch-size 1 --feature-loss 0.5 --critic-loss 0.1 --loss-network resnet",
+        "--batch-size 1 --feature-loss 0.5 --critic-loss 0.1 --repa-loss 0.2 --loss-network resnet",
     ],
 )
 def test_replays_give_the_bits_of_eager_steps_and_resume(tiny, replays, flags, tmp_path, capsys):
