@@ -75,7 +75,7 @@ def step(trial: Trial, seconds: float, *, side: int, precision: str, capture: bo
     flags = trial.job(side, mixed_precision=_PRECISIONS[precision], capture=capture, aligned=False)
     if critic:
         network = str(write_loss_network(trial.work / "resnet"))
-        flags |= {"loss_network": network, "feature_loss": 0.5, "critic_loss": 0.15, "repa_loss": 0.2}
+        flags |= {"loss_network": network, "feature_loss": 0.5, "critic_loss": 0.15, "repa_loss": 2.0}
         flags |= {"batch_size": 1} if trial.is_rehearsal else {}
     trainer, each = time_steps(trial, flags)
     batch_size = batch_size_of(trainer)

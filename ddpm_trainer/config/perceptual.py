@@ -27,7 +27,7 @@ class PerceptualOptions(Section):
     Default: 0.15 for --aligned images, else 0."""
     repa_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
     """The weight of representation alignment, by which the network's tokens learn to predict those features of the
-    clean image; 0 is off. Default: 0.2 for --aligned images, else 0."""
+    clean image; 0 is off. Default: 2 for --aligned images, else 0."""
     critic_lr: PositiveFloat = 2e-3
     """The peak learning rate of the critic, and of the projector that --repa-loss trains."""
     loss_network: PathText = "timm/resnet18.a1_in1k"

@@ -18,7 +18,7 @@ COST_OF_AN_EXAMPLE = 3
 """Its time with the perceptual losses, in examples without them."""
 
 _LOSSES = {"feature_loss": 0.5, "critic_loss": 0.15}
-_REPA_WEIGHT = 0.2
+_REPA_WEIGHT = 2.0
 
 _LARGEST_SIDE_OF_A_THUMBNAIL = 40
 _LARGEST_MIDDLING_SIDE = 96

@@ -24,7 +24,7 @@ from ddpm_trainer.networks.critic import Critic
 from ddpm_trainer.networks.resnet import MAP_STRIDES, MAP_WIDTHS, ResNetFeatures
 
 _COLOUR_CELL = 8  # pixels to a side
-_DEEP_MAPS = slice(2, None)  # which tell what a thing is, and are about as coarse as the tokens
+_FIRST_DEEP_MAP = 1  # REPA leaves out the stem's, which is far finer than the tokens
 _JITTER = 1  # pixels each way
 _MOST_GRADIENT_RATIO = 20  # to the denoising loss's. Healthy runs have about 12, and one that collapsed had 100.
 
@@ -46,7 +46,7 @@ class PerceptualLoss(Part):
         self._in_bf16 = features.mean.is_cpu and has_native_bf16()
         self._features = features.with_dtype(torch.bfloat16 if self._in_bf16 else torch.float32)
         self._critic = Critic(MAP_WIDTHS, MAP_STRIDES) if spec.critic_weight else None
-        self._repa = RepaLoss(network, MAP_WIDTHS[_DEEP_MAPS]) if spec.repa_weight else None
+        self._repa = RepaLoss(network, MAP_WIDTHS[_FIRST_DEEP_MAP:]) if spec.repa_weight else None
 
     def fork(self, prediction: Tensor) -> tuple[Tensor, Tensor]:
         """Return the network's prediction twice: for the denoising loss, and for these losses.
@@ -78,7 +78,7 @@ class PerceptualLoss(Part):
                 terms["critic_loss"] = _critic_loss(self._critic, fake, real, sigma)
                 weighted += [terms["critic_loss"], spec.critic_weight * _adversarial_loss(self._critic, fake, sigma)]
             if self._repa is not None:
-                terms["repa_loss"] = self._repa(real[_DEEP_MAPS])
+                terms["repa_loss"] = self._repa(real[_FIRST_DEEP_MAP:])
                 weighted.append(spec.repa_weight * terms["repa_loss"])
         return ExtraLoss(torch.stack(weighted).sum(), terms)
 
