@@ -27,8 +27,11 @@ _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_clusters"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""
 
 _OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
+_ONLY_FROM_SCRATCH = {"repa_loss"}
+"""REPA hurries a network toward features that a trained one has already."""
+
 _SUGGESTED = {
-    *fields_of((SamplingOptions, PerceptualOptions)).keys() - {"repa_loss"},  # which speeds up learning from nothing
+    *(fields_of((SamplingOptions, PerceptualOptions)).keys() - _ONLY_FROM_SCRATCH),
     *_FREE_TO_CHANGE,
     *_OF_INPUTS,
     "image_size",

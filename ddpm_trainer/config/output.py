@@ -15,7 +15,7 @@ class OutputOptions(Section):
     keep: PositiveInt | None = None
     """Milestones to keep. Default: all."""
     keep_best: bool = False
-    """Spare from --keep the milestone with the lowest Frechet distance, or without scores the lowest held-out loss."""
+    """Spare from --keep the best milestone, by its Frechet distance, or without scores by its held-out loss."""
     save_minutes: NonNegativeFloat = 10.0
     """Minutes between rolling saves to model-last.pt; 0 is never."""
     num_samples: NonNegativeInt | None = None

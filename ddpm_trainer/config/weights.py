@@ -16,7 +16,7 @@ class WeightOptions(Section):
     """Which weights"""
 
     best: bool = False
-    """Take the run's milestone with the lowest held-out loss, or with scores the lowest Frechet distance, in place of
+    """Take the run's best milestone, by its Frechet distance or without scores by its held-out loss, in place of
     its newest checkpoint."""
     weights: Annotated[Literal["ema", "live"], _WEIGHTS] = "ema"
     """The moving average, or the weights of the last step."""

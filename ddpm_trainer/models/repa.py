@@ -29,6 +29,10 @@ class RepaLoss:
         )
         # A hook, so that the networks and all that wraps them keep their one output.
         stack.register_forward_hook(self._keep)
+        network.register_forward_pre_hook(self._forget)
+
+    def _forget(self, network: nn.Module, inputs: object) -> None:
+        self._tokens = None  # or those of a step that ran out of memory would hold on to its graph
 
     def _keep(self, stack: nn.Module, inputs: object, tokens: Tensor) -> None:
         if torch.is_grad_enabled():
@@ -39,6 +43,11 @@ class RepaLoss:
         tokens, self._tokens = self._tokens, None
         assert tokens is not None
         predictions = self.projector(tokens).float().split(self._map_widths, dim=1)
-        targets = [F.interpolate(features.float(), tokens.shape[2:], mode="bilinear") for features in maps]
+        targets = [_resized(features.float(), tokens.shape[2:]) for features in maps]
         similarities = [F.cosine_similarity(*pair).mean() for pair in zip(predictions, targets, strict=True)]
         return 1 - torch.stack(similarities).mean()
+
+
+def _resized(features: Tensor, size: Sequence[int]) -> Tensor:
+    """Return a map at the tokens' size. A finer one is averaged, so that all of a token's area counts."""
+    return F.interpolate(features, list(size), mode="area" if features.shape[2] > size[0] else "bilinear")

@@ -33,12 +33,17 @@ def note_best(metadata: RunMetadata, row: Row, milestone: int) -> None:
     With a critic, a held-out loss that is nearly the lowest is enough, since later milestones are sharper.
     """
     for key in RANKED_MEASURES:
-        if row.get(key) is not None:
-            metadata.best[key] = min(metadata.best.get(key, [math.inf]), [row[key], milestone])
-    if has_critic(row) and (loss := row.get("val/loss")) is not None:
-        metadata.lowest_loss = min(loss, metadata.lowest_loss or math.inf)
-        if loss <= CRITIC_ALLOWANCE * metadata.lowest_loss:
-            metadata.best["val/loss"] = [loss, milestone]
+        if (value := row.get(key)) is None:
+            continue
+        best_value = metadata.best.get(key, [math.inf])[0]
+        if key == "val/loss" and has_critic(row):
+            lowest_before = best_value if metadata.lowest_loss is None else metadata.lowest_loss
+            metadata.lowest_loss = min(value, lowest_before)
+            is_best = value <= CRITIC_ALLOWANCE * metadata.lowest_loss
+        else:
+            is_best = value < best_value
+        if is_best:
+            metadata.best[key] = [value, milestone]
 
 
 def best_milestone(run: Path) -> Path:

@@ -180,7 +180,10 @@ def _own_config(files: RunFiles, warnings: list[str]) -> FlatSettings:
 
 
 def _parameters(header: Header) -> int:
-    return sum(math.prod(shape) for name, shape in header.trained.items() if not is_auxiliary(name))
+    # In a user's own module, a part with an auxiliary's name is a part like any other.
+    has_auxiliaries = header.settings.get("critic_loss") or header.settings.get("repa_loss")
+    shapes = [shape for name, shape in header.trained.items() if not (has_auxiliaries and is_auxiliary(name))]
+    return sum(map(math.prod, shapes))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

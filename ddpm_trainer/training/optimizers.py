@@ -71,8 +71,8 @@ def describe_user_optimizer(
 def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, auxiliaries: Collection[str]) -> Optimizer:
     """Return the optimizer. Its learning rate is a placeholder, which the loop sets before every update.
 
-    The groups named in `auxiliaries` only help the rest to train, as a critic does. They get Adam without momentum,
-    which would carry them past a target that keeps moving.
+    The groups named in `auxiliaries` only help the rest to train: a critic, or REPA's projector. Both chase a network
+    that keeps changing, and momentum would carry them past it, so they get Adam without any.
     """
     listed: list[dict[str, Any]] = [
         {"params": parameters, "name": name} | ({"betas": _AUXILIARY_BETAS} if name in auxiliaries else {})
@@ -106,8 +106,12 @@ def _can_fuse(parameter: nn.Parameter) -> bool:
 
 def check_adaptive_rates(name: str, schedule: ScheduleSpec) -> list[str]:
     """Refuse rates that an adaptive optimizer would reject or ignore, and return warnings about doubtful ones."""
-    if any(len(set(phase.peak_rates.values())) > 1 for phase in schedule.phases):
-        raise TrainerError(f"{name} finds one step size for all groups, so their rates must be equal. Use adamw.")
+    for phase in schedule.phases:
+        if len(set(phase.peak_rates.values())) > 1:
+            rates = ", ".join(f"{group} {rate:g}" for group, rate in phase.peak_rates.items())
+            raise TrainerError(
+                f"{name} finds one step size for all groups, so their rates must be equal, not {rates}. Use adamw."
+            )
     highest = max(rate for phase in schedule.phases for rate in phase.peak_rates.values())
     if highest < _SMALLEST_USUAL_ADAPTIVE_RATE:
         return [f"{name} multiplies its own step size by --lr, so {highest:g} is tiny; 1 is usual."]

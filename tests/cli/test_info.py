@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.commands.train import build_trainer
@@ -48,6 +49,13 @@ def test_it_tells_what_the_checkpoint_and_the_log_hold_and_its_command_continues
         succeed(shlex.join(shlex.split(told["command"])[1:]))
         told = info("'my run' --json")
         assert (told["state"], told["checkpoint"]["step"]) == ("finished", step)
+
+
+def test_a_users_own_critic_counts_among_the_parameters(info):
+    model = Regression()
+    model.critic = torch.nn.Linear(3, 3)
+    Trainer(model, loader(), out="run", steps=1).train()
+    assert info("run --json")["model"]["parameters"] == sum(parameter.numel() for parameter in model.parameters())
 
 
 def test_several_runs_give_what_differs_and_how_each_did(tiny, info):

@@ -155,6 +155,15 @@ def test_repa_is_the_cosine_distance_of_the_projected_tokens_from_each_map():
     assert [distance(*signs).item() for signs in ((1, 1), (1, -1), (-1, -1))] == pytest.approx([0, 1, 2], abs=1e-5)
 
 
+def test_repa_averages_all_of_a_finer_map_under_each_token():
+    torch.manual_seed(0)
+    stack = TokenStack((2, 2), width=8, embedding_width=4, depth=1, token_mixer="gate", dropout=0)
+    repa = RepaLoss(torch.nn.Sequential(stack), map_widths=(3,))
+    in_corners = torch.zeros(2, 3, 8, 8)
+    in_corners[..., ::4, ::4] = repa.projector(stack(torch.randn(2, 8, 2, 2), torch.ones(2, 4))).detach()
+    assert repa([in_corners]).item() == pytest.approx(0, abs=1e-5)
+
+
 def test_repa_alone_trains_the_network_up_to_its_tokens(tiny, losses):
     for out, weight in (("with", 1), ("without", 0)):
         flags = f"--feature-loss 0 --critic-loss 0 --repa-loss {weight} --clip-grad 0 --weight-decay 0"

@@ -10,7 +10,8 @@ import torch
 from filelock import FileLock
 
 from ddpm_trainer import Trainer, TrainerError
-from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, read_checkpoint
+from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
+from ddpm_trainer.storage.retention import note_best
 from tests.helpers import ROOT, Regression, assert_identical, assert_same_run, checkpoint, loader, names, rows, succeed
 
 
@@ -93,6 +94,12 @@ def test_with_our_critic_the_best_milestone_is_the_last_whose_loss_is_near_the_l
         options = {"steps": 5, "save_every": 1, "keep": 1, "keep_best": True, "stop_at_step": stop}
         Trainer(Scored(), loader(), out="run", validation=[torch.ones(1)], **options).train()
     assert names("run", "*.pt") == [f"model-{best}.pt", "model-5.pt"]
+
+
+def test_a_critics_run_that_stores_no_lowest_loss_is_held_to_its_best_one():
+    metadata = RunMetadata(best={"val/loss": [1.0, 2]})
+    note_best(metadata, {"val/loss": 2.0, "feature_loss": 1.0, "critic_loss": 1.0}, milestone=3)
+    assert (metadata.best, metadata.lowest_loss) == ({"val/loss": [1.0, 2]}, 1.0)
 
 
 def test_a_full_disk_is_named_and_loses_nothing(tiny, refused):
