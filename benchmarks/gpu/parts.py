@@ -72,10 +72,10 @@ def machine(trial: Trial, seconds: float) -> Iterator[Row]:
 
 def step(trial: Trial, seconds: float, *, side: int, precision: str, capture: bool, critic: bool) -> Iterator[Row]:
     """Time the default job's step, plain or with the perceptual losses."""
-    flags = trial.job(side, mixed_precision=_PRECISIONS[precision], capture=capture, aligned=False)
+    flags = trial.job(side, mixed_precision=_PRECISIONS[precision], capture=capture, perceptual=False)
     if critic:
         network = str(write_loss_network(trial.work / "resnet"))
-        flags |= {"loss_network": network, "feature_loss": 0.5, "critic_loss": 0.15, "repa_loss": 2.0}
+        flags |= {"loss_network": network, "feature_loss": 0.5, "critic_loss": 0.06, "repa_loss": 2.0}
         flags |= {"batch_size": 1} if trial.is_rehearsal else {}
     trainer, each = time_steps(trial, flags)
     batch_size = batch_size_of(trainer)
@@ -102,7 +102,7 @@ def release_1(trial: Trial, seconds: float) -> Iterator[Row]:
     except (OSError, subprocess.CalledProcessError):
         yield {"skipped": f"it needs commit {_RELEASE_1} in the git history"}
         return
-    today: Mapping[str, Any] = run_of(trainer_for(trial.job(64, aligned=False))).config.as_table()
+    today: Mapping[str, Any] = run_of(trainer_for(trial.job(64, perceptual=False))).config.as_table()
     same = {key: today[key] for key in ("patch_size", "res_blocks", "depth", "token_mixer", "mixture_clusters")}
     flags = trial.job(64, widths=",".join(map(str, today["widths"])), batch_size=today["batch_size"], **same)
     each = time_command(trial, [], flags, package)
@@ -128,7 +128,7 @@ def several_processes(trial: Trial, seconds: float) -> Iterator[Row]:
 
 def _exact_job(trial: Trial, *, capture: bool) -> dict[str, Any]:
     """Return a short job that should repeat to the bit, with every source of randomness that a graph could freeze."""
-    randomness = {"dropout": 0.1, "flip": True, "shift": 2, "aligned": False}
+    randomness = {"dropout": 0.1, "flip": True, "shift": 2, "perceptual": False}
     return trial.job(32, steps=12, warmup_steps=6, save_every=4, deterministic=True, capture=capture, **randomness)
 
 
@@ -175,7 +175,7 @@ def kill_and_resume(trial: Trial, seconds: float, *, capture: bool) -> Iterator[
 
 def sampling(trial: Trial, seconds: float) -> Iterator[Row]:
     """Time one batch of samples at 64 px, with and without classifier-free guidance."""
-    model = model_of(trainer_for(trial.job(64, aligned=False, class_conditional=True))).eval()
+    model = model_of(trainer_for(trial.job(64, perceptual=False, class_conditional=True))).eval()
     for name, precision in _PRECISIONS.items():
         for guidance in (1.0, 2.0):
             spec = replace(model.spec.sampling, guidance=guidance)

@@ -109,7 +109,7 @@ class Entrant:
             run = work / self._run_key / facts.pop("run")
             out = work / self.key / "drawn"
             flags = {"count": self.samples, "batch_size": group, "out": out}
-            if not isinstance(self.images, OwnImages):  # on photographs, our default is 3 steps if aligned and else 20
+            if not isinstance(self.images, OwnImages):  # on photographs we take our default, which is fewer
                 flags["steps"] = EVALUATIONS
             self._run(["ddpm_trainer", "sample", str(run)], flags | {"seed": self.seed} | self.drawing, work)
             pictures = [np.asarray(Image.open(path)) for path in sorted(out.glob("*.png"))]

@@ -36,8 +36,8 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
     spec = resolve(perceptual=by_default)
     if (perceptual := spec.perceptual) is None:
         return spec
-    if not is_new and spec.sampling.mixture_steps and options.section(PerceptualOptions).aligned is False:
-        distributed.warn("--no-aligned concerns only a run from scratch. This one keeps its perceptual losses.")
+    if not is_new and options.section(PerceptualOptions).perceptual is False:
+        distributed.warn("--no-perceptual concerns only a run from scratch. This one keeps its perceptual losses.")
     try:
         found = distributed.on_main(lambda: open_loss_network(perceptual.network)[1])
     except TrainerError as error:
@@ -45,6 +45,4 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
             raise TrainerError(f"The perceptual losses need their network. {error} {_WAY_ON}") from error
         distributed.warn(f"{error} This run trains without the perceptual losses, and will be less sharp.")
         return resolve(perceptual=False)
-    if by_default and not spec.conditioning.inputs:
-        distributed.say("The images count as aligned, so they get the perceptual losses; --no-aligned overrules.")
     return replace(spec, perceptual=replace(perceptual, network=found))

@@ -13,7 +13,6 @@ from ddpm_trainer.config.inputs import InputOptions, check_inputs
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.text import TextOptions
-from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.cache import SizeRule
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
@@ -94,6 +93,5 @@ def facts_of(dataset: Dataset, text: TextOptions, latents: AutoencoderSpec | Non
         examples=len(dataset.training),
         distinct_examples=len(dataset.training.distinct),
         text=text,
-        measure_alignment=partial(alignment, dataset.stream),
         autoencoder=latents,
     )

@@ -4,7 +4,7 @@ These reach new runs only, since a run stores every value that it resolves.
 """
 
 from bisect import bisect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ddpm_trainer.config.autoencoder import AutoencoderSpec
@@ -25,7 +25,6 @@ from ddpm_trainer.config.perceptual import PerceptualOptions
 from ddpm_trainer.config.photographs import (
     COST_OF_AN_EXAMPLE,
     CPU_BATCH_SIZE,
-    are_aligned,
     are_large_photographs,
     are_photographs,
     has_chosen_a_method,
@@ -101,8 +100,6 @@ class DataFacts:
     distinct_examples: int
     text: TextOptions
     """As given, with what a text-to-image run has found in its captions and class images."""
-    measure_alignment: Callable[[], float]
-    """Called only if a default depends on it, since it reads images."""
     autoencoder: AutoencoderSpec | None = None
 
     @property
@@ -177,20 +174,20 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
     """Return whether a new model is to get the perceptual losses, and the sampler and the batch that go with them."""
     settings = _with_what_was_found(options, data)
     mixture_first = _new_model_defaults(settings, data, Budget.SHORT, on_cpu=True).get("mixture_first", False)
-    can_apply = (
-        mixture_first
-        and not data.autoencoder
-        and are_photographs(data.spec.image)
-        and leaves_room_for_photograph_defaults(options)
-    )
-    if options.section(PerceptualOptions).aligned and not can_apply:
-        raise TrainerError(
-            "--aligned chooses defaults for 100 or more colour images of over 40 and up to 128 pixels a side, with no "
-            "recipe, network or objective named. Otherwise give --feature-loss and --critic-loss."
-        )
     if inputs := data.inputs_in_pixels:
-        return gains_by_perceptual_losses(data.spec.image, inputs) and leaves_room_for_photograph_defaults(options)
-    return can_apply and are_aligned(options, data.measure_alignment)
+        suit_the_data = gains_by_perceptual_losses(data.spec.image, inputs)
+    else:
+        suit_the_data = mixture_first and not data.autoencoder and are_photographs(data.spec.image)
+    can_apply = suit_the_data and leaves_room_for_photograph_defaults(options)
+    stated = options.section(PerceptualOptions).perceptual
+    if stated and not can_apply:
+        raise TrainerError(
+            "--perceptual chooses defaults for 100 or more colour images of over 40 and up to 128 pixels a side, with "
+            "no recipe, network or objective named. Otherwise give --feature-loss and --critic-loss."
+        )
+    if stated is not None:
+        return stated
+    return can_apply and not data.has_large_photographs_in_pixels  # on which a short run draws hatching
 
 
 def outgrown_widths(options: Layers, data: DataFacts, model: ModelSpec, *, on_cpu: bool) -> tuple[int, ...] | None:

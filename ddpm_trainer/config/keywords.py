@@ -32,7 +32,7 @@ KEYWORDS = {
     "Images": [key for key in _keys(ReadingOptions, UsageOptions, InputOptions) if key != "data"],
     "Diffusion": [
         *(key for key in _keys(ObjectiveOptions, ConditioningOptions, SamplingOptions) if key != "augment"),
-        *(key for key in _keys(PerceptualOptions) if key not in ("aligned", "repa_loss")),
+        *(key for key in _keys(PerceptualOptions) if key not in ("perceptual", "repa_loss")),
         *(key for key in _keys(NetworkOptions) if key.startswith("mixture_")),
     ],
     "Trainer": [*_keys(*LOOP_SECTIONS, MilestoneScoreOptions, FeatureOptions), "phases"],

@@ -35,13 +35,13 @@ class NetworkOptions(Section):
     mixture_clusters: Annotated[NonNegativeInt, FIXED, _NETWORK] = 0
     """unet, transformer: the clusters of a Gaussian mixture whose guess the network corrects; 0 is none.
     Default for unet: one for every 16 images, up to 1024, for 100 or more images of up to 128 x 128; but none on a CPU
-    for unaligned colour images of over 96 x 96."""
+    for colour images of over 96 x 96 without --perceptual."""
     mixture_first: Annotated[bool, FIXED, _NETWORK, Follows("mixture_clusters")] = False
     """unet, transformer: leave the highest noise to the mixture alone, and train the network on the rest.
     Default: on for a unet with a mixture, but not with --from."""
     mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, _NETWORK, Follows("mixture_clusters")] = 1.0
     """unet, transformer: with --mixture-first, the network takes over at this noise or lower.
-    Default: 0.85 for --aligned images, else 1."""
+    Default: 0.85 with --perceptual, else 1."""
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0

@@ -32,7 +32,7 @@ class ObjectiveOptions(Section):
     min_snr: Annotated[NonNegativeFloat, FIXED, FOLLOWS_OBJECTIVE] = 0.0
     """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual, and 0 is off."""
     noise_shift: Annotated[PositiveFloat | None, FIXED, FOLLOWS_OBJECTIVE] = None
-    """flow: multiply noise against signal by this. Default: image side / 64, at least 1; more if --aligned."""
+    """flow: multiply noise against signal by this. Default: image side / 64, at least 1; more with --perceptual."""
     clamp_loss: Annotated[bool, FIXED, FOLLOWS_OBJECTIVE] = False
     """flow: clamp the estimate of the clean image to the pixels' range in the loss too. Default: on for unet."""
     huber_delta: Annotated[NonNegativeFloat, FIXED, FOLLOWS_OBJECTIVE] = 0.0

@@ -15,19 +15,18 @@ CRITIC, PROJECTOR = "critic", "projector"
 class PerceptualOptions(Section):
     """Perceptual losses, which make photographs sharp"""
 
-    aligned: Annotated[bool | None, TRANSIENT] = None
-    """Whether the subject is in the same place in each image, as in cropped faces. A new run on 100 or more such
-    colour images, of over 40 and up to 128 pixels a side, gets these losses and samples in 3 steps.
-    Default: it is measured."""
+    perceptual: Annotated[bool | None, TRANSIENT] = None
+    """Give a new run these losses, with noise levels and a sampler of few steps to suit them. Default: on for 100 or
+    more colour images of over 40 and up to 96 pixels a side, with no recipe, network or objective named."""
     feature_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
     """The weight of a distance between the estimate and the clean image in a frozen network's features; 0 is off.
-    Default: 0.5 for --aligned images, else 0."""
+    Default: 0.5 with --perceptual, else 0."""
     critic_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
     """The weight of a critic, which learns to tell the two apart by those features; 0 is off.
-    Default: 0.15 for --aligned images, else 0."""
+    Default: 0.06 with --perceptual, else 0."""
     repa_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
     """The weight of representation alignment, by which the network's tokens learn to predict those features of the
-    clean image; 0 is off. Default: 2 for --aligned images, else 0."""
+    clean image; 0 is off. Default: 2 with --perceptual, else 0."""
     critic_lr: PositiveFloat = 2e-3
     """The peak learning rate of the critic, and of the projector that --repa-loss trains."""
     loss_network: PathText = "timm/resnet18.a1_in1k"

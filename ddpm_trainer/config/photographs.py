@@ -1,9 +1,7 @@
-"""The defaults for colour photographs. Aligned ones get the perceptual losses, with noise levels and a sampler to suit.
+"""The defaults for colour photographs: the perceptual losses, with noise levels and a sampler to suit.
 
 docs/photographs.md has what they rest on, and docs/speed.md has it for large photographs.
 """
-
-from collections.abc import Callable
 
 from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, select
@@ -17,12 +15,11 @@ CPU_BATCH_SIZE = 16
 COST_OF_AN_EXAMPLE = 3
 """Its time with the perceptual losses, in examples without them."""
 
-_LOSSES = {"feature_loss": 0.5, "critic_loss": 0.15}
+_LOSSES = {"feature_loss": 0.5, "critic_loss": 0.06}
 _REPA_WEIGHT = 2.0
 
 _LARGEST_SIDE_OF_A_THUMBNAIL = 40
 _LARGEST_MIDDLING_SIDE = 96
-_LEAST_ALIGNMENT = 0.015
 _NOISE_SHIFT_FACTOR = 1.6  # sampling ends early, so little training is spent on the lowest noise
 _NETWORK_TAKES_OVER_AT = 0.85
 _FINAL_NOISE = 0.3
@@ -38,12 +35,6 @@ def are_photographs(image: ImageSpec) -> bool:
 def are_large_photographs(image: ImageSpec) -> bool:
     """Return whether images are in colour, and so large that a CPU sees few of them, and a mixture says little."""
     return are_photographs(image) and image.side > _LARGEST_MIDDLING_SIDE
-
-
-def are_aligned(options: Layers, measure_alignment: Callable[[], float]) -> bool:
-    """Return whether the subject is in the same place in each image. On others, these defaults give worse pictures."""
-    stated = options.section(PerceptualOptions).aligned
-    return measure_alignment() >= _LEAST_ALIGNMENT if stated is None else stated
 
 
 def has_chosen_a_method(options: Layers) -> bool:

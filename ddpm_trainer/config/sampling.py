@@ -25,7 +25,7 @@ _DEFAULT_SAMPLERS: dict[str, SamplerName] = {"flow": "adams-bashforth", "ddpm": 
 _SECOND_ORDER_STEPS = 20
 _FIRST_ORDER_STEPS = 50
 _ANCESTRAL_STEPS = 100
-_STEPS_AFTER_THE_MIXTURE = 3
+_STEPS_AFTER_THE_MIXTURE = 5
 
 
 def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
@@ -41,12 +41,12 @@ class SamplingOptions(Section):
     """How images are drawn"""
 
     sampler: Annotated[SamplerName | None, FOLLOWS_OBJECTIVE] = None
-    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm; ddim with --eta for --aligned images."""
+    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm; ddim with --eta with --perceptual."""
     sample_steps: Annotated[PositiveInt | None, Follows("sampler"), Follows("mixture_steps")] = None
-    """Default: 3 with --mixture-steps. Else 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
+    """Default: 5 with --mixture-steps. Else 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
     mixture_steps: Annotated[NonNegativeInt, FOLLOWS_OBJECTIVE, Follows("mixture_clusters")] = 0
     """flow: let the mixture take this many cheap steps first, and spread --sample-steps evenly over the rest.
-    Default: 15 for --aligned images, else 0."""
+    Default: 15 with --perceptual, else 0."""
     eta: Annotated[float, Field(ge=0, le=1), Follows("sampler")] = 0.0
     """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
     final_noise: Annotated[float, Field(ge=0, lt=1), FOLLOWS_OBJECTIVE] = 0.0

@@ -131,7 +131,7 @@ def test_only_many_small_images_get_a_larger_batch_on_a_gpu(count, side, expecte
 def test_large_photographs_get_small_steps_and_no_mixture_unless_it_is_named(
     train, capsys, flags, has_mixture, batch_size, rate
 ):
-    succeed(f"train --data {train.split()[2]} --steps 10 --no-aligned --dry-run {flags}")
+    succeed(f"train --data {train.split()[2]} --steps 10 --no-perceptual --dry-run {flags}")
     plan = capsys.readouterr().out
     assert ("Mixture:" in plan) == has_mixture
     assert f"steps of {batch_size} examples" in plan and f"muon at {rate}," in plan

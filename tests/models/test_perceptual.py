@@ -53,10 +53,9 @@ def in_fp32(monkeypatch):
 
 @pytest.fixture(scope="module")
 def photographs(tmp_path_factory):
-    """Aligned colour images, enough and large enough for the defaults for photographs."""
+    """Colour images, enough and large enough for the defaults for photographs."""
     path = tmp_path_factory.mktemp("photographs") / "images.npy"
     colours = np.random.default_rng(0).integers(0, 256, (130, 3, 3, 3), np.uint8)
-    colours[:, 1, 1] //= 8  # a dark middle
     np.save(path, colours.repeat(14, 1).repeat(14, 2))
     return path
 
@@ -322,7 +321,7 @@ def test_photographs_get_the_losses_by_default_and_a_resume_asks_for_the_same_re
     succeed("train --out run")
     settings = checkpoint("run")["settings"]
     assert set(hub) == {"abc123"} and min(settings[f"{name}_loss"] for name in ("feature", "critic", "repa")) > 0
-    assert settings.keys() >= PerceptualOptions.model_fields.keys() - {"aligned"}
+    assert settings.keys() >= PerceptualOptions.model_fields.keys() - {"perceptual"}
 
 
 def test_offline_a_new_run_says_so_in_one_line_and_trains_as_without_them(photographs, capsys):
@@ -360,7 +359,8 @@ def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused)
             "--no-mixture-first",
             "--image-size 32",
             "--channels 1",
-            "--no-aligned",
+            "--no-perceptual",
+            "--image-size 100",
             "--accumulate 32",
         ),
     ],
@@ -370,13 +370,17 @@ def test_the_default_gives_way_to_a_choice_and_downloads_nothing(photographs, hu
     assert not hub and "feature loss" not in capsys.readouterr().out
 
 
-def test_images_that_are_not_aligned_get_the_losses_only_on_request(photographs, hub, capsys, refused):
-    random = np.random.default_rng(0)
-    np.save("moved.npy", [np.roll(image, random.integers(0, 42, 2), (0, 1)) for image in np.load(photographs)])
-    for flags, has_losses in (("", False), ("--fit pad --image-size 56x42", False), ("--aligned", True)):
-        succeed(f"train --data moved.npy --steps 1 --dry-run {flags}")
-        assert ("feature loss" in capsys.readouterr().out) == has_losses
-    assert "give --feature-loss" in refused("train --data moved.npy --steps 1 --aligned --image-size 16")
+def test_the_defaults_can_be_asked_for_on_large_photographs_and_not_on_thumbnails(photographs, hub, capsys, refused):
+    succeed(f"train --data {photographs} --steps 1 --dry-run --perceptual --image-size 100")
+    assert "feature loss" in capsys.readouterr().out
+    assert "give --feature-loss" in refused(f"train --data {photographs} --steps 1 --perceptual --image-size 16")
+
+
+def test_a_resume_says_that_it_keeps_its_losses(photographs, hub, capsys):
+    succeed(f"train --data {photographs} --out run --steps 2 --stop-at-step 1 --num-samples 0")
+    succeed("train --out run --no-perceptual")
+    assert "keeps its perceptual losses" in capsys.readouterr().err
+    assert column("run", "critic_loss")[-1] > 0
 
 
 @pytest.mark.parametrize(
