@@ -31,6 +31,7 @@ from ddpm_trainer.config.photographs import (
     leaves_room_for_photograph_defaults,
     leaves_the_mixture_open,
     photograph_defaults,
+    would_get_hatching,
 )
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.small_sets import small_set_defaults
@@ -187,7 +188,7 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
         )
     if stated is not None:
         return stated
-    return can_apply and not data.has_large_photographs_in_pixels  # on which a short run draws hatching
+    return can_apply and (bool(inputs) or not would_get_hatching(data.spec.image))
 
 
 def outgrown_widths(options: Layers, data: DataFacts, model: ModelSpec, *, on_cpu: bool) -> tuple[int, ...] | None:

@@ -19,6 +19,7 @@ _LOSSES = {"feature_loss": 0.5, "critic_loss": 0.06}
 _REPA_WEIGHT = 2.0
 
 _LARGEST_SIDE_OF_A_THUMBNAIL = 40
+_LARGEST_SIDE_WITHOUT_HATCHING = 80
 _LARGEST_MIDDLING_SIDE = 96
 _NOISE_SHIFT_FACTOR = 1.6  # sampling ends early, so little training is spent on the lowest noise
 _NETWORK_TAKES_OVER_AT = 0.85
@@ -35,6 +36,11 @@ def are_photographs(image: ImageSpec) -> bool:
 def are_large_photographs(image: ImageSpec) -> bool:
     """Return whether images are in colour, and so large that a CPU sees few of them, and a mixture says little."""
     return are_photographs(image) and image.side > _LARGEST_MIDDLING_SIDE
+
+
+def would_get_hatching(image: ImageSpec) -> bool:
+    """Return whether images are so large that a short run with the perceptual losses covers them in strokes."""
+    return image.side > _LARGEST_SIDE_WITHOUT_HATCHING
 
 
 def has_chosen_a_method(options: Layers) -> bool:

@@ -360,7 +360,7 @@ def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused)
             "--image-size 32",
             "--channels 1",
             "--no-perceptual",
-            "--image-size 100",
+            "--image-size 96",
             "--accumulate 32",
         ),
     ],
