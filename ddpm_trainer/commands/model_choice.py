@@ -11,7 +11,8 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.weights.loss_network import open_loss_network
 
-_WAY_ON = "Give --loss-network a folder with its model.safetensors."
+_GIVE_THE_NETWORK = "Give --loss-network a folder with its model.safetensors."
+_DO_WITHOUT = "To train without them, give --feature-loss 0 --critic-loss 0."
 
 
 def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) -> ModelSpec:
@@ -34,15 +35,20 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
     is_new = not resuming and base is None
     by_default = is_new and distributed.on_main(lambda: gets_photograph_defaults(options, facts))
     spec = resolve(perceptual=by_default)
-    if (perceptual := spec.perceptual) is None:
+    perceptual, stated = spec.perceptual, options.section(PerceptualOptions).perceptual
+    if not is_new and stated not in (None, perceptual is not None):
+        distributed.warn(
+            "--perceptual and --no-perceptual concern only a run from scratch, so this one keeps the losses that it "
+            "has. With --from, --feature-loss and --critic-loss change them."
+        )
+    if perceptual is None:
         return spec
-    if not is_new and options.section(PerceptualOptions).perceptual is False:
-        distributed.warn("--no-perceptual concerns only a run from scratch. This one keeps its perceptual losses.")
     try:
         found = distributed.on_main(lambda: open_loss_network(perceptual.network)[1])
     except TrainerError as error:
         if not by_default or names_a_perceptual_loss(options):
-            raise TrainerError(f"The perceptual losses need their network. {error} {_WAY_ON}") from error
+            ways_on = _GIVE_THE_NETWORK if resuming or is_new else f"{_GIVE_THE_NETWORK} {_DO_WITHOUT}"
+            raise TrainerError(f"The perceptual losses need their network. {error} {ways_on}") from error
         distributed.warn(f"{error} This run trains without the perceptual losses, and will be less sharp.")
         return resolve(perceptual=False)
     return replace(spec, perceptual=replace(perceptual, network=found))

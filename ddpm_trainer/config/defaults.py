@@ -179,16 +179,21 @@ def gets_photograph_defaults(options: Layers, data: DataFacts) -> bool:
         suit_the_data = gains_by_perceptual_losses(data.spec.image, inputs)
     else:
         suit_the_data = mixture_first and not data.autoencoder and are_photographs(data.spec.image)
-    can_apply = suit_the_data and leaves_room_for_photograph_defaults(options)
+    is_left_open = leaves_room_for_photograph_defaults(options)
     stated = options.section(PerceptualOptions).perceptual
-    if stated and not can_apply:
+    if stated is None:
+        return suit_the_data and is_left_open and (bool(inputs) or not would_get_hatching(data.spec.image))
+    if stated and not is_left_open:
         raise TrainerError(
-            "--perceptual chooses defaults for 100 or more colour images of over 40 and up to 128 pixels a side, with "
-            "no recipe, network or objective named. Otherwise give --feature-loss and --critic-loss."
+            "--perceptual chooses how the model trains. It does not go with a recipe, a network, an objective or its "
+            "options, an adaptive optimizer, --no-mixture-first, or both of --feature-loss and --critic-loss at 0."
         )
-    if stated is not None:
-        return stated
-    return can_apply and (bool(inputs) or not would_get_hatching(data.spec.image))
+    if stated and not suit_the_data:
+        raise TrainerError(
+            "--perceptual has defaults for colour images of over 40 pixels a side, and not for --vae or colouring. "
+            "Except from image to image, it needs a mixture, and so 100 or more images of up to 128 pixels a side."
+        )
+    return stated
 
 
 def outgrown_widths(options: Layers, data: DataFacts, model: ModelSpec, *, on_cpu: bool) -> tuple[int, ...] | None:

@@ -17,7 +17,8 @@ class PerceptualOptions(Section):
 
     perceptual: Annotated[bool | None, TRANSIENT] = None
     """Give a new run these losses, with noise levels and a sampler of few steps to suit them. Default: on for 100 or
-    more colour images of over 40 and up to 80 pixels a side, with no recipe, network or objective named."""
+    more colour images of over 40 and up to 80 pixels a side, with no recipe, network or objective named.
+    Image to image has its own weights, and gets them at any size over 40."""
     feature_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
     """The weight of a distance between the estimate and the clean image in a frozen network's features; 0 is off.
     Default: 0.5 with --perceptual, else 0."""

@@ -5,7 +5,6 @@ docs/photographs.md has what they rest on, and docs/speed.md has it for large ph
 
 from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.flat import FlatSettings, select
-from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.objectives import ObjectiveOptions, usual_noise_shift
 from ddpm_trainer.config.perceptual import PerceptualOptions
@@ -56,8 +55,7 @@ def leaves_room_for_photograph_defaults(options: Layers) -> bool:
     """
     chosen = options.merged.flat
     keeps_a_loss = any(chosen.get(key, weight) for key, weight in _LOSSES.items())
-    needs_a_larger_batch = options.section(LaunchOptions).accumulate > CPU_BATCH_SIZE
-    conflicts = has_chosen_a_method(options) or needs_a_larger_batch or options.section(UpdateOptions).is_adaptive
+    conflicts = has_chosen_a_method(options) or options.section(UpdateOptions).is_adaptive
     return keeps_a_loss and chosen.get("mixture_first", True) and not conflicts
 
 

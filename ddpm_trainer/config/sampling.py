@@ -41,7 +41,7 @@ class SamplingOptions(Section):
     """How images are drawn"""
 
     sampler: Annotated[SamplerName | None, FOLLOWS_OBJECTIVE] = None
-    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm; ddim with --eta with --perceptual."""
+    """Default: adams-bashforth for flow, ddim for ddpm, dpmpp-2m for edm; stochastic ddim with --perceptual."""
     sample_steps: Annotated[PositiveInt | None, Follows("sampler"), Follows("mixture_steps")] = None
     """Default: 5 with --mixture-steps. Else 20, but 50 for ddim and euler, and 100 or every timestep for ancestral."""
     mixture_steps: Annotated[NonNegativeInt, FOLLOWS_OBJECTIVE, Follows("mixture_clusters")] = 0

@@ -361,7 +361,6 @@ def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused)
             "--channels 1",
             "--no-perceptual",
             "--image-size 96",
-            "--accumulate 32",
         ),
     ],
 )
@@ -373,14 +372,31 @@ def test_the_default_gives_way_to_a_choice_and_downloads_nothing(photographs, hu
 def test_the_defaults_can_be_asked_for_on_large_photographs_and_not_on_thumbnails(photographs, hub, capsys, refused):
     succeed(f"train --data {photographs} --steps 1 --dry-run --perceptual --image-size 100")
     assert "feature loss" in capsys.readouterr().out
-    assert "give --feature-loss" in refused(f"train --data {photographs} --steps 1 --perceptual --image-size 16")
+    for flags, cause in (("--image-size 16", "over 40 pixels"), ("--optimizer prodigy", "an adaptive optimizer")):
+        assert cause in refused(f"train --data {photographs} --steps 1 --perceptual {flags}")
 
 
-def test_a_resume_says_that_it_keeps_its_losses(photographs, hub, capsys):
-    succeed(f"train --data {photographs} --out run --steps 2 --stop-at-step 1 --num-samples 0")
-    succeed("train --out run --no-perceptual")
-    assert "keeps its perceptual losses" in capsys.readouterr().err
-    assert column("run", "critic_loss")[-1] > 0
+def test_the_default_batch_grows_to_fit_the_accumulation(photographs, hub, capsys):
+    succeed(f"train --data {photographs} --steps 1 --dry-run --accumulate 32")
+    plan = capsys.readouterr().out
+    assert "feature loss" in plan and "of 32 examples" in plan
+
+
+@pytest.mark.parametrize(("first", "then"), [("perceptual", "no-perceptual"), ("no-perceptual", "perceptual")])
+def test_a_resume_says_that_it_keeps_its_losses(photographs, hub, capsys, first, then):
+    succeed(f"train --data {photographs} --out run --steps 2 --stop-at-step 1 --num-samples 0 --{first}")
+    succeed(f"train --out run --{then}")
+    assert "keeps the losses that it has" in capsys.readouterr().err
+    assert bool(checkpoint("run")["settings"].get("critic_loss")) == (first == "perceptual")
+
+
+def test_offline_a_fine_tune_is_told_how_to_do_without_the_losses(photographs, folder, refused):
+    train = f"train --data {photographs} --steps 1 --num-samples 0"
+    succeed(f"{train} --out base --loss-network {folder}")
+    fine_tune = f"{train} --out tuned --from base --loss-network timm/resnet18.a1_in1k"
+    way_on = "--feature-loss 0 --critic-loss 0"
+    assert way_on in refused(fine_tune)
+    succeed(f"{fine_tune} {way_on}")
 
 
 @pytest.mark.parametrize(
