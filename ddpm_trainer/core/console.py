@@ -26,8 +26,9 @@ def warn(message: str) -> None:
 def _write(message: str, stream: TextIO) -> None:
     """Print a line without ever failing. A stream that has broken is pointed at the null device."""
     encoding = stream.encoding or "utf-8"  # file names may hold bytes that no encoding prints
+    line = message.encode(encoding, "backslashreplace").decode(encoding) + "\n"
     try:
-        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        tqdm.write(line, file=stream, end="")  # in one piece, so that another thread's line cannot cut into it
         stream.flush()
     except OSError:
         # The terminal or the launcher has gone, just when there is a checkpoint to save.
