@@ -9,6 +9,9 @@ from ddpm_trainer.storage.layout import RunFiles
 RANKED_MEASURES = {"val/frechet": "Frechet distance", "val/loss": "held-out loss"}
 """The log's keys by which milestones are ranked, with their titles. The first that a run has decides which is best."""
 
+LOWEST_LOSS = "lowest_loss"
+"""Kept beside those measures by a run with a critic, whose best milestone may have a slightly higher held-out loss."""
+
 CRITIC_ALLOWANCE = 1.05
 """The factor by which a critic's run may raise its held-out loss with no overfitting. Up to 1.03 has been seen.
 

@@ -64,8 +64,6 @@ class RunMetadata:
     """Earlier ones were written elsewhere or by another trainer, and are never pruned."""
     best: dict[str, list[float]] = field(default_factory=dict)
     """For each held-out measure, its value at the best milestone, and that milestone's number."""
-    lowest_loss: float | None = None
-    """The lowest held-out loss of a run with a critic, whose best milestone may have a slightly higher one."""
     guide: int = 0
     """The early milestone that outlives --keep, or 0."""
     origin: str | None = None
@@ -84,7 +82,6 @@ class RunMetadata:
         self.id = new_run_id()
         self.first_own_milestone = self.milestone + 1
         self.best = {}
-        self.lowest_loss = None
         self.guide = 0
 
 

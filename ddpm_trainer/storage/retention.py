@@ -8,7 +8,7 @@ from pathlib import Path
 from ddpm_trainer.config.output import OutputSpec
 from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, RANKED_MEASURES, find_best, has_critic
+from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, LOWEST_LOSS, RANKED_MEASURES, find_best, has_critic
 from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.resume import ResumePoint
@@ -35,13 +35,13 @@ def note_best(metadata: RunMetadata, row: Row, milestone: int) -> None:
     for key in RANKED_MEASURES:
         if (value := row.get(key)) is None:
             continue
-        best_value = metadata.best.get(key, [math.inf])[0]
+        best = metadata.best.get(key, [math.inf])
         if key == "val/loss" and has_critic(row):
-            lowest_before = best_value if metadata.lowest_loss is None else metadata.lowest_loss
-            metadata.lowest_loss = min(value, lowest_before)
-            is_best = value <= CRITIC_ALLOWANCE * metadata.lowest_loss
+            lowest = min(metadata.best.get(LOWEST_LOSS, best), [value, milestone])
+            metadata.best[LOWEST_LOSS] = lowest
+            is_best = value <= CRITIC_ALLOWANCE * lowest[0]
         else:
-            is_best = value < best_value
+            is_best = value < best[0]
         if is_best:
             metadata.best[key] = [value, milestone]
 

@@ -99,7 +99,7 @@ def test_with_our_critic_the_best_milestone_is_the_last_whose_loss_is_near_the_l
 def test_a_critics_run_that_stores_no_lowest_loss_is_held_to_its_best_one():
     metadata = RunMetadata(best={"val/loss": [1.0, 2]})
     note_best(metadata, {"val/loss": 2.0, "feature_loss": 1.0, "critic_loss": 1.0}, milestone=3)
-    assert (metadata.best, metadata.lowest_loss) == ({"val/loss": [1.0, 2]}, 1.0)
+    assert metadata.best == {"val/loss": [1.0, 2], "lowest_loss": [1.0, 2]}
 
 
 def test_a_full_disk_is_named_and_loses_nothing(tiny, refused):
