@@ -33,7 +33,7 @@ def resolve_spec(context: RunContext, facts: DataFacts, base: ModelSpec | None) 
         gpu_memory=distributed.gpu_memory,
     )
     is_new = not resuming and base is None
-    by_default = is_new and distributed.on_main(lambda: gets_photograph_defaults(options, facts))
+    by_default = is_new and gets_photograph_defaults(options, facts)
     spec = resolve(perceptual=by_default)
     perceptual, stated = spec.perceptual, options.section(PerceptualOptions).perceptual
     if not is_new and stated not in (None, perceptual is not None):
