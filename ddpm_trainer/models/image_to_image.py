@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from einops import rearrange
+from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.config.inputs import WHITE, InputSpec, Task
@@ -33,6 +34,8 @@ class Input(NamedTuple):
     pixels: np.ndarray
     holes: np.ndarray | None
     """For inpainting, one channel: 255 where a pixel is to be painted, and 0 where it stays."""
+    is_cut_out: bool = False
+    """Whether the holes are transparency, beneath which the colours mean nothing."""
 
 
 def read_input(model: ModelSpec, picture: Picture, mask: Picture | None = None, half: str | None = None) -> Input:
@@ -54,7 +57,7 @@ def read_input(model: ModelSpec, picture: Picture, mask: Picture | None = None, 
     if not holes.any():
         raise TrainerError(f"{name_of(picture)} has no transparent part to paint. Give --mask, in white on black.")
     # A soft edge keeps its own colour, with none of the background's.
-    return Input(with_alpha[..., : spec.channels] if spec.channels != 1 else _grey(with_alpha), holes)
+    return Input(with_alpha[..., : spec.channels] if spec.channels != 1 else _grey(with_alpha), holes, is_cut_out=True)
 
 
 def _grey(pixels: np.ndarray) -> np.ndarray:
@@ -108,9 +111,17 @@ def sample_from_input(
         None if given.holes is None else _resized_holes(given.holes, working_size),
     )
     output = _sample_at_own_size(model, request, shown, index)
-    if drawn_size and working_size != size:
+
+    def at_full_size() -> np.ndarray:
+        return _with_input_kept(_resized(output, size, "bicubic"), given, spec)
+
+    if not drawn_size or working_size == size:
+        return at_full_size()
+    if given.holes is None:
         return _with_input_kept(output, shown, spec)
-    return _with_input_kept(_resized(output, size, "bicubic"), given, spec)
+    # The model was shown wider holes, with grey in them. Neither may show in the pixels around.
+    around = _resized(at_full_size() if given.is_cut_out else given.pixels, working_size, "bicubic")
+    return _with_input_kept(output, Input(around, _touched_by(given.holes, working_size)), spec)
 
 
 def sample_all_from_input(model: Model, request: SampleRequest, given: Input, asked_scale: float | None) -> Tensor:
@@ -135,6 +146,11 @@ def _resized(pixels: np.ndarray, size: tuple[int, ...], resize_filter: str) -> n
 def _resized_holes(holes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Return holes that cover every pixel into which resizing has mixed some of a hole's content."""
     return _hardened(_resized(_hardened(holes), size, "bilinear"))
+
+
+def _touched_by(holes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Return holes that cover only the pixels whose own area has some of a hole in it."""
+    return _hardened(np.atleast_3d(picture_of(holes).convert("F").resize((size[1], size[0]), Image.Resampling.BOX)))
 
 
 def _hardened(holes: np.ndarray) -> np.ndarray:
@@ -172,8 +188,8 @@ def _sample_at_own_size(model: Model, request: SampleRequest, given: Input, inde
         (0, max(tile - side, -side % multiple))
         for side, tile in zip((height, width), model.spec.image.image_size, strict=True)
     ]
-    pixels, holes = (None if part is None else np.pad(part, [*padding, (0, 0)], "symmetric") for part in given)
-    assert pixels is not None
+    pixels = np.pad(given.pixels, [*padding, (0, 0)], "symmetric")
+    holes = None if given.holes is None else np.pad(given.holes, [*padding, (0, 0)], "symmetric")
     latent_size = (pixels.shape[0] // stride, pixels.shape[1] // stride)
 
     output = np.zeros((*pixels.shape[:2], model.spec.image.channels), np.uint8)
