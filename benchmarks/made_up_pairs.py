@@ -40,7 +40,7 @@ def write_pairs(folder: Path, count: int, size: tuple[int, int], random: np.rand
 
 def mean_error(run: Path, folder: Path) -> float:
     """Return the mean absolute error, of 255, of the run's outputs for a folder's inputs."""
-    _succeed("sample", run, "--input", folder / "greys", "--out", folder / "outputs")
+    _succeed("sample", run, "--input", folder / "greys", "--out", folder / "outputs", "--overwrite")
     pairs = [(path, folder / "outputs" / path.name) for path in (folder / "colours").iterdir()]
     return float(np.mean([np.abs(np.asarray(Image.open(a), int) - np.asarray(Image.open(b))) for a, b in pairs]))
 

@@ -93,7 +93,7 @@ def sample(source: Path, prompt: str, size: tuple[int, int], count: int) -> Tens
     """Return [count, 3, height, width] in 0..1, drawn by the command."""
     out = _OUT / "samples" / f"{source.name}-{size[0]}"
     what = f"--prompt '{prompt}' --height {size[0]} --width {size[1]} --count {count} {_SAMPLING}"
-    run(f"sample {source} {what} --out {out}")
+    run(f"sample {source} {what} --out {out} --overwrite")
     pixels = np.stack([np.array(Image.open(path)) for path in sorted(out.glob("*.png"))])
     return rearrange(torch.tensor(pixels), "n h w c -> n c h w") / 255
 

@@ -9,6 +9,7 @@ The set needs a test split. What follows the -- goes to `train`. It writes grid.
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     launcher = ["accelerate.commands.launch", "--num_processes", 1, "-m", "ddpm_trainer"]
     peak = run_module([*launcher, "train", "--data", data, "--out", out / "run", *flags.training], package)
+    shutil.rmtree(out / "samples", ignore_errors=True)  # an older --commit has no --overwrite
     run_module(["ddpm_trainer", "sample", out / "run", "--count", flags.count, "--out", out / "samples"], package)
     samples = np.stack([np.asarray(Image.open(path)) for path in sorted(out.glob("samples/*.png"))])
     save_png(to_grid(to_floats(samples[: math.prod(_GRID_SHAPE)]), _GRID_SHAPE[1]), out / "grid.png")

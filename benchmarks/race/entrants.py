@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -108,6 +109,7 @@ class Entrant:
         if self.tool == OURS:
             run = work / self._run_key / facts.pop("run")
             out = work / self.key / "drawn"
+            shutil.rmtree(out, ignore_errors=True)  # or the samples are added to those of another moment
             flags = {"count": self.samples, "batch_size": group, "out": out}
             if not isinstance(self.images, OwnImages):  # on photographs we take our default, which is fewer
                 flags["steps"] = EVALUATIONS

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import PictureOptions
+from ddpm_trainer.config.commands import OverwriteOptions, PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions
 
 COMMAND = Command(
     "check-data",
     __doc__,
-    sections=(ReadingOptions, InputOptions, PictureOptions),
+    sections=(ReadingOptions, InputOptions, PictureOptions, OverwriteOptions),
     positional=Positional("data", "anything that --data takes"),
     examples=("photos", "photos --image-size 128 --sheet sheet.png"),
     everyday={
@@ -33,4 +33,9 @@ def run(arguments: Sequence[str]) -> None:
 
     from ddpm_trainer.commands.check_data import check_data
 
-    check_data(flags.section(ReadingOptions), flags.section(PictureOptions), flags.section(InputOptions))
+    check_data(
+        flags.section(ReadingOptions),
+        flags.section(PictureOptions),
+        flags.section(InputOptions),
+        overwrite=flags.section(OverwriteOptions).overwrite,
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import SampleOptions
+from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
@@ -15,7 +15,15 @@ from ddpm_trainer.errors import TrainerError
 COMMAND = Command(
     "sample",
     __doc__,
-    sections=(SampleOptions, ConditionRequest, SamplingOptions, WeightOptions, GuideOptions, DeviceOptions),
+    sections=(
+        SampleOptions,
+        OverwriteOptions,
+        ConditionRequest,
+        SamplingOptions,
+        WeightOptions,
+        GuideOptions,
+        DeviceOptions,
+    ),
     positional=Positional("run", "a run folder, a checkpoint, an export, or a diffusers pipeline by name or path"),
     examples=(
         "results/photos --out drawn --count 16 --grid",
@@ -23,7 +31,7 @@ COMMAND = Command(
         "results/photos --out varied --image cat.jpg",
     ),
     everyday={
-        "out": "The folder for the images.",
+        "out": "The folder to which the images are added.",
         "count": "The number of images. Default: 16.",
         "seed": "Another seed gives other images. Default: 0.",
         "grid": "Also write them all in one grid.png.",

@@ -1,13 +1,16 @@
 """`ddpm-trainer check-data`: what would be read from some data, what would be skipped, and why."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ddpm_trainer.config.commands import PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs, resolve_inputs
 from ddpm_trainer.core.console import say
-from ddpm_trainer.core.files import atomic_write, make_folder
+from ddpm_trainer.core.images import picture_of
+from ddpm_trainer.core.locations import is_dataset_name
+from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.data.buckets import buckets_of
 from ddpm_trainer.data.cache import SizeRule, open_store
 from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
@@ -15,12 +18,19 @@ from ddpm_trainer.data.images.resize import Cut
 from ddpm_trainer.data.input_facts import settle_inputs
 from ddpm_trainer.data.inspection import describe, describe_pairs
 from ddpm_trainer.data.pairs import cut_of_images, open_pairs, reading_with_inputs
-from ddpm_trainer.data.sheets import Shown, contact_sheet, dump
+from ddpm_trainer.data.sheets import Shown, contact_sheet, dump_paths
+from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.errors import TrainerError
 
 
-def check_data(reading: ReadingOptions, pictures: PictureOptions, input_options: InputOptions | None = None) -> None:
+def check_data(
+    reading: ReadingOptions,
+    pictures: PictureOptions,
+    input_options: InputOptions | None = None,
+    *,
+    overwrite: bool = False,
+) -> None:
     """Print what the data holds, and write any pictures of it. In those, an image has its input on its left."""
     inputs = check_inputs(
         input_options or InputOptions(), has_column=bool(reading.condition_column), has_val_data=False, in_latents=False
@@ -30,6 +40,7 @@ def check_data(reading: ReadingOptions, pictures: PictureOptions, input_options:
         folders = filter(None, (reading.data, inputs.condition_data if inputs else None))
         if any(Path(path).resolve().is_relative_to(Path(folder).resolve()) for folder in folders):
             raise TrainerError(f"{path} is inside the data, and would be trained on. Choose another place.")
+    _refuse_taken_names(reading, pictures, overwrite=overwrite)
 
     reading = reading_with_inputs(reading, inputs)
     cut = cut_of_images(inputs)
@@ -48,20 +59,32 @@ def check_data(reading: ReadingOptions, pictures: PictureOptions, input_options:
         say(line)
 
     spec = resolve_inputs(settle_inputs(inputs, store, pairs, reading.fit)) if inputs else None
-    _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], pictures)
+    _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], pictures, overwrite=overwrite)
     skipped = len(store.findings.skipped) + (len(pairs.faults) if pairs else 0)
     if skipped and reading.strict:
         raise TrainerError(f"--strict refuses the {skipped} skipped above.")
 
 
-def _write_pictures(shown: Sequence[Shown], pictures: PictureOptions) -> None:
+def _refuse_taken_names(reading: ReadingOptions, pictures: PictureOptions, *, overwrite: bool) -> None:
+    """Refuse what can be told before decoding. The names in an archive or a table are known only after it."""
+    data = str(reading.data)
+    outputs = [Path(pictures.sheet)] if pictures.sheet else []
+    if pictures.dump and Path(pictures.dump).exists() and Path(data).is_dir():
+        outputs += dump_paths((file.name for file in list_files(data)), Path(pictures.dump))
+    inputs = () if is_dataset_name(data) else (file.path for file in list_files(data))
+    refuse_to_replace(outputs, overwrite=overwrite, inputs=inputs)
+
+
+def _write_pictures(shown: Sequence[Shown], pictures: PictureOptions, *, overwrite: bool) -> None:
     if pictures.dump:
-        for part in shown:
-            dump(part, Path(pictures.dump))
+        paths = dump_paths((name for part in shown for name in part.names()), Path(pictures.dump))
+        refuse_to_replace(paths, overwrite=overwrite)
+        images = (picture_of(part.pixels(place)) for part in shown for place in range(len(part)))
+        for path, image in zip(paths, images, strict=True):
+            write_output(path, partial(image.save, format="PNG"), overwrite=overwrite)
+        say(f"Wrote {len(paths):,} image(s) to {pictures.dump}")
     if pictures.sheet:
-        make_folder(Path(pictures.sheet).parent)
-        with atomic_write(Path(pictures.sheet)) as file:
-            contact_sheet(shown).save(file, "PNG")
+        write_output(Path(pictures.sheet), partial(contact_sheet(shown).save, format="PNG"), overwrite=overwrite)
         say(f"Wrote {pictures.sheet}")
     else:
         say("To look at them, add --sheet sheet.png")

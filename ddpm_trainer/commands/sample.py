@@ -1,15 +1,19 @@
 """`ddpm-trainer sample`: a folder of pictures, shared out over the processes of a launch."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from ddpm_trainer.commands.sample_files import SampleFiles, as_png, sample_files
 from ddpm_trainer.commands.sample_inputs import write_outputs
-from ddpm_trainer.config.commands import SampleOptions
+from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
@@ -17,8 +21,7 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.files import atomic_write, make_folder
-from ddpm_trainer.core.images import save_png, to_grid, to_picture
+from ddpm_trainer.core.images import to_grid, to_picture
 from ddpm_trainer.core.process import set_up_for_sampling
 from ddpm_trainer.data.images.picture import read_picture
 from ddpm_trainer.errors import TrainerError
@@ -35,11 +38,12 @@ from ddpm_trainer.weights.posthoc_ema import open_chosen
 _FRAME_MILLISECONDS = 80
 _LAST_FRAME_MILLISECONDS = 1500
 _ENOUGH_FRAMES = 50
+_GRID, _GIF, _NOISE = "grid.png", "denoising.gif", "noise.npz"
 
 
 def write_samples(flags: Layer, out: Path) -> None:
     """Write each sample as a PNG file, and any grid or animation of them."""
-    options = flags.section(SampleOptions)
+    options, overwrite = flags.section(SampleOptions), flags.section(OverwriteOptions).overwrite
     device = flags.section(DeviceOptions)
     distributed = Distributed(LaunchOptions().timeout, device_type=device.device)
     with set_up_for_sampling(distributed.device, options.threads):
@@ -51,34 +55,42 @@ def write_samples(flags: Layer, out: Path) -> None:
         request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))
         request = replace(request, precision=device.precision(str(distributed.accelerator.mixed_precision)))
         if flags.section(ConditionRequest).input:
-            write_outputs(model, request, options, flags.section(ConditionRequest), distributed)
+            write_outputs(model, request, options, flags.section(ConditionRequest), distributed, overwrite=overwrite)
             return
-        make_folder(out)
-        if options.save_noise and distributed.is_main:
-            save_noise(model, request, out / "noise.npz")
+        extras = compress((_GRID, _GIF, _NOISE), (options.grid, options.gif, options.save_noise))
+        inputs = filter(None, (options.image, options.mask))
+        with sample_files(out, request.count, extras, inputs, distributed, overwrite=overwrite) as files:
+            beside = _draw(model, request, options, files, distributed)
+    written = ", ".join([files.describe(), *(path.name for path in beside)])
+    distributed.say(f"Wrote {request.count} image(s) to {out}, drawn on {distributed.device.type}: {written}")
+    if distributed.is_main and (doubt := files.doubt()):
+        distributed.warn(doubt)
 
-        def sample_and_save(indices: range) -> list[Tensor]:
-            """Return the frames that a grid or an animation needs."""
-            frames = sample_batch(model, request, indices, every_step=options.gif)
-            for index, image in zip(indices, frames[-1], strict=False):
-                save_png(to_picture(image), _path_of(out, index))
-            return _thinned(frames) if options.grid or options.gif else []
 
-        frames_of_batches = distributed.share_out("drawing", request.batches(), sample_and_save)
+def _draw(
+    model: DiffusionModel, request: SampleRequest, options: SampleOptions, files: SampleFiles, distributed: Distributed
+) -> list[Path]:
+    """Write the samples, and on the main process the files about them all. Return the paths of those."""
+    extras = []
+    if options.save_noise and distributed.is_main:
+        extras.append(files.write_extra(_NOISE, partial(save_noise, model, request)))
+    noted = partial(as_png, seed=request.seed, interpolate_to=request.interpolate_to)
 
+    def sample_and_save(indices: range) -> list[Tensor]:
+        """Return the frames that a grid or an animation needs."""
+        frames = sample_batch(model, request, indices, every_step=options.gif)
+        for index, image in zip(indices, frames[-1], strict=False):
+            files.write(place=index, save=noted(to_picture(image), index=index))
+        return _thinned(frames) if options.grid or options.gif else []
+
+    frames_of_batches = distributed.share_out("drawing", request.batches(), sample_and_save)
     if distributed.is_main:
         grids = [_to_grid(torch.cat(batches), request) for batches in zip(*frames_of_batches, strict=True)]
         if options.grid:
-            save_png(grids[-1], out / "grid.png")
+            extras.append(files.write_extra(_GRID, noted(grids[-1])))
         if options.gif:
-            _save_gif(grids, out / "denoising.gif")
-    distributed.say(f"Wrote {request.count} image(s) to {out}, drawn on {distributed.device.type}")
-    if _path_of(out, request.count).exists():
-        distributed.warn(f"{out} also holds higher-numbered images from before.")
-
-
-def _path_of(out: Path, index: int) -> Path:
-    return out / f"sample-{index:06}.png"
+            extras.append(files.write_extra(_GIF, partial(_save_gif, grids)))
+    return extras
 
 
 def _plan(
@@ -143,9 +155,8 @@ def _to_grid(images: Tensor, request: SampleRequest) -> Image.Image:
     return to_grid(in_rows, columns if has_fixed_rows else None)
 
 
-def _save_gif(frames: list[Image.Image], path: Path) -> None:
+def _save_gif(frames: list[Image.Image], file: BinaryIO) -> None:
     first, *rest = frames
     durations = [*[_FRAME_MILLISECONDS] * len(rest), _LAST_FRAME_MILLISECONDS]
     duration = durations if rest else _LAST_FRAME_MILLISECONDS  # Pillow takes no list for a single frame
-    with atomic_write(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, disposal=2)
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, disposal=2)

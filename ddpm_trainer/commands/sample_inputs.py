@@ -1,22 +1,17 @@
 """`ddpm-trainer sample --input`: an output for each picture of a folder, shared out over the processes of a launch."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
-
+from ddpm_trainer.commands.sample_files import as_png
 from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.core.images import picture_of
+from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, suffix_of
-from ddpm_trainer.data.images.decode import our_pillow_rules
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.sources.names import match_key, stem_of
 from ddpm_trainer.errors import TrainerError
@@ -25,7 +20,6 @@ from ddpm_trainer.models.image_to_image import read_input, sample_from_input, wo
 from ddpm_trainer.models.sampling import SampleRequest
 
 _NOT_WITH_AN_INPUT = ("image", "strength", "interpolate_to", "grid", "gif", "width", "height")
-_SIGNATURE = ("Software", "ddpm-trainer")
 _WIDE = 1.5  # times the model's aspect ratio
 
 
@@ -53,14 +47,16 @@ def write_outputs(
     options: SampleOptions,
     conditions: ConditionRequest,
     distributed: Distributed,
+    *,
+    overwrite: bool,
 ) -> None:
     """Write <stem>.png for each input, or for a --count above 1 <stem>-1.png and so on."""
     if stray := [key for key in _NOT_WITH_AN_INPUT if key in options.given_keys()]:
         raise TrainerError(f"{flag(stray[0])} cannot go with --input.")
     out = Path(str(options.out))
-    jobs = _plan_jobs(
-        Path(str(conditions.input)), options.mask, out, options.count if "count" in options.given_keys() else 1
-    )
+    source, count = Path(str(conditions.input)), options.count if "count" in options.given_keys() else 1
+    # On one process, since a slower one would find the first outputs of the others.
+    jobs = distributed.on_main(lambda: _plan_jobs(source, options.mask, out, count, overwrite=overwrite))
 
     def do(job: _Job) -> _Outcome:
         try:
@@ -69,7 +65,8 @@ def write_outputs(
             return _Outcome(fault=str(error))
         scale = working_scale(model.spec, given, conditions.input_scale)
         for index, path in enumerate(job.outputs):
-            _save(sample_from_input(model, request, given, index, scale, drawn_size=conditions.drawn_size), path)
+            pixels = sample_from_input(model, request, given, index, scale, drawn_size=conditions.drawn_size)
+            write_output(path, as_png(picture_of(pixels), seed=request.seed, index=index), overwrite=overwrite)
         height, width, _ = given.pixels.shape
         return _Outcome(scale=scale, aspect_ratio=width / height)
 
@@ -82,22 +79,6 @@ def write_outputs(
         distributed.warn(f"skipping: {fault}")
     _tell_of_guesses(done, model.spec, conditions, distributed)
     distributed.say(f"Wrote {len(jobs[0].outputs) * len(done):,} image(s) to {out}, drawn on {distributed.device.type}")
-
-
-def _save(pixels: np.ndarray, path: Path) -> None:
-    """Write an output, with a note in the file of who wrote it."""
-    notes = PngInfo()
-    notes.add_text(*_SIGNATURE)
-    make_folder(path.parent)
-    with atomic_write(path) as file:
-        picture_of(pixels).save(file, "PNG", pnginfo=notes)
-
-
-def _is_ours(path: Path) -> bool:
-    key, text = _SIGNATURE
-    with suppress(OSError, ValueError), our_pillow_rules(), Image.open(path, formats=["PNG"]) as picture:
-        return picture.info.get(key) == text
-    return False
 
 
 def _tell_of_guesses(
@@ -117,11 +98,8 @@ def _tell_of_guesses(
         distributed.warn(f"Each file was taken whole. If they are side-by-side pairs, give --input-half {half}.")
 
 
-def _plan_jobs(source: Path, mask: str | None, out: Path, count: int) -> list[_Job]:
-    """Return a job for each input. Refuse outputs that would be taken for inputs, or overwrite a user's file.
-
-    Outputs have the names of their inputs, and so of the very photographs that those were paired with.
-    """
+def _plan_jobs(source: Path, mask: str | None, out: Path, count: int, *, overwrite: bool) -> list[_Job]:
+    """Return a job for each input. Refuse outputs that would be taken for inputs, or replace a file unasked."""
     inputs = _pictures_by_stem(source, "--input")
     masks = _pictures_by_stem(Path(mask), "--mask") if mask else {}
     has_one_mask = bool(mask) and not Path(str(mask)).is_dir()
@@ -133,11 +111,8 @@ def _plan_jobs(source: Path, mask: str | None, out: Path, count: int) -> list[_J
         _Job(path, Path(str(mask)) if has_one_mask else masks.get(stem), [out / (stem + end) for end in endings])
         for stem, path in inputs.items()
     ]
-    read = {path.resolve() for path in (*inputs.values(), *masks.values())}
-    if lost := [
-        path for job in jobs for path in job.outputs if path.resolve() in read or (path.exists() and not _is_ours(path))
-    ]:
-        raise TrainerError(f"An output would overwrite {lost[0]}. Choose another --out.")
+    outputs = (path for job in jobs for path in job.outputs)
+    refuse_to_replace(outputs, overwrite=overwrite, inputs=(*inputs.values(), *masks.values()))
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
         raise TrainerError(f"{out} is inside --input, where outputs would pass for inputs. Choose another --out.")
     return jobs

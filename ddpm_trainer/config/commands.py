@@ -13,12 +13,19 @@ ScoredCount = Annotated[int, Field(ge=FEWEST_IMAGES)]
 _VARIATION_STRENGTH = 0.6
 
 
+class OverwriteOptions(Section):
+    """Files that are there already"""
+
+    overwrite: bool = False
+    """Replace files of the same name, but never one that the command reads."""
+
+
 class SampleOptions(Section):
     """What to sample"""
 
     run: PathText = ""
     out: PathText | None = None
-    """The folder for the images."""
+    """The folder for the images. They are numbered after any that it holds."""
     count: PositiveInt = 16
     """The number of images."""
     seed: Seed = 0
@@ -39,7 +46,7 @@ class SampleOptions(Section):
     interpolate_to: Seed | None = None
     """Interpolate from the first image of --seed to the first of this seed."""
     grid: bool = False
-    """Also write grid.png, with a row for each class or prompt."""
+    """Also write grid.png, with a row for each class or prompt. If that name is taken, a number is added to it."""
     gif: bool = False
     """Also write denoising.gif, of the grid after each step."""
     save_noise: bool = False

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,6 @@ from einops import rearrange
 from PIL import Image
 
 from ddpm_trainer.config.inputs import InputSpec
-from ddpm_trainer.core.files import explaining_write_errors
 from ddpm_trainer.core.images import as_channels, picture_of, to_bytes
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
@@ -68,13 +68,15 @@ def contact_sheet(parts: Sequence[Shown], most: int = 100) -> Image.Image:
     return picture_of(rearrange(tiles, "(down across) h w c -> (down h) (across w) c", across=columns))
 
 
-def dump(shown: Shown, folder: Path) -> None:
-    """Save every image as a PNG file, under its own name in `folder`."""
-    for place, name in enumerate(shown.names()):
-        path = _shortened(folder / f"{name}.png")
-        with explaining_write_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            picture_of(shown.pixels(place)).save(path, "PNG")
+def dump_paths(names: Iterable[str], folder: Path) -> list[Path]:
+    """Return a PNG file in `folder` for each image, under its own name. An archive may hold one name several times."""
+    seen: Counter[str] = Counter()
+    paths = []
+    for name in names:
+        seen[name.casefold()] += 1  # some file systems ignore case
+        repeats = seen[name.casefold()]
+        paths.append(_shortened(folder / (f"{name}.png" if repeats == 1 else f"{name}-{repeats}.png")))
+    return paths
 
 
 def _shortened(path: Path) -> Path:

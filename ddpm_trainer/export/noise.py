@@ -1,18 +1,16 @@
 """`sample --save-noise`: the inputs from which an ONNX export gives the images that `sample` gives."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.randomness import Purpose
 from ddpm_trainer.export.recurrence import recurrence_of
 from ddpm_trainer.models.sampling import Model, SampleRequest, noise_for
 
 
-def save_noise(model: Model, request: SampleRequest, path: Path) -> None:
+def save_noise(model: Model, request: SampleRequest, file: BinaryIO) -> None:
     """Write an .npz file with "noise", and with "label" and "step_noise" if the graph would take them."""
     indices = range(request.count)
     shape = model.codec.encoded_shape((model.spec.image.channels, *(request.image_size or model.spec.image.image_size)))
@@ -23,5 +21,4 @@ def save_noise(model: Model, request: SampleRequest, path: Path) -> None:
         of_steps = [noise_for(request, indices, Purpose.SAMPLER_NOISE, step, shape) for step in steps]
         tensors["step_noise"] = torch.stack(of_steps)
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
-    with atomic_write(path) as file:
-        np.savez(file, **arrays)
+    np.savez(file, **arrays)

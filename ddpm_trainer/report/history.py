@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from ddpm_trainer.core.files import atomic_write
+from ddpm_trainer.core.outputs import write_output
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.report.captions import enlarged, with_captions
 from ddpm_trainer.storage.grids import step_of
@@ -62,7 +63,7 @@ def _read(path: Path) -> Image.Image:
         return picture.copy()
 
 
-def write_animation(files: RunFiles, path: Path) -> None:
+def write_animation(files: RunFiles, path: Path, *, overwrite: bool) -> None:
     """Write the grids as a GIF, each under its step."""
     grids = read_grids(files, _MOST_FRAMES)
     if not grids:
@@ -70,8 +71,8 @@ def write_animation(files: RunFiles, path: Path) -> None:
     size = enlarged(grids[-1].picture, _ANIMATION_SIDE).size  # the others differ if --num-samples was changed
     first, *rest = (with_captions(grid.picture.resize(size, Image.Resampling.NEAREST), [grid.title]) for grid in grids)
     durations = [*[_FRAME_MILLISECONDS] * len(rest), _LAST_FRAME_MILLISECONDS]
-    with atomic_write(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=durations if rest else 0, loop=0)
+    save = partial(first.save, format="GIF", save_all=True, append_images=rest, loop=0)
+    write_output(path, partial(save, duration=durations if rest else 0), overwrite=overwrite)
 
 
 def spread(items: Sequence[T], most: int) -> Sequence[T]:

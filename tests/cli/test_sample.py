@@ -69,7 +69,9 @@ def test_strength_sets_how_far_an_image_moves(colours):
     Image.new("RGB", (8, 8), COLOURS["red"]).save("photo.png")
     distances = []
     for strength in (0.05, 1):
-        succeed(f"sample {colours} --out out --image photo.png --strength {strength} --class blue --count 2")
+        succeed(
+            f"sample {colours} --out out --image photo.png --strength {strength} --class blue --count 2 --overwrite"
+        )
         distances.append(np.abs(drawn("out") - COLOURS["red"]).mean())
     assert distances[0] < 30 and distances[1] > 100
 
@@ -78,7 +80,7 @@ def test_an_interpolation_ends_at_the_two_seeds(tiny):
     tiny("--out run --steps 3")
     succeed("sample run --out path --count 5 --seed 1 --interpolate-to 2")
     for seed, end in ((1, 0), (2, -1)):
-        succeed(f"sample run --out end --count 1 --seed {seed}")
+        succeed(f"sample run --out end --count 1 --seed {seed} --overwrite")
         assert np.abs(drawn("end")[0] - drawn("path")[end]).max() <= 1
     assert np.abs(drawn("path")[1] - drawn("path")[0]).mean() < np.abs(drawn("path")[4] - drawn("path")[0]).mean() / 2
 

@@ -145,10 +145,32 @@ def test_an_output_at_its_drawn_size_also_keeps_what_the_input_has_settled(train
     succeed(f"sample {trained}/mask --input photo.png --mask mask.png {flags}")
     succeed(f"sample {trained}/grayscale --input grey.png {flags}")
 
-    beyond_the_filters_reach = np.s_[:, :10]
-    assert (pixels("out/photo.png") == np.array(photo.resize((16, 10))))[beyond_the_filters_reach].all()
+    is_painted = (pixels("out/photo.png") != np.array(photo.resize((16, 10)))).any(axis=2)
+    assert (is_painted == (np.arange(16) >= 12)).all()
     brightness = np.array(Image.open("out/grey.png").convert("L"), int)
     assert np.abs(brightness - photo.convert("L").resize((16, 10))).max() <= 1
+
+
+def test_at_its_drawn_size_an_output_shows_nothing_of_what_lies_under_a_transparent_hole(trained):
+    for name, beneath in (("black", 0), ("white", 255)):
+        picture = np.array(noise_picture(0, (20, 32)).convert("RGBA"))
+        picture[6:12, 8:14] = beneath, beneath, beneath, 0
+        Image.fromarray(picture).save(f"{name}.png")
+        succeed(f"sample {trained}/mask --input {name}.png --out out --input-scale 0.5 --drawn-size")
+    assert (pixels("out/black.png") == pixels("out/white.png")).all()
+
+
+def test_an_earlier_output_is_replaced_only_when_that_is_asked_for(trained, refused):
+    Path("in").mkdir()
+    noise_picture(0).save("in/b.png")
+    command = f"sample {trained}/grayscale --input in --out out"
+    succeed(command)
+    first = pixels("out/b.png")
+    noise_picture(1).save("in/a.png")
+    assert "--overwrite" in refused(f"{command} --seed 1")
+    assert names("out") == ["b.png"] and (pixels("out/b.png") == first).all()
+    succeed(f"{command} --seed 1 --overwrite")
+    assert (pixels("out/b.png") != first).any()
 
 
 def test_a_soft_edge_fades_from_the_pictures_own_colour(trained):
@@ -167,7 +189,7 @@ def test_an_input_is_shrunk_only_if_it_is_over_the_largest_side(capsys):
     noise_picture(1, (64, 64)).save("photos/large.png")
     succeed(f"train {QUICK} --data photos --condition grayscale --largest-side 16 --steps 1 --num-samples 0 --out run")
     for flags, side in (("", 64), ("--drawn-size", 16)):  # the second overwrites our own outputs
-        succeed(f"sample run --input photos --out out {flags}")
+        succeed(f"sample run --input photos --out out --overwrite {flags}")
         assert "saw 1 input(s) resized as in training, such as by 0.25" in capsys.readouterr().out
         assert (len(pixels("out/small.png")), len(pixels("out/large.png"))) == (16, side)
 
@@ -196,8 +218,8 @@ def test_colouring_keeps_the_brightness(trained):
     [
         ("pairs", "--out out", "Give --input"),
         ("pairs", "--input nowhere --out out", "does not exist"),
-        ("pairs", "--input in/a.png --out in", "would overwrite"),
-        ("pairs", "--input in --out twins", "would overwrite twins/a.png"),
+        ("pairs", "--input in/a.png --out in --overwrite", "in/a.png is an input"),
+        ("pairs", "--input in --out twins", "twins/a.png exists already"),
         ("pairs", "--input in --out in/out", "inside --input"),
         ("pairs", "--input twins --out out", "differ only in their suffix"),
         ("pairs", "--input in --out out --gif", "--gif cannot go with --input"),

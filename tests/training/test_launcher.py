@@ -121,12 +121,14 @@ def test_processes_that_are_not_connected_are_refused(command):
     assert not Path("results").exists()
 
 
-def test_sampling_on_two_processes_gives_the_same_images(tiny):
+def test_sampling_on_two_processes_adds_the_same_images(tiny):
     tiny("--out run --steps 5")
     flags = "sample run --count 37 --grid --threads 1 --sampler ancestral --steps 4"
+    for out in ("one", "two"):
+        succeed(f"sample run --count 2 --grid --steps 1 --out {out}")
     succeed(f"{flags} --out one")
     finish(launch(f"-m ddpm_trainer {flags} --out two", processes=2))
-    assert len(names("two")) == 38
+    assert len(names("two")) == 41 and names("one") == names("two")
     assert all((pixels(f"one/{name}") == pixels(f"two/{name}")).all() for name in names("one"))
 
 

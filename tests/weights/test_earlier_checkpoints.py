@@ -62,7 +62,7 @@ def test_autoguidance_leads_from_the_guide_through_the_model_and_outlives_keep(t
     assert names("run", "*.pt") == ["guide.pt", "model-10.pt"] and checkpoint("run/guide.pt")["step"] == 4
 
     def drawn(arguments):
-        succeed(f"sample {arguments} --count 1 --steps 1 --out drawn")  # one step is linear in the denoiser
+        succeed(f"sample {arguments} --count 1 --steps 1 --out drawn --overwrite")  # one step is linear in the denoiser
         return pixels("drawn/sample-000000.png")
 
     early, late, guided = drawn("whole/model-2.pt"), drawn("run"), drawn("run --autoguidance 2")
@@ -87,7 +87,7 @@ def test_guidance_ignores_how_far_a_clamped_model_overshoots(tiny):
         torch.save(saved, f"run/model-{number}.pt")
     succeed("sample run --autoguidance 2 --steps 1 --count 1 --out drawn")
     assert not pixels("drawn/sample-000000.png").any()
-    succeed("sample run --autoguidance 2 --steps 1 --count 1 --no-clip-sample --out drawn")
+    succeed("sample run --autoguidance 2 --steps 1 --count 1 --no-clip-sample --out drawn --overwrite")
     assert pixels("drawn/sample-000000.png").all()
 
 

@@ -1,0 +1,85 @@
+"""Writing where the user says, without destroying what is there.
+
+A command calls `refuse_to_replace` before its work, and `write_output` for each file. The second holds by itself, for a
+file that has appeared in between.
+"""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain, count
+from pathlib import Path
+from typing import BinaryIO
+
+from ddpm_trainer.core.files import PARTIAL_SUFFIX, explaining_write_errors, make_folder, replace
+from ddpm_trainer.errors import TrainerError
+
+Save = Callable[[BinaryIO], object]
+"""Writes an output's content to an open file."""
+
+
+class NameTaken(TrainerError):
+    """An output would replace a file, and nobody has asked for that."""
+
+    def __init__(self, path: Path, others: int = 0) -> None:
+        which, them = (f"{path} and {others:,} more exist", "them") if others else (f"{path} exists", "it")
+        super().__init__(f"{which} already. Choose another place, or give --overwrite to replace {them}.")
+
+
+def refuse_to_replace(outputs: Iterable[Path], *, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuse outputs that exist. With `overwrite`, refuse only folders, and the command's own `inputs` by any name."""
+    taken = [path for path in outputs if os.path.lexists(path)]
+    if not taken:
+        return
+    read = {_identity(Path(path)) for path in inputs} - {None}
+    for path in taken:
+        if path.is_dir():
+            raise TrainerError(f"{path} is a folder, which not even --overwrite replaces. Choose another place.")
+        if _identity(path) in read:
+            raise TrainerError(f"{path} is an input, which not even --overwrite replaces. Choose another place.")
+    if not overwrite:
+        raise NameTaken(taken[0], len(taken) - 1)
+
+
+def write_output(path: Path, save: Save, *, overwrite: bool) -> None:
+    """Write a file and any missing folders. It appears whole or not at all, and over another only with `overwrite`."""
+    make_folder(path.parent)
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")  # its own name may leave no room for a suffix
+    try:
+        with explaining_write_errors(path):
+            with partial.open("wb") as file:
+                save(file)
+            (replace if overwrite else _give_free_name)(partial, path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_beside(path: Path, mark: str, save: Save, *, overwrite: bool) -> Path:
+    """Write to `path`, or where that is taken to <stem>-<mark>, then <stem>-<mark>-2 and so on. Return which."""
+    marks = chain([mark], (f"{mark}-{number}" for number in count(2)))
+    free = path
+    while True:
+        if overwrite or not os.path.lexists(free):
+            with suppress(NameTaken):
+                write_output(free, save, overwrite=overwrite)
+                return free
+        free = path.with_stem(f"{path.stem}-{next(marks)}")
+
+
+def _give_free_name(partial: Path, path: Path) -> None:
+    """Name a file. A link fails if the name is taken, even by a command that runs at the same moment."""
+    try:
+        path.hardlink_to(partial)
+    except OSError:
+        if os.path.lexists(path):
+            raise NameTaken(path) from None
+        replace(partial, path)  # this file system has no hard links
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
