@@ -12,6 +12,7 @@ from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, suffix_of
+from ddpm_trainer.data.machine_faults import MachineFault, explaining_machine_faults
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.sources.names import match_key, stem_of
 from ddpm_trainer.errors import TrainerError
@@ -61,6 +62,8 @@ def write_outputs(
     def do(job: _Job) -> _Outcome:
         try:
             given = read_input(model.spec, job.input, job.mask, conditions.input_half)
+        except MachineFault:
+            raise
         except TrainerError as error:
             return _Outcome(fault=str(error))
         scale = working_scale(model.spec, given, conditions.input_scale)
@@ -70,8 +73,12 @@ def write_outputs(
         height, width, _ = given.pixels.shape
         return _Outcome(scale=scale, aspect_ratio=width / height)
 
+    def do_at(places: range) -> _Outcome:
+        with explaining_machine_faults(jobs[places.start].input):
+            return do(jobs[places.start])
+
     one_by_one = [range(place, place + 1) for place in range(len(jobs))]
-    outcomes = distributed.share_out("drawing", one_by_one, lambda places: do(jobs[places.start]))
+    outcomes = distributed.share_out("drawing", one_by_one, do_at)
     done = [outcome for outcome in outcomes if not outcome.fault]
     if not done:
         raise TrainerError(outcomes[0].fault)

@@ -150,7 +150,8 @@ def _resized_holes(holes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 def _touched_by(holes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Return holes that cover only the pixels whose own area has some of a hole in it."""
-    return _hardened(np.atleast_3d(picture_of(holes).convert("F").resize((size[1], size[0]), Image.Resampling.BOX)))
+    shares = picture_of(holes).convert("F").resize((size[1], size[0]), Image.Resampling.BOX)
+    return _hardened(np.atleast_3d(np.array(shares)))
 
 
 def _hardened(holes: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageErr
 from ddpm_trainer.data.entries import Extent, Unusable, suffix_of
 from ddpm_trainer.data.images.foreign import HEAD_BYTES, foreign_format
 from ddpm_trainer.data.images.value_ranges import ValueRanges, extent_of, to_bytes
+from ddpm_trainer.data.machine_faults import explaining_machine_faults, raise_machine_fault
 from ddpm_trainer.errors import first_line
 
 MOST_PIXELS = 2**28  # 16,384 squared; the largest phone sensors have 200 million
@@ -28,6 +29,7 @@ _TIFF_WHITE_IS_ZERO = 0  # a PhotometricInterpretation
 
 _LONGEST_PNG_TEXT = 64 * 2**20  # bytes; an editor's history outgrows Pillow's limit of 1 MiB
 
+_DECODING_BYTES = 12  # for each pixel, about the most that a codec takes beside the image
 _GIANT_PIXELS = MOST_PIXELS // 4
 _one_giant_at_a_time = multiprocessing.Lock()
 
@@ -85,15 +87,17 @@ def our_pillow_rules(*, long_png_text: bool = True) -> Iterator[None]:
 def opened(file: IO[bytes], name: str) -> Iterator[Image.Image]:
     """Yield the image with only its header read.
 
-    Whatever goes wrong inside the block becomes an `Unusable`: the reason to skip the file.
+    Whatever goes wrong inside the block becomes an `Unusable`: the reason to skip the file. What is the
+    machine's doing becomes a `MachineFault`.
     """
+    pixels = 0
     try:
         formats = _formats()
         if format_by_suffix := _WITHOUT_A_SIGNATURE.get(suffix_of(name)):
             formats = [*formats, format_by_suffix]
         with Image.open(file, formats=formats) as image:
-            is_giant = image.width * image.height > _GIANT_PIXELS
-            with _one_giant_at_a_time if is_giant else nullcontext():
+            pixels = image.width * image.height
+            with _one_giant_at_a_time if pixels > _GIANT_PIXELS else nullcontext():
                 yield image
     except UnidentifiedImageError:
         file.seek(0)
@@ -103,7 +107,30 @@ def opened(file: IO[bytes], name: str) -> Iterator[Image.Image]:
     except Unusable:
         raise
     except Exception as error:  # decoders raise all sorts
+        raise_machine_fault(error, name)
+        with explaining_machine_faults(name):
+            _try_the_machine(file, pixels)
         raise Unusable(f"is damaged: {first_line(error)}") from error
+
+
+def _try_the_machine(file: IO[bytes], pixels: int) -> None:
+    """Read the file and ask for the memory to decode it. Several codecs report a failure of either as broken data."""
+    file.seek(0)
+    pixels = pixels or _pixels_of_webp(file.read(HEAD_BYTES))
+    while file.read(io.DEFAULT_BUFFER_SIZE):
+        pass
+    if pixels <= MOST_PIXELS:
+        np.empty(pixels * _DECODING_BYTES, np.uint8)  # never touched, so it costs nothing
+
+
+def _pixels_of_webp(head: bytes) -> int:
+    """Return the pixels that a WebP file declares, or 0. Its codec takes their memory before it tells the size."""
+    if head[8:15] != b"WEBPVP8":
+        return 0
+    # For the extended, the lossless and the lossy form: where the width is, its bits, and how far on the height is.
+    offset, bits, stride = {b"X": (24, 24, 24), b"L": (21, 14, 14)}.get(head[15:16], (26, 14, 16))
+    sides = int.from_bytes(head[offset : offset + 6], "little")
+    return (sides % 2**bits + 1) * ((sides >> stride) % 2**bits + 1)
 
 
 def _unidentified(name: str, head: bytes) -> Unusable:
@@ -118,10 +145,12 @@ def _unidentified(name: str, head: bytes) -> Unusable:
 
 def orientation_of(image: Image.Image) -> int:
     """Return EXIF's orientation, from 1 (upright) to 8. Ask after loading, which turns a TIFF by itself."""
-    with suppress(Exception):  # a viewer shows a picture whose EXIF is broken
+    try:
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         if orientation in _EXIF_ORIENTATIONS:
             return int(orientation)
+    except Exception as error:  # a viewer shows a picture whose EXIF is broken
+        raise_machine_fault(error, "an image's EXIF")
     return 1
 
 

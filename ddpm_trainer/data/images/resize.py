@@ -18,6 +18,7 @@ from ddpm_trainer.data.images.bucket_sizes import Size, nearest_bucket
 from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
 from ddpm_trainer.data.images.label_maps import resampling_for
 from ddpm_trainer.data.images.value_ranges import ValueRanges
+from ddpm_trainer.data.machine_faults import raise_machine_fault
 
 # The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
@@ -222,6 +223,7 @@ def _open_content(entry: Entry) -> Iterator[IO[bytes]]:
     try:
         file = entry.content.open("rb") if isinstance(entry.content, Path) else io.BytesIO(bytes(entry.content))
     except OSError as error:
+        raise_machine_fault(error, entry.name)
         raise Unusable(f"cannot be opened: {error.strerror}") from error
     with file:
         yield file

@@ -13,6 +13,7 @@ from typing import IO, NamedTuple
 from ddpm_trainer.config.data import SourceSpec
 from ddpm_trainer.core.text import DOS_CODE_PAGES, UTF8, guess_encoding, is_utf8
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable
+from ddpm_trainer.data.machine_faults import raise_machine_fault
 from ddpm_trainer.data.sources.catalog import LARGEST_TABLE, is_metadata, is_text
 from ddpm_trainer.data.sources.folders import Tree
 from ddpm_trainer.data.sources.listing import is_clutter
@@ -45,6 +46,7 @@ class _Member(NamedTuple):
             file = self.open() if self.size <= limit else None
             content = file.read(limit + 1) if file else b""
         except _FAULTS as error:
+            raise_machine_fault(error, self.name)
             return Unusable(f"cannot be read from the archive: {first_line(error)}")
         if max(self.size, len(content)) > limit:
             return _over(limit)
@@ -106,6 +108,7 @@ def _read_names_and_texts(
                     texts[member.name] = member.read(member.size if is_large else LARGEST_SIDECAR)
                     room -= member.size if is_large else 0
     except _FAULTS as error:
+        raise_machine_fault(error, path)
         if not names:
             raise Unusable(f"is not a readable archive: {first_line(error)}") from error
         findings.skipped.append((path.name, f"is damaged after {len(names)} members: {first_line(error)}"))

@@ -16,6 +16,7 @@ import psutil
 
 from ddpm_trainer.config.data import SourceSpec
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
+from ddpm_trainer.data.machine_faults import MachineFault, raise_machine_fault
 from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.names import pick_column
 from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
@@ -67,6 +68,7 @@ def read_arrays(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -
             return [_read_npy(path, prefix, spec, findings)]
         return _read_npz(path, prefix, spec, findings)
     except _FAULTS as error:
+        raise_machine_fault(error, path)
         raise Unusable(f"cannot be read as an array: {first_line(error)}") from error
 
 
@@ -171,7 +173,7 @@ def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceSpec) -> dict[str, np
 def _load_npz(path: Path) -> dict[str, np.ndarray]:
     """Return every array of the file that loads without pickle, by its key."""
     with zipfile.ZipFile(path) as archive:
-        _check_fits_in_memory(sum(member.file_size for member in archive.infolist()))
+        _check_fits_in_memory(path, sum(member.file_size for member in archive.infolist()))
     arrays = {}
     with np.load(path) as archive:
         for key in archive:
@@ -220,14 +222,17 @@ def _read_idx(path: Path) -> np.ndarray:
             raise ValueError(f"{path.name} is not an IDX file of bytes")
         shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
         size = math.prod(shape)
-        _check_fits_in_memory(size)
+        _check_fits_in_memory(path, size)
         content = file.read(size)
     if len(content) < size:
         raise ValueError(f"{path.name} is cut short")
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 
-def _check_fits_in_memory(size: int) -> None:
+def _check_fits_in_memory(path: Path, size: int) -> None:
     """Refuse a file that unpacks to more than half of the available memory."""
     if size > psutil.virtual_memory().available // 2:
-        raise Unusable(f"unpacks to {size / 2**30:.1f} GiB, too much for memory; a .npy file is read in place")
+        raise MachineFault(
+            f"{path} unpacks to {size / 2**30:.1f} GiB, which is over half of the free memory. Free some, or save the "
+            "images as .npy, which is read in place."
+        )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from braceexpand import braceexpand
 
 from ddpm_trainer.data.entries import Unusable
+from ddpm_trainer.data.machine_faults import raise_machine_fault
 from ddpm_trainer.errors import TrainerError
 
 _CLUTTER = {
@@ -67,6 +68,7 @@ def read_file(path: str, limit: int) -> bytes:
             raise Unusable(f"is over the limit of {limit // 2**20} MiB")
         return Path(path).read_bytes()
     except OSError as error:
+        raise_machine_fault(error, path)
         raise Unusable(f"cannot be opened: {error.strerror}") from error
 
 
@@ -126,6 +128,7 @@ def _walk(root: str, root_prefix: str = "") -> Iterator[File]:
             seen.add(identity)
             names = sorted(name for name in os.listdir(folder) if not is_clutter(name))  # noqa: PTH208
         except OSError as error:
+            raise_machine_fault(error, folder)
             yield File(prefix or ".", folder, "", f"cannot be listed: {error.strerror}")
             continue
         if prefix != root_prefix and "config.toml" in names and "metrics.jsonl" in names:
@@ -146,6 +149,7 @@ def _describe(name: str, path: str) -> File:
     try:
         status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files would double the time
     except OSError as error:
+        raise_machine_fault(error, path)
         return File(name, path, "", f"cannot be opened: {error.strerror}")
     if not stat.S_ISREG(status.st_mode):
         return File(name, path, _FOLDER if stat.S_ISDIR(status.st_mode) else _SPECIAL, "is not a regular file")

@@ -12,6 +12,7 @@ from typing import Any
 
 from ddpm_trainer.config.data import SourceSpec
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
+from ddpm_trainer.data.machine_faults import raise_machine_fault
 from ddpm_trainer.data.sources.archives import read_zip_member
 from ddpm_trainer.data.sources.metadata import (
     CAPTION_COLUMNS,
@@ -41,7 +42,7 @@ class _Table:
     def __init__(self, path: Path) -> None:
         self._arrow = import_extra("pyarrow", "datasets")
         self._parquet = import_extra("pyarrow.parquet", "datasets")
-        self._path = path
+        self.path = path
         self._is_parquet = path.suffix.lower() == ".parquet"
         self.errors = (OSError, self._arrow.ArrowException)
         """What reading a damaged file raises."""
@@ -53,6 +54,7 @@ class _Table:
                 self.schema = self._open_stream().schema
                 self.count = sum(batch.num_rows for batch in self._batches(self.schema.names))
         except self.errors as error:
+            raise_machine_fault(error, path)
             raise Unusable(f"cannot be read as a table: {first_line(error)}") from error
 
     def rows(self, wanted: list[str]) -> Iterator[dict[str, Any]]:
@@ -62,13 +64,13 @@ class _Table:
 
     def _batches(self, wanted: list[str]) -> Iterator[Any]:
         if self._is_parquet:
-            yield from self._parquet.ParquetFile(self._path).iter_batches(_ROWS_AT_ONCE, columns=wanted)
+            yield from self._parquet.ParquetFile(self.path).iter_batches(_ROWS_AT_ONCE, columns=wanted)
         else:
             for batch in self._open_stream():
                 yield batch.select(wanted)
 
     def _open_stream(self) -> Any:
-        return self._arrow.ipc.open_stream(self._arrow.memory_map(str(self._path)))
+        return self._arrow.ipc.open_stream(self._arrow.memory_map(str(self.path)))
 
 
 def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> Container:
@@ -100,6 +102,7 @@ def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) ->
                         content = _content(cell, path, None if spec.is_first_reader else open_zip)
                         yield Entry(f"{prefix}{index}", content, label, caption, sides[split] is Side.HELD_OUT)
             except table.errors as error:
+                raise_machine_fault(error, path)
                 findings.skipped.append((path.name, f"is damaged part of the way through: {first_line(error)}"))
 
     left_out = sum(count for split, count in splits.items() if sides[split] is Side.LEFT_OUT)
@@ -137,6 +140,7 @@ def _splits(table: _Table, spec: SourceSpec) -> tuple[str | None, Counter[str]]:
     try:
         counts = Counter(split_in(column, row[column]) for row in table.rows([column]))
     except table.errors as error:
+        raise_machine_fault(error, table.path)
         raise Unusable(f"cannot be read as a table: {first_line(error)}") from error
     # One shard may hold nothing but test rows.
     is_about_splits = are_splits(counts, spec) or (spec.splits and all(map(split_word, counts)))
@@ -171,5 +175,6 @@ def _content(cell: Any, table_path: Path, open_zip: Callable[[str], zipfile.ZipF
         try:
             return read_zip_member(open_zip(zipped["archive"]), zipped["member"])
         except (OSError, zipfile.BadZipFile) as error:
+            raise_machine_fault(error, zipped["archive"])
             return Unusable(f"is in {zipped['archive']}, which cannot be opened: {first_line(error)}")
     return table_path.parent / cell["path"]
