@@ -18,6 +18,7 @@ import numpy as np
 
 from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.images.value_ranges import Range
+from ddpm_trainer.data.mapping import map_file
 
 INDEX_COLUMNS = ("digest", "label", "held_out", "height", "width", "caption_end", "whole_height", "whole_width")
 
@@ -35,18 +36,18 @@ class Store:
         self.findings = Findings(**summary["findings"])
         self.value_ranges: dict[str, Range] = {kind: tuple(ends) for kind, ends in summary["value_ranges"].items()}
         """Black and white, for each kind of value that had to be scaled."""
-        self.pixels = _map(folder / "pixels", np.uint8).reshape(summary["count"], *summary["shape"])
+        self.pixels = map_file(folder / "pixels", np.uint8).reshape(summary["count"], *summary["shape"])
         """uint8 [n, height, width, channels]."""
-        index = _map(folder / "index", np.int64).reshape(summary["count"], len(INDEX_COLUMNS))
+        index = map_file(folder / "index", np.int64).reshape(summary["count"], len(INDEX_COLUMNS))
         # Each is [n]. A label is a place in `classes`, or -1. The heights and widths are those before resizing.
         self.digests, self.labels, self.held_out, self.heights, self.widths, self._caption_ends = index.T[:-2]
         self.whole_sizes = index[:, -2:]
         """[n, 2]: the height and width of each image as it is kept whole, or zeros."""
         self._whole_ends = np.cumsum(self.whole_sizes.prod(axis=1) * self.pixels.shape[3])
-        self._wholes = _map(folder / "wholes", np.uint8).reshape(self._whole_ends[-1:].sum())  # fails if it is cut
-        self._input_names = _map(folder / "input_names", np.uint8)
-        self._captions = _map(folder / "captions", np.uint8)
-        self._names = _map(folder / "names", np.uint8)
+        self._wholes = map_file(folder / "wholes", np.uint8).reshape(self._whole_ends[-1:].sum())  # fails if it is cut
+        self._input_names = map_file(folder / "input_names", np.uint8)
+        self._captions = map_file(folder / "captions", np.uint8)
+        self._names = map_file(folder / "names", np.uint8)
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -75,10 +76,3 @@ class Store:
 
 def _strings(lines: np.ndarray) -> list[str]:
     return [json.loads(line) for line in lines.tobytes().splitlines()]
-
-
-def _map(path: Path, dtype: type) -> np.ndarray:
-    """Map a file read-only as a flat array."""
-    if not path.stat().st_size:  # an empty file cannot be mapped
-        return np.empty(0, dtype)
-    return np.asarray(np.memmap(path, dtype, "r"))
