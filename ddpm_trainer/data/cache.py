@@ -1,5 +1,6 @@
 """Decode once: finding the store for some data and preprocessing, and building it if there is none."""
 
+import errno
 import hashlib
 import json
 import math
@@ -28,6 +29,8 @@ from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, all_
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
 from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
 from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
+from ddpm_trainer.data.machine_faults import explaining_machine_faults
+from ddpm_trainer.data.private_cache import own_folder, private_folder
 from ddpm_trainer.data.sources.discover import read_containers
 from ddpm_trainer.data.sources.downloads import fetch
 from ddpm_trainer.data.sources.listing import File, list_files
@@ -87,7 +90,10 @@ def open_store(
     height and a width to be stretched to.
     """
     given_ranges = {ANY_KIND: settings.value_range} if settings.value_range else value_ranges or {}
-    with nullcontext() if keep else tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with (
+        explaining_machine_faults(location or BUNDLED),
+        nullcontext() if keep else tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
         dry_run = _DryRun(Path(scratch), most_decoded) if scratch else None
         source = _Source(location or str(BUNDLED), settings, ValueRanges(given_ranges), dry_run)
         size = settings.image_size
@@ -127,12 +133,16 @@ class _Source:
         self._location = location
         self._ranges = ranges
         self._dry_run = dry_run
-        self._root = Path(settings.cache_dir or default_cache_dir()).resolve()
+        self._cache_dir = Path(settings.cache_dir or default_cache_dir()).resolve()
+        self._root = own_folder(self._cache_dir)
         self._spec = resolve_source(settings)
         self._findings = Findings()
         self._identity = location if is_dataset_name(location) else str(Path(location).resolve())
         if not is_dataset_name(location) and self._root.is_relative_to(self._identity):
-            raise TrainerError(f"The cache {self._root} would be inside the data. Choose another --cache-dir.")
+            raise TrainerError(f"The cache {self._cache_dir} would be inside the data. Choose another --cache-dir.")
+        if not dry_run:
+            with self._explaining_errors():
+                private_folder(self._cache_dir)
         self._subject = (self._identity, self._spec, ranges.given)
         self._state = self._hash_state()
 
@@ -159,10 +169,11 @@ class _Source:
     def natural_shape(self, default_side: int, *, halved: bool) -> tuple[int, int, int]:
         """Return the height, width and channels that suit the images, from the cache or by measuring them."""
         path = self._root / f"{_hash(self._subject, default_side, halved)}-{self._state}"
+        if shape := _cached_shape(path):  # without the lock, which a read-only disk cannot give
+            return shape
         with self._build_lock(path):
-            with suppress(OSError, ValueError):
-                height, width, channels = json.loads(path.read_bytes())
-                return height, width, channels
+            if shape := _cached_shape(path):
+                return shape
             shape = self._measure(default_side, halved=halved)
             if not self._dry_run:
                 with atomic_write(path) as file:
@@ -207,10 +218,11 @@ class _Source:
     def store(self, target: Target, frames: Mapping[str, tuple[int, int]]) -> Store:
         """Return the store of the images at `target`, from the cache or by decoding them."""
         path = self._root / f"{_hash(self._subject, target, bool(frames))}-{_hash(self._state, frames)}"
+        if (store := _cached_store(path)) is not None:
+            return store
         with self._build_lock(path):
-            with suppress(OSError, ValueError):  # a store that is damaged, or has lost a file, is built again
-                if is_as_written(path):
-                    return Store(path)
+            if (store := _cached_store(path)) is not None:
+                return store
             if frames:
                 self._containers = [_with_frames(container, frames) for container in self._containers]
             if self._dry_run:
@@ -242,19 +254,40 @@ class _Source:
 
         Of the processes that start together, the first builds and the rest find it done.
         """
-        try:
+        with self._explaining_errors():
             if self._dry_run:
                 yield
                 return
-            self._root.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._root / f".{_subject_of(path)}.lock"):
+            with FileLock(private_folder(self._cache_dir) / f".{_subject_of(path)}.lock"):
                 yield
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
+            if error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE):  # another folder would not help
+                raise
             was_deleted = isinstance(error, FileNotFoundError)
             advice = "If it was deleted meanwhile, launch again" if was_deleted else "Choose another --cache-dir"
             raise TrainerError(
-                f"Cannot write the cache in {self._root}: {error.strerror or error}. {advice}."
+                f"Cannot write the cache in {self._cache_dir}: {error.strerror or error}. {advice}."
             ) from error
+
+
+def _cached_shape(path: Path) -> tuple[int, int, int] | None:
+    with suppress(OSError, ValueError):
+        height, width, channels = json.loads(path.read_bytes())
+        return height, width, channels
+    return None
+
+
+def _cached_store(path: Path) -> Store | None:
+    """Return the store at `path`, unless it is missing, is damaged or has lost a file."""
+    with suppress(OSError, ValueError):
+        if is_as_written(path):
+            return Store(path)
+    return None
 
 
 def _with_frames(container: Container, frames: Mapping[str, tuple[int, int]]) -> Container:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import explaining_write_errors
 from ddpm_trainer.core.randomness import Purpose, keeping_globals, seed_globals
+from ddpm_trainer.data.private_cache import private_folder
 from ddpm_trainer.errors import TrainerError
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -43,9 +44,9 @@ class _Item(NamedTuple):
 def write_arrays(images: Any, cache: Path, warn: Callable[[str], None]) -> Written:
     """Write an .npy file for each shape of image, with any labels, into a folder that is named after their content."""
     _refuse_other_things(images)
-    root = cache / "in-memory"
-    with explaining_write_errors(root), keeping_globals():
-        root.mkdir(parents=True, exist_ok=True)
+    with explaining_write_errors(cache), keeping_globals():
+        root = private_folder(cache) / "in-memory"
+        root.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root) as scratch:
             partial = Path(scratch, "images")
             partial.mkdir()

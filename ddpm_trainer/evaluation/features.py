@@ -13,7 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.core.console import ProgressBar
-from ddpm_trainer.core.files import atomic_write, make_folder
+from ddpm_trainer.core.files import atomic_write, explaining_write_errors, make_folder
+from ddpm_trainer.data.private_cache import private_folder
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
 BATCH = 16
@@ -67,7 +68,8 @@ class Extractor:
     def of_stored(self, pixels: np.ndarray, rows: np.ndarray, cache: Path) -> Tensor:
         """Return the features of `pixels[rows]`, computed once and then kept in the cache folder."""
         batches = np.array_split(rows, math.ceil(len(rows) / BATCH))
-        path = cache / "features" / f"{self._hash(pixels, batches)}.npy"
+        with explaining_write_errors(cache):
+            path = private_folder(cache) / "features" / f"{self._hash(pixels, batches)}.npy"
         with suppress(OSError, ValueError, EOFError):
             return torch.from_numpy(np.load(path))
         features = self.of((pixels[batch] for batch in batches), len(rows))

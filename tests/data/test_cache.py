@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from PIL import Image
 from ddpm_trainer import TrainerError
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data import cache
-from tests.helpers import names, noise_picture, succeed, write_pictures
+from tests.helpers import names, noise_picture, succeed, trainer_for, write_pictures
 
 
 def store(**settings):
@@ -42,7 +43,7 @@ def test_a_change_is_noticed_even_at_the_same_size_and_time_and_the_stale_store_
     noise_picture(9).save("data/even/0.png")
     os.utime("data/even/0.png", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert not np.array_equal(store().pixels[0], before)
-    assert len(names("cache", "*/pixels")) == 1
+    assert len(names("cache", "*/*/pixels")) == 1
 
 
 def test_an_interrupted_store_is_never_used(builds, monkeypatch):
@@ -55,7 +56,7 @@ def test_an_interrupted_store_is_never_used(builds, monkeypatch):
 
 def test_a_cut_store_is_never_used(builds):
     whole = store().pixels.copy()
-    next(Path("cache").glob("*/pixels")).write_bytes(b"cut")
+    next(Path("cache").glob("*/*/pixels")).write_bytes(b"cut")
     assert np.array_equal(store().pixels, whole) and len(builds) == 2
 
 
@@ -134,3 +135,33 @@ def test_a_cache_that_is_deleted_during_its_build_needs_only_another_launch(monk
         with pytest.raises(TrainerError, match="launch again"):
             store()
     assert len(store()) == 4
+
+
+@pytest.mark.parametrize("name", ["pixels", "index"])
+def test_a_store_that_is_cut_in_mid_run_gives_an_error_and_is_built_again(builds, name):
+    job = {"recipe": "tiny", "data": "data", "cache_dir": "cache", "steps": 2, "num_samples": 0, "out": "run"}
+    job["class_conditional"] = True
+    trainer = trainer_for(**job)
+    os.truncate(next(Path("cache").glob(f"*/*/{name}")), 0)
+    with pytest.raises(TrainerError, match=f"{name} was cut short"):
+        trainer.train()
+    trainer_for(**job).train()
+    assert len(builds) == 2
+
+
+def test_what_is_taken_from_a_store_is_plain(builds):
+    opened = store()
+    assert type(opened.pixels[[0, 1]]) is type(opened.labels + 1) is np.ndarray
+    assert type(opened.labels.max()) is type(opened.labels[0]) is np.int64
+
+
+def test_a_complete_cache_is_used_on_a_read_only_disk(builds, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    store()
+    monkeypatch.setattr(cache, "FileLock", refuse)
+    monkeypatch.setattr(os, "mkdir", refuse)
+    assert len(store()) == 4
+    with pytest.raises(TrainerError, match=r"Read-only.*--cache-dir"):
+        store(image_size=4)

@@ -12,6 +12,7 @@ import pytest
 from ddpm_trainer import TrainerError
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data.cache import open_store
+from ddpm_trainer.data.private_cache import private_folder
 from tests.helpers import names, noise_picture, succeed
 
 IMAGES = np.stack([noise_picture(seed, (6, 8)) for seed in range(4)])
@@ -165,7 +166,7 @@ def test_data_by_name_says_that_the_machine_is_offline(offline):
 
 
 def test_data_by_name_comes_through_torchvision(offline):
-    write_mnist("cache/downloads/FashionMNIST/raw")
+    write_mnist(f"{private_folder(Path('cache'))}/downloads/FashionMNIST/raw")
     store = store_of("fashion-mnist", cache_dir="cache")
     assert store.classes == ["T-shirt/top", "Trouser", "Pullover", "Dress"] and store.held_out.tolist() == [0, 0, 0, 1]
 
