@@ -1,6 +1,6 @@
 """`ddpm-trainer check-data`: what would be read from some data, what would be skipped, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def check_data(
         say(line)
 
     spec = resolve_inputs(settle_inputs(inputs, store, pairs, reading.fit)) if inputs else None
-    _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], pictures, overwrite=overwrite)
+    _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], reading, pictures, overwrite=overwrite)
     skipped = len(store.findings.skipped) + (len(pairs.faults) if pairs else 0)
     if skipped and reading.strict:
         raise TrainerError(f"--strict refuses the {skipped} skipped above.")
@@ -71,14 +71,20 @@ def _refuse_taken_names(reading: ReadingOptions, pictures: PictureOptions, *, ov
     outputs = [Path(pictures.sheet)] if pictures.sheet else []
     if pictures.dump and Path(pictures.dump).exists() and Path(data).is_dir():
         outputs += dump_paths((file.name for file in list_files(data)), Path(pictures.dump))
-    inputs = () if is_dataset_name(data) else (file.path for file in list_files(data))
-    refuse_to_replace(outputs, overwrite=overwrite, inputs=inputs)
+    refuse_to_replace(outputs, overwrite=overwrite, inputs=_files_of(reading))
 
 
-def _write_pictures(shown: Sequence[Shown], pictures: PictureOptions, *, overwrite: bool) -> None:
+def _files_of(reading: ReadingOptions) -> Iterator[str]:
+    if not is_dataset_name(str(reading.data)):
+        yield from (file.path for file in list_files(str(reading.data)))
+
+
+def _write_pictures(
+    shown: Sequence[Shown], reading: ReadingOptions, pictures: PictureOptions, *, overwrite: bool
+) -> None:
     if pictures.dump:
         paths = dump_paths((name for part in shown for name in part.names()), Path(pictures.dump))
-        refuse_to_replace(paths, overwrite=overwrite)
+        refuse_to_replace(paths, overwrite=overwrite, inputs=_files_of(reading))
         images = (picture_of(part.pixels(place)) for part in shown for place in range(len(part)))
         for path, image in zip(paths, images, strict=True):
             write_output(path, partial(image.save, format="PNG"), overwrite=overwrite)
