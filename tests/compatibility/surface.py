@@ -8,7 +8,7 @@ from contextlib import redirect_stdout, suppress
 import ddpm_trainer
 from ddpm_trainer.cli.main import main
 
-COMMANDS = ("train", "sample", "check-data", "evaluate", "export")
+COMMANDS = ("train", "sample", "check-data", "evaluate", "export", "info")
 
 
 def flags_of(command):
@@ -35,7 +35,7 @@ def parameters_of(function):
 def signatures(model):
     """The public functions and methods, and those of `model` from `load`. A property has "property"."""
     found = {"load": parameters_of(ddpm_trainer.load), "load().sample": parameters_of(model.sample)}
-    found["Trainer"] = parameters_of(ddpm_trainer.Trainer)
+    found |= {name: parameters_of(getattr(ddpm_trainer, name)) for name in ("Trainer", "Diffusion", "Images")}
     for owner in (ddpm_trainer.Trainer, ddpm_trainer.Hook):
         for name, member in inspect.getmembers(owner):
             if not name.startswith("_"):
