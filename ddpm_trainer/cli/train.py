@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ddpm_trainer.cli.flags import parse
 from ddpm_trainer.cli.help import Command
 from ddpm_trainer.config.given import TRAIN_SECTIONS, BulkOptions, from_flags
+from ddpm_trainer.storage.migrate import read_any_config
 
 COMMAND = Command(
     "train",
@@ -46,7 +47,7 @@ COMMAND = Command(
 
 
 def run(arguments: Sequence[str]) -> None:
-    request = from_flags(parse(COMMAND, arguments))
+    request = from_flags(parse(COMMAND, arguments), read_any_config)
 
     from ddpm_trainer.commands.train import build_trainer
     from ddpm_trainer.core.distributed import leaving_together

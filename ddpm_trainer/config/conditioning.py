@@ -83,7 +83,8 @@ class ConditioningSpec:
 
     def previews(self) -> ConditionRequest:
         """Return what the grids during training show."""
-        return ConditionRequest(prompt=list(self.text.preview_prompts) if self.text else None)
+        text = self.text
+        return ConditionRequest(prompt=list(text.preview_prompts or text.preview_captions) if text else None)
 
     def to_flat(self) -> FlatSettings:
         flat = plain(classes=self.classes, class_conditional=bool(self.classes), condition_dropout=self.dropout)

@@ -269,11 +269,6 @@ def resolve_source(reading: ReadingOptions) -> SourceSpec:
     return SourceSpec(**settings)
 
 
-def with_reader_version(stored: FlatSettings) -> FlatSettings:
-    """Return a run's stored settings with the version of its reader, which release 1 did not store."""
-    return {"reader_version": FIRST_READER} | stored if "fingerprint" in stored else stored
-
-
 def resolve_held_out_share(usage: UsageOptions, images: int, *, has_own_split: bool, has_inputs: bool) -> float:
     """Return the share of the images to keep for validation."""
     if usage.held_out is not None:

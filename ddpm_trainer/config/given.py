@@ -1,6 +1,6 @@
 """What a launch asks for, as layers: the flags of `ddpm-trainer train`, or the keywords of `Trainer`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -73,10 +73,13 @@ _SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
 _SET_BY_A_SCHEDULER = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs")
 
 
-def from_flags(flags: Mapping[str, Any]) -> Layers:
-    """Return three layers: the recipe, the config file that the flags name, and the flags themselves."""
+def from_flags(flags: Mapping[str, Any], read: Callable[[Path], FlatSettings] = read_config) -> Layers:
+    """Return three layers: the recipe, the config file that the flags name, and the flags themselves.
+
+    For a file that may be an old run's, `read` must be `storage.migrate.read_any_config`, which is a layer above this.
+    """
     bulk = Layer.checked(select(flags, BulkOptions), (BulkOptions,)).section(BulkOptions)
-    config = read_config(Path(bulk.config)) if bulk.config else {}
+    config = read(Path(bulk.config)) if bulk.config else {}
     recipe_name = config.get("recipe") if bulk.recipe is None else bulk.recipe
     recipe = {} if recipe_name is None else read_recipe(str(recipe_name))
     given = (
@@ -91,9 +94,8 @@ def _portable(layer: Layer) -> Layer:
     """Return a layer with absolute paths, and without what a config.toml has recorded of its own data and base."""
     fields = fields_of(TRAIN_SECTIONS)
     recorded = [key for key, field in fields.items() if FIXED in field.metadata and DERIVED in field.metadata]
-    recorded += [
-        key for key, field in fields_of((InputOptions, AutoencoderOptions)).items() if DERIVED in field.metadata
-    ]
+    of_the_data = fields_of((InputOptions, AutoencoderOptions, TextOptions))
+    recorded += [key for key, field in of_the_data.items() if DERIVED in field.metadata]
     flat = without(layer.flat, *recorded, "base")
     flat |= {key: absolute_data(flat[key]) for key in _DATA_KEYS if key in flat}
     flat |= {key: str(Path(flat[key]).absolute()) for key in _MODEL_KEYS if key in flat and not is_hub_model(flat[key])}

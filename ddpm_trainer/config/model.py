@@ -111,7 +111,7 @@ class ModelSpec:
     def to_exported_flat(self) -> FlatSettings:
         """Return the stored settings without the paths that mean nothing to whoever gets an export."""
         is_local = self.perceptual is not None and self.perceptual.network.revision is None
-        paths = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data")
+        paths = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions")
         return without(self.to_flat(), *paths, *(["loss_network"] if is_local else []))
 
     def as_public_table(self) -> Mapping[str, object]:

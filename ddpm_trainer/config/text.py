@@ -49,12 +49,16 @@ class TextOptions(Section):
     prior_weight: Annotated[NonNegativeFloat, FIXED] = 1.0
     """DreamBooth: the factor on their loss."""
     preview_prompts: Prompts | None = None
-    """A prompt for a row of the grids; may be repeated. Default: from the data."""
+    """A prompt for a row of the grids, which an export then shows; may be repeated. Default: captions from the data,
+    which no export holds."""
+    preview_captions: Annotated[Prompts | None, DERIVED] = None
 
     def with_previews_from(self, captions: Sequence[str]) -> "TextOptions":
-        """Return these options with the first few different captions as the grids' prompts, unless they have some."""
+        """Return these options with the first few different captions for the grids, unless those have their rows."""
+        if self.preview_prompts or self.preview_captions:
+            return self
         different = list(dict.fromkeys(filter(None, captions)))
-        return self.model_copy(update={"preview_prompts": self.preview_prompts or different[:PREVIEW_PROMPTS]})
+        return self.model_copy(update={"preview_captions": different[:PREVIEW_PROMPTS]})
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,9 @@ class TextSpec:
     instance_prompt: str | None
     prior: PriorSpec | None
     preview_prompts: tuple[str, ...]
+    """Those that the user typed."""
+    preview_captions: tuple[str, ...]
+    """What the grids show without those. They are from the data, and so are private."""
     captions: CaptionSpec
     buckets: bool
     cache_latents: bool
@@ -96,6 +103,11 @@ class TextSpec:
     def trigger(self) -> str | None:
         """What a prompt must say to call up what was trained."""
         return self.captions.trigger_word or self.instance_prompt
+
+    @property
+    def public_prompts(self) -> tuple[str, ...]:
+        """The prompts that an export may show: the typed ones, or else the trigger."""
+        return self.preview_prompts or ((self.trigger,) if self.trigger else ())
 
 
 def resolve_captions(options: TextOptions) -> CaptionSpec:
@@ -117,6 +129,7 @@ def resolve_text(options: TextOptions, *, takes_prompts: bool) -> TextSpec | Non
         instance_prompt=options.instance_prompt,
         prior=prior,
         preview_prompts=tuple(options.preview_prompts or ()),
+        preview_captions=tuple(options.preview_captions or ()),
         captions=resolve_captions(options),
         buckets=options.buckets,
         cache_latents=options.cache_latents,
@@ -135,4 +148,4 @@ def text_to_flat(text: TextSpec) -> FlatSettings:
             class_prompt=prior.class_prompt,
             prior_weight=prior.weight,
         )
-    return flat | plain(preview_prompts=text.preview_prompts or None)
+    return flat | plain(preview_prompts=text.preview_prompts or None, preview_captions=text.preview_captions or None)

@@ -14,7 +14,7 @@ from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.text import UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
 from ddpm_trainer.errors import TrainerError, did_you_mean
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """The version of checkpoints, configs and run folders alike; see docs/format.md."""
 
 _RECIPES = Path(__file__).parent / "recipes"
@@ -34,16 +34,6 @@ class NewerFormat(TrainerError):
     """A file from a later release. It is not damaged, so it must not be passed over or set aside."""
 
 
-def refuse_newer(version: object, path: Path) -> None:
-    """Raise unless this release can read that format version."""
-    if not isinstance(version, int):
-        raise NewerFormat(f"{path} has the format version {version!r}, which must be a whole number without quotes.")
-    if version > FORMAT_VERSION:
-        raise NewerFormat(
-            f"{path} has format version {version}, and this ddpm-trainer reads up to {FORMAT_VERSION}. Upgrade it."
-        )
-
-
 def read_toml(path: Path) -> FlatSettings:
     """Return a file's settings and its `format_version`, if it has one. Keys may be spelt like flags, with hyphens."""
     try:
@@ -55,7 +45,6 @@ def read_toml(path: Path) -> FlatSettings:
     settings = {key_for(name): value for name, value in table.items()}
     if len(settings) < len(table):
         raise TrainerError(f"{path} sets one key twice, with hyphens and with underscores.")
-    refuse_newer(settings.get("format_version", FORMAT_VERSION), path)
     return settings
 
 
@@ -70,7 +59,7 @@ def _read_text(path: Path) -> str:
 
 
 def read_config(path: Path) -> FlatSettings:
-    """Return a file's settings alone."""
+    """Return a file's settings alone, as they stand. One that an earlier release may have written needs migrating."""
     return without(read_toml(path), "format_version")
 
 

@@ -68,7 +68,7 @@ def _sample_arguments(spec: ModelSpec) -> str:
     if conditioning.classes:
         arguments.append(f"label={conditioning.classes[0]!r}")
     if text := conditioning.text:
-        arguments.append(f"prompt={next(iter(text.preview_prompts), text.trigger or 'a prompt')!r}")
+        arguments.append(f"prompt={next(iter(text.public_prompts), 'a prompt')!r}")
     if inputs := conditioning.inputs:
         arguments.append('input="picture.png"' + (', mask="mask.png"' if inputs.task is Task.INPAINT else ""))
     return ", ".join(arguments)

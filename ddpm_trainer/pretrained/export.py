@@ -88,7 +88,7 @@ def _base_loading_code(family: Family, spec: ModelSpec) -> str:
 
 def _sampling_code(spec: ModelSpec) -> str:
     if text := spec.conditioning.text:
-        prompt = next(iter(text.preview_prompts), text.trigger or "a prompt")
+        prompt = next(iter(text.public_prompts), "a prompt")
         height, width = spec.image.image_size
         return f"image = pipeline({prompt!r}, height={height}, width={width}).images[0]"
     steps = _FLOW_STEPS

@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.data import with_reader_version
 from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.toml import FORMAT_VERSION, refuse_newer
+from ddpm_trainer.config.toml import FORMAT_VERSION
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.errors import TrainerError, first_line
+from ddpm_trainer.storage.migrate import migrate_checkpoint
 
 T = TypeVar("T")
 
 Checkpoint = dict[str, Any]
-"""A checkpoint as it is on the disk."""
+"""A checkpoint's entries, as docs/format.md lists them."""
 
 _REQUIRED_KEYS = {"step", "model", "opt", "ema", "scaler"}
 _ARRAY = "__numpy_array__"
@@ -92,7 +92,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Return a verified checkpoint, with its tensors on the CPU."""
+    """Return a verified checkpoint in today's format, with its tensors on the CPU."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -106,7 +106,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         except Exception as error:  # the kind depends on which byte is wrong
             raise _explain(error, path) from error
     if isinstance(checkpoint, dict):
-        refuse_newer(checkpoint.get("format_version", FORMAT_VERSION), path)
+        checkpoint = migrate_checkpoint(checkpoint, path)
     if not isinstance(checkpoint, dict) or not checkpoint.keys() >= _REQUIRED_KEYS:
         raise DamagedCheckpoint(f"{path} is not a checkpoint: it lacks one of {', '.join(sorted(_REQUIRED_KEYS))}.")
     return checkpoint
@@ -131,7 +131,7 @@ def _explain(error: Exception, path: Path) -> TrainerError:
 
 def settings_of(checkpoint: Checkpoint) -> Layer:
     """Return a checkpoint's settings. Another trainer's has none."""
-    return Layer(with_reader_version(checkpoint.get("settings", {})))
+    return Layer(checkpoint.get("settings", {}))
 
 
 def to_plain(value: Any) -> Any:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from ddpm_trainer.config.flat import FlatSettings
-from ddpm_trainer.config.toml import FORMAT_VERSION, refuse_newer
+from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError, first_line
+from ddpm_trainer.storage.migrate import migrate_checkpoint, migrate_settings
 
 EXPORT_NAME = "model.safetensors"
 EXPORT_KEY = "ddpm_trainer"
@@ -55,24 +56,23 @@ def read_header(path: Path) -> Header:
         try:
             archive = zipfile.ZipFile(file)
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            checkpoint = _ShapesOnly(archive.open(name)).load()
+            checkpoint = migrate_checkpoint(_ShapesOnly(archive.open(name)).load(), path)
             ema = checkpoint["ema"]
             trained = {key.removeprefix(_EMA_PREFIX): ema[key] for key in ema if key.startswith(_EMA_PREFIX)}
-            header = Header(
+            return Header(
                 path, int(checkpoint["step"]), checkpoint.get("settings", {}), checkpoint.get("run", {}), trained
             )
+        except NewerFormat:
+            raise
         except Exception as error:  # the kind depends on which byte is wrong
             raise TrainerError(f"{path} is damaged or not a checkpoint ({first_line(error)}).") from error
-    refuse_newer(checkpoint.get("format_version", FORMAT_VERSION), path)
-    return header
 
 
 def read_export_settings(path: Path) -> FlatSettings:
     try:
         with safe_open(path, "numpy") as file:
             description = json.loads((file.metadata() or {})[EXPORT_KEY])
-        refuse_newer(description["format_version"], path)
-        return description["settings"]
+        return migrate_settings(description["settings"], description["format_version"], path)
     except KeyError:
         raise TrainerError(
             f"{path} was not written by `ddpm-trainer export`. Give a pipeline's whole folder."

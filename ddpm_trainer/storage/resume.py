@@ -39,7 +39,7 @@ class ResumePoint:
         self.settings = SavedSettings(settings_of(self._checkpoint), path, self.step, foreign)
         self.loader_states: list[Any] | None = from_plain(checkpoint.get("loader"))
         self.last_healthy: dict[str, Any] | None = checkpoint.get("last_healthy")
-        self.has_unjudged_skips = "health" not in checkpoint and bool(self._checkpoint["run"]["streak"])
+        self.has_unjudged_skips = "last_healthy" not in checkpoint and bool(self._checkpoint["run"]["streak"])
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what is sent to the other processes. Only the main one keeps an EMA."""

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpm_trainer.config.toml import read_toml
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import (
     Checkpoint,
@@ -15,6 +14,7 @@ from ddpm_trainer.storage.checkpoints import (
 )
 from ddpm_trainer.storage.divergence import Divergence, read_divergence
 from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.migrate import read_any_config
 
 
 class Loaded(NamedTuple):
@@ -57,7 +57,7 @@ class RunFolder(RunFiles):
 
     def base_in_config(self) -> str:
         """Return where config.toml last saw a fine-tune's base model, or "" if it does not say."""
-        return read_toml(self.config).get("base", "")
+        return read_any_config(self.config).get("base", "")
 
     def find_newest(self) -> Search:
         """Look for the good checkpoint with the highest step. At equal steps a milestone wins.

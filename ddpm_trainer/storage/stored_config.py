@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ddpm_trainer.config.data import with_reader_version
 from ddpm_trainer.config.flat import select
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, Sections, fields_of
-from ddpm_trainer.config.toml import NewerFormat, read_toml
+from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.divergence import Divergence
+from ddpm_trainer.storage.migrate import read_run_config
 
 _MOST_KEYS_SHOWN = 5
 
@@ -18,10 +18,8 @@ def read_own_config(path: Path, sections: Sections, warnings: list[str]) -> Laye
     if not path.exists():
         return None
     try:
-        config = read_toml(path)
-        if "format_version" not in config:
-            return None
-        return Layer.checked(select(with_reader_version(config), *sections), sections, str(path))
+        config = read_run_config(path)
+        return None if config is None else Layer.checked(select(config, *sections), sections, str(path))
     except NewerFormat:
         raise
     except TrainerError as error:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from ddpm_trainer.config.flat import FlatSettings
 from ddpm_trainer.config.perceptual import is_auxiliary
-from ddpm_trainer.config.toml import NewerFormat, read_toml
+from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.best import Best, find_best
 from ddpm_trainer.storage.divergence import read_divergence
@@ -19,6 +19,7 @@ from ddpm_trainer.storage.headers import EXPORT_NAME, Header, read_export_settin
 from ddpm_trainer.storage.layout import RunFiles
 from ddpm_trainer.storage.log_search import LogSearch
 from ddpm_trainer.storage.metrics_log import Row
+from ddpm_trainer.storage.migrate import read_run_config
 
 State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export"]
 
@@ -172,11 +173,11 @@ def _readable(path: Path, warnings: list[str]) -> Header | None:
 
 def _own_config(files: RunFiles, warnings: list[str]) -> FlatSettings:
     try:
-        config = read_toml(files.config) if files.config.exists() else {}
+        config = read_run_config(files.config) if files.config.exists() else None
     except TrainerError as error:
         warnings.append(str(error))
         return {}
-    return config if config.pop("format_version", None) else {}
+    return config or {}
 
 
 def _parameters(header: Header) -> int:

@@ -178,8 +178,7 @@ class TrainState:
             self.scaler.load_state_dict(checkpoint["scaler"])
         self.step = checkpoint["step"]
         self.metadata = RunMetadata(**checkpoint["run"])
-        of_release_1 = {"high_streak": self.metadata.streak, "exploded_streak": self.metadata.streak}
-        self.health = Health(**checkpoint.get("health", of_release_1))
+        self.health = Health(**checkpoint["health"])
 
 
 def _match_layouts(optimizer: Optimizer) -> None:

@@ -58,7 +58,7 @@ CASES = {1: [*_RELEASE_1, OWN_MODULE], 2: [*_RELEASE_2, OWN_NETWORK]}
 EXPORTS = {1: {"export": "classes"}, 2: {"export": "mixture", "export-latents": "latents", "export-sdxl": "sdxl"}}
 """Each release's exports, with the case that each is of."""
 
-SAMPLE_OPTIONS = {
+SAMPLE_OPTIONS: dict[str, dict] = {
     "classes": {"label": "odd", "guidance": 2.0},
     "captions": {"prompt": "an odd one"},
     "dreambooth": {"prompt": "a sks dog"},

@@ -12,6 +12,7 @@ from ddpm_trainer import load
 from ddpm_trainer.config.flat import without
 from ddpm_trainer.config.given import TRAIN_SECTIONS
 from ddpm_trainer.config.section import DERIVED, fields_of
+from ddpm_trainer.storage.migrate import migrate_settings
 from tests.compatibility import cases, surface
 from tests.helpers import ROOT, checkpoint, rows, succeed
 
@@ -36,7 +37,8 @@ def expected(name):
     return json.loads(Path(f"expected/{name}.json").read_text())
 
 
-def assert_has_the_settings(stored, out):
+def assert_has_the_settings(stored, version, out, unlike=()):
+    stored = without(migrate_settings(stored, version, Path(out)), *unlike)
     settings = json.loads(json.dumps(checkpoint(out)["settings"]).replace(f"{Path.cwd()}{os.sep}", ""))
     assert {key: settings.get(key) for key in stored} == stored
 
@@ -44,11 +46,12 @@ def assert_has_the_settings(stored, out):
 @pytest.mark.parametrize(("release", "case"), RUNS)
 def test_a_paused_run_goes_on_to_the_stored_losses_and_sample(case):
     out, then = f"runs/{case}", expected(case)
+    version = checkpoint(out)["format_version"]
     cases.train(case, out)
     for row, stored in zip(rows(out)[cases.PAUSE :], then["next_rows"], strict=True):
         assert {key: row.get(key) for key in stored} == pytest.approx(stored, rel=LOG_TOLERANCE)
     np.testing.assert_allclose(cases.sample(case, out), np.load(f"expected/{case}.npy"), atol=PIXEL_TOLERANCE)
-    assert_has_the_settings(then["settings"], out)
+    assert_has_the_settings(then["settings"], version, out)
     saved = checkpoint(out)
     assert [list(saved[part]) for part in ("model", "ema")] == [then["keys"][part] for part in ("model", "ema")]
     assert saved["run"].keys() >= set(then["keys"]["run"])
@@ -58,7 +61,7 @@ def test_a_paused_run_goes_on_to_the_stored_losses_and_sample(case):
 def test_its_config_starts_a_run_with_the_same_choices(case):
     cases.run_training(case, f"--config runs/{case}/config.toml --out new --stop-at-step {cases.PAUSE}")
     found = [key for key, field in fields_of(TRAIN_SECTIONS).items() if DERIVED in field.metadata]
-    assert_has_the_settings(without(expected(case)["settings"], *found), "new")
+    assert_has_the_settings(expected(case)["settings"], checkpoint(f"runs/{case}")["format_version"], "new", found)
 
 
 @pytest.mark.parametrize("release", cases.CASES)

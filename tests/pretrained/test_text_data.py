@@ -69,4 +69,4 @@ def test_folders_repeat_only_on_request_and_captions_follow_the_habits(job, caps
     trainer_for(**job, stop_at_step=1).train()
     Path("habits/3_my dog").rename("habits/4_my dog")
     assert "the folders' repeats" in refused("train --out run")
-    assert checkpoint("run/model-last.pt")["settings"]["preview_prompts"][0].startswith("zyxzyxzyx")
+    assert checkpoint("run/model-last.pt")["settings"]["preview_captions"][0].startswith("zyxzyxzyx")

@@ -170,10 +170,10 @@ def test_no_checkpoint_can_run_code(refused):
 
 def test_a_newer_format_is_refused_by_name(tiny, refused):
     tiny("--out run --steps 2 --save-every 1")
-    torch.save(checkpoint("run") | {"format_version": 2}, "run/model-2.pt")
-    assert "format version 2" in refused("train --out run")
-    Path("newer.toml").write_text("format_version = 2\nsomething_new = 1")
-    assert "format version 2" in refused("train --config newer.toml")
+    torch.save(checkpoint("run") | {"format_version": 99}, "run/model-2.pt")
+    assert "format version 99" in refused("train --out run")
+    Path("newer.toml").write_text("format_version = 99\nsomething_new = 1")
+    assert "format version 99" in refused("train --config newer.toml")
 
 
 def test_a_checkpoint_of_another_module_gets_one_line():

@@ -149,7 +149,8 @@ def test_a_dead_run_of_release_1_goes_back_to_a_milestone_without_skips():
         train("new", dead, keep=None, save_every=5)
     shutil.copytree("new", "run", ignore=shutil.ignore_patterns("diverged.json"))
     for path in Path("run").glob("*.pt"):
-        torch.save({key: value for key, value in checkpoint(path).items() if "health" not in key}, path)
+        entries = {key: value for key, value in checkpoint(path).items() if "health" not in key}
+        torch.save(entries | {"format_version": 1}, path)
     with pytest.raises(TrainerError, match=r"goes back to run/model-2\.pt"):
         train("run", dead)
     train("run")

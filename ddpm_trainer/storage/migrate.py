@@ -1,0 +1,96 @@
+"""Bringing what an earlier release stored up to today's format, as it is read. No file is changed.
+
+Checkpoints, their headers, a run's config.toml and an export's header all come through here, so that other modules
+know only today's keys. This needs no torch, since `info` uses it.
+
+To add a key, add a line to its table, with the first format version that always has it.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from ddpm_trainer.config.data import FIRST_READER
+from ddpm_trainer.config.flat import FlatSettings, without
+from ddpm_trainer.config.toml import FORMAT_VERSION, NewerFormat, read_toml
+
+Entries = dict[str, Any]
+Change = Callable[[Entries], Entries]
+Table = list[tuple[int, Change]]
+"""Changes in their order. Each is made to files of a lower format version than its own."""
+
+
+def _add(key: str, value: object, *, beside: str | None = None) -> Change:
+    """Return a change that gives a missing key the value that it had in effect, in files with the key `beside`."""
+    return lambda old: {key: deepcopy(value)} | old if beside is None or beside in old else old
+
+
+def _rename(key: str, new_key: str, *, beside: str) -> Change:
+    return lambda old: without(old, key) | {new_key: old[key]} if key in old and beside in old else old
+
+
+def _health_from_skips(checkpoint: Entries) -> Entries:
+    """Release 1 noted no losses, so its skipped updates are all that is known of a run's health."""
+    streak = checkpoint["run"].get("streak", 0)
+    return {"health": {"high_streak": streak, "exploded_streak": streak}} | checkpoint
+
+
+_SETTINGS: Table = [
+    (2, _add("reader_version", FIRST_READER, beside="fingerprint")),
+    # Typed prompts and the data's captions shared this key, so none of them can be taken for public.
+    (2, _rename("preview_prompts", "preview_captions", beside="base_fingerprint")),
+]
+"""Of a checkpoint, a config.toml or an export. Only a run on our data has `fingerprint`; a model has `objective`."""
+
+_RUN: Table = []
+"""Of a checkpoint's `run` entry."""
+
+_CHECKPOINT: Table = [
+    (2, _health_from_skips),
+]
+"""Of a checkpoint's own keys. A header comes this way too, with a shape in place of each tensor."""
+
+
+def migrate_checkpoint(checkpoint: Entries, path: Path) -> Entries:
+    """Return a checkpoint in today's format. Another trainer's has no version, and stays as it is."""
+    if "format_version" not in checkpoint:
+        return checkpoint
+    version = checkpoint["format_version"]
+    settings = migrate_settings(checkpoint.get("settings", {}), version, path)
+    run = _apply(_RUN, checkpoint.get("run", {}), version)
+    parts = {"settings": settings, "run": run, "format_version": FORMAT_VERSION}
+    return _apply(_CHECKPOINT, checkpoint | parts, version)
+
+
+def migrate_settings(settings: FlatSettings, version: object, path: Path) -> FlatSettings:
+    """Return settings of some format version as today's. A newer version is refused."""
+    if not isinstance(version, int):
+        raise NewerFormat(f"{path} has the format version {version!r}, which must be a whole number without quotes.")
+    if version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this ddpm-trainer reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    return _apply(_SETTINGS, settings, version)
+
+
+def read_run_config(path: Path) -> FlatSettings | None:
+    """Return the settings in a TOML file if a run wrote it, and None if it is a user's own."""
+    table = read_toml(path)
+    return _settings_in(table, path) if "format_version" in table else None
+
+
+def read_any_config(path: Path) -> FlatSettings:
+    """Return the settings in a TOML file, whether a run or a user wrote it."""
+    return _settings_in(read_toml(path), path)
+
+
+def _settings_in(table: Entries, path: Path) -> FlatSettings:
+    return migrate_settings(without(table, "format_version"), table.get("format_version", FORMAT_VERSION), path)
+
+
+def _apply(table: Table, entries: Entries, version: int) -> Entries:
+    for since, change in table:
+        if version < since:
+            entries = change(entries)
+    return entries
