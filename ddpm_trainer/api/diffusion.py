@@ -30,6 +30,7 @@ from ddpm_trainer.training.arguments import Arguments, OpenContext
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.weights import load as builtin
 from ddpm_trainer.weights.build import compose_model
+from ddpm_trainer.weights.places import Whereabouts
 
 
 class Diffusion(DiffusionModel):
@@ -87,13 +88,20 @@ def load(
     ema: bool = True,
     device: str | torch.device = "cpu",
     network: nn.Module | None = None,
+    base: str | os.PathLike[str] | None = None,
+    base_config: str | os.PathLike[str] | None = None,
+    vae: str | os.PathLike[str] | None = None,
 ) -> DiffusionModel:
     """Return a model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their EMA.
 
     For a run of `Diffusion`, give a `network` like the one that it trained. The run's weights are loaded into that.
+    `base`, `base_config` and `vae` say where your copies are of what a fine-tune or a model in latents was trained on.
     """
+    base, base_config, vae = (os.fspath(place) if place else None for place in (base, base_config, vae))
     if network is None:
-        return builtin.load(source, ema=ema, device=device)
+        return builtin.load(source, ema=ema, device=device, where=Whereabouts(base, base_config, vae))
+    if base or base_config or vae:
+        raise TrainerError("A run of Diffusion has no base model and no autoencoder, so give only its network.")
     _refuse_other_things(network)
     (path, checkpoint), warnings = open_checkpoint(Path(source).expanduser())
     for warning in warnings:

@@ -14,6 +14,7 @@ from ddpm_trainer.config.section import flag
 from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.distributed import Distributed
+from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.export.card import Card, write_card
 from ddpm_trainer.export.formats import appearing_whole, refuse_a_used_folder, write_model
@@ -45,11 +46,9 @@ def export_run(flags: Layer, out: Path) -> None:
 
     with appearing_whole(out.resolve()) as folder:
         snippet = write_model(model, options.format, folder)
-        picture = None
-        if about.pictures:
-            is_as_in_grids = _is_tracked_ema(weights) and not keys
-            picture = (_grid_of(training) if training and is_as_in_grids else None) or _sample_pictures(model)
-        card = Card(about, about.title or _name_of(opened), _provenance(opened, weights), training, picture)
+        is_as_in_grids = _is_tracked_ema(weights) and not keys
+        picture = _picture(model, training if is_as_in_grids else None, pictures=about.pictures)
+        card = Card(about, _provenance(opened, weights), training, picture)
         write_card(card, spec, options.format, snippet, folder)
 
 
@@ -71,18 +70,32 @@ def _is_tracked_ema(weights: WeightOptions) -> bool:
     return weights.weights == "ema" and not weights.ema_length
 
 
-def _name_of(opened: LoadedModel) -> str:
-    """Return the name of the run's folder, or of the pipeline."""
-    path = Path(opened.location)
-    return (path.resolve().parent if opened.checkpoint else path.parent if path.is_file() else path).name
-
-
 def _provenance(opened: LoadedModel, weights: WeightOptions) -> str:
     if opened.checkpoint is None:
-        return f"These are the weights of {_name_of(opened)}."
+        is_public = is_hub_model(opened.location)
+        return (
+            f"These are the weights of {opened.location}."
+            if is_public
+            else "These are the weights of a model that was already trained."
+        )
     kind = "averaged (EMA)" if weights.weights == "ema" else "live"
     length = f", at an EMA length of {weights.ema_length:g}" if weights.ema_length else ""
-    return f"These are the {kind} weights of {Path(opened.location).name}{length}."
+    return f"These are the {kind} weights of step {opened.checkpoint['step']:,}{length}."
+
+
+def _picture(model: DiffusionModel, training: Summary | None, *, pictures: bool | None) -> Image.Image | None:
+    """Return the card's picture. `training` is given if its grid is of these weights and this sampler."""
+    if pictures is False:
+        return None
+    conditioning = model.spec.conditioning
+    if not pictures and conditioning.inputs:
+        say("The card has no picture, since this model's grids show real images. --pictures puts one in.")
+        return None
+    if not pictures and (text := conditioning.text) and not text.preview_prompts:
+        # A fine-tune draws a training caption's own picture, or nearly.
+        text = replace(text, preview_prompts=text.public_prompts or ("",))
+        return _sample_pictures(model.with_spec(replace(model.spec, conditioning=replace(conditioning, text=text))))
+    return (_grid_of(training) if training else None) or _sample_pictures(model)
 
 
 def _grid_of(training: Summary) -> Image.Image | None:

@@ -19,6 +19,7 @@ from ddpm_trainer.commands.run_folder import choose_run_folder
 from ddpm_trainer.commands.text_to_image import compute_once, settle_options, text_to_image_family
 from ddpm_trainer.commands.training_data import open_data
 from ddpm_trainer.commands.watches import CollapseCheck, CopyCheck, SampleCheck, SampleWatch
+from ddpm_trainer.config.autoencoder import AutoencoderOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.defaults import (
     DataFacts,
@@ -52,6 +53,7 @@ from ddpm_trainer.training.trainer import Hook, Trainer
 from ddpm_trainer.weights.build import add_perceptual_loss, build_model
 from ddpm_trainer.weights.load import Base, find_base, open_base, refuse_another_schedule
 from ddpm_trainer.weights.loss_network import open_loss_network
+from ddpm_trainer.weights.places import Whereabouts
 
 _MOST_VALIDATED = 256
 
@@ -125,14 +127,15 @@ def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
     stored_source = stored.section(FineTuningOptions).from_
     source = context.request.section(FineTuningOptions).from_ or stored_source
     config = context.options.section(FineTuningOptions).base_config
+    vae = context.options.section(AutoencoderOptions).vae
     if resume and source == stored_source:
         # A requeued job: its own checkpoint has the weights, or names the very file that it began from.
-        required = required_base(stored)
-        base = find_base(replace(required, config=config), resume.path) if required else None
+        required, where = required_base(stored), Whereabouts(base_config=config, vae=vae, is_a_hint=True)
+        base = find_base(required, resume.path, where) if required else None
         return base, inherit(context.options, base.model.spec if base else None)
     if source is None:
         return None, inherit(context.options, None)
-    base = open_base(source, config)
+    base = open_base(source, config, vae)
     if resume and (required := required_base(stored)):
         refuse_another_schedule(required, base.spec)
     return base, with_base(inherit(context.options, base.model.spec), base.spec)

@@ -92,14 +92,15 @@ class ExportOptions(Section):
 class CardOptions(Section):
     """The model card"""
 
-    title: str | None = None
-    """Its heading. Default: the name of the run's folder."""
+    title: str = "A diffusion model"
+    """Its heading."""
     credit: str | None = None
     """A sentence on whose the training images are."""
     license: str | None = None
     """The model's licence by its identifier on the Hub, such as mit or cc-by-4.0."""
-    pictures: bool = True
-    """Show samples. Those of an image-to-image model stand beside real images from its data."""
+    pictures: bool | None = None
+    """Show the run's grid even if it has real images and inputs, as an image-to-image model's has, or was drawn from
+    the data's captions. Default: only samples that owe nothing to a particular example."""
 
 
 class InfoOptions(Section):

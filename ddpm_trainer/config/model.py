@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ddpm_trainer.config.autoencoder import AutoencoderOptions, AutoencoderSpec, resolve_autoencoder
 from ddpm_trainer.config.conditioning import ConditioningSpec, resolve_conditioning
@@ -39,7 +38,11 @@ from ddpm_trainer.config.objectives import (
 from ddpm_trainer.config.own_network import OwnNetworkOptions, OwnNetworkSpec
 from ddpm_trainer.config.perceptual import PerceptualOptions, PerceptualSpec, resolve_perceptual
 from ddpm_trainer.config.sampling import SamplingOptions, SamplingSpec, resolve_sampling
+from ddpm_trainer.core.locations import public_name
 from ddpm_trainer.errors import TrainerError
+
+_PRIVATE_KEYS = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions")
+_MODEL_KEYS = ("base", "base_config", "vae")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,11 @@ class ModelSpec:
         """Whether its checkpoints hold only the tensors that train, and take the rest from the base."""
         return self.base is not None and (self.lora is not None or self.is_pipeline)
 
+    @property
+    def separate_autoencoder(self) -> AutoencoderSpec | ReplacementVae | None:
+        """The autoencoder of --vae, which neither its checkpoints nor its base hold."""
+        return self.autoencoder or (self.base.autoencoder if self.base else None)
+
     def sampling_with(self, options: SamplingOptions) -> SamplingSpec:
         """Return how to sample, with these options laid over the model's own."""
         layers = Layers((SamplingOptions,), given=(Layer(given_in(options)),), stored=Layer(flatten(self.sampling)))
@@ -82,9 +90,9 @@ class ModelSpec:
         )
         return resolve_sampling(chosen, self.objective, self.mixture, self.conditioning)
 
-    def with_base_at(self, location: str) -> "ModelSpec":
+    def with_base_at(self, location: str, config: str | None) -> "ModelSpec":
         """Return this spec with the place where its base has been found."""
-        return replace(self, base=self.base and replace(self.base, location=location))
+        return replace(self, base=self.base and replace(self.base, location=location, config=config))
 
     def to_flat(self) -> FlatSettings:
         return (
@@ -109,16 +117,14 @@ class ModelSpec:
         return Layer(self.to_flat())
 
     def to_exported_flat(self) -> FlatSettings:
-        """Return the stored settings without the paths that mean nothing to whoever gets an export."""
+        """Return the stored settings without captions or paths. A model on this machine goes by its last name."""
         is_local = self.perceptual is not None and self.perceptual.network.revision is None
-        paths = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions")
-        return without(self.to_flat(), *paths, *(["loss_network"] if is_local else []))
+        settings = without(self.to_flat(), *_PRIVATE_KEYS, *(["loss_network"] if is_local else []))
+        return settings | {key: public_name(settings[key]) for key in _MODEL_KEYS if key in settings}
 
     def as_public_table(self) -> Mapping[str, object]:
-        """Return the settings by name, for a model card. A model on this machine is given by its file's name alone."""
+        """Return the settings by name, for a model card."""
         settings = without(self.to_exported_flat(), "base_fingerprint", "base_schedule", "repeats_fingerprint")
-        models = {key: Path(settings[key]) for key in ("base", "base_config", "vae") if key in settings}
-        settings |= {key: path.name for key, path in models.items() if path.is_absolute()}
         return {key: value for key, value in settings.items() if value != []}
 
 
@@ -152,9 +158,7 @@ def resolve_model(
             raise TrainerError("--class-conditional and --dropout cannot be added to a diffusers model.")
         if perceptual:
             raise TrainerError("--feature-loss, --critic-loss and --repa-loss cannot be added to a diffusers model.")
-        vae = settings.section(AutoencoderOptions)
-        if base_spec and vae.vae and vae.vae_fingerprint:
-            base_spec = replace(base_spec, autoencoder=ReplacementVae(vae.vae, vae.vae_revision, vae.vae_fingerprint))
+        base_spec = base_spec and replace(base_spec, autoencoder=required_autoencoder(settings))
         backbone = PipelineSpec(network_options.activation_checkpointing)
         objective = replace(base.objective, min_snr=objective_options.min_snr)
     else:
@@ -248,3 +252,16 @@ def required_base(stored: Layer) -> BaseSpec | None:
     tuning = stored.section(FineTuningOptions)
     is_pipeline = "network" not in stored.flat
     return resolve_base(tuning) if tuning.lora_rank or is_pipeline else None
+
+
+def required_autoencoder(stored: Layer) -> ReplacementVae | None:
+    """Return the autoencoder that a stored model needs beside any base: `ModelSpec.separate_autoencoder`, as stored."""
+    options = stored.section(AutoencoderOptions)
+    if options.vae and options.vae_fingerprint:
+        return ReplacementVae(options.vae, options.vae_revision, options.vae_fingerprint)
+    return None
+
+
+def with_autoencoder_at(stored: Layer, location: str, revision: str | None) -> Layer:
+    """Return a model's settings with the place where its autoencoder has been found."""
+    return Layer(without(stored.flat, "vae_revision") | plain(vae=location, vae_revision=revision))

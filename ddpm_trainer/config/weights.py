@@ -22,6 +22,17 @@ class WeightOptions(Section):
     """The moving average, or the weights of the last step."""
     ema_length: Annotated[EmaLength | None, _WEIGHTS] = None
     """Mix an average of this relative length from the run's checkpoints. The tracked one has 0.05."""
+    base: PathText | None = None
+    """Your copy of a fine-tune's base model, if it has moved or the model is someone else's export."""
+    base_config: PathText | None = None
+    """Likewise, the pipeline whose configs describe a base that is a single file."""
+    vae: PathText | None = None
+    """Likewise, your copy of the autoencoder that the model was trained with."""
+
+    @property
+    def are_chosen(self) -> bool:
+        """Whether the weights were chosen, and not left to the default."""
+        return bool(set(self.given_keys()) - {"base", "base_config", "vae"})
 
 
 class GuideOptions(Section):

@@ -1,6 +1,7 @@
 """Writes that survive a kill, a power cut or a full disk."""
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -22,15 +23,25 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
     """Turn an OSError inside the block into a TrainerError that names `path`."""
     try:
         yield
-    except (OSError, RuntimeError) as error:
-        # torch.save answers an OSError with a RuntimeError of its own, about positions in a zip file.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
+    except TrainerError:
+        raise
+    except Exception as error:
+        if (cause := _os_error_behind(error)) is None:
             raise
         raise TrainerError(
             f"Cannot write {path}: {cause.strerror or cause}. Earlier files are whole; "
             "mend that and run the same command again."
         ) from error
+
+
+def _os_error_behind(error: Exception) -> OSError | None:
+    # torch.save answers an OSError with a RuntimeError of its own, about positions in a zip file.
+    cause = error.__context__ if isinstance(error, RuntimeError) else error
+    if isinstance(cause, OSError):
+        return cause
+    # safetensors and tokenizers write from Rust, which puts the number in the message.
+    number = re.search(r"\(os error ([0-9]+)\)", str(error))
+    return OSError(int(number[1]), os.strerror(int(number[1]))) if number else None
 
 
 @contextmanager

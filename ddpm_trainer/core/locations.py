@@ -38,3 +38,13 @@ def split_revision(source: str) -> tuple[str, str | None]:
 def absolute_model(source: str) -> str:
     """Return the location of a model in a form that does not depend on the working folder."""
     return source if is_hub_model(source) else str(Path(source).absolute())
+
+
+def public_name(source: str) -> str:
+    """Return what an export calls a model: its name on the Hub, or else the last part of its path."""
+    return source if is_hub_model(source) else Path(source).name
+
+
+def is_bare_name(source: str) -> bool:
+    """Return whether a stored location is all that `public_name` has left of a path."""
+    return Path(source).name == source

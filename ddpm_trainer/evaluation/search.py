@@ -81,7 +81,7 @@ class Trials:
         return unguided, [self._announce_and_run(best_length, autoguidance) for autoguidance in guidances]
 
     def _mixes_to_try(self) -> dict[float, dict[str, Tensor]]:
-        if self.opened.checkpoint is None or self.weights.given_keys():
+        if self.opened.checkpoint is None or self.weights.are_chosen:
             return {}
         return dict(zip(_EMA_LENGTHS, mix_ema_lengths(self.opened, _EMA_LENGTHS), strict=True))
 

@@ -29,6 +29,7 @@ _SCORES = {
     "recall": "Recall",
     "copies": "Share of samples that copy a real image",
 }
+_OWN_REFERENCES = ("training images", "held-out images")  # any other is a path
 _BUNDLED_CREDIT = (
     "The training images are from Zalando Research's Fashion-MNIST (github.com/zalandoresearch/fashion-mnist), "
     "under the MIT licence."
@@ -40,7 +41,6 @@ class Card:
     """What a card says besides the model's spec and the code that loads it."""
 
     options: CardOptions
-    title: str
     provenance: str
     """A sentence on which weights these are."""
     training: Summary | None
@@ -80,9 +80,9 @@ def _data_location(training: Summary | None) -> str:
 
 
 def _facts(training: Summary) -> dict[str, str]:
-    """Return the table of the training. Data on this machine is given by its last name alone."""
+    """Return the table of the training. Only public data is named."""
     settings, data = training.settings, _data_location(training)
-    name = data if is_dataset_name(data) else Path(data).name or "a sample of Fashion-MNIST"
+    name = data if is_dataset_name(data) else "a local data set" if data else "a sample of Fashion-MNIST"
     facts = {
         "Data": name if training.images is None else f"{training.images:,} images from {name}",
         "Steps": f"{training.step:,} of {training.total_steps:,}, with {settings.get('batch_size')} images in each",
@@ -99,7 +99,8 @@ def _scores(training: Summary) -> dict[str, str]:
     measured |= {title: scores.get(key) for key, title in _SCORES.items()}
     table = {title: f"{value:.4g}" for title, value in measured.items() if value is not None}
     if scores:
-        reference, features = (Path(str(scores.get(key))).name for key in ("reference", "features"))
+        reference = scores.get("reference") if scores.get("reference") in _OWN_REFERENCES else "another set"
+        features = Path(str(scores.get("features"))).name
         table["Method"] = (
             f"{scores.get('samples')} samples by {scores.get('sampler')} in {scores.get('sample_steps')} steps at "
             f"guidance {scores.get('guidance')}, against {scores.get('reference_images')} real images ({reference}), "

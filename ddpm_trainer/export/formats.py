@@ -9,13 +9,16 @@ from pathlib import Path
 from ddpm_trainer.config.inputs import Task
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, explaining_write_errors
+from ddpm_trainer.core.locations import is_hub_model, public_name
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.export.onnx_file import write_onnx
+from ddpm_trainer.export.origins import remove_origins
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.export import write_adapter, write_kohya, write_pipeline
 from ddpm_trainer.pretrained.families.base import EXPORT_FOLDER
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.storage.exports import EXPORT_NAME, write_export
+from ddpm_trainer.weights.places import remember_places_of
 
 
 def write_model(model: DiffusionModel, kind: str, folder: Path) -> str:
@@ -25,7 +28,9 @@ def write_model(model: DiffusionModel, kind: str, folder: Path) -> str:
     """
     if kind == "diffusers" or (kind in ("safetensors", "onnx") and not model.spec.is_pipeline):
         model = merge_lora(model)
-    return _WRITERS[kind](model, folder).replace(f'"{EXPORT_FOLDER}"', '"."')
+    snippet = _WRITERS[kind](model, folder)
+    remove_origins(folder)
+    return snippet.replace(f'"{EXPORT_FOLDER}"', '"."')
 
 
 def refuse_a_used_folder(out: Path) -> None:
@@ -56,10 +61,20 @@ def _write_safetensors(model: DiffusionModel, folder: Path) -> str:
     """Write our own format. One of our networks stands without its base, and a pipeline's fine-tune still names it."""
     spec = model.spec if model.spec.needs_base else replace(model.spec, base=None)
     write_export(folder / EXPORT_NAME, spec, model.state_dict())
+    remember_places_of(spec)
     return (
-        f'from ddpm_trainer import load\n\nmodel = load("{EXPORT_FOLDER}")\n'
+        f"from ddpm_trainer import load\n\n{_loading_code(spec)}\n"
         f"images = model.sample({_sample_arguments(spec)})  # [n, channels, height, width] in 0..1"
     )
+
+
+def _loading_code(spec: ModelSpec) -> str:
+    """Return the call of `load`, with a keyword for each model that the receiver must have a copy of."""
+    base, vae = spec.base, spec.separate_autoencoder
+    needed = {"base": base and base.location, "base_config": base and base.config, "vae": vae and vae.location}
+    local = [f", {key}={public_name(place)!r}" for key, place in needed.items() if place and not is_hub_model(place)]
+    note = "  # the paths of your copies" if len(local) > 1 else "  # the path of your copy" if local else ""
+    return f'model = load("{EXPORT_FOLDER}"{"".join(local)}){note}'
 
 
 def _sample_arguments(spec: ModelSpec) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import DdpmSpec, PretrainedDdpmSpec
-from ddpm_trainer.core.locations import is_hub_model, split_revision
+from ddpm_trainer.core.locations import is_hub_model, public_name, split_revision
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.convert import to_pipeline
@@ -55,7 +55,7 @@ def base_name(spec: ModelSpec) -> str | None:
     if spec.base is None:
         return None
     location = spec.base.location
-    return Path(location).name if Path(location).is_absolute() else split_revision(location)[0]
+    return split_revision(location)[0] if is_hub_model(location) else public_name(location)
 
 
 def _family_under_adapter(model: DiffusionModel, kind: str) -> Family:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ddpm_trainer.config.fine_tuning import ReplacementVae
-from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.core.locations import public_name
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 from ddpm_trainer.pretrained.autoencoders import checked_autoencoder, open_autoencoder
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
@@ -29,7 +29,7 @@ def replace_vae(
 ) -> ReplacementVae:
     """Give the pipeline the autoencoder at a location, and return which that is. A `fingerprint` must match."""
     own = family.pipeline.vae
-    name = location if is_hub_model(location) else Path(location).name
+    name = public_name(location)
     if Path(location).is_file():
         network, had_ldm_names = _from_single_file(Path(location), own)
         found = checked_autoencoder(network, location, None, fingerprint)

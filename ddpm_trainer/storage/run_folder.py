@@ -1,8 +1,9 @@
 """A run folder, and which checkpoint there is the newest."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import (
@@ -55,9 +56,12 @@ class Search:
 class RunFolder(RunFiles):
     """A run's files, and the search among its checkpoints."""
 
-    def base_in_config(self) -> str:
-        """Return where config.toml last saw a fine-tune's base model, or "" if it does not say."""
-        return read_any_config(self.config).get("base", "")
+    def place_in_config(self, key: Literal["base", "base_config", "vae"]) -> str | None:
+        """Return where the last launch saw a base model or an autoencoder, if config.toml says."""
+        with suppress(TrainerError):
+            if isinstance(place := read_any_config(self.config).get(key), str):
+                return place
+        return None
 
     def find_newest(self) -> Search:
         """Look for the good checkpoint with the highest step. At equal steps a milestone wins.

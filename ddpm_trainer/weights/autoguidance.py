@@ -10,6 +10,7 @@ from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.storage.checkpoints import despite_pruning
 from ddpm_trainer.weights.history import history_of
 from ddpm_trainer.weights.load import LoadedModel, open_model
+from ddpm_trainer.weights.places import Whereabouts
 
 GUIDE_SHARE = 0.2
 """How far into a run its own guide is taken."""
@@ -25,7 +26,7 @@ def open_guide(opened: LoadedModel, source: str | None) -> DiffusionModel:
     if source is None or source.isdecimal():
         milestone = int(source) if source else None
         return despite_pruning(lambda: open_guide(opened, str(_own_guide(opened, milestone).absolute())))
-    guide = open_model(source).model
+    guide = open_model(source, where=Whereabouts.as_in(opened.model.spec)).model
     of_guide = _traits(guide)
     for trait, of_model in _traits(opened.model).items():
         if of_guide[trait] != of_model:

@@ -2,30 +2,40 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ddpm_trainer.config.fine_tuning import BaseSpec
-from ddpm_trainer.config.model import describes_a_model, required_base, resolve_model
+from ddpm_trainer.config.fine_tuning import BaseSpec, ReplacementVae
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import (
+    describes_a_model,
+    required_autoencoder,
+    required_base,
+    resolve_model,
+    with_autoencoder_at,
+)
 from ddpm_trainer.core.console import warn
-from ddpm_trainer.core.locations import is_hub_model, split_revision
+from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revision
 from ddpm_trainer.core.randomness import keeping_globals
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.perceptual import without_auxiliaries
+from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
+from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import load_pipeline
 from ddpm_trainer.pretrained.placement import ready_to_sample
+from ddpm_trainer.pretrained.replacement_vae import replace_vae
 from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
 from ddpm_trainer.storage.exports import EXPORT_NAME, read_export
 from ddpm_trainer.storage.hub import download_export
 from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
 from ddpm_trainer.weights.build import build_model
+from ddpm_trainer.weights.places import UNSAID, Place, Wanted, Whereabouts
 
 PIPELINE_INDEX = "model_index.json"
 
@@ -49,14 +59,16 @@ class Base(NamedTuple):
     spec: BaseSpec
 
 
-def load(source: str | os.PathLike[str], *, ema: bool = True, device: str | torch.device = "cpu") -> DiffusionModel:
+def load(
+    source: str | os.PathLike[str], *, ema: bool = True, device: str | torch.device = "cpu", where: Whereabouts = UNSAID
+) -> DiffusionModel:
     """Return a model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their EMA."""
     with keeping_globals():  # building a network draws weights
-        return ready_to_sample(open_model(os.fspath(source), ema=ema).model, device)
+        return ready_to_sample(open_model(os.fspath(source), ema=ema, where=where).model, device)
 
 
-def open_model(source: str, *, ema: bool = True, config: str | None = None) -> LoadedModel:
-    """Return the model at a source, on the CPU and in evaluation mode. `config` is --base-config."""
+def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) -> LoadedModel:
+    """Return the model at a source, on the CPU and in evaluation mode."""
     path = Path(source).expanduser().absolute()
     if path.suffix == ".ckpt" and path.is_file():
         raise TrainerError(f"{path} is a pickle, which can run code as it loads. Use the model's .safetensors file.")
@@ -64,7 +76,8 @@ def open_model(source: str, *, ema: bool = True, config: str | None = None) -> L
         source, path = str(downloaded), downloaded
     is_single_file = path.suffix == ".safetensors" and _EXPORT_MARK not in read_header(path).metadata
     if is_single_file or is_hub_model(source) or (path / PIPELINE_INDEX).exists():
-        model = load_pipeline(source if is_hub_model(source) else str(path), config)
+        _refuse_needless_places(where, source, needs_base=False, needs_vae=False)
+        model = load_pipeline(source if is_hub_model(source) else str(path), where.base_config)
         assert isinstance(model.backbone, PipelineBackbone)
         return LoadedModel(model, model.backbone.family.source)
     if (path / EXPORT_NAME).exists():
@@ -84,18 +97,21 @@ def open_model(source: str, *, ema: bool = True, config: str | None = None) -> L
             "For a run of Diffusion, call load(RUN, network=YourNetwork())."
         )
 
-    if required := required_base(settings):
-        base = find_base(required, path)
-        model = build_model(resolve_model(settings, base.model.spec).with_base_at(base.spec.location), base.model)
-    else:
-        model = build_model(resolve_model(settings, base=None))
+    required = required_base(settings)
+    _refuse_needless_places(where, path, needs_base=bool(required), needs_vae=bool(required_autoencoder(settings)))
+    base = find_base(required, path, where) if required else None
+    settings, autoencoder = _find_autoencoder(settings, base, path, where)
+    spec = resolve_model(settings, base.model.spec if base else None)
+    if base:
+        spec = spec.with_base_at(base.spec.location, base.spec.config)
+    model = build_model(spec, base.model if base else None, autoencoder=autoencoder)
     load_weights(model, weights, path)
     return LoadedModel(model.eval(), str(path), checkpoint)
 
 
-def open_base(source: str, config: str | None = None) -> Base:
-    """Return the model at a source as a base, with a fingerprint of its weights."""
-    opened = open_model(source, config=config)
+def open_base(source: str, config: str | None = None, vae: str | None = None) -> Base:
+    """Return the model at a source as a base, with a fingerprint of its weights. Its own --vae may now be at `vae`."""
+    opened = open_model(source, where=Whereabouts(base_config=config, vae=vae, is_a_hint=True))
     model = merge_lora(opened.model)
     digest = hashlib.sha256()
     for parameter in model.parameters():
@@ -104,19 +120,26 @@ def open_base(source: str, config: str | None = None) -> Base:
     return Base(model, BaseSpec(source, opened.location, digest.hexdigest()[:_FINGERPRINT_DIGITS], schedule, config))
 
 
-def find_base(wanted: BaseSpec, checkpoint: Path) -> Base:
+def find_base(required: BaseSpec, file: Path, where: Whereabouts = UNSAID) -> Base:
     """Return the base of the fine-tune in a checkpoint or an export, from the first place that still has it."""
-    for location in _places_of_base(wanted, checkpoint.absolute()):
-        try:
-            base = open_base(location, wanted.config)
-        except TrainerError as error:
-            fault = f"This run needs its base model; if that has moved, launch train with its new --from. {error}"
-            continue
-        if base.spec.fingerprint == wanted.fingerprint:
-            refuse_another_schedule(wanted, base.spec)
-            return base
-        fault = f"The base model at {location} is no longer the one that this run was trained on."
-    raise TrainerError(fault)
+
+    def open_at(place: Place) -> Base:
+        base = open_base(place.location, place.config, where.vae)
+        if base.spec.fingerprint != required.fingerprint:
+            raise TrainerError(f"The base model at {place.location} is not the one that it was trained on.")
+        return base
+
+    folder = RunFolder(file.absolute().parent)
+    config = where.base_config or folder.place_in_config("base_config") or required.config
+    own_copy = str(folder.base) if folder.base.exists() else None
+    # That copy may be a fine-tune too, whose base is not the one that the folder's config names.
+    locations = [] if file.absolute() == folder.base else [own_copy, folder.place_in_config("base")]
+    known = [Place(location, config) for location in locations if location]
+    stored = Place(required.location, where.base_config or required.config)
+    wanted = Wanted(file, stored, required.fingerprint, "base model", _advice("base", "from", file))
+    base = wanted.find(open_at, Place(where.base, config) if where.base else None, known, insist=not where.is_a_hint)
+    refuse_another_schedule(required, base.spec)
+    return base
 
 
 def refuse_another_schedule(wanted: BaseSpec, found: BaseSpec) -> None:
@@ -128,14 +151,39 @@ def refuse_another_schedule(wanted: BaseSpec, found: BaseSpec) -> None:
         )
 
 
-def _places_of_base(wanted: BaseSpec, checkpoint: Path) -> list[str]:
-    """Return the folder's own copy, and then where its config and the checkpoint last saw the base."""
-    folder = RunFolder(checkpoint.parent)
-    places = []
-    if checkpoint != folder.base:  # that copy may be a fine-tune too, but is not its own base
-        if folder.base.exists():
-            places.append(str(folder.base))
-        with suppress(TrainerError):
-            places.append(folder.base_in_config())
-    elsewhere = [place for place in places if place and place != str(checkpoint)]
-    return list(dict.fromkeys([*elsewhere, wanted.location]))
+def _find_autoencoder(
+    settings: Layer, base: Base | None, file: Path, where: Whereabouts
+) -> tuple[Layer, FoundAutoencoder | None]:
+    """Return the settings with the place of any --vae, and that autoencoder. A pipeline `base` takes it in instead."""
+    if (vae := required_autoencoder(settings)) is None:
+        return settings, None
+    backbone = base.model.backbone if base else None
+    family = backbone.family if isinstance(backbone, PipelineBackbone) else None
+
+    def open_at(place: Place) -> tuple[Layer, FoundAutoencoder | None]:
+        location, revision = absolute_model(place.location), vae.revision if place.location == vae.location else None
+        if isinstance(family, StableDiffusion):
+            if family.replacement_vae != ReplacementVae(location, revision, vae.fingerprint):
+                revision = replace_vae(family, location, revision, vae.fingerprint).revision
+            return with_autoencoder_at(settings, location, revision), None
+        found = open_autoencoder(location, revision, vae.fingerprint)
+        return with_autoencoder_at(settings, location, found.revision), found
+
+    in_config = RunFolder(file.parent).place_in_config("vae")
+    wanted = Wanted(file, Place(vae.location), vae.fingerprint, "autoencoder", _advice("vae", "vae", file))
+    known = [Place(in_config)] if in_config else []
+    return wanted.find(open_at, Place(where.vae) if where.vae else None, known, insist=not where.is_a_hint)
+
+
+def _advice(name: str, name_in_train: str, file: Path) -> str:
+    advice = f"Say where your copy is, with --{name} PATH in sample, evaluate or export, or {name}= in load"
+    if file.suffix == ".safetensors":
+        return f"{advice}; this machine then remembers it."
+    return f"{advice}; or launch train once with its new --{name_in_train}."
+
+
+def _refuse_needless_places(where: Whereabouts, source: object, *, needs_base: bool, needs_vae: bool) -> None:
+    if where.base and not (needs_base or where.is_a_hint):
+        raise TrainerError(f"{source} needs no base model, so --base does not apply.")
+    if where.vae and not (needs_vae or where.is_a_hint):
+        raise TrainerError(f"{source} was not trained with a --vae, so it takes none.")

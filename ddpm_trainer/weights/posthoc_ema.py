@@ -21,6 +21,7 @@ from ddpm_trainer.storage.checkpoints import despite_pruning, ema_weights_of, lo
 from ddpm_trainer.storage.retention import best_milestone
 from ddpm_trainer.weights.history import history_of, read_again
 from ddpm_trainer.weights.load import LoadedModel, open_model
+from ddpm_trainer.weights.places import Whereabouts
 
 _POINTS = 4096  # at which the profiles are compared
 _ROUGH_ERROR = 0.5
@@ -33,7 +34,8 @@ def open_chosen(source: str, options: WeightOptions) -> LoadedModel:
     if options.best:
         source = str(best_milestone(Path(source).expanduser()))
         say(f"The best milestone is {source}.")
-    opened = open_model(source, ema=options.weights == "ema")
+    where = Whereabouts(options.base, options.base_config, options.vae)
+    opened = open_model(source, ema=options.weights == "ema", where=where)
     if options.ema_length:
         (weights,) = mix_ema_lengths(opened, [options.ema_length])
         load_weights(opened.model, weights, opened.location)

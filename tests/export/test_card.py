@@ -27,9 +27,16 @@ def test_it_has_the_data_the_steps_and_only_the_scores_and_pictures_of_these_wei
     other = write_pictures("other", 4, first=10)
     tiny(f"--out kittens --steps 4 --save-every 2 --num-samples 4 --sample-steps 2 --val-data {other}")
     succeed(f"evaluate kittens --count 4 {features}")
-    succeed("export kittens --out exported --license cc-by-4.0 --credit 'The photographs are mine.'")
+    succeed("export kittens --out exported --title Cats --license cc-by-4.0 --credit 'The photographs are mine.'")
     held_out = f"| Held-out loss | {column('kittens', 'val/loss')[-1]:.4g} |"
-    facts = ["# kittens", "10 images from pictures", "| Steps | 4 of 4", held_out, "| Frechet", "photographs are mine"]
+    facts = [
+        "# Cats",
+        "10 images from a local data set",
+        "| Steps | 4 of 4",
+        held_out,
+        "| Frechet",
+        "photographs are mine",
+    ]
     assert [fact for fact in facts if fact not in card()] == [] and str(tmp_path.parent) not in card()
     assert ModelCard(card()).data.license == "cc-by-4.0"
     assert (pixels("exported/samples.png") == pixels("kittens/sample-2.png")).all()

@@ -102,3 +102,16 @@ def test_safetensors_stand_alone(tiny, refused, weights, pictures):
     assert names("exported") == ["README.md", "model.safetensors", "samples.png"]
     assert str(pictures).encode() not in b"".join(path.read_bytes() for path in Path("exported").iterdir())
     assert "not an empty folder" in refused("export run --out exported")
+
+
+def test_a_limit_on_the_size_of_files_ends_in_one_line(tiny, refused):
+    resource = pytest.importorskip("resource")
+    tiny(f"--out run {SMALL}")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100 * 1024, limits[1]))
+    try:
+        message = refused("export run --format diffusers --out exported")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write" in message and "File too large" in message
+    assert [path.name for path in Path().iterdir()] == ["run"]

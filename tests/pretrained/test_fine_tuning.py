@@ -110,7 +110,7 @@ def test_the_base_is_checked_on_resume_and_may_move(tiny, refused):
     shutil.move("base", "moved")
     assert "needs its base model" in refused("train --out run")
     pipelines.unconditional("base", seed=1)
-    assert "no longer the one" in refused("train --out run")
+    assert "not the one that it was trained on" in refused("train --out run")
     succeed("train --out run --from moved")
     assert load("run").sample(steps=1).shape == (1, 3, 8, 8)
 
