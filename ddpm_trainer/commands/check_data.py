@@ -7,12 +7,13 @@ from pathlib import Path
 from ddpm_trainer.config.commands import PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs, resolve_inputs
-from ddpm_trainer.core.console import say
+from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.locations import is_dataset_name
 from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.data.buckets import buckets_of
 from ddpm_trainer.data.cache import SizeRule, open_store
+from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
 from ddpm_trainer.data.images.resize import Cut
 from ddpm_trainer.data.input_facts import settle_inputs
@@ -49,6 +50,8 @@ def check_data(
             raise TrainerError("--buckets needs the base's --image-size, such as 512 or 1024, and no input images.")
         cut = Cut(buckets=bucket_sizes(reading.image_size))
     store = open_store(reading.data, reading, cut=cut, size_rule=SizeRule().for_inputs(inputs, reading))
+    if len(store):
+        store = DataReader(warn).grouped(store, reading.group_by, "data")
     buckets: Sequence[Store] = buckets_of(store) if pictures.buckets else []
     for line in describe(store, buckets, reading.fit):
         say(line)

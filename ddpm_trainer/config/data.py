@@ -14,7 +14,7 @@ from ddpm_trainer.config.flat import FlatSettings, flatten, plain
 from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, InputSpec, ResizeFilter
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, split_commas
 
-FIRST_READER, NEWEST_READER = 1, 2
+FIRST_READER, LAST_READER_BY_FILE, NEWEST_READER = 1, 2, 3
 """The versions of the rules by which files become examples. A run keeps the one that it began with."""
 
 NO_METADATA = "none"
@@ -116,6 +116,9 @@ class ReadingOptions(Section):
     """In metadata files and tables. Default: text, caption or prompt."""
     condition_column: Annotated[str | None, ONE_SOURCE_OF_INPUTS] = None
     """In metadata files, tables and .npz files: the input of each image, for image to image."""
+    group_by: Annotated[str | None, Field(min_length=1), FIXED] = None
+    """Images of one patient, video or scene stay on one side of the split, and count as one for privacy. Give a
+    column of the data's tables, or a regular expression for the part of their paths that they share."""
     caption_lines: Literal["join", "first"] = "join"
     """What to take of a caption file that has several lines."""
     text_encoding: Annotated[str, AfterValidator(_parse_encoding)] | None = None
@@ -201,6 +204,7 @@ class SourceSpec:
     label_column: str | None
     caption_column: str | None
     condition_column: str | None
+    group_by: str | None
     caption_lines: str
     text_encoding: str | None
 
@@ -208,6 +212,11 @@ class SourceSpec:
     def is_first_reader(self) -> bool:
         """Whether this is a run of release 1, which must get the very examples that it had, misread or not."""
         return self.reader_version == FIRST_READER
+
+    @property
+    def splits_by_file(self) -> bool:
+        """Whether this run has ordered and split its images by their files' bytes, with no regard to groups."""
+        return self.reader_version <= LAST_READER_BY_FILE
 
 
 @dataclass(frozen=True)

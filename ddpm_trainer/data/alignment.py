@@ -17,7 +17,7 @@ _BLUR = 7
 
 def alignment(stream: TrainingStream) -> float:
     """Return the alignment of a few hundred of a set's images."""
-    count = min(_MOST_IMAGES, len(stream.examples.distinct))
+    count = min(_MOST_IMAGES, len(stream.examples.independent))
     blocks = [range(first, min(count, first + _IMAGES_AT_ONCE)) for first in range(0, count, _IMAGES_AT_ONCE)]
     return alignment_of(stream.read_unique(block).images for block in blocks)
 

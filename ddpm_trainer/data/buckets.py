@@ -21,6 +21,7 @@ class Bucket(Store):
         self._store = store
         self.folder, self.classes, self.findings = store.folder, store.classes, store.findings
         self.digests, self.labels, self.held_out = store.digests[rows], store.labels[rows], store.held_out[rows]
+        self.twins, self.groups = store.twins[rows], store.groups[rows]
         self.heights, self.widths = store.heights[rows], store.widths[rows]
         self.pixels: Any = _Pixels(store, rows, size)
 

@@ -107,6 +107,7 @@ class _Pass:
             (folder / "captions").open("wb") as captions,
             (folder / "names").open("wb") as names,
             (folder / "input_names").open("wb") as input_names,
+            (folder / "group_cells").open("wb") as group_cells,
             ProgressBar("decoding", count, "file") as bar,
             our_pillow_rules(long_png_text=not self._spec.is_first_reader),
         ):
@@ -122,12 +123,14 @@ class _Pass:
                     names.write(_line_of(entry.name))
                     if self._spec.condition_column:
                         input_names.write(_line_of(entry.name if entry.input_name is None else entry.input_name))
+                    if self._spec.group_by:
+                        group_cells.write(_line_of(entry.group))
                     label = _NO_LABEL if entry.label is None else numbers.setdefault(entry.label, len(numbers))
                     sizes = (*image.source_size, captions.tell(), *whole.shape[:2])
-                    index.extend((image.digest, label, entry.held_out, *sizes))
+                    index.extend((image.digest, _pixel_digest(outcome, image), label, entry.held_out, *sizes))
                 if image or entry.expected:
                     bar.advance()
-            for file in (pixels, wholes, captions, names, input_names):
+            for file in (pixels, wholes, captions, names, input_names, group_cells):
                 _sync(file)
         return np.frombuffer(index, np.int64).reshape(-1, len(INDEX_COLUMNS)), list(numbers)
 
@@ -190,6 +193,13 @@ class _Pass:
         if encoded.decode() != entry.caption:
             self._findings.tally("image(s) have half of a character in their caption, which becomes ?", entry.name)
         return encoded
+
+
+def _pixel_digest(outcome: Outcome, image: Resized) -> int:
+    """Return a hash of all that the model may see of an image. One that a dry run only counts keeps its name's."""
+    if isinstance(outcome, NotDecoded):
+        return image.digest
+    return first_63_bits(hashlib.sha256((image.pixels if image.whole is None else image.whole).tobytes()).digest())
 
 
 def _check_free_space(folder: Path, needed: float, remedy: str) -> None:

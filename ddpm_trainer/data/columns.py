@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -44,10 +44,10 @@ class Column:
         """Return how many rows have yet to be computed."""
         return sum(map(len, self._chunks_missing()))
 
-    def open(self, compute: Callable[[range], np.ndarray], title: str) -> np.ndarray:
+    def open(self, compute: Callable[[range], np.ndarray], title: str | None) -> np.ndarray:
         """Return the array, mapped read-only. `compute` gives any chunk of rows that is missing.
 
-        Of the processes that start together, the first computes and the rest find it done.
+        Without a `title` there is no progress bar. Of the processes that start together, the first computes and the rest find it done.
         """
         if self.rows_missing():
             with explaining_write_errors(self._path), FileLock(f"{self._path}.lock"):
@@ -79,13 +79,13 @@ class Column:
         content = file.read(size)
         return len(content) == size and noted[slot : slot + _SLOT] == _checksum_of(content)
 
-    def _complete(self, chunks: list[range], compute: Callable[[range], np.ndarray], title: str) -> None:
+    def _complete(self, chunks: list[range], compute: Callable[[range], np.ndarray], title: str | None) -> None:
         count = self.shape[0]
         done = count - sum(map(len, chunks))
         with (
             _open_to_change(self._path) as file,
             _open_to_change(self._checksums) as checksums,
-            ProgressBar(title, count, "image", done) as bar,
+            ProgressBar(title, count, "image", done) if title else nullcontext() as bar,
         ):
             self._check_free_space(self._size - self._path.stat().st_size)
             _write_at(checksums, 0, bytes(_SLOT))
@@ -93,7 +93,8 @@ class Column:
                 content = compute(rows).astype(np.float32).tobytes()
                 _write_at(file, rows.start * self._row_bytes, content)
                 _write_at(checksums, self._slot_of(rows), _checksum_of(content))
-                bar.advance(len(rows))
+                if bar:
+                    bar.advance(len(rows))
             with suppress(OSError):  # not every file system lets a time be set
                 earlier = self._path.stat().st_mtime_ns - _BACKDATED
                 os.utime(self._path, ns=(earlier, earlier))

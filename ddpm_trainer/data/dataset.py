@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ddpm_trainer.config.data import (
     AugmentSpec,
     DataSpec,
     ReadingOptions,
+    SourceSpec,
     UsageOptions,
     resolve_held_out_share,
     resolve_image,
@@ -18,6 +20,9 @@ from ddpm_trainer.config.data import (
 from ddpm_trainer.config.inputs import InputOptions, Task, resolve_inputs
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import SizeRule, open_store
+from ddpm_trainer.data.groups import group_names, groups_of, names_by, twins_of
+from ddpm_trainer.data.holding_out import have_twins_in, held_out_by_hash, held_out_groups, without_leaks
+from ddpm_trainer.data.manifest import Manifest
 from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.data.input_facts import settle_inputs
@@ -30,7 +35,6 @@ from ddpm_trainer.errors import TrainerError
 
 _FAULTS_SHOWN = 20
 _MOST_DECODED_IN_A_DRY_RUN = 2000
-_HASH_RANGE = 2**32  # of the part of an image's digest that decides whether it is held out
 _FINGERPRINT_DIGITS = 32
 
 
@@ -41,6 +45,11 @@ class Dataset:
     spec: DataSpec
     training: Examples
     held_out: Examples | None
+    manifest: Manifest
+
+    @property
+    def held_out_fingerprint(self) -> str:
+        return _fingerprint(self.held_out) if self.held_out else ""
 
     @property
     def stream(self) -> TrainingStream:
@@ -73,6 +82,8 @@ class DataReader:
     size_rule: SizeRule = field(default_factory=SizeRule)
     buckets: tuple[Size, ...] = ()
     """Sizes, at one of which each image is kept besides. See buckets.py."""
+    manifest: Manifest = field(default_factory=Manifest)
+    """It knows the images of any earlier launch, and notes all that are read now."""
 
     def dataset(
         self,
@@ -81,12 +92,15 @@ class DataReader:
         *,
         with_captions: bool = False,
         inputs: InputOptions | None = None,
+        role: str = "data",
     ) -> Dataset:
-        """Return the data of a run. Any `inputs` must have come through `check_inputs`."""
+        """Return the data of a run. Any `inputs` must have come through `check_inputs`. `role` is for the manifest."""
         # A stored fingerprint and --strict are each a question about every file.
         needs_all = self.keep_cache or reading.strict or usage.fingerprint is not None
         reading = reading_with_inputs(reading, inputs)
-        store, pairs = self._open(reading, inputs, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
+        store, pairs = self._open(reading, inputs, role, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
+        if needs_all or len(store) <= _MOST_DECODED_IN_A_DRY_RUN:
+            store = self.grouped(store, reading.group_by, role)
         height, width, channels = store.pixels.shape[1:]
         reading = reading.model_copy(update={"image_size": (height, width), "channels": channels})
         if usage.shift >= min(height, width):
@@ -94,36 +108,42 @@ class DataReader:
         classes = self._classes(store) if usage.class_conditional else ()
         inputs = inputs and settle_inputs(inputs, store, pairs, reading.fit)
         input_spec = resolve_inputs(inputs) if inputs else None
+        source = resolve_source(reading)
 
         def examples(store: Store, pairs: Pairs | None, chosen: np.ndarray) -> Examples:
             return Examples(store, chosen, classes, with_captions=with_captions, inputs=input_spec, pairs=pairs)
 
         usable = _usable_rows(store, pairs)
-        is_held_out, share = self._split(store, usable, usage, has_inputs=inputs is not None)
+        is_held_out, share = self._split(store, usable, usage, source, has_inputs=inputs is not None)
         training = examples(store, pairs, usable & ~is_held_out)
-        held_out = None
+        fingerprint = _fingerprint(training)
+        self.manifest.note_examples(training, role)
+
+        other, other_pairs = store, pairs
         if usage.val_data:
             of_validation = reading.for_other_images().model_copy(update={"data": usage.val_data})
             its_inputs = inputs and inputs.model_copy(update={"condition_data": inputs.val_condition_data})
-            other, other_pairs = self._open(of_validation, its_inputs, value_ranges=store.value_ranges)
-            held_out = examples(other, other_pairs, _usable_rows(other, other_pairs))
-        elif is_held_out.any():
-            held_out = examples(store, pairs, is_held_out)
+            other, other_pairs = self._open(of_validation, its_inputs, "validation", value_ranges=store.value_ranges)
+            is_held_out = _usable_rows(other, other_pairs)
+        if not source.splits_by_file:
+            leaks = self._leaks(training, fingerprint, other, reading.group_by)
+            is_held_out = without_leaks(other, is_held_out, leaks, self.warn)
+        held_out = examples(other, other_pairs, is_held_out)
 
         spec = DataSpec(
             location=reading.data and absolute_data(reading.data),
             image=resolve_image(reading),
-            source=resolve_source(reading),
+            source=source,
             strict=reading.strict,
             class_conditional=usage.class_conditional,
             augment=AugmentSpec(usage.flip, usage.shift),
             held_out_share=share,
             val_location=usage.val_data and absolute_data(usage.val_data),
-            fingerprint=_fingerprint(training),
+            fingerprint=fingerprint,
             classes=classes,
             inputs=input_spec,
         )
-        return Dataset(spec, training, held_out)
+        return Dataset(spec, training, held_out or None, self.manifest)
 
     def examples(
         self,
@@ -133,18 +153,31 @@ class DataReader:
         *,
         with_captions: bool = False,
         inputs: InputOptions | None = None,
+        with_twins: bool = False,
     ) -> Examples:
         """Return every image at a location, whatever its split. Any `inputs` are those that a run has stored."""
-        store, pairs = self._open(reading.for_other_images().model_copy(update={"data": location}), inputs)
+        store, pairs = self._open(reading.for_other_images().model_copy(update={"data": location}), inputs, location)
+        if with_twins:
+            store = self.grouped(store, None, location)
         spec = resolve_inputs(inputs) if inputs else None
         return Examples(
             store, _usable_rows(store, pairs), classes, with_captions=with_captions, inputs=spec, pairs=pairs
         )
 
+    def grouped(self, store: Store, group_by: str | None, role: str) -> Store:
+        """Return the store with its twins and its groups. Images that the manifest knows keep those that they had."""
+        twins, groups = self.manifest.groups(store, role)
+        if (twins < 0).any():
+            found = twins_of(store, keep=self.keep_cache)
+            names = group_names(store, group_by, self.warn) if group_by else []
+            twins, groups = _completed(twins, found), _completed(groups, groups_of(store, found, names))
+        return self.manifest.note(store.known_as(store.digests, twins, groups), role)
+
     def _open(
         self,
         reading: ReadingOptions,
         inputs: InputOptions | None,
+        role: str,
         most_decoded: int | None = None,
         value_ranges: Mapping[str, Range] | None = None,
     ) -> tuple[Store, Pairs | None]:
@@ -159,11 +192,23 @@ class DataReader:
             size_rule=self.size_rule.for_inputs(inputs, reading),
         )
         self._check(store, reading)
+        identified = partial(self.manifest.identified, by_file=resolve_source(reading).splits_by_file)
+        store = identified(store, role)
         if inputs is None or inputs.task is not Task.PAIRS:
             return store, None
         pairs = open_pairs(store, reading, inputs, keep=self.keep_cache)
         self._tell(pairs.faults, pairs.notes, reading)
-        return store, pairs
+        return store, replace(pairs, inputs=identified(pairs.inputs, f"{role}: inputs"))
+
+    def _leaks(self, training: Examples, fingerprint: str, other: Store, group_by: str | None) -> np.ndarray:
+        """Return which images of a store, the training images' own or another, belong together with one of those."""
+        if other is training.store:
+            return np.isin(other.groups, other.groups[training.rows])
+        leaks = have_twins_in(training, fingerprint, other, keep=self.keep_cache)
+        if group_by:
+            trained = set(np.array(names_by(training.store, group_by))[training.rows].tolist()) - {""}
+            leaks |= np.array([name in trained for name in names_by(other, group_by)])
+        return leaks
 
     def _check(self, store: Store, reading: ReadingOptions) -> None:
         faults = [f"{name} {reason}" for name, reason in store.findings.skipped]
@@ -202,7 +247,7 @@ class DataReader:
         return tuple(store.classes)
 
     def _split(
-        self, store: Store, usable: np.ndarray, usage: UsageOptions, *, has_inputs: bool
+        self, store: Store, usable: np.ndarray, usage: UsageOptions, source: SourceSpec, *, has_inputs: bool
     ) -> tuple[np.ndarray, float]:
         """Return which usable rows are held out, and the share that was chosen by hash beside the data's own split."""
         own_split = (
@@ -211,13 +256,22 @@ class DataReader:
         share = resolve_held_out_share(
             usage, int(usable.sum()), has_own_split=bool(own_split.any()), has_inputs=has_inputs
         )
-        # By content, so an image stays on its side when others are added, and its copies are there with it.
-        is_held_out = own_split | (usable & (store.digests % _HASH_RANGE < share * _HASH_RANGE))
+        is_held_out, rest = own_split.copy(), usable & ~own_split
+        if source.splits_by_file:
+            is_held_out[rest] = held_out_by_hash(store.digests[rest], share)
+        else:
+            is_held_out[rest] = held_out_groups(store.groups[rest], share)
         if is_held_out[usable].all():
             raise TrainerError(f"--held-out {share} leaves no image to train on.")
         if share and not is_held_out.any():
-            self.warn(f"--held-out {share} holds out none of so few images, so there is no validation")
+            self.warn(f"--held-out {share} holds out none of so few different images, so there is no validation")
         return is_held_out, share
+
+
+def _completed(known: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """Return the known labels, and in place of each -1 that of a known image that it was found with, or a new one."""
+    joined = dict(zip(found[known >= 0].tolist(), known[known >= 0].tolist(), strict=True))
+    return np.where(known >= 0, known, [joined.get(label, label) for label in found.tolist()])
 
 
 def _usable_rows(store: Store, pairs: Pairs | None) -> np.ndarray:

@@ -81,6 +81,8 @@ class Entry(NamedTuple):
     """The file that a table names as its input. None stands for its own name, as when one row holds both."""
     frame: tuple[int, int] | None = None
     """A height and width to stretch it to before it is cut, which an input takes from its image."""
+    group: str = ""
+    """Its cell in the column of --group-by."""
 
 
 @dataclass

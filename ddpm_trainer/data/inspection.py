@@ -1,6 +1,5 @@
 """What `check-data` tells."""
 
-import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -34,8 +33,7 @@ def describe(store: Store, buckets: Sequence[Store] = (), fit: str = "crop") -> 
     names = store.names()
     captions = [f"{name}: {caption}" for row, name in enumerate(names) if (caption := store.caption(row))]
     yield from _listed("Captions", captions, _MOST_SHOWN)
-    duplicates = list(_duplicates(store, names))
-    yield from _listed("Duplicates (sets with the same pixels at this size)", duplicates, _MOST_DUPLICATE_SETS_SHOWN)
+    yield from _describe_groups(store, names)
 
     findings = store.findings
     yield from _listed("Ignored, as not images", findings.ignored, _MOST_SHOWN)
@@ -107,12 +105,32 @@ def _listed(title: str, lines: list[str], most: int | None = None) -> Iterator[s
         yield f"  and {len(lines) - most:,} more"
 
 
-def _duplicates(store: Store, names: list[str]) -> Iterator[str]:
-    """Yield a line for each set of images that have the same pixels."""
-    by_hash = defaultdict(list)
-    for name, pixels in zip(names, store.pixels, strict=True):
-        by_hash[hashlib.sha256(pixels).digest()].append(name)
-    for alike in by_hash.values():
-        if len(alike) > 1:
-            more = f" and {len(alike) - _MOST_SHOWN:,} more" if len(alike) > _MOST_SHOWN else ""
-            yield " = ".join(alike[:_MOST_SHOWN]) + more
+def _describe_groups(store: Store, names: list[str]) -> Iterator[str]:
+    """Yield the sets of exact and of near duplicates, and how many groups these and any --group-by leave."""
+    exact = [_named(rows, names, " = ") for rows in _sets(store.pixel_digests)]
+    yield from _listed("Duplicates (sets with the same pixels at this size)", exact, _MOST_DUPLICATE_SETS_SHOWN)
+    near = [_named(rows, names, " ~ ") for rows in _sets(store.twins) if len(set(store.pixel_digests[rows])) > 1]
+    yield from _listed("Near duplicates (sets that show the same picture)", near, _MOST_DUPLICATE_SETS_SHOWN)
+
+    sizes = np.unique(store.groups, return_counts=True)[1]
+    if len(sizes) < len(store):
+        yield (
+            f"The images fall into {len(sizes):,} groups, the largest of {sizes.max():,}. A group stays on one side of "
+            "the split, and counts as one picture for privacy."
+        )
+    is_held_out = store.held_out.astype(bool)
+    if leaks := np.isin(store.groups[is_held_out], store.groups[~is_held_out]).sum():
+        yield f"{leaks:,} of the held-out images are in a group with a training image, and are left out of validation."
+
+
+def _sets(labels: np.ndarray) -> list[list[int]]:
+    """Return the rows of each label that several have, the largest set first."""
+    rows = defaultdict(list)
+    for row, label in enumerate(labels.tolist()):
+        rows[label].append(row)
+    return sorted((alike for alike in rows.values() if len(alike) > 1), key=len, reverse=True)
+
+
+def _named(rows: list[int], names: list[str], separator: str) -> str:
+    more = f" and {len(rows) - _MOST_SHOWN:,} more" if len(rows) > _MOST_SHOWN else ""
+    return separator.join(names[row] for row in rows[:_MOST_SHOWN]) + more

@@ -99,6 +99,7 @@ def _reading_of_inputs(images: Store, reading: ReadingOptions, options: InputOpt
         "channels": options.condition_channels,
         "resize_filter": options.condition_filter,
         "condition_column": None,
+        "group_by": None,
     }
     if options.condition_data:
         reading = reading.for_other_images()

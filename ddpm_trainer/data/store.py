@@ -3,16 +3,19 @@
 A store is a folder of these files, and of any further columns (columns.py):
 
     pixels        uint8 [n, height, width, channels]
-    index         int64 [n, 8], with the columns of `INDEX_COLUMNS`
+    index         int64 [n, 9], with the columns of `INDEX_COLUMNS`
     captions      UTF-8, end to end; the index says where each ends
     names         one JSON string to a line
     input_names   the same, for the input that a table names for each image; empty if none does
+    group_cells   the same, for each image's cell in the column of --group-by; empty without that flag
     wholes        uint8 [height, width, channels] of each image, end to end; empty without crops or buckets
     summary.json  the count, the shape, the classes, the ranges of values and the findings
 """
 
+import copy
 import json
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -20,7 +23,9 @@ from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.data.mapping import map_file
 
-INDEX_COLUMNS = ("digest", "label", "held_out", "height", "width", "caption_end", "whole_height", "whole_width")
+INDEX_COLUMNS = (
+    "file_digest", "pixel_digest", "label", "held_out", "height", "width", "caption_end", "whole_height", "whole_width"
+)  # fmt: skip
 
 
 class Store:
@@ -40,17 +45,29 @@ class Store:
         """uint8 [n, height, width, channels]."""
         index = map_file(folder / "index", np.int64).reshape(summary["count"], len(INDEX_COLUMNS))
         # Each is [n]. A label is a place in `classes`, or -1. The heights and widths are those before resizing.
-        self.digests, self.labels, self.held_out, self.heights, self.widths, self._caption_ends = index.T[:-2]
+        self.labels, self.held_out, self.heights, self.widths, self._caption_ends = index.T[2:-2]
+        self.file_digests, self.pixel_digests = index.T[:2]
+        self.digests = self.pixel_digests
+        """[n]: the number by which a run knows each image, which decides its place in the order. See manifest.py."""
+        self.twins = self.groups = self.digests
+        """[n]: a label that near duplicates share, and one that the images of a group share. See groups.py."""
         self.whole_sizes = index[:, -2:]
         """[n, 2]: the height and width of each image as it is kept whole, or zeros."""
         self._whole_ends = np.cumsum(self.whole_sizes.prod(axis=1) * self.pixels.shape[3])
         self._wholes = map_file(folder / "wholes", np.uint8).reshape(self._whole_ends[-1:].sum())  # fails if it is cut
         self._input_names = map_file(folder / "input_names", np.uint8)
         self._captions = map_file(folder / "captions", np.uint8)
-        self._names = map_file(folder / "names", np.uint8)
+        self._group_cells = map_file(folder / "group_cells", np.uint8)
+        self.encoded_names = map_file(folder / "names", np.uint8)
 
     def __len__(self) -> int:
         return len(self.pixels)
+
+    def known_as(self, digests: np.ndarray, twins: np.ndarray, groups: np.ndarray) -> Self:
+        """Return this store with other digests and labels."""
+        store = copy.copy(self)
+        store.digests, store.twins, store.groups = digests, twins, groups
+        return store
 
     def caption(self, row: int) -> str:
         """Return one image's caption, or "" if it has none."""
@@ -67,11 +84,15 @@ class Store:
 
     def names(self) -> list[str]:
         """Return the name that each image has in its source."""
-        return _strings(self._names)
+        return _strings(self.encoded_names)
 
     def input_names(self) -> list[str]:
         """Return the name of each image's input: what a table says, or else its own."""
         return _strings(self._input_names) or self.names()
+
+    def group_cells(self) -> list[str]:
+        """Return what a table says of each image in the column of --group-by, or ""."""
+        return _strings(self._group_cells)
 
 
 def _strings(lines: np.ndarray) -> list[str]:

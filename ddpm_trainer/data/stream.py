@@ -48,7 +48,7 @@ class Examples:
         self.precomputed: Sequence[np.ndarray] = ()
         self.with_captions = with_captions
         self._gather = Gatherer()
-        self._has_classes = bool(classes)
+        self.classes = classes
         class_ids = {name: number for number, name in enumerate(classes)}
         # By the store's own number for a class. Its -1, for no label, finds the last entry.
         self._class_ids = np.array([*(class_ids.get(name, ANY_CLASS) for name in store.classes), ANY_CLASS])
@@ -60,8 +60,13 @@ class Examples:
 
     @cached_property
     def distinct(self) -> np.ndarray:
-        """The index of the first of each image's copies."""
-        return np.unique(self.store.digests[self.rows], return_index=True)[1]
+        """The index of one image of each set of near duplicates."""
+        return np.unique(self.store.twins[self.rows], return_index=True)[1]
+
+    @cached_property
+    def independent(self) -> np.ndarray:
+        """The index of one image of each group. These are what counts wherever a number protects privacy."""
+        return np.unique(self.store.groups[self.rows], return_index=True)[1]
 
     def class_ids(self, rows: np.ndarray) -> np.ndarray:
         return self._class_ids[self.store.labels[rows]]
@@ -122,7 +127,7 @@ class Examples:
             input_images = self._read(self.pairs.inputs, self.pairs.rows[rows], corners, device)
             input_images = stretched(input_images, self.inputs)
         return Condition(
-            class_ids=send(torch.from_numpy(self.class_ids(rows)), device) if self._has_classes else None,
+            class_ids=send(torch.from_numpy(self.class_ids(rows)), device) if self.classes else None,
             captions=self.captions(rows),
             input_images=input_images,
         )
@@ -164,8 +169,8 @@ class TrainingStream:
         return self.examples.batch(indices, key, positions, batch_size, device, self._augmentation)
 
     def read_unique(self, places: range) -> Batch:
-        """Return some of the distinct images as training would show them, on the CPU. No seed affects them."""
-        indices = self.examples.distinct[places.start : places.stop]
+        """Return some of the independent images as training would show them, on the CPU. No seed affects them."""
+        indices = self.examples.independent[places.start : places.stop]
         return self.examples.batch(indices, 0, places, len(places), _CPU, self._augmentation)
 
 

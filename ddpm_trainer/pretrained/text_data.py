@@ -129,8 +129,8 @@ def _with_class_images(data: TextData, reading: ReadingOptions, reader: DataRead
     reader = replace(reader, warn=cache(reader.warn), buckets=())  # each size would give the same warnings
     class_images = []
     for bucket in data.training:
-        at_its_size = reading.for_other_images().model_copy(update={"data": text.class_data, "image_size": bucket.size})
-        prior = reader.dataset(at_its_size, UsageOptions(held_out=0))
+        at_its_size = reading.for_other_images().model_copy(update={"data": text.class_data, "image_size": bucket.size, "group_by": None})
+        prior = reader.dataset(at_its_size, UsageOptions(held_out=0), role=f"class images at {bucket.size}")
         count = len(prior.training)
         class_images.append(
             Captioned(prior.training.kept_on_the_host(), [text.class_prompt] * count, [1] * count, reading.fit)

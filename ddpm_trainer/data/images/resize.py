@@ -72,7 +72,7 @@ class Resized(NamedTuple):
     pixels: np.ndarray
     """uint8 [height, width, channels]."""
     digest: int
-    """63 bits of the source's hash, which unlike the pixels does not depend on Pillow's release."""
+    """63 bits of the hash of its file, or of its array."""
     source_size: tuple[int, int]
     """Height and width, upright."""
     extent: Extent | None = None

@@ -191,6 +191,7 @@ def _what_is_in(rows: Collection[Annotation]) -> str:
         "labels": any(row.label for row in rows),
         "captions": any(row.caption for row in rows),
         "splits": any(row.split for row in rows),
+        "groups": any(row.group for row in rows),
         "companions": any(row.companions for row in rows),
     }
     return " and ".join(kind for kind, is_given in given.items() if is_given)
@@ -205,4 +206,5 @@ def _merged(first: Annotation, second: Annotation) -> Annotation:
         split,
         first.companions or second.companions,
         first.input or second.input,
+        first.group or second.group,
     )

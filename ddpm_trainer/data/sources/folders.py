@@ -91,6 +91,7 @@ class Tree:
             held_out=self._side_of(self._split_of(name)) is Side.HELD_OUT,
             expected=suffix in IMAGE_SUFFIXES,
             input_name=(prefix + of_input if of_input else "") if self._spec.condition_column else None,
+            group=declared.group or sidecars.group or found.group,
         )
 
     def _folder_roles(self, images: Collection[str]) -> dict[str, Role]:

@@ -49,6 +49,7 @@ class Annotation(NamedTuple):
     """The other pictures that its row names, such as a mask."""
     input: str | None = None
     """The one of those that is its input."""
+    group: str = ""
 
 
 class Columns(NamedTuple):
@@ -60,6 +61,7 @@ class Columns(NamedTuple):
     split: str | None = None
     companions: tuple[str, ...] = ()
     input: str | None = None
+    group: str | None = None
 
 
 @dataclass
@@ -75,13 +77,17 @@ class Table:
 
 def annotation_of(record: Mapping[str, Any], columns: Columns) -> Annotation:
     """Return what one row of a table, or one JSON object, says."""
-    label = _cell_text(record, columns.label, LABEL_COLUMNS)
+    label = _name_in(record, columns.label, LABEL_COLUMNS)
     caption = _cell_text(record, columns.caption, CAPTION_COLUMNS)
-    # A column of class numbers with one gap in it comes out of pandas as 3.0.
-    label = re.sub(r"^(\d+)[.,]0+$", r"\1", label)
     split = split_in(columns.split, record.get(columns.split)) if columns.split else ""
     companions = tuple(_cell_text(record, name) for name in columns.companions)
-    return Annotation(label or None, caption, split, companions, _cell_text(record, columns.input) or None)
+    of_input = _cell_text(record, columns.input) or None
+    return Annotation(label or None, caption, split, companions, of_input, _name_in(record, columns.group))
+
+
+def _name_in(record: Mapping[str, Any], chosen: str | None, usual: Iterable[str] = ()) -> str:
+    """Return the name of a class or of a group. A column of numbers with one gap in it comes out of pandas as 3.0."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", _cell_text(record, chosen, usual))
 
 
 def split_in(column: str, cell: object) -> str:
@@ -102,7 +108,7 @@ def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[st
 def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceSpec, findings: Findings) -> Table:
     """Return a table's rows, and whatever in it cannot be used."""
     table = Table(name)
-    columns = Columns(spec.image_column, spec.label_column, spec.caption_column, input=spec.condition_column)
+    columns = Columns(spec.image_column, spec.label_column, spec.caption_column, input=spec.condition_column, group=spec.group_by)
     try:
         rows = _records(name, content, files, spec, findings)
         if not spec.is_first_reader:

@@ -29,7 +29,7 @@ class Sidecars:
         self._read = read
         self._spec = spec
         self._findings = findings
-        self._columns = Columns(label=spec.label_column, caption=spec.caption_column)
+        self._columns = Columns(label=spec.label_column, caption=spec.caption_column, group=spec.group_by)
         self._names = {_with_lower_case_suffix(name): name for name in names if suffix_of(name) in SIDECAR_SUFFIXES}
 
     def of_any(self, images: Iterable[str]) -> set[str]:
@@ -53,10 +53,10 @@ class Sidecars:
                 from_json = annotation_of(record, self._columns)
         label = tidy(texts[".cls"]) or from_json.label
         caption = self._caption(image, texts[".txt"] or texts[".caption"]) or from_json.caption
-        if texts[".json"] and not label and not caption:
+        if texts[".json"] and not label and not caption and not from_json.group:
             advice = "--label-column or --caption-column names a key."
             self._findings.tally("image(s) have a .json file that gives no label or caption", image, advice)
-        return Annotation(label, caption)
+        return Annotation(label, caption, group=from_json.group)
 
     def _caption(self, image: str, text: str) -> str:
         """Return a caption file's text as one line. Its lines may be one wrapped caption, or several captions."""

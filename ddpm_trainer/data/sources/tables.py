@@ -85,8 +85,9 @@ def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) ->
         findings.tally("table(s) have a column of splits", path.name, "--no-splits ignores it.")
     sides = {split: side_of(split, spec) for split in ("", *splits)}
     class_names = _class_names(table.schema, label_column)
-    columns = Columns(label=spec.label_column, caption=spec.caption_column, split=split_column)
-    wanted = list({image_column, *filter(None, (label_column, caption_column, split_column))})
+    columns = Columns(label=spec.label_column, caption=spec.caption_column, split=split_column, group=spec.group_by)
+    group_column = pick_column(table.schema.names, spec.group_by)
+    wanted = list({image_column, *filter(None, (label_column, caption_column, split_column, group_column))})
 
     def entries() -> Iterator[Entry]:
         with ExitStack() as opened:
@@ -97,10 +98,11 @@ def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) ->
                         number = row[label_column]
                         row[label_column] = class_names[number] if 0 <= number < len(class_names) else None
                     cell = row.pop(image_column)
-                    label, caption, split, *_ = annotation_of(row, columns)
+                    label, caption, split, *_, group = annotation_of(row, columns)
                     if sides[split] is not Side.LEFT_OUT:
                         content = _content(cell, path, None if spec.is_first_reader else open_zip)
-                        yield Entry(f"{prefix}{index}", content, label, caption, sides[split] is Side.HELD_OUT)
+                        held_out = sides[split] is Side.HELD_OUT
+                        yield Entry(f"{prefix}{index}", content, label, caption, held_out, group=group)
             except table.errors as error:
                 raise_machine_fault(error, path)
                 findings.skipped.append((path.name, f"is damaged part of the way through: {first_line(error)}"))

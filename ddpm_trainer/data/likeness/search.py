@@ -1,0 +1,159 @@
+"""Finding the pictures of a set that are the same as a given one.
+
+A cheap descriptor ranks the set, and the true distance is measured to a few pictures: the first, and ever fewer of the
+later ones. Different pictures lie at every distance, with no wide gap among them. So those that lie before a gap are
+the same picture, and the set itself says how near that is: far nearer for two pairs of trousers than for two cats.
+"""
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ddpm_trainer.data.likeness.distance import IDENTITY, distances, warped
+from ddpm_trainer.data.likeness.edges import Thumbnails, blur, edges
+
+# The least factor between the distances on the two sides of a gap. The later pictures are measured sparsely, and a
+# whole kind of picture may end between two of them, so there it grows: to twice as much at the last.
+_GAP, _GROWTH = 2.5, 1 / 8
+
+_RANKS = torch.tensor([0, 1, 2, 3, 5, 7, 11, 15, 31, 63, 127, 255])
+_FARTHEST_TWIN = 0.2  # a picture whose likest is farther is taken to have none, which saves measuring the rest
+_NOISE = 0.005  # is added to distances before they are divided
+_LEAST_BEYOND = 0.15  # stands for the pictures after the last rank, which in a burst of any length are all alike
+
+_DIRECTIONS = 8
+_CELLS = 6  # to a side
+_TRAINING_PAIRS = 1024
+_SHRINKAGE = 0.3
+_USUAL_CHANGE = 0.1  # the deviation of each entry of a map
+_SHIFT = 0.2  # a tenth of the side
+_THUMBNAILS_AT_ONCE = 256
+_SCORES_AT_ONCE = 2**22
+
+# The maps through which a picture is looked at. With only the first, a search reaches half as far in a ninth of the time.
+_SHIFTS = torch.stack([IDENTITY + _SHIFT * torch.tensor([[0, 0, x], [0, 0, y]]) for x, y in product((0, -1, 1), repeat=2)])
+_UNMOVED = _SHIFTS[:1]
+
+
+class Describer:
+    """Gives thumbnails unit vectors, which a small shift, zoom, turn or blur hardly changes.
+
+    They are histograms of the edges' directions (Dalal and Triggs, 2005), whitened by how such changes move those of
+    the `examples`.
+    """
+
+    size = _DIRECTIONS * _CELLS**2
+
+    def __init__(self, examples: Tensor | Thumbnails) -> None:
+        places, repeats = (torch.arange(_TRAINING_PAIRS) * len(examples) // _TRAINING_PAIRS).unique(return_inverse=True)
+        originals = examples[places][repeats]
+        changes = torch.randn(_TRAINING_PAIRS, 4, generator=torch.Generator().manual_seed(0)) * _USUAL_CHANGE
+        zoom, turn, across, down = changes.T
+        maps = IDENTITY + torch.stack([zoom, -turn, across, turn, zoom, down], dim=1).view(-1, 2, 3)
+        before = _histograms(originals)
+        moves = _histograms(blur(warped(originals, maps), 0.7)) - before
+        variances, directions = torch.linalg.eigh(moves.T @ moves)
+        self._mean = before.mean(0)
+        self._whitening = directions * (variances + _SHRINKAGE * variances.mean() + 1e-6).rsqrt()
+
+    def __call__(self, thumbnails: Tensor | Thumbnails) -> Tensor:
+        descriptors = torch.empty(len(thumbnails), self.size)
+        for places in torch.arange(len(thumbnails)).split(_THUMBNAILS_AT_ONCE):
+            descriptors[places] = F.normalize((_histograms(thumbnails[places]) - self._mean) @ self._whitening)
+        return descriptors
+
+
+def _histograms(thumbnails: Tensor) -> Tensor:
+    """Return how much edge of each direction is in each inner cell: [n, directions * cells * cells]."""
+    angles = torch.arange(_DIRECTIONS) * 2 * math.pi / _DIRECTIONS
+    directions = torch.stack([angles.cos(), angles.sin()], dim=1)
+    halved = blur(thumbnails, 0.5, thumbnails.shape[1] // 2)
+    strengths = torch.einsum("da,nahw->ndhw", directions, edges(halved, sigma=0)).relu_()
+    return blur(strengths, 0.5, _CELLS + 2)[..., 1:-1, 1:-1].flatten(1).sqrt()
+
+
+class Neighbours(NamedTuple):
+    """Some pictures of a set for each query, the nearest first. All are [queries, up to 12]."""
+
+    places: Tensor
+    distances: Tensor
+    gaps: Tensor
+    """The width of the widest gap after each picture, as a share of the least that counts."""
+
+    @property
+    def are_same(self) -> Tensor:
+        return self.gaps >= 1
+
+
+def _gaps(distances: Tensor, ranks: Tensor) -> Tensor:
+    """Return `Neighbours.gaps`. Each distance is compared with the next but one, so one picture cannot hide a gap."""
+    beyond = distances[:, -1:].clamp(min=_LEAST_BEYOND).expand(-1, 2)
+    factors = (torch.cat([distances, beyond], dim=1)[:, 2:] + _NOISE) / (distances + _NOISE)
+    return (factors / (_GAP * (ranks + 1) ** _GROWTH)).flip(1).cummax(1).values.flip(1)
+
+
+class Index:
+    """A set of thumbnails to search. Of those that have the same number in `groups`, only the likest is returned."""
+
+    def __init__(
+        self, thumbnails: Tensor | Thumbnails, describe: Describer | None = None, groups: Tensor | None = None
+    ) -> None:
+        self._thumbnails = thumbnails
+        self._describe = describe or Describer(thumbnails)
+        self._descriptors = self._describe(thumbnails)
+        self._groups = None if groups is None else groups.unique(return_inverse=True)[1]
+
+    def neighbours(self, queries: Tensor | Thumbnails) -> Neighbours:
+        """Return the neighbours of each thumbnail, mirrored or not."""
+        return self._search(queries, torch.arange(len(queries)), _SHIFTS, None, len(_RANKS))
+
+    def same_pictures(self, queries: Tensor | Thumbnails, own_places: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the places in `queries` and in the set of pairs that are the same picture. It is for many queries.
+
+        Those that are in the set themselves skip their `own_places`.
+        """
+        likest = self._search(queries, torch.arange(len(queries)), _UNMOVED, own_places, most=1)
+        suspects = (likest.distances[:, 0] < _FARTHEST_TWIN).nonzero()[:, 0]
+        if not len(suspects):
+            return suspects, suspects
+        found = self._search(queries, suspects, _UNMOVED, own_places, len(_RANKS))
+        return suspects[found.are_same.nonzero()[:, 0]], found.places[found.are_same]
+
+    def _search(
+        self, queries: Tensor | Thumbnails, chosen: Tensor, views: Tensor, own_places: Tensor | None, most: int
+    ) -> Neighbours:
+        at_once = min(_THUMBNAILS_AT_ONCE, max(1, _SCORES_AT_ONCE // (len(self._thumbnails) * len(views))))
+        parts = [
+            self._neighbours(queries[part], views, None if own_places is None else own_places[part], most)
+            for part in chosen.split(at_once)
+        ]
+        return Neighbours(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _neighbours(self, queries: Tensor, views: Tensor, own_places: Tensor | None, most: int) -> Neighbours:
+        count = len(queries)
+        sides = torch.stack([queries, queries.flip(2)], dim=1)  # [count, 2, side, side]
+        seen = warped(sides.flatten(0, 1).repeat_interleave(len(views), 0), views.repeat(2 * count, 1, 1))
+        descriptors = self._describe(seen).view(count, 2 * len(views), -1)
+        scores = (descriptors @ self._descriptors.T).amax(1)  # [count, set]
+        available = scores.shape[1]
+        if own_places is not None:
+            scores[torch.arange(count), own_places] = -torch.inf
+            available -= 1
+        if self._groups is not None:
+            available = int(self._groups.max()) + 1
+            groups = self._groups.expand_as(scores)
+            best = scores.new_full((count, available), -torch.inf).scatter_reduce_(1, groups, scores, "amax")
+            scores.masked_fill_(scores < best.gather(1, groups), -torch.inf)
+
+        ranks = _RANKS[:most].clamp(max=available - 1).unique()
+        places = scores.topk(int(ranks[-1]) + 1).indices[:, ranks]
+        best_views = (self._descriptors[places] @ descriptors.mT).argmax(2)
+        first = sides[torch.arange(count)[:, None], best_views // len(views)]
+        maps = views[best_views % len(views)]
+        found = distances(first.flatten(0, 1), self._thumbnails[places.flatten()], maps.flatten(0, 1))
+        ordered, order = found.view_as(places).sort(stable=True)
+        return Neighbours(places.gather(1, order), ordered, _gaps(ordered, ranks))
