@@ -36,7 +36,7 @@ def test_the_short_help_fits_a_screen_and_its_examples_parse(name, capsys):
         ("train photos", "write --data photos"),
         ("sample run --milestone 3", "RUN/model-3.pt"),
         ("sample run --num-samples 3", "Did you mean --count?"),
-        ("sample run --vae x", "See `ddpm-trainer sample --help-all`."),
+        ("sample run --flip x", "See `ddpm-trainer sample --help-all`."),
     ],
 )
 def test_an_unknown_flag_gets_the_right_hint_or_none(refused, command, hint):
