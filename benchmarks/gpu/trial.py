@@ -55,8 +55,8 @@ class Trial:
 
     @property
     def images(self) -> Path:
-        """Random images: on a GPU, enough for the usual batch and a mixture. One peer refuses under 100."""
-        return write_images(self.work / "images", 100 if self.is_rehearsal else 1200, side=64)
+        """Random images: on a GPU, enough for the usual batch and a mixture. One peer needs 100 to train on."""
+        return write_images(self.work / "images", 120 if self.is_rehearsal else 1200, side=64)
 
     @property
     def processes(self) -> Any:

@@ -11,6 +11,7 @@ from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.parts import Part
 from benchmarks.gpu.trial import Trial
 from benchmarks.gpu.worker import Worker
+from benchmarks.race.sets import OwnImages, open_set
 
 
 def test_a_short_rehearsal_writes_its_results_names_what_it_skips_and_fails_for_a_failed_part(capsys):
@@ -30,6 +31,11 @@ def test_a_short_rehearsal_writes_its_results_names_what_it_skips_and_fails_for_
     assert "runs as a CUDA graph" in Path("trial/log.txt").read_text()
     with pytest.raises(SystemExit):
         main(["--out", "trial", "--device", "cpu"])
+
+
+def test_a_rehearsal_leaves_a_peer_100_images_after_some_are_held_out(tmp_path):
+    training, _ = open_set(OwnImages(Trial("cpu", tmp_path, tmp_path).images, 64))
+    assert len(training.pixels) >= 100
 
 
 def hanging(trial, seconds):
