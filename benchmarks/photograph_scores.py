@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import DataReader
-from ddpm_trainer.evaluation.copies import check_copies
+from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.evaluation.features import BATCH, Extractor
 from ddpm_trainer.evaluation.metrics import compare
 
@@ -35,15 +35,15 @@ def score(samples: np.ndarray, data: Path, features: str, cache: Path) -> dict[s
     """Return the scores of uint8 [n, height, width, 3] samples against all of a set's test images."""
     reading = ReadingOptions(data=str(data), image_size=samples.shape[1:3])
     dataset = DataReader(print).dataset(reading, UsageOptions())
-    assert dataset.held_out, "the set needs a test split"
-    pixels, test_rows = dataset.held_out.store.pixels, dataset.held_out.rows
+    store = dataset.training.store
+    pixels, test_rows = store.pixels, np.flatnonzero(store.held_out)  # also those with a twin among the training images
+    assert len(test_rows), "the set needs a test split"
 
     extractor = Extractor(features, torch.device("cpu"), side=_DINOV2_SIDE)
     real = extractor.of_stored(pixels, test_rows, cache)
     drawn = extractor.of(np.array_split(samples, math.ceil(len(samples) / BATCH)), len(samples))
-    originals = dataset.training.rows[dataset.training.distinct]
     return compare(drawn, real) | {
         "coverage": coverage(drawn, real),
-        "copies": check_copies(samples, pixels, originals).share,
+        "copies": float(Originals(dataset.training).are_copies(samples).mean()),
         "colour": colourfulness(samples) / colourfulness(pixels[test_rows]),
     }

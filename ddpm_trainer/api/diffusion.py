@@ -13,7 +13,7 @@ from ddpm_trainer.api.images import Images
 from ddpm_trainer.commands.model_choice import resolve_spec
 from ddpm_trainer.commands.train import prepare_job
 from ddpm_trainer.commands.training_data import facts_of
-from ddpm_trainer.config.keywords import own_model, request_of
+from ddpm_trainer.config.keywords import own_model
 from ddpm_trainer.config.model import ModelSpec, resolve_model
 from ddpm_trainer.config.own_network import OwnNetworkOptions
 from ddpm_trainer.config.text import TextOptions
@@ -25,7 +25,7 @@ from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.own_network import OwnBackbone
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.storage.checkpoints import load_weights, settings_of, weights_of
-from ddpm_trainer.storage.run_folder import open_checkpoint
+from ddpm_trainer.storage.choice import open_for_use
 from ddpm_trainer.training.arguments import Arguments, OpenContext
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.weights import load as builtin
@@ -60,8 +60,7 @@ class Diffusion(DiffusionModel):
     ) -> tuple[RunContext, Arguments]:
         """Return the context and the arguments that `ddpm-trainer train` would, had it built this model."""
         self._refuse_what_would_be_ignored(given)
-        dataset = self._images._dataset
-        context = open_context(request_of(keywords, dataset.spec, self.spec, self._images._cache_dir))
+        context, dataset = self._images._open_context(keywords, self.spec, open_context)
         context.refuse_given_changes()
         context.distributed.say(dataset.describe())
         facts = facts_of(dataset, TextOptions())
@@ -103,7 +102,7 @@ def load(
     if base or base_config or vae:
         raise TrainerError("A run of Diffusion has no base model and no autoencoder, so give only its network.")
     _refuse_other_things(network)
-    (path, checkpoint), warnings = open_checkpoint(Path(source).expanduser())
+    (path, checkpoint), warnings = open_for_use(Path(source).expanduser())
     for warning in warnings:
         warn(warning)
     settings = settings_of(checkpoint)

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from ddpm_trainer.commands.real_images import RealImages
-from ddpm_trainer.commands.training_data import read_dataset
+from ddpm_trainer.commands.training_data import read_dataset, refuse_other_images, with_images_of
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.defaults import LoopDefaults, default_batch_size
 from ddpm_trainer.config.evaluation import resolve_scoring
 from ddpm_trainer.config.keywords import image_options, request_of, with_location
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.run import JobSpec
 from ddpm_trainer.core.batch import Batch, Stream
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.data.cache import default_cache_dir
-from ddpm_trainer.data.dataset import DataReader
+from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.in_memory import write_arrays
+from ddpm_trainer.data.manifest import Manifest
 from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.training.arguments import Arguments, OpenContext
 from ddpm_trainer.training.run import RunContext
@@ -44,6 +46,7 @@ class Images:
         else:
             written = write_arrays(source, Path(self._cache_dir or default_cache_dir()), _warn_once)
             options = with_location(options, written.folder, image_size=written.size, channels=written.channels)
+        self._options = options
         self._dataset = read_dataset(options, DataReader(_warn_once))
 
     @property
@@ -67,18 +70,35 @@ class Images:
         self, given: Arguments, keywords: Mapping[str, Any], open_context: OpenContext
     ) -> tuple[RunContext, Arguments]:
         """Return the context and the arguments for a user's own module on these images."""
-        dataset = self._dataset
-        context = open_context(request_of(keywords, dataset.spec, None, self._cache_dir))
+        context, dataset = self._open_context(keywords, None, open_context)
         context.distributed.say(dataset.describe())
-        batch_size = default_batch_size(len(self), dataset.spec.image.side, on_cpu=context.distributed.on_cpu)
+        batch_size = default_batch_size(
+            len(dataset.training), dataset.spec.image.side, on_cpu=context.distributed.on_cpu
+        )
         job = JobSpec(dataset.spec, None, resolve_scoring(context.options))
-        context = replace(context, job=job, defaults=LoopDefaults(batch_size=batch_size))
+        context = replace(with_images_of(context, dataset), job=job, defaults=LoopDefaults(batch_size=batch_size))
 
         validation = given.validation
         if validation is None and dataset.held_out:
             validation = [_as_tensors(batch) for batch in FixedBatches(dataset.held_out, _MOST_VALIDATED)]
         watchers = [RealImages(dataset.training), *given.watchers]
         return context, replace(given, data=_TensorStream(dataset.stream), validation=validation, watchers=watchers)
+
+    def _open_context(
+        self, keywords: Mapping[str, Any], model: ModelSpec | None, open_context: OpenContext
+    ) -> tuple[RunContext, Dataset]:
+        """Return a launch's context, and these images in the order and the split that a resumed run has had."""
+        context = open_context(request_of(keywords, self._dataset.spec, model, self._cache_dir))
+        resume = context.start.resume
+        if resume is None:
+            return context, self._dataset
+        options = self._options.with_values_of(resume.settings.layer, ["reader_version"])
+        dataset = read_dataset(options, DataReader(warn=lambda _: None, manifest=Manifest(resume.images)))
+        request = request_of(keywords, dataset.spec, model, self._cache_dir)
+        context = replace(context, request=request, options=request.over(context.start.stored))
+        resume.settings.refuse_given_changes(context.options.with_values_of(resume.settings.layer, ["fingerprint"]))
+        refuse_other_images(context, dataset)
+        return context, dataset
 
 
 def _warn_once(message: str) -> None:

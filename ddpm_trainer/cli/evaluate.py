@@ -5,7 +5,7 @@ from typing import Any
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import EvaluateOptions
+from ddpm_trainer.config.commands import EvaluateOptions, OverwriteOptions, TrainingDataOptions
 from ddpm_trainer.config.evaluation import FeatureOptions
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
@@ -16,7 +16,16 @@ from ddpm_trainer.core.console import say
 COMMAND = Command(
     "evaluate",
     __doc__,
-    sections=(EvaluateOptions, FeatureOptions, SamplingOptions, WeightOptions, GuideOptions, DeviceOptions),
+    sections=(
+        EvaluateOptions,
+        OverwriteOptions,
+        TrainingDataOptions,
+        FeatureOptions,
+        SamplingOptions,
+        WeightOptions,
+        GuideOptions,
+        DeviceOptions,
+    ),
     positional=Positional("run", "anything that `sample` takes, or images in any form that --data takes"),
     examples=("results/photos", "results/photos --search", "drawn --reference photos"),
     everyday={
@@ -24,7 +33,7 @@ COMMAND = Command(
         "reference": "The real images. Default: the run's own.",
         "features": "dinov2, or inception for the standard FID.",
         "search": "Look for the best EMA length and autoguidance.",
-        "out": "The folder for scores.json and copies.png.",
+        "out": "The folder for scores.json, copies.csv and copies.png.",
     },
 )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import CardOptions, ExportOptions
+from ddpm_trainer.config.commands import CardOptions, ExportOptions, TrainingDataOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
@@ -15,7 +15,7 @@ from ddpm_trainer.errors import TrainerError
 COMMAND = Command(
     "export",
     __doc__,
-    sections=(ExportOptions, CardOptions, WeightOptions, SamplingOptions),
+    sections=(ExportOptions, CardOptions, WeightOptions, SamplingOptions, TrainingDataOptions),
     positional=Positional("run", "a run folder or a checkpoint"),
     examples=(
         "results/photos --out exported --license cc-by-4.0",
@@ -26,6 +26,7 @@ COMMAND = Command(
         "out": "A new or empty folder.",
         "format": "safetensors (the default), for ddpm_trainer.load; onnx, which needs no torch; diffusers; "
         "lora; or kohya, for ComfyUI and A1111.",
+        "allow_copies": "Export a model that copies its training images.",
         "title": "The card's heading.",
         "credit": "A sentence on whose the training images are.",
         "license": "The model's licence, such as mit or cc-by-4.0.",

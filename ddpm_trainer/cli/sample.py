@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions
+from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions, TrainingDataOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
@@ -22,6 +22,7 @@ COMMAND = Command(
         SamplingOptions,
         WeightOptions,
         GuideOptions,
+        TrainingDataOptions,
         DeviceOptions,
     ),
     positional=Positional("run", "a run folder, a checkpoint, an export, or a diffusers pipeline by name or path"),
@@ -35,6 +36,7 @@ COMMAND = Command(
         "count": "The number of images. Default: 16.",
         "seed": "Another seed gives other images. Default: 0.",
         "grid": "Also write them all in one grid.png.",
+        "copies": "--no-copies draws others in place of copies of training images.",
         "steps": "The sampler's steps. Default: as in training's grids.",
         "class_": "The class to sample, if the model has classes.",
         "prompt": "The prompt, for a text-to-image model.",
@@ -60,6 +62,12 @@ def run(arguments: Sequence[str]) -> None:
         )
     if options.image is None and flags.section(ConditionRequest).input is None and (options.mask or options.strength):
         raise TrainerError("--mask needs --image or --input." if options.mask else "--strength needs --image.")
+    if not options.copies and (options.save_noise or options.interpolate_to is not None):
+        raise TrainerError(
+            "--no-copies changes the noise of some images, so not with --save-noise or --interpolate-to."
+        )
+    if not options.copies and flags.section(ConditionRequest).input:
+        raise TrainerError("--no-copies cannot go with --input, since an output follows its input whatever the noise.")
 
     from ddpm_trainer.commands.sample import write_samples
     from ddpm_trainer.core.distributed import leaving_together

@@ -4,8 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from einops import rearrange
 from PIL import Image
 
+from ddpm_trainer.commands.export_checks import Checked, open_checked
 from ddpm_trainer.config.commands import CardOptions, ExportOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
@@ -14,19 +17,20 @@ from ddpm_trainer.config.section import flag
 from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.distributed import Distributed
+from ddpm_trainer.core.images import to_grid
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.evaluation.copying import is_watched
 from ddpm_trainer.export.card import Card, write_card
 from ddpm_trainer.export.formats import appearing_whole, refuse_a_used_folder, write_model
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import sample_grid
 from ddpm_trainer.pretrained.placement import ready_to_sample
-from ddpm_trainer.storage.checkpoints import despite_pruning
+from ddpm_trainer.storage.checkpoints import MissingCheckpoint, despite_pruning
 from ddpm_trainer.storage.grids import step_of
 from ddpm_trainer.storage.layout import RunFiles
 from ddpm_trainer.storage.summary import Summary, summarise
 from ddpm_trainer.weights.load import LoadedModel
-from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 _FORMATS_WITH_OUR_SAMPLERS = ("safetensors", "onnx")
 _PICTURES = 25
@@ -40,34 +44,31 @@ def export_run(flags: Layer, out: Path) -> None:
     if (keys := sampling.given_keys()) and options.format not in _FORMATS_WITH_OUR_SAMPLERS:
         raise TrainerError(f"--format {options.format} holds none of our samplers, so {flag(keys[0])} does not apply.")
     refuse_a_used_folder(out)
-    opened, training = despite_pruning(lambda: _open(options.run, weights))
-    spec = replace(opened.model.spec, sampling=opened.model.spec.sampling_with(sampling))
-    model = opened.model.with_spec(spec)
+    checked, training = despite_pruning(lambda: _open(flags))
+    model = checked.opened.model
 
     with appearing_whole(out.resolve()) as folder:
         snippet = write_model(model, options.format, folder)
-        is_as_in_grids = _is_tracked_ema(weights) and not keys
-        picture = _picture(model, training if is_as_in_grids else None, pictures=about.pictures)
-        card = Card(about, _provenance(opened, weights), training, picture)
-        write_card(card, spec, options.format, snippet, folder)
+        is_as_in_grids = weights.is_tracked_ema and not keys
+        picture = _picture(checked, training if is_as_in_grids else None, pictures=about.pictures)
+        card = Card(about, _provenance(checked.opened, weights), training, checked.note, picture)
+        write_card(card, model.spec, options.format, snippet, folder)
 
 
-def _open(source: str, weights: WeightOptions) -> tuple[LoadedModel, Summary | None]:
+def _open(flags: Layer) -> tuple[Checked, Summary | None]:
     """Return the model, and the summary of any checkpoint without what was measured on other weights."""
-    opened = open_chosen(source, weights)
-    if opened.checkpoint is None:
-        return opened, None
-    summary = summarise(Path(opened.location))
+    checked, weights = open_checked(flags), flags.section(WeightOptions)
+    if checked.opened.checkpoint is None:
+        return checked, None
+    summary = summarise(Path(checked.opened.location))
+    if summary.step != checked.opened.checkpoint["step"]:
+        raise MissingCheckpoint(f"{summary.path} was replaced while it was being checked. Name a milestone.")
     scored = [summary.scores.get(key) for key in ("weights", "ema_length", "autoguidance")]
-    return opened, replace(
+    return checked, replace(
         summary,
-        held_out=summary.held_out if _is_tracked_ema(weights) else {},
+        held_out=summary.held_out if weights.is_tracked_ema else {},
         scores=summary.scores if scored == [weights.weights, weights.ema_length, 1] else {},
     )
-
-
-def _is_tracked_ema(weights: WeightOptions) -> bool:
-    return weights.weights == "ema" and not weights.ema_length
 
 
 def _provenance(opened: LoadedModel, weights: WeightOptions) -> str:
@@ -83,11 +84,17 @@ def _provenance(opened: LoadedModel, weights: WeightOptions) -> str:
     return f"These are the {kind} weights of step {opened.checkpoint['step']:,}{length}."
 
 
-def _picture(model: DiffusionModel, training: Summary | None, *, pictures: bool | None) -> Image.Image | None:
+def _picture(checked: Checked, training: Summary | None, *, pictures: bool | None) -> Image.Image | None:
     """Return the card's picture. `training` is given if its grid is of these weights and this sampler."""
     if pictures is False:
         return None
+    model = checked.opened.model
     conditioning = model.spec.conditioning
+    if not pictures and checked.new_samples is not None and len(checked.new_samples):
+        return to_grid(rearrange(torch.from_numpy(checked.new_samples[:_PICTURES]), "n h w c -> n c h w") / 255)
+    if not pictures and checked.note.share != 0 and (checked.note.share or is_watched(model.spec)):
+        say("The card has no picture, since it might show a training image. --pictures puts one in.")
+        return None
     if not pictures and conditioning.inputs:
         say("The card has no picture, since this model's grids show real images. --pictures puts one in.")
         return None

@@ -1,31 +1,67 @@
 """Fitting what a new model knows before its first step: a mixture of the images, or a regression on their inputs."""
 
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ddpm_trainer.core.batch import Batch, Condition
+from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
+from ddpm_trainer.data.likeness.edges import Thumbnails
+from ddpm_trainer.data.likeness.search import Index
+from ddpm_trainer.diffusion.mixture import Screen
+from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.mixture_residual import MixtureResidual
 
+_LATENTS_AT_ONCE = 16
 _REGRESSION_BATCHES = 32
 _REGRESSION_BATCH_SIZE = 8
 
 
-def fit_mixture(model: DiffusionModel, dataset: Dataset) -> float:
-    """Fit the model's mixture to the different training images, and return the seconds that this took."""
+def fit_mixture(model: DiffusionModel, dataset: Dataset, originals: Originals) -> float:
+    """Fit the model's mixture to one training image of each group, and return the seconds that this took."""
     assert isinstance(model.backbone, MixtureResidual)
+    began = time.perf_counter()
+    model.backbone.fit(*_as_the_mixture_sees(model, dataset, originals))
+    return time.perf_counter() - began
+
+
+def count_images_in_mixture(model: DiffusionModel, dataset: Dataset) -> int:
+    """Return how many of the images that the model's mixture was fitted to can be seen in it."""
+    assert isinstance(model.backbone, MixtureResidual)
+    return model.backbone.count_images_held(*_as_the_mixture_sees(model, dataset, Originals(dataset.training)))
+
+
+def _as_the_mixture_sees(
+    model: DiffusionModel, dataset: Dataset, originals: Originals
+) -> tuple[Callable[[range], Batch], int, Screen]:
+    """Return a reader of the independent images as they are diffused, their number, and a test for copies of them."""
+    count = len(dataset.training.independent)
 
     def read(places: range) -> Batch:
         batch = dataset.stream.read_unique(places)
         return batch._replace(images=model.codec.encode_batch(batch))
 
-    began = time.perf_counter()
-    model.backbone.fit(read, len(dataset.training.distinct))
-    return time.perf_counter() - began
+    if model.spec.autoencoder is None:
+        shape = (-1, *model.noise_shape)
+        return (
+            read,
+            count,
+            lambda images: torch.from_numpy(originals.are_copies(to_pixels(images.view(shape) / 2 + 0.5))),
+        )
+
+    # Decoding every centre could take hours on a CPU, and latents have the edges of their picture.
+    def thumbnails(latents: Tensor) -> Tensor:
+        grey = to_pixels(latents.reshape(-1, *model.noise_shape).mean(1, keepdim=True).sigmoid())
+        return Thumbnails(grey)[torch.arange(len(grey))]
+
+    blocks = (read(range(first, min(count, first + _LATENTS_AT_ONCE))) for first in range(0, count, _LATENTS_AT_ONCE))
+    index = Index(torch.cat([thumbnails(block.images) for block in blocks]))
+    return read, count, lambda latents: index.neighbours(thumbnails(latents)).are_same[:, 0]
 
 
 def fit_regression(model: DiffusionModel, dataset: Dataset) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ddpm_trainer.config.given import TRAIN_SECTIONS
 from ddpm_trainer.config.section import fields_of
 from ddpm_trainer.core.console import duration
+from ddpm_trainer.storage.copying import is_copying, last_share
 from ddpm_trainer.storage.layout import RunFiles
 from ddpm_trainer.storage.summary import Summary
 
@@ -36,6 +37,8 @@ def as_json(summary: Summary) -> dict[str, Any]:
         "loss": summary.loss,
         "held_out_loss": summary.held_out.get("val/loss"),
         "best": best._asdict() | {"checkpoint": best.checkpoint and str(best.checkpoint)} if best else None,
+        "copies": {str(milestone): share for milestone, share in summary.copies.items()} or None,
+        "before_copying": summary.before_copying and str(summary.before_copying),
         "scores": summary.scores or None,
         "command": _command(summary),
         "settings": {key.rstrip("_"): value for key, value in settings.items()},
@@ -54,6 +57,7 @@ def describe(summary: Summary) -> str:
         "Checkpoint": summary.saved and f"{summary.saved.path}, at step {summary.saved.step:,}",
         "Loss": _losses(summary),
         "Best": _best(summary),
+        "Copies": _copies(summary),
         "Scores": _scores(summary),
         "Report": report.exists() and str(report),
         "Continue": "run the program that began it again" if by_script else _command(summary),
@@ -93,6 +97,7 @@ def _outcomes(summary: Summary) -> dict[str, object]:
         "loss": summary.loss,
         **{title: summary.held_out.get(key) for key, title in _TITLES.items()},
         "best": best and (best.checkpoint.name if best.checkpoint else "removed"),
+        "copies in training": last_share(summary.copies),
         **{key: scores.get(key) for key in _SCORES},
         "scored": f"step {scores.get('step')}, {scores.get('samples')} by {scores.get('features')}" if scores else None,
     }
@@ -169,6 +174,17 @@ def _best(summary: Summary) -> str | None:
         return f"{place}, with a {_TITLES[best.measure]} of {best.value:.4g}"
     is_run = summary.saved and summary.state != "checkpoint"
     return "unknown, as no milestone has been judged on held-out images" if is_run else None
+
+
+def _copies(summary: Summary) -> str | None:
+    shares = summary.copies
+    if not shares:
+        return "not checked in training" if summary.saved and "objective" in summary.settings else None
+    text = f"{last_share(shares):.0%} of the samples at milestone {max(shares)}"
+    if not is_copying(shares):
+        return text
+    earlier = summary.before_copying
+    return f"{text}; " + (f"{earlier} is the last that does not copy" if earlier else "no earlier one is free of them")
 
 
 def _scores(summary: Summary) -> str | None:

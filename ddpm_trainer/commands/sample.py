@@ -11,9 +11,11 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from ddpm_trainer.commands.originals import Lineage, lineage_of
+from ddpm_trainer.commands.redrawing import draw_without_copies
 from ddpm_trainer.commands.sample_files import SampleFiles, as_png, sample_files
 from ddpm_trainer.commands.sample_inputs import write_outputs
-from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions
+from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions, TrainingDataOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import ImageSpec
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
@@ -57,10 +59,11 @@ def write_samples(flags: Layer, out: Path) -> None:
         if flags.section(ConditionRequest).input:
             write_outputs(model, request, options, flags.section(ConditionRequest), distributed, overwrite=overwrite)
             return
+        lineage = None if options.copies else lineage_of(opened, flags.section(TrainingDataOptions))
         extras = compress((_GRID, _GIF, _NOISE), (options.grid, options.gif, options.save_noise))
         inputs = filter(None, (options.image, options.mask))
         with sample_files(out, request.count, extras, inputs, distributed, overwrite=overwrite) as files:
-            beside = _draw(model, request, options, files, distributed)
+            beside = _draw(model, request, options, files, lineage, distributed)
     written = ", ".join([files.describe(), *(path.name for path in beside)])
     distributed.say(f"Wrote {request.count} image(s) to {out}, drawn on {distributed.device.type}: {written}")
     if distributed.is_main and (doubt := files.doubt()):
@@ -68,22 +71,39 @@ def write_samples(flags: Layer, out: Path) -> None:
 
 
 def _draw(
-    model: DiffusionModel, request: SampleRequest, options: SampleOptions, files: SampleFiles, distributed: Distributed
+    model: DiffusionModel,
+    request: SampleRequest,
+    options: SampleOptions,
+    files: SampleFiles,
+    lineage: Lineage | None,
+    distributed: Distributed,
 ) -> list[Path]:
-    """Write the samples, and on the main process the files about them all. Return the paths of those."""
+    """Write the samples, and on the main process the files about them all. Return the paths of those.
+
+    None of them is a copy of an image of any `lineage`.
+    """
     extras = []
     if options.save_noise and distributed.is_main:
         extras.append(files.write_extra(_NOISE, partial(save_noise, model, request)))
     noted = partial(as_png, seed=request.seed, interpolate_to=request.interpolate_to)
 
-    def sample_and_save(indices: range) -> list[Tensor]:
-        """Return the frames that a grid or an animation needs."""
-        frames = sample_batch(model, request, indices, every_step=options.gif)
-        for index, image in zip(indices, frames[-1], strict=False):
-            files.write(place=index, save=noted(to_picture(image), index=index))
-        return _thinned(frames) if options.grid or options.gif else []
+    def sample_and_save(indices: range) -> tuple[list[Tensor], int]:
+        """Return the frames that a grid or an animation needs, and how many of the images were drawn again."""
+        draw = partial(sample_batch, model, indices=indices, every_step=options.gif)
+        if lineage:
+            frames, seeds = draw_without_copies(draw, request, lineage.are_copies)
+        else:
+            frames, seeds = draw(request), [request.seed] * len(indices)
+        for index, image, seed in zip(indices, frames[-1], seeds, strict=False):
+            files.write(place=index, save=noted(to_picture(image), seed=seed, index=index))
+        return _thinned(frames) if options.grid or options.gif else [], len(seeds) - seeds.count(request.seed)
 
-    frames_of_batches = distributed.share_out("drawing", request.batches(), sample_and_save)
+    frames_of_batches, replaced = zip(
+        *distributed.share_out("drawing", request.batches(), sample_and_save), strict=True
+    )
+    if lineage:
+        unsearched = "" if lineage.is_whole else " The images of the model's base were not searched."
+        distributed.say(f"{sum(replaced)} image(s) were copies of training images, and were replaced.{unsearched}")
     if distributed.is_main:
         grids = [_to_grid(torch.cat(batches), request) for batches in zip(*frames_of_batches, strict=True)]
         if options.grid:

@@ -17,8 +17,8 @@ from ddpm_trainer.commands.model_choice import resolve_spec
 from ddpm_trainer.commands.real_images import RealImages
 from ddpm_trainer.commands.run_folder import choose_run_folder
 from ddpm_trainer.commands.text_to_image import compute_once, settle_options, text_to_image_family
-from ddpm_trainer.commands.training_data import open_data
-from ddpm_trainer.commands.watches import CollapseCheck, CopyCheck, SampleCheck, SampleWatch
+from ddpm_trainer.commands.training_data import open_data, with_images_of
+from ddpm_trainer.commands.watches import SampleWatch
 from ddpm_trainer.config.autoencoder import AutoencoderOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.defaults import (
@@ -33,7 +33,7 @@ from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inheritance import inherit, must_be_stretched, with_base
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.model import ModelSpec, describes_a_model, required_base
-from ddpm_trainer.config.networks import NetworkSpec
+from ddpm_trainer.config.networks import MixtureSpec, NetworkSpec
 from ddpm_trainer.config.photographs import COST_OF_AN_EXAMPLE
 from ddpm_trainer.config.run import JobSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
@@ -43,6 +43,8 @@ from ddpm_trainer.data.captioned import CaptionedBatches
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.evaluation.copies import Originals
+from ddpm_trainer.evaluation.copying import is_watched
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.sampling import sample_grid
@@ -82,7 +84,7 @@ def build_trainer(request: Layers, hooks: Iterable[Hook] = ()) -> Trainer:
     context.refuse_given_changes()  # before the data is read, which may take minutes
 
     autoencoder = None if family else find_autoencoder(context)
-    dataset, text_data, facts = open_data(context, family, autoencoder)
+    dataset, text_data, facts = open_data(context, base, family, autoencoder)
     seed = options.section(ScheduleOptions).seed
     spec = resolve_spec(context, facts, base.model.spec if base else None)
     model = build_model(spec, base.model if base else None, seed, autoencoder)
@@ -105,12 +107,14 @@ def prepare_job(
 ) -> Job:
     """Return a composed model with all that training adds to it. A user's `Diffusion` comes this way too."""
     options = context.options
-    model = _ready_model(context, model, dataset, facts, base)
+    originals = Originals(dataset.training)
+    model = _ready_model(context, model, dataset, originals, facts, base)
     job = JobSpec(dataset.spec, model.spec, resolve_scoring(options))
     defaults = loop_defaults(model.spec, facts, on_cpu=context.distributed.on_cpu, is_resized=_is_resized(model, base))
     context = replace(context, job=job, defaults=defaults, base_checkpoint=_base_to_copy(context, model.spec, base))
     validation = _validation(dataset, model.spec, options.section(ScheduleOptions).seed)
-    return Job(model, stream, context, _parameter_groups(model), validation, _callbacks(context, job, model, dataset))
+    callbacks = _callbacks(context, job, model, dataset, originals)
+    return Job(model, stream, with_images_of(context, dataset), _parameter_groups(model), validation, callbacks)
 
 
 def _refuse_a_users_module(context: RunContext) -> None:
@@ -142,7 +146,12 @@ def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
 
 
 def _ready_model(
-    context: RunContext, model: DiffusionModel, dataset: Dataset, facts: DataFacts, base: Base | None
+    context: RunContext,
+    model: DiffusionModel,
+    dataset: Dataset,
+    originals: Originals,
+    facts: DataFacts,
+    base: Base | None,
 ) -> DiffusionModel:
     """Return the model on its device, and say what it is. A resumed run's weights are loaded later, by `Trainer`."""
     options, distributed = context.options, context.distributed
@@ -159,13 +168,21 @@ def _ready_model(
         _warn_if_too_short(context, facts, spec)
 
     if spec.mixture and not resuming and (base is None or _is_resized(model, base)):
-        seconds = fit_mixture(model, dataset)
+        seconds = fit_mixture(model, dataset, originals)
         distributed.say(f"Mixture: {spec.mixture.clusters} clusters, fitted in {seconds:.1f} s")
-    elif spec.mixture and not resuming and spec.mixture.first:
-        distributed.warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
+    elif spec.mixture and not resuming:
+        _warn_of_a_bases_mixture(context, spec.mixture)
     elif isinstance(model.backbone, InputResidual) and not resuming and base is None:
         fit_regression(model, dataset)
     return model.to(distributed.device)
+
+
+def _warn_of_a_bases_mixture(context: RunContext, mixture: MixtureSpec) -> None:
+    warn = context.distributed.warn
+    if mixture.first:
+        warn("The base's images will decide layout and colour. For other ones, give --no-mixture-first.")
+    if not mixture.screened:
+        warn("The base's mixture may hold some of its images. `export` needs the base's run and data to check that.")
 
 
 def _is_resized(model: DiffusionModel, base: Base | None) -> bool:
@@ -244,14 +261,13 @@ def _validation(dataset: Dataset, spec: ModelSpec, seed: int) -> FixedBatches | 
     return FixedBatches(dataset.held_out, _MOST_VALIDATED, validation_batch_size(spec), seed)
 
 
-def _callbacks(context: RunContext, job: JobSpec, model: DiffusionModel, dataset: Dataset) -> list[Callback]:
+def _callbacks(
+    context: RunContext, job: JobSpec, model: DiffusionModel, dataset: Dataset, originals: Originals
+) -> list[Callback]:
     callbacks: list[Callback] = [SampleGrids(partial(_sample_grid, model, dataset)), KeepGuide()]
     callbacks.append(RealImages(dataset.training))
-    if not (model.spec.is_pipeline or model.spec.conditioning.inputs):
-        checks: list[SampleCheck] = [CopyCheck(dataset)]
-        if model.spec.perceptual and model.spec.perceptual.critic_weight:
-            checks.append(CollapseCheck(dataset))
-        callbacks.append(SampleWatch(model, dataset, checks))
+    if is_watched(model.spec):
+        callbacks.append(SampleWatch(model, dataset, originals))
     if job.scoring.score_samples:
         cache = Path(context.options.section(ReadingOptions).cache_dir or default_cache_dir())
         # Only the main process scores, so only it loads the features' network. If that fails, all processes do.

@@ -16,19 +16,21 @@ from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.data.cache import SizeRule
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
+from ddpm_trainer.data.manifest import Manifest
 from ddpm_trainer.data.sources.folders import REPEAT_COUNTS_NOTE
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.text_data import TextData, read_text_data
 from ddpm_trainer.training.run import RunContext
+from ddpm_trainer.weights.load import Base
 
 _DEFAULT_SIDE_IN_LATENTS = 256
 _MOST_CAPTIONS_CACHED_BY_DEFAULT = 10_000  # 6 GB for SDXL
 
 
 def open_data(
-    context: RunContext, family: StableDiffusion | None, autoencoder: FoundAutoencoder | None
+    context: RunContext, base: Base | None, family: StableDiffusion | None, autoencoder: FoundAutoencoder | None
 ) -> tuple[Dataset, TextData | None, DataFacts]:
     """Return the data, how a text-to-image `family` sees it, and what the model's settings need to know of it."""
     options, distributed = context.options, context.distributed
@@ -36,7 +38,9 @@ def open_data(
     if reading.data and Path(reading.data).resolve() == context.folder.path.resolve():
         raise TrainerError("The run folder cannot be the data folder. Choose another --out.")
 
-    reader = DataReader(distributed.warn, keep_cache=not options.section(LaunchOptions).dry_run)
+    resume = context.start.resume
+    manifest = Manifest(resume.images) if resume else Manifest(base.images if base else None, is_a_bases=True)
+    reader = DataReader(distributed.warn, keep_cache=not options.section(LaunchOptions).dry_run, manifest=manifest)
     if family:
         image_size = reading.image_size or family.native_size
         family.check_size(image_size)
@@ -45,6 +49,7 @@ def open_data(
     dataset = read_dataset(options, reader, autoencoder, with_captions=bool(family) and text.instance_prompt is None)
     if len(set(distributed.gather(dataset.spec.fingerprint))) > 1:
         raise TrainerError("The machines of this launch see different images under --data.")
+    refuse_other_images(context, dataset)
     distributed.say(dataset.describe(in_buckets=bool(reader.buckets)))
 
     latents = None
@@ -54,6 +59,17 @@ def open_data(
     if text_data and text.cache_text and not context.start.resume and not options.is_given("cache_text"):
         text_data = _without_a_huge_cache(text_data, distributed.say)
     return dataset, text_data, facts_of(dataset, text_data.options if text_data else text, latents)
+
+
+def refuse_other_images(context: RunContext, dataset: Dataset) -> None:
+    """Raise, and name the files, if a resumed run was trained on other examples than these."""
+    if resume := context.start.resume:
+        resume.settings.refuse_other_images(dataset.spec.fingerprint, dataset.manifest.describe_changes())
+
+
+def with_images_of(context: RunContext, dataset: Dataset) -> RunContext:
+    """Return the context with what the run's checkpoints are to remember of its data."""
+    return replace(context, images=dataset.manifest.entries, held_out=dataset.held_out_fingerprint)
 
 
 def _warn_unless_of_repeats(warn: Callable[[str], None], message: str) -> None:
@@ -92,6 +108,7 @@ def facts_of(dataset: Dataset, text: TextOptions, latents: AutoencoderSpec | Non
         spec=dataset.spec,
         examples=len(dataset.training),
         distinct_examples=len(dataset.training.distinct),
+        independent_examples=len(dataset.training.independent),
         text=text,
         autoencoder=latents,
     )

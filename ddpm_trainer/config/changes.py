@@ -35,6 +35,11 @@ class SavedSettings:
         resolved = config.to_flat()
         self._refuse_changes(resolved, sections, compared=resolved if self.is_foreign else fields_of(sections))
 
+    def refuse_other_images(self, fingerprint: str, changes: str) -> None:
+        """Raise if the data is not the run's. `changes` names the files that differ, if they are known."""
+        if changes and self.layer.flat.get("fingerprint") != fingerprint:
+            raise self._refusal("fingerprint", f"the data ({changes})")
+
     def describe_changes(self, config: RunConfig, sections: Sections) -> dict[str, str]:
         """Return a line for each setting that has changed, by its key."""
         if self.is_foreign:
@@ -54,13 +59,14 @@ class SavedSettings:
             old = before.get(key, field.default)
             new = now.get(key, field.default)
             if key in compared and is_known and old != new:
-                change = field.title or f"{flag(key)} from {_show(old)} to {_show(new)}"
-                is_free = key != "base_fingerprint" and key not in dictated_by(before)
-                can_fine_tune = is_free and describes_a_model(self.layer)
-                keep = f", and add --from {self.path} to keep the weights" if can_fine_tune else ""
-                raise TrainerError(
-                    f"Cannot change {change} in the run at {self.path}. Start a new run with another --out{keep}."
-                )
+                raise self._refusal(key, field.title or f"{flag(key)} from {_show(old)} to {_show(new)}")
+
+    def _refusal(self, key: str, change: str) -> TrainerError:
+        is_free = key != "base_fingerprint" and key not in dictated_by(self.layer.flat)
+        keep = f", and add --from {self.path} to keep the weights" if is_free and describes_a_model(self.layer) else ""
+        return TrainerError(
+            f"Cannot change {change} in the run at {self.path}. Start a new run with another --out{keep}."
+        )
 
 
 def _fixed_fields(sections: Sections) -> list[tuple[str, FieldInfo]]:

@@ -20,6 +20,15 @@ class OverwriteOptions(Section):
     """Replace files of the same name, but never one that the command reads."""
 
 
+class TrainingDataOptions(Section):
+    """The training images, among which copies are looked for"""
+
+    data: PathText | None = None
+    """Where they are, if they have moved or the model is an export. Default: where the run last read them."""
+    cache_dir: PathText | None = None
+    """Where decoded images and their features are kept."""
+
+
 class SampleOptions(Section):
     """What to sample"""
 
@@ -45,6 +54,8 @@ class SampleOptions(Section):
     """For a diffusers model: the height in pixels."""
     interpolate_to: Seed | None = None
     """Interpolate from the first image of --seed to the first of this seed."""
+    copies: bool = True
+    """With --no-copies, each picture that copies a training image is left out, and another is drawn in its place."""
     grid: bool = False
     """Also write grid.png, with a row for each class or prompt. If that name is taken, a number is added to it."""
     gif: bool = False
@@ -78,9 +89,7 @@ class EvaluateOptions(Section):
     image_size: Size | None = None
     """For two sets of images: the size at which to compare them. Default: as for training on the first."""
     out: PathText | None = None
-    """The folder for scores.json and copies.png. Default: evaluation in the run folder, else in results."""
-    cache_dir: PathText | None = None
-    """Where decoded images and their features are kept."""
+    """The folder for scores.json, copies.csv and copies.png. Default: evaluation in the run folder, else in results."""
     threads: PositiveInt | None = None
     """CPU threads per process."""
 
@@ -94,6 +103,8 @@ class ExportOptions(Section):
     format: Literal["safetensors", "diffusers", "lora", "kohya", "onnx"] = "safetensors"
     """safetensors is for ddpm_trainer.load. diffusers is a stock pipeline, with any LoRA merged. lora is the adapter
     alone, and kohya the same in one file for ComfyUI and A1111. onnx is the whole sampler of one of our networks."""
+    allow_copies: bool = False
+    """Export a model that was seen to copy its training images, or that cannot be checked. Its card says so."""
 
 
 class CardOptions(Section):

@@ -99,6 +99,9 @@ class DataFacts:
     spec: DataSpec
     examples: int
     distinct_examples: int
+    """Near duplicates count as one."""
+    independent_examples: int
+    """So do the images of one group."""
     text: TextOptions
     """As given, with what a text-to-image run has found in its captions and class images."""
     autoencoder: AutoencoderSpec | None = None
@@ -151,7 +154,7 @@ def resolve_model_to_train(
     """
     settings = _with_what_was_found(options, data)
     if base and base.mixture and not resuming and must_be_stretched(base, data.spec.image.image_size):
-        settings = _with_clusters_to_fit_again(settings, options, data, most=base.mixture.clusters)
+        settings = _with_mixture_to_fit_again(settings, options, data, most=base.mixture.clusters)
     if resuming or base:
         return resolve_model(settings, base, on_cpu=on_cpu)
     schedule = options.section(ScheduleOptions)
@@ -224,20 +227,21 @@ def _new_model_defaults(settings: Layer, data: DataFacts, budget: Budget, *, on_
     return defaults
 
 
-def _with_clusters_to_fit_again(settings: Layer, options: Layers, data: DataFacts, most: int) -> Layer:
+def _with_mixture_to_fit_again(settings: Layer, options: Layers, data: DataFacts, most: int) -> Layer:
     """Return the settings with no more of a base's clusters than these images can fill, unless the user names them."""
+    settings = Layer(settings.flat | {"mixture_screened": True})
     if any("mixture_clusters" in layer.flat for layer in options.given):
         return settings
-    clusters = min(most, max(1, data.distinct_examples // _IMAGES_PER_CLUSTER))
+    clusters = min(most, max(1, data.independent_examples // _IMAGES_PER_CLUSTER))
     return Layer(settings.flat | {"mixture_clusters": clusters})
 
 
 def _default_clusters(data: DataFacts) -> int:
     if data.spec.inputs:  # which say more about an image than a mixture can
         return 0
-    if data.distinct_examples < _FEWEST_IMAGES_FOR_A_MIXTURE or data.diffused.side > _LARGEST_SIDE_FOR_A_MIXTURE:
+    if data.independent_examples < _FEWEST_IMAGES_FOR_A_MIXTURE or data.diffused.side > _LARGEST_SIDE_FOR_A_MIXTURE:
         return 0
-    return min(_MOST_CLUSTERS, data.distinct_examples // _IMAGES_PER_CLUSTER)
+    return min(_MOST_CLUSTERS, data.independent_examples // _IMAGES_PER_CLUSTER)
 
 
 def _budget(schedule: ScheduleOptions, data: DataFacts, *, perceptual: bool, on_cpu: bool) -> Budget:

@@ -94,7 +94,7 @@ def _portable(layer: Layer) -> Layer:
     """Return a layer with absolute paths, and without what a config.toml has recorded of its own data and base."""
     fields = fields_of(TRAIN_SECTIONS)
     recorded = [key for key, field in fields.items() if FIXED in field.metadata and DERIVED in field.metadata]
-    of_the_data = fields_of((InputOptions, AutoencoderOptions, TextOptions))
+    of_the_data = fields_of((InputOptions, AutoencoderOptions, TextOptions, NetworkOptions))
     recorded += [key for key, field in of_the_data.items() if DERIVED in field.metadata]
     flat = without(layer.flat, *recorded, "base")
     flat |= {key: absolute_data(flat[key]) for key in _DATA_KEYS if key in flat}

@@ -6,7 +6,7 @@ from typing import Any
 from ddpm_trainer.config.conditioning import ConditioningOptions
 from ddpm_trainer.config.data import DataSpec, ReadingOptions, UsageOptions
 from ddpm_trainer.config.evaluation import FeatureOptions, MilestoneScoreOptions
-from ddpm_trainer.config.flat import plain
+from ddpm_trainer.config.flat import plain, without
 from ddpm_trainer.config.given import LOOP_SECTIONS, TRAIN_SECTIONS
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.layers import Layer, Layers
@@ -71,6 +71,7 @@ def request_of(keywords: Mapping[str, Any], data: DataSpec, model: ModelSpec | N
     given = _checked(keywords, "Trainer")
     if model is None and given.section(MilestoneScoreOptions).score_samples:
         raise TrainerError("score_samples needs a Diffusion model.")
-    settled = (model.to_flat() if model else {}) | data.to_flat() | plain(cache_dir=cache_dir)
+    of_model = without(model.to_flat(), "mixture_screened") if model else {}  # which is a fact about a run's weights
+    settled = of_model | data.to_flat() | plain(cache_dir=cache_dir)
     no_recipe = Layer()
     return Layers(_SECTIONS, (no_recipe, Layer(settled), given))

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ddpm_trainer.config.flat import FlatSettings, flatten
-from ddpm_trainer.config.section import FIXED, Follows, Section, split_commas
+from ddpm_trainer.config.section import DERIVED, FIXED, Follows, Section, split_commas
 from ddpm_trainer.errors import TrainerError
 
 Width = Annotated[int, Field(gt=0, multiple_of=8)]
@@ -42,6 +42,8 @@ class NetworkOptions(Section):
     mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, _NETWORK, Follows("mixture_clusters")] = 1.0
     """unet, transformer: with --mixture-first, the network takes over at this noise or lower.
     Default: 0.85 with --perceptual, else 1."""
+    mixture_screened: Annotated[bool, DERIVED] = True
+    """Whether the mixture was fitted so that it holds no image. Those of format version 1 were not."""
     attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
     """ddpm-unet: the stages with attention, counted from 0."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0
@@ -120,6 +122,11 @@ class MixtureSpec:
     """Whether the highest noise is left to the mixture alone."""
     until: float
     """The highest sigma at which the network may take over."""
+    screened: bool = True
+    """Whether it is known to hold no image."""
+
+    def to_flat(self) -> FlatSettings:
+        return {f"mixture_{key}": value for key, value in flatten(self).items()}
 
 
 def resolve_mixture(options: NetworkOptions) -> MixtureSpec | None:
@@ -127,7 +134,7 @@ def resolve_mixture(options: NetworkOptions) -> MixtureSpec | None:
         raise TrainerError("--mixture-first needs a mixture, and --mixture-clusters is 0.")
     if not options.mixture_clusters:
         return None
-    return MixtureSpec(options.mixture_clusters, options.mixture_first, options.mixture_until)
+    return MixtureSpec(options.mixture_clusters, options.mixture_first, options.mixture_until, options.mixture_screened)
 
 
 def backbone_to_flat(spec: NetworkSpec | PipelineSpec, mixture: MixtureSpec | None) -> FlatSettings:
@@ -139,5 +146,6 @@ def backbone_to_flat(spec: NetworkSpec | PipelineSpec, mixture: MixtureSpec | No
 def mixture_to_flat(spec: NetworkSpec, mixture: MixtureSpec | None) -> FlatSettings:
     if not spec.takes_mixture:
         return {}
-    stored = mixture or MixtureSpec(clusters=0, first=False, until=NetworkOptions().mixture_until)
-    return {"mixture_clusters": stored.clusters, "mixture_first": stored.first, "mixture_until": stored.until}
+    if mixture:
+        return mixture.to_flat()
+    return {"mixture_clusters": 0, "mixture_first": False, "mixture_until": NetworkOptions().mixture_until}

@@ -13,13 +13,14 @@ class OutputOptions(Section):
     save_every: PositiveInt | None = None
     """Steps between milestones. Default: about a fifth of a short run."""
     keep: PositiveInt | None = None
-    """Milestones to keep. Default: all."""
+    """Milestones to keep, besides the last from before the run began to copy. Default: all."""
     keep_best: bool = False
     """Spare from --keep the best milestone, by its Frechet distance, or without scores by its held-out loss."""
     save_minutes: NonNegativeFloat = 10.0
     """Minutes between rolling saves to model-last.pt; 0 is never."""
     num_samples: NonNegativeInt | None = None
-    """Images in a grid; 0 is no grids. Default: 25, or to suit the classes or the prompts."""
+    """Images in a grid; 0 is no grids, and no check for copies until `export`.
+    Default: 25, or to suit the classes or the prompts."""
     sample_every: NonNegativeInt = 0
     """Steps between previews, which add to the milestones' grids; 0 is none."""
     wandb: str | None = None

@@ -24,5 +24,4 @@ class OwnNetworkSpec:
     activation_checkpointing: ClassVar = False
 
     def to_flat(self, mixture: MixtureSpec | None) -> FlatSettings:
-        flat: FlatSettings = {"own_network": self.name, "mixture_clusters": mixture.clusters if mixture else 0}
-        return flat | ({"mixture_first": mixture.first, "mixture_until": mixture.until} if mixture else {})
+        return {"own_network": self.name} | (mixture.to_flat() if mixture else {"mixture_clusters": 0})

@@ -4,9 +4,6 @@ import math
 
 from ddpm_trainer.config.flat import FlatSettings
 
-EPOCHS_BEFORE_COPYING = 50
-"""No run was seen to copy sooner, so none is watched for it sooner."""
-
 # Both remedies blur, so they begin only above the epochs at which copies appear. Each doubling then adds a step.
 _EPOCHS_WITHOUT_REMEDIES = 1000
 _DROPOUT_PER_DOUBLING, _MOST_DROPOUT = 0.05, 0.25  # EDM has 0.25 for 15,000 animal faces

@@ -17,7 +17,7 @@ class WeightOptions(Section):
 
     best: bool = False
     """Take the run's best milestone, by its Frechet distance or without scores by its held-out loss, in place of
-    its newest checkpoint."""
+    its last weights that do not copy."""
     weights: Annotated[Literal["ema", "live"], _WEIGHTS] = "ema"
     """The moving average, or the weights of the last step."""
     ema_length: Annotated[EmaLength | None, _WEIGHTS] = None
@@ -28,6 +28,11 @@ class WeightOptions(Section):
     """Likewise, the pipeline whose configs describe a base that is a single file."""
     vae: PathText | None = None
     """Likewise, your copy of the autoencoder that the model was trained with."""
+
+    @property
+    def is_tracked_ema(self) -> bool:
+        """Whether these are the weights that training validates and samples."""
+        return self.weights == "ema" and not self.ema_length
 
     @property
     def are_chosen(self) -> bool:

@@ -27,6 +27,11 @@ def to_bytes(images: Tensor) -> Tensor:
     return ((images + 1) * _HALF_OF_WHITE).round_().clamp_(0, 255).to(torch.uint8)
 
 
+def to_pixels(images: Tensor) -> np.ndarray:
+    """Convert [n, channels, height, width] in 0..1 to uint8 [n, height, width, channels], as files would hold them."""
+    return rearrange((255 * images.cpu()).round().clamp(0, 255).to(torch.uint8), "n c h w -> n h w c").numpy()
+
+
 def luma(images: Tensor) -> Tensor:
     """Return the grey of [n, 3 or 4, height, width], as one channel."""
     return sum((weight * images[:, [channel]] for channel, weight in enumerate(_LUMA)), images.new_zeros(()))
@@ -53,8 +58,7 @@ def to_picture(image: Tensor) -> Image.Image:
         raise TrainerError("The model drew pixels that are not finite.")
     if image.ndim != 3 or len(image) not in (1, 3, 4):
         raise TrainerError(f"An image must be [1, 3 or 4 channels, height, width], not {list(image.shape)}.")
-    pixels = (image.detach().float().cpu() * 255).round().clamp(0, 255).to(torch.uint8)
-    return picture_of(rearrange(pixels, "c h w -> h w c").numpy())
+    return picture_of(to_pixels(image.detach().float()[None])[0])
 
 
 def to_grid(images: Tensor, columns: int | None = None) -> Image.Image:

@@ -49,6 +49,7 @@ class Purpose(IntEnum):
     MASK = 19
     CAPTION = 20
     WARP = 21
+    REDRAW = 22
 
 
 def root_key(seed: int, purpose: Purpose, counter: int = 0) -> int:

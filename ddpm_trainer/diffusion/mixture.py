@@ -7,25 +7,34 @@ there are, how common each is, and how distant pixels move together. The network
 
 The basis spans the leading principal components, and `rest` lies outside of it. Below, a *point* is an image's
 coordinates in the basis, `rank` is their number, and `values` is the number of values in one image.
+
+The mixture is exported with the model, so it must hold no image: neither as a centre, nor as a direction of the basis.
 """
 
 import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddpm_trainer.core.devices import in_full_precision
+from ddpm_trainer.errors import TrainerError
 
 SMALLEST_CLUSTER = 4
 """The centre of fewer images would be much like a copy of one."""
+
+MOST_LEVERAGE = 0.5
+"""An image with more has a direction of the basis to itself, and looking along that shows it."""
 
 # Finding the basis.
 _MOST_RANK = 256
 _MOST_BASIS_VALUES = 2**22
 _MOST_VALUES_READ = 2**23  # at once
-_LEAST_IMAGES_PER_RANK = 4  # overrules the line above
+_LEAST_IMAGES_PER_RANK = 4  # overrules the line above. The mean leverage is the rank over the number of images.
 _SUBSPACE_ITERATIONS = 3
+_REBUILT_SHARE = 0.8  # of an image's squared distance from the mean
+_RANK_CUTOFF = 1e-8
 
 # Finding the centres.
 _MOST_IMAGES = 2**15
@@ -43,6 +52,9 @@ _LATEST_SWITCH = -0.5  # a half_logsnr, where sigma is 0.62
 
 Reader = Callable[[range], tuple[Tensor, Tensor]]
 """Places in a fair order -> those images in -1..1, and their class numbers."""
+
+Screen = Callable[[Tensor], Tensor]
+"""[n, values] -> whether each is the same picture as a training image."""
 
 
 class Mixture(nn.Module):
@@ -99,47 +111,64 @@ class Mixture(nn.Module):
         centre_image = self.mean + centre @ self.basis.T
         return clean.view_as(noisy), centre_image.view_as(noisy)
 
+    def centre_images(self) -> Tensor:
+        """Return the centres of the clusters that are in use, as [n, values]."""
+        return self.mean + self.centres[self.log_weights[-1] > _LOG_OF_ZERO] @ self.basis.T
+
+    def count_in_basis(self, read: Reader, examples: int) -> int:
+        """Return how many of these images have a direction of the basis to themselves, from which it rebuilds them."""
+        points, _, energies = _project(read, min(examples, self._most_images), self.mean, self.basis)
+        is_rebuilt = points.square().sum(1) > _REBUILT_SHARE * energies
+        return int((is_rebuilt & (_leverages(points)[0] > MOST_LEVERAGE)).sum())
+
+    @property
+    def _most_images(self) -> int:
+        return max(_MOST_IMAGES, _LEAST_IMAGES_PER_CLUSTER * len(self.centres))
+
     @torch.no_grad()
-    def fit(self, read: Reader, examples: int) -> None:
-        """Fit the mixture to the images that `read` gives, of which there are `examples`.
+    def fit(self, read: Reader, examples: int, are_copies: Screen) -> None:
+        """Fit the mixture to the images that `read` gives, of which there are `examples`. No two may be twins.
 
         It runs on one thread, since other rounding would move images between clusters, and make another run.
         """
-        most_images = max(_MOST_IMAGES, _LEAST_IMAGES_PER_CLUSTER * len(self.centres))
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            self._fit(read, min(examples, most_images))
+            self._fit(read, min(examples, self._most_images), are_copies)
         finally:
             torch.set_num_threads(threads)
 
-    def _fit(self, read: Reader, count: int) -> None:
-        values, rank = self.basis.shape
+    def _fit(self, read: Reader, count: int, are_copies: Screen) -> None:
+        values, most_rank = self.basis.shape
         components = len(self.centres)
 
         # The mean and the basis come from the first images.
-        most_images = max(_MOST_VALUES_READ // values, _LEAST_IMAGES_PER_RANK * rank)
+        most_images = max(_MOST_VALUES_READ // values, _LEAST_IMAGES_PER_RANK * most_rank)
         first_images = read(range(min(count, most_images)))[0]
         self.mean.copy_(first_images.flatten(1).mean(0))
-        basis = _leading_components(first_images.flatten(1) - self.mean, rank)
+        centred = first_images.flatten(1) - self.mean
+        basis = _shared_part(_leading_components(centred, min(most_rank, count // _LEAST_IMAGES_PER_RANK)), centred)
+        rank = basis.shape[1]  # the further columns of the parameters stay at zero
 
         # What the basis misses is the rest. Most of it is smooth, and if that too were taken for white, noise would
         # pass as grain. A narrow network can hardly take grain away, whereas it can easily add what is smooth.
-        points, labels, energy = _project(read, count, self.mean, basis)
-        rest_energy = energy - float(points.square().sum())
+        points, labels, energies = _project(read, count, self.mean, basis)
+        rest_energy = float(energies.double().sum()) - float(points.square().sum())
         rest_variance = rest_energy / (count * max(1, values - rank))
         cap = max(_white_variance(first_images), _LEAST_CAP_ON_THE_REST)
         self.rest_variance.fill_(rest_variance).clamp_(_LEAST_VARIANCE, cap)
 
         # All clusters share one covariance, and the basis is turned to make it diagonal.
         assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), components)
+        _dissolve(points, assignments, lambda centres: are_copies(self.mean + centres @ basis.T))
         centres, sizes = _cluster_means(points, assignments, components)
         offsets = points - centres[assignments]
         covariance = offsets.T @ offsets / count
         variances, rotation = torch.linalg.eigh(covariance.double())
-        self.variances.copy_(variances.clamp(min=_LEAST_VARIANCE))
-        self.basis.copy_(basis @ rotation.float())
-        self.centres.copy_(centres @ rotation.float())
+        unused = (0, most_rank - rank)
+        self.variances.copy_(F.pad(variances, unused).clamp(min=_LEAST_VARIANCE))
+        self.basis.copy_(F.pad(basis @ rotation.float(), unused))
+        self.centres.copy_(F.pad(centres @ rotation.float(), unused))
 
         # At the switch, (alpha / sigma)^2 times the greatest variance is faint: a cluster's true shape hardly matters.
         faint_half_logsnr = (_FAINT_SNR / self.variances.max()).log() / 2
@@ -166,16 +195,41 @@ def _frozen_zeros(*shape: int) -> nn.Parameter:
 
 
 def _leading_components(centred: Tensor, rank: int) -> Tensor:
-    """Return the leading principal components of [n, values] as [values, rank], the largest first.
+    """Return an orthonormal basis, [values, rank], of the leading principal components of [n, values].
 
-    They are found by subspace iteration from a fixed start (Halko et al., 2009, arXiv 0909.4061).
+    It is found by subspace iteration from a fixed start (Halko et al., 2009, arXiv 0909.4061).
     """
     basis = torch.randn(centred.shape[1], rank, generator=torch.Generator().manual_seed(0))
     for _ in range(_SUBSPACE_ITERATIONS):
         basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
-    points = centred @ basis
-    smallest_first = torch.linalg.eigh((points.T @ points).double()).eigenvectors
-    return basis @ smallest_first.flip(1).float()
+    return basis
+
+
+def _leverages(points: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each point's leverage, [n], and the direction in which it stands out most from the others, [n, rank].
+
+    The leverage, p' (P'P)^-1 p, is the point's share of all the points' sum of squares along that direction.
+    """
+    points = points.double()
+    directions = points @ torch.linalg.pinv(points.T @ points, rtol=_RANK_CUTOFF, hermitian=True)
+    return (directions * points).sum(1), directions.float()
+
+
+def _shared_part(basis: Tensor, centred: Tensor) -> Tensor:
+    """Return the basis without the directions that are mostly one image's own. Its largest component comes first."""
+    points, kept = centred @ basis, torch.eye(basis.shape[1])
+    while kept.shape[1]:
+        leverages, directions = _leverages(points @ kept)
+        if leverages.max() <= MOST_LEVERAGE:
+            break
+        own = directions[leverages.argmax()]
+        kept = kept @ torch.linalg.qr(own[:, None], mode="complete").Q[:, 1:]
+    return basis @ kept @ _principal_axes(points @ kept)
+
+
+def _principal_axes(points: Tensor) -> Tensor:
+    """Return the rotation, [rank, rank], after which the points spread most along the first coordinate."""
+    return torch.linalg.eigh((points.T @ points).double()).eigenvectors.flip(1).float()
 
 
 def _white_variance(images: Tensor) -> float:
@@ -187,19 +241,19 @@ def _white_variance(images: Tensor) -> float:
     return float(checks.square().mean()) if checks.numel() else math.inf
 
 
-def _project(read: Reader, count: int, mean: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, float]:
-    """Return the points of the first `count` images, their labels, and the centred images' sum of squares."""
+def _project(read: Reader, count: int, mean: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the points of the first `count` images, their labels, and their squared distances from the mean."""
     block_size = max(1, min(_BLOCK, _MOST_VALUES_READ // len(mean)))
     point_blocks = []
     label_blocks = []
-    energy = 0.0
+    energy_blocks = []
     for first in range(0, count, block_size):
         images, labels = read(range(first, min(count, first + block_size)))
         centred = images.flatten(1) - mean
         point_blocks.append(centred @ basis)
         label_blocks.append(labels)
-        energy += float(centred.square().sum())
-    return torch.cat(point_blocks), torch.cat(label_blocks), energy
+        energy_blocks.append(centred.square().sum(1))
+    return torch.cat(point_blocks), torch.cat(label_blocks), torch.cat(energy_blocks)
 
 
 def _kmeans(points: Tensor, clusters: int) -> Tensor:
@@ -214,6 +268,25 @@ def _kmeans(points: Tensor, clusters: int) -> Tensor:
         moving = ~is_large[assignments] if is_last else slice(None)
         assignments[moving] = large_clusters[_nearest(points[moving], centres[is_large])]
     return assignments
+
+
+def _dissolve(points: Tensor, assignments: Tensor, are_copies: Screen) -> None:
+    """Give the points of each cluster whose centre is a copy to the others, in place, until there is no such centre."""
+    changed = assignments.unique()
+    while len(changed):
+        centres, sizes = _cluster_means(points, assignments, int(assignments.max()) + 1)
+        copies = changed[are_copies(centres[changed])]
+        sizes[copies] = 0
+        others, moving = sizes.nonzero()[:, 0], torch.isin(assignments, copies)
+        if not moving.any():
+            return
+        if len(others):
+            assignments[moving] = others[_nearest(points[moving], centres[others])]
+        elif len(copies) > 1:
+            assignments[moving] = copies[0]
+        else:
+            raise TrainerError("These images are so alike that their mean shows one. Give --mixture-clusters 0.")
+        changed = assignments[moving].unique()
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:

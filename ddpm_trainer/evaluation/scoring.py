@@ -6,13 +6,12 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
-from einops import rearrange
 from torch import Tensor
 
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.evaluation import FEWEST_IMAGES
 from ddpm_trainer.config.sampling import SamplingSpec
+from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import Examples, FixedBatches
 from ddpm_trainer.errors import TrainerError
@@ -76,5 +75,4 @@ def plan_scored_samples(
 
 def sample_bytes(model: DiffusionModel, request: SampleRequest, indices: range) -> np.ndarray:
     """Return one batch rounded as in a file, so that a run and a folder of its samples score alike."""
-    images = (255 * sample_batch(model, request, indices)[-1]).round().to(torch.uint8)
-    return rearrange(images, "n c h w -> n h w c").numpy()
+    return to_pixels(sample_batch(model, request, indices)[-1])

@@ -17,6 +17,7 @@ from ddpm_trainer.core.images import save_png
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, is_dataset_name, is_hub_model
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.pretrained.export import base_name
+from ddpm_trainer.storage.copying import COPYING_SHARE
 from ddpm_trainer.storage.summary import Summary
 
 _PICTURE_NAME = "samples.png"
@@ -27,13 +28,30 @@ _SCORES = {
     "kid": "Kernel distance (KID)",
     "precision": "Precision",
     "recall": "Recall",
-    "copies": "Share of samples that copy a real image",
 }
 _OWN_REFERENCES = ("training images", "held-out images")  # any other is a path
 _BUNDLED_CREDIT = (
     "The training images are from Zalando Research's Fashion-MNIST (github.com/zalandoresearch/fashion-mnist), "
     "under the MIT licence."
 )
+
+
+@dataclass(frozen=True)
+class CopyNote:
+    """What is known of a model's copying."""
+
+    share: float | None = None
+    """Of the samples. None if there has been no check."""
+    samples: int | None = None
+    """How many the export has checked. None if the share is from training or from `evaluate`."""
+    searched_the_bases: bool = False
+    """Whether the images of every model that it was fine-tuned from were searched too."""
+    in_mixture: int | None = 0
+    """How many images its mixture holds. None if it may hold some."""
+
+    @property
+    def is_copying(self) -> bool:
+        return (self.share or 0) >= COPYING_SHARE
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,7 @@ class Card:
     """A sentence on which weights these are."""
     training: Summary | None
     """Of the checkpoint, with only those measurements that are true of these very weights."""
+    copies: CopyNote
     picture: Image.Image | None
 
 

@@ -1,14 +1,14 @@
 """A backbone that only corrects the guess of a Gaussian mixture's exact denoiser."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from ddpm_trainer.config.networks import MixtureSpec
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
-from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture
+from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture, Screen
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective
 from ddpm_trainer.diffusion.process import alpha_sigma
 from ddpm_trainer.errors import TrainerError
@@ -58,21 +58,20 @@ class MixtureResidual(Backbone):
         quantiles = torch.linspace(QUANTILE_MARGIN, 1 - QUANTILE_MARGIN, _QUANTILES, device=switch.device)
         return float((self._objective.training_half_logsnr(quantiles) < switch).float().mean())
 
-    def fit(self, read: Callable[[range], Batch], count: int) -> None:
+    def fit(self, read: Callable[[range], Batch], count: int, are_copies: Screen) -> None:
         """Fit the mixture to `count` different images, of which `read` returns those at the given places."""
         if count < SMALLEST_CLUSTER * self._spec.clusters:
             raise TrainerError(
                 f"--mixture-clusters {self._spec.clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there are "
                 f"{count} different ones. Give {count // SMALLEST_CLUSTER} at the very most."
             )
-
-        def images_and_classes(places: range) -> tuple[Tensor, Tensor]:
-            batch = read(places)
-            class_ids = batch.condition.class_ids
-            return batch.images, torch.full([len(places)], ANY_CLASS) if class_ids is None else class_ids
-
-        self._mixture.fit(images_and_classes, count)
+        self._mixture.fit(partial(_images_and_classes, read), count, are_copies)
         self._mixture.switch_half_logsnr.clamp_(min=-torch.tensor(self._spec.until).logit().item())
+
+    def count_images_held(self, read: Callable[[range], Batch], count: int, are_copies: Screen) -> int:
+        """Return how many centres and directions of the mixture show an image. The arguments are as for `fit`."""
+        in_centres = int(are_copies(self._mixture.centre_images()).sum())
+        return in_centres + self._mixture.count_in_basis(partial(_images_and_classes, read), count)
 
     def select_classes(self, class_ids: Sequence[int]) -> None:
         self._inner.select_classes(class_ids)
@@ -83,3 +82,9 @@ class MixtureResidual(Backbone):
 
     def groups(self) -> dict[str, nn.Module]:
         return self._inner.groups()
+
+
+def _images_and_classes(read: Callable[[range], Batch], places: range) -> tuple[Tensor, Tensor]:
+    batch = read(places)
+    class_ids = batch.condition.class_ids
+    return batch.images, torch.full([len(places)], ANY_CLASS) if class_ids is None else class_ids

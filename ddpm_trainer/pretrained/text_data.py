@@ -129,7 +129,9 @@ def _with_class_images(data: TextData, reading: ReadingOptions, reader: DataRead
     reader = replace(reader, warn=cache(reader.warn), buckets=())  # each size would give the same warnings
     class_images = []
     for bucket in data.training:
-        at_its_size = reading.for_other_images().model_copy(update={"data": text.class_data, "image_size": bucket.size, "group_by": None})
+        at_its_size = reading.for_other_images().model_copy(
+            update={"data": text.class_data, "image_size": bucket.size, "group_by": None}
+        )
         prior = reader.dataset(at_its_size, UsageOptions(held_out=0), role=f"class images at {bucket.size}")
         count = len(prior.training)
         class_images.append(

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, has_critic
+from ddpm_trainer.storage.copying import COPYING_SHARE, is_copying, last_share
 
 Row = dict[str, Any]
 """One line of the log."""
@@ -85,9 +86,21 @@ def _mean(rows: list[Row]) -> Row:
     return {name: fmean(values) for name, values in values_by_name.items()}
 
 
-def overfitting_warning(curves: Curves) -> str | None:
-    """Return a warning if the last held-out loss is notably above the best."""
-    scored = [row for row in curves.validation if row.get("val/loss") is not None]
+def copying_warning(curves: Curves) -> str | None:
+    """Return a warning if the samples of the last milestone that was checked are often copies."""
+    shares = {row["step"]: row["val/copies"] for row in curves.validation if row.get("val/copies") is not None}
+    if not is_copying(shares):
+        return None
+    clean = [step for step, share in shares.items() if share < COPYING_SHARE]
+    earlier = (
+        f"The last milestone that does not copy is of step {max(clean):,}." if clean else "Every milestone copies."
+    )
+    return f"At step {max(shares):,}, {last_share(shares):.0%} of the samples are copies of training images. {earlier}"
+
+
+def overfitting_warning(curves: Curves, since: int = 0) -> str | None:
+    """Return a warning if the last held-out loss is notably above the best after step `since`."""
+    scored = [row for row in curves.validation if row.get("val/loss") is not None and row["step"] > since]
     if not scored:
         return None
     last = scored[-1]

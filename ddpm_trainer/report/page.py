@@ -2,10 +2,8 @@
 
 import base64
 import io
-import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -13,9 +11,10 @@ from PIL import Image
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.report.charts import FRAME, Chart, Points, chart
-from ddpm_trainer.report.curves import Curves, Row, overfitting_warning, read_curves
+from ddpm_trainer.report.curves import Curves, Row, copying_warning, overfitting_warning, read_curves
 from ddpm_trainer.report.history import read_grids, spread
 from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.scores import read_scores
 
 _MOST_GRIDS = 16
 _LONGEST_SIDE = 512  # pixels; a larger grid is shrunk
@@ -36,21 +35,21 @@ _TEMPLATES = Environment(
 )
 
 
-def write_report(folder: RunFiles, settings: Mapping[str, object], step: int) -> str | None:
-    """Write the run's report.html, and return the warning that the page shows, if any."""
+def write_report(folder: RunFiles, settings: Mapping[str, object], step: int, held_out_since: int = 0) -> str | None:
+    """Write the run's report.html, and return the page's warning about the held-out loss, if it has one."""
     curves = read_curves(folder.log)
-    warning = overfitting_warning(curves)
+    warning = overfitting_warning(curves, held_out_since)
     has_inputs = "condition_channels" in settings  # its grids have the real images in them
     page = _TEMPLATES.get_template("page.html").render(
         name=folder.path.resolve().name,
         step=step,
-        warning=warning,
+        warnings=filter(None, [copying_warning(curves), warning]),
         grids=[(grid, data_url(grid.picture)) for grid in read_grids(folder, _MOST_GRIDS)],
         has_inputs=has_inputs,
         real_images=None if has_inputs else _real_images(folder),
         charts=filter(None, _charts(curves)),
         frame=FRAME,
-        scores=_cells(_scores(folder.scores)),
+        scores=_cells(_scores(folder)),
         settings=_cells(settings),
     )
     with atomic_write(folder.report) as file:
@@ -63,10 +62,13 @@ def _charts(curves: Curves) -> Iterable[Chart | None]:
     training, validation = curves
     training_keys = [key for key in _keys(training) if not key.startswith("val/")]
     validation_keys = [key.removeprefix("val/") for key in _keys(validation) if key.startswith("val/")]
+    validation_keys = [key for key in validation_keys if key != "copies"]
     other_keys = [key for key in dict.fromkeys(training_keys + validation_keys) if not _is_built_in(key)]
     for key in ("loss", *other_keys):
         series = {"training": _points(training, key), "held out": _points(validation, f"val/{key}")}
         yield chart(key, series, logarithmic=True)
+
+    yield chart("share of samples that copy a training image", {"": _points(validation, "val/copies")})
 
     by_noise = {f"step {row['step']:,}": _loss_by_noise(row) for row in spread(validation, _MOST_LINES_BY_NOISE)}
     yield chart("held-out loss, from most noise to least", by_noise, logarithmic=True)
@@ -117,14 +119,12 @@ def data_url(grid: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _scores(path: Path) -> dict[str, object]:
+def _scores(folder: RunFiles) -> dict[str, object]:
     """Return the last evaluation's scores, or none if they cannot be read."""
-    with suppress(OSError, ValueError):
-        scores = json.loads(path.read_bytes())
-        best_guided = scores.pop("best_guided", {})
-        scores |= {f"best guided: {key}": value for key, value in best_guided.items()}
-        return {key: value for key, value in scores.items() if key != "trials" and value is not None}
-    return {}
+    scores = read_scores(folder)
+    best_guided = scores.pop("best_guided", {})
+    scores |= {f"best guided: {key}": value for key, value in best_guided.items()}
+    return {key: value for key, value in scores.items() if key != "trials" and value is not None}
 
 
 def _cells(values: Mapping[str, object]) -> dict[str, str]:

@@ -76,6 +76,12 @@ class RunMetadata:
     """How many of those came in a row, up to now."""
     changes: list[str] = field(default_factory=list)
     """A line for each setting that was changed on resume."""
+    copies: dict[int, float] = field(default_factory=dict)
+    """For each milestone that was checked, the share of its samples that copy a training image."""
+    held_out: str | None = None
+    """The fingerprint of the held-out images, if it is known."""
+    held_out_since: int = 0
+    """The step after which they last changed. Measures from before it cannot be compared with later ones."""
 
     def begin_in_new_folder(self) -> None:
         """Forget the earlier milestones, which stay in the folder that the checkpoint came from."""

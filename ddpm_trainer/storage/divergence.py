@@ -8,6 +8,9 @@ from ddpm_trainer.config.flat import FlatSettings
 from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.core.files import atomic_write
 
+LONGEST_SPIKE = 2
+"""The most bad steps in a row that are put down to their batches, and not to the weights."""
+
 STEERING_KEYS = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs", "clip_grad")
 """The settings that decide how far an update moves the weights."""
 

@@ -21,6 +21,7 @@ class RunFiles:
         self.real_images = path / ".real-images.png"
         self.scores = path / "evaluation/scores.json"
         self.copies = path / "evaluation/copies.png"
+        self.matches = path / "evaluation/copies.csv"
         self.lock = path / ".ddpm-trainer.lock"
 
     def milestone(self, number: int) -> Path:

@@ -30,7 +30,7 @@ def adopt(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     numbered = re.fullmatch(r"model-([0-9]+)\.pt", path.name)
     milestone = int(numbered[1]) if numbered else 0
     metadata = RunMetadata(milestone=milestone, first_own_milestone=milestone + 1)
-    return checkpoint | {"settings": settings, "run": asdict(metadata), "health": {}}
+    return checkpoint | {"settings": settings, "run": asdict(metadata), "health": {}, "images": {}}
 
 
 def drop_frozen(checkpoint: Checkpoint, model: nn.Module, optimized: int) -> None:

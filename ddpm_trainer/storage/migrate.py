@@ -36,18 +36,28 @@ def _health_from_skips(checkpoint: Entries) -> Entries:
     return {"health": {"high_streak": streak, "exploded_streak": streak}} | checkpoint
 
 
+def _mixture_unscreened(settings: Entries) -> Entries:
+    return {"mixture_screened": False} | settings if settings.get("mixture_clusters") else settings
+
+
 _SETTINGS: Table = [
     (2, _add("reader_version", FIRST_READER, beside="fingerprint")),
     # Typed prompts and the data's captions shared this key, so none of them can be taken for public.
     (2, _rename("preview_prompts", "preview_captions", beside="base_fingerprint")),
+    (2, _mixture_unscreened),
 ]
 """Of a checkpoint, a config.toml or an export. Only a run on our data has `fingerprint`; a model has `objective`."""
 
-_RUN: Table = []
+_RUN: Table = [
+    (2, _add("copies", {})),
+    (2, _add("held_out", None)),
+    (2, _add("held_out_since", 0)),
+]
 """Of a checkpoint's `run` entry."""
 
 _CHECKPOINT: Table = [
     (2, _health_from_skips),
+    (2, _add("images", {})),
 ]
 """Of a checkpoint's own keys. A header comes this way too, with a shape in place of each tensor."""
 
@@ -72,6 +82,11 @@ def migrate_settings(settings: FlatSettings, version: object, path: Path) -> Fla
             f"{path} has format version {version}, and this ddpm-trainer reads up to {FORMAT_VERSION}. Upgrade it."
         )
     return _apply(_SETTINGS, settings, version)
+
+
+def migrate_scores(scores: Entries) -> Entries:
+    """Return the content of a scores.json as today's. Release 2's share of copies missed too many to be shown."""
+    return scores if "weights_id" in scores or not scores else without(scores, "copies") | {"weights_id": None}
 
 
 def read_run_config(path: Path) -> FlatSettings | None:

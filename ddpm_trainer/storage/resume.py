@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ddpm_trainer.config.changes import SavedSettings
 from ddpm_trainer.config.flat import select
 from ddpm_trainer.config.launch import LaunchOptions
@@ -37,6 +39,8 @@ class ResumePoint:
         self.milestone: int = self._checkpoint["run"]["milestone"]
         self.seconds: float = self._checkpoint["run"]["seconds"]
         self.settings = SavedSettings(settings_of(self._checkpoint), path, self.step, foreign)
+        self.images: dict[str, Tensor] = self._checkpoint["images"]
+        """What the run remembers of its images. See data/manifest.py."""
         self.loader_states: list[Any] | None = from_plain(checkpoint.get("loader"))
         self.last_healthy: dict[str, Any] | None = checkpoint.get("last_healthy")
         self.has_unjudged_skips = "last_healthy" not in checkpoint and bool(self._checkpoint["run"]["streak"])

@@ -10,6 +10,7 @@ from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, LOWEST_LOSS, RANKED_MEASURES, find_best, has_critic
 from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
+from ddpm_trainer.storage.copying import worth_keeping
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.resume import ResumePoint
 from ddpm_trainer.storage.run_folder import RunFolder
@@ -79,9 +80,9 @@ def last_healthy_before(resume: ResumePoint, folder: RunFolder) -> Saved | None:
 def prune(
     folder: RunFolder, metadata: RunMetadata, output: OutputSpec, healthy: Saved | None, *, in_trouble: bool
 ) -> None:
-    """Remove all but the last --keep of the run's own milestones, and never the last healthy checkpoint.
+    """Remove the run's own milestones but the last --keep, the last healthy one, and the last that does not copy.
 
-    While the loss is `in_trouble`, the milestones since that one are counted apart, so they displace no healthy one.
+    While the loss is `in_trouble`, the milestones since the healthy one are counted apart, so they displace no healthy one.
     """
     assert output.keep
     last_healthy_number = healthy.milestone if healthy else 0
@@ -92,6 +93,7 @@ def prune(
         }
     if output.keep_best and (best := find_best(folder, metadata.best, metadata.guide)):
         spared.add(folder.milestone(best.milestone))
+    spared |= set(map(folder.milestone, worth_keeping(metadata.copies)))
 
     for number, path in folder.milestones().items():
         is_old = metadata.first_own_milestone <= number <= metadata.milestone - output.keep

@@ -1,5 +1,6 @@
 """Which of the settings in a run folder's config.toml a launch inherits."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from ddpm_trainer.config.flat import select
@@ -11,6 +12,7 @@ from ddpm_trainer.storage.divergence import Divergence
 from ddpm_trainer.storage.migrate import read_run_config
 
 _MOST_KEYS_SHOWN = 5
+_PLACES_OF_DATA = ("data", "val_data", "condition_data", "val_condition_data", "metadata")
 
 
 def read_own_config(path: Path, sections: Sections, warnings: list[str]) -> Layer | None:
@@ -55,3 +57,12 @@ def relies_on_config(options: Layers, config: Layer) -> bool:
     defining = [key for key in given if FIXED in fields[key].metadata or key == "from_"]
     agrees = all(given[key] == config.flat.get(key) for key in defining)
     return gives_only_the_folder or (leaves_out_the_data and agrees)
+
+
+def with_latest_places(saved: Layer, config_path: Path) -> Layer:
+    """Return a checkpoint's settings with the places where its run's last launch found the same data."""
+    with suppress(TrainerError):
+        config = read_run_config(config_path) or {}
+        if config.get("fingerprint") == saved.flat.get("fingerprint"):
+            return saved.with_values_of(Layer(config), _PLACES_OF_DATA)
+    return saved

@@ -1,8 +1,6 @@
 """What a run folder, a checkpoint or an export holds, for `info` and for a model card. It needs no torch."""
 
-import json
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,12 +12,14 @@ from ddpm_trainer.config.perceptual import is_auxiliary
 from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.best import Best, find_best
+from ddpm_trainer.storage.copying import Shares, is_copying, last_before_copying
 from ddpm_trainer.storage.divergence import read_divergence
 from ddpm_trainer.storage.headers import EXPORT_NAME, Header, read_export_settings, read_header
 from ddpm_trainer.storage.layout import RunFiles
 from ddpm_trainer.storage.log_search import LogSearch
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.migrate import read_run_config
+from ddpm_trainer.storage.scores import are_of, read_json, read_scores
 
 State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export"]
 
@@ -67,6 +67,18 @@ class Summary:
         return max(0, self.total_steps - (self.step or 0)) * self.seconds / self.saved.step
 
     @property
+    def copies(self) -> Shares:
+        """The share of copies at each milestone that was checked."""
+        return self.saved.run.get("copies", {}) if self.saved else {}
+
+    @property
+    def before_copying(self) -> Path | None:
+        """The last milestone that does not copy, if the run has begun to."""
+        if not (self.saved and is_copying(self.copies)):
+            return None
+        return last_before_copying(RunFiles(self.saved.path.parent), self.copies, self.saved.run["guide"])
+
+    @property
     def needs_own_code(self) -> bool:
         """Whether it is of a user's own module or network, which only their program can build."""
         return "objective" not in self.settings or "own_network" in self.settings
@@ -93,12 +105,12 @@ def _of_checkpoint(header: Header) -> Summary:
         return summary
     with LogSearch(files.log) as log:
         row = log.row_of(header.step)
-    scores = _read_json(files.scores)
+    scores = read_scores(files)
     return replace(
         summary,
-        images=_read_json(files.data_notes).get("images"),
+        images=read_json(files.data_notes).get("images"),
         held_out=row if any(key.startswith("val/") for key in row) else {},
-        scores=scores if scores.get("step") == header.step else {},
+        scores=scores if are_of(scores, header.step, header.run) else {},
     )
 
 
@@ -117,18 +129,20 @@ def _of_run(files: RunFiles) -> Summary:
     with LogSearch(files.log) as log:
         last_rows, held_out = log.last_rows(_ROWS_AVERAGED), log.last_validated()
     losses = [row["loss"] for row in last_rows if isinstance(row.get("loss"), int | float)]
+    scores = read_scores(files)
+    is_stale = saved and scores.get("step") == saved.step and not are_of(scores, saved.step, saved.run)
     summary = Summary(
         files.path,
         "paused" if saved else "not saved",
         (saved.settings if saved else {}) | config,
-        images=_read_json(files.data_notes).get("images"),
+        images=read_json(files.data_notes).get("images"),
         parameters=_parameters(saved) if saved else None,
         step=max([saved.step if saved else 0, *(row["step"] for row in last_rows)]),
         saved=saved,
         loss=sum(losses) / len(losses) if losses else None,
         held_out=held_out,
         best=find_best(files, saved.run.get("best", {}), saved.run.get("guide")) if saved else None,
-        scores=_read_json(files.scores),
+        scores={} if is_stale else scores,
         warnings=warnings,
     )
     if is_running or divergence:
@@ -185,11 +199,3 @@ def _parameters(header: Header) -> int:
     has_auxiliaries = header.settings.get("critic_loss") or header.settings.get("repa_loss")
     shapes = [shape for name, shape in header.trained.items() if not (has_auxiliaries and is_auxiliary(name))]
     return sum(map(math.prod, shapes))
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """Return the object in a file, or an empty one if there is no such thing."""
-    with suppress(OSError, ValueError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}

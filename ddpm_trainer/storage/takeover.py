@@ -18,6 +18,7 @@ from ddpm_trainer.storage.log_search import LogSearch
 from ddpm_trainer.storage.metrics_log import cut_after
 from ddpm_trainer.storage.resume import Start
 from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.storage.scores import read_scores
 
 _SECONDS_FOR_A_DYING_JOB = 6
 _OUR_STEMS = ("model-", "sample-", "preview-", "config", "base", "report", "diverged")
@@ -75,7 +76,9 @@ def _set_aside_later_work(folder: RunFolder, start: Start) -> None:
     if start.resume is None:
         later.append(folder.base)
     if own is None:
-        later += [folder.guide, folder.report, folder.scores, folder.copies]
+        later += [folder.guide, folder.report]
+    if own is None or read_scores(folder).get("step", 0) > step:
+        later += [folder.copies, folder.matches, folder.scores]
     later.append(folder.divergence)  # last, since until the dead checkpoints have gone it is what marks them
 
     destination = _next_destination(folder)

@@ -13,10 +13,9 @@ from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.files import explaining_write_errors, give_second_name, remove
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import write_checkpoint
-from ddpm_trainer.storage.divergence import write_divergence
+from ddpm_trainer.storage.divergence import LONGEST_SPIKE, write_divergence
 from ddpm_trainer.storage.metrics_log import MetricsLog
 from ddpm_trainer.storage.retention import Saved, last_healthy_before, prune
-from ddpm_trainer.training.health import LONGEST_SPIKE
 from ddpm_trainer.training.run import Run
 
 
@@ -59,6 +58,7 @@ class Checkpointer:
         beside_the_state = {
             "settings": self._run.config.to_flat(),
             "loader": loader_states,
+            "images": self._run.context.images,
             "last_healthy": asdict(self._last_healthy) if self._last_healthy else None,
         }
         write_checkpoint(path, state.state_dict() | beside_the_state)

@@ -111,6 +111,7 @@ def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
         _resume(state, resume, changes)
     elif distributed.is_main:
         to_plain(state.state_dict())  # better to learn now that something cannot be saved
+    warnings += _note_held_out(state, context.held_out)
     return Run(context, config, state, feed, list(changes.values()), warnings, estimated_seconds)
 
 
@@ -188,6 +189,16 @@ def _as_trained(config: RunConfig, options: Layers, facts: ScheduleFacts) -> Run
     """Return a finished run's config, resolved again from the options that its steps were really taken with."""
     update = update_with(config.update.optimizer, options.section(UpdateOptions))
     return replace(config, schedule=resolve_schedule(options, facts), update=update)
+
+
+def _note_held_out(state: TrainState, fingerprint: str | None) -> list[str]:
+    """Remember which images are held out. If they are others than before, rank afresh, and return a line on that."""
+    metadata = state.metadata
+    before, metadata.held_out = metadata.held_out, fingerprint
+    if not before or before == fingerprint:
+        return []
+    metadata.best, metadata.held_out_since = {}, state.step
+    return [f"The held-out images have changed, so the best milestone is chosen afresh from step {state.step} on."]
 
 
 def _resume(state: TrainState, resume: ResumePoint, changes: Mapping[str, str]) -> None:

@@ -1,9 +1,11 @@
 """A run in two stages: its context, which is known before the model is, and the whole run, ready to train."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from accelerate import Accelerator
+from torch import Tensor
 
 from ddpm_trainer.config.defaults import LoopDefaults
 from ddpm_trainer.config.launch import LaunchOptions
@@ -37,6 +39,10 @@ class RunContext:
     defaults: LoopDefaults = field(default_factory=LoopDefaults)
     base_checkpoint: Path | None = None
     """A file that a new run cannot do without, to be copied into its folder."""
+    images: Mapping[str, Tensor] = field(default_factory=dict)
+    """What checkpoints are to remember of the built-in data's images."""
+    held_out: str | None = None
+    """The fingerprint of that data's held-out images."""
 
     @classmethod
     def open(cls, out: Path, request: Layers, accelerator: Accelerator | None = None) -> "RunContext":

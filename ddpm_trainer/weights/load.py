@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ddpm_trainer.config.fine_tuning import BaseSpec, ReplacementVae
 from ddpm_trainer.config.layers import Layer
@@ -31,9 +33,10 @@ from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.pretrained.replacement_vae import replace_vae
 from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
+from ddpm_trainer.storage.choice import open_for_use
 from ddpm_trainer.storage.exports import EXPORT_NAME, read_export
 from ddpm_trainer.storage.hub import download_export
-from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
+from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.weights.build import build_model
 from ddpm_trainer.weights.places import UNSAID, Place, Wanted, Whereabouts
 
@@ -48,7 +51,7 @@ class LoadedModel(NamedTuple):
 
     model: DiffusionModel
     location: str
-    """Where to find the same weights again. For a run folder, this is the checkpoint that is its newest now."""
+    """Where to find the same weights again. For a run folder, this is the checkpoint that was chosen."""
     checkpoint: Checkpoint | None = None
 
 
@@ -57,6 +60,8 @@ class Base(NamedTuple):
 
     model: DiffusionModel
     spec: BaseSpec
+    images: Mapping[str, Tensor]
+    """What its run remembers of its images, if it is a checkpoint."""
 
 
 def load(
@@ -87,7 +92,7 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
     if path.suffix == ".safetensors":
         settings, weights = read_export(path)
     else:
-        (path, checkpoint), warnings = open_checkpoint(path)
+        (path, checkpoint), warnings = open_for_use(path)
         for warning in warnings:
             warn(warning)
         settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))
@@ -117,7 +122,8 @@ def open_base(source: str, config: str | None = None, vae: str | None = None) ->
     for parameter in model.parameters():
         digest.update(parameter.detach().float().contiguous().numpy().data)
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
-    return Base(model, BaseSpec(source, opened.location, digest.hexdigest()[:_FINGERPRINT_DIGITS], schedule, config))
+    spec = BaseSpec(source, opened.location, digest.hexdigest()[:_FINGERPRINT_DIGITS], schedule, config)
+    return Base(model, spec, opened.checkpoint["images"] if opened.checkpoint else {})
 
 
 def find_base(required: BaseSpec, file: Path, where: Whereabouts = UNSAID) -> Base:

@@ -1,0 +1,126 @@
+"""Reading a run's images again, to look for copies of them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+
+from ddpm_trainer.config.commands import TrainingDataOptions
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.fine_tuning import FineTuningOptions
+from ddpm_trainer.config.inputs import InputOptions
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.data.dataset import DataReader, Dataset
+from ddpm_trainer.data.manifest import Manifest
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.evaluation.copies import Originals
+from ddpm_trainer.storage.checkpoints import Checkpoint, settings_of
+from ddpm_trainer.storage.lucidrains import is_foreign
+from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
+from ddpm_trainer.storage.stored_config import with_latest_places
+from ddpm_trainer.weights.load import LoadedModel
+
+Warn = Callable[[str], None]
+
+
+class NoTrainingData(TrainerError):
+    """The images that a model was trained on cannot be had."""
+
+
+def reading_of(stored: Layer, options: TrainingDataOptions) -> ReadingOptions:
+    """Return how a stored model has read its images, and where they are now."""
+    reading = stored.section(ReadingOptions)
+    return reading.model_copy(update={"data": options.data or reading.data, "cache_dir": options.cache_dir})
+
+
+def has_captions(spec: ModelSpec) -> bool:
+    return spec.conditioning.text is not None and spec.conditioning.text.instance_prompt is None
+
+
+def training_data_of(opened: LoadedModel, options: TrainingDataOptions, warn: Warn, *, keep_cache: bool) -> Dataset:
+    """Return the data that a model was trained on. An export records none, so it takes all of --data on trust."""
+    spec = opened.model.spec
+    if opened.checkpoint:
+        return _data_of(opened.checkpoint, Path(opened.location), spec, options, warn, keep_cache=keep_cache)
+    if options.data is None or spec.conditioning.inputs:
+        raise NoTrainingData(f"{opened.location} does not say what it was trained on. Name those images with --data.")
+    usage = UsageOptions(held_out=0, fingerprint="")  # a reader that is asked for a fingerprint decodes every file
+    return DataReader(warn, keep_cache=keep_cache).dataset(reading_of(spec.as_layer(), options), usage)
+
+
+def _data_of(
+    checkpoint: Checkpoint, path: Path, spec: ModelSpec, options: TrainingDataOptions, warn: Warn, *, keep_cache: bool
+) -> Dataset:
+    stored = with_latest_places(settings_of(checkpoint), RunFolder(path.parent).config)
+    reading, usage = reading_of(stored, options), stored.section(UsageOptions)
+    inputs = stored.section(InputOptions) if spec.conditioning.inputs else None
+    reader = DataReader(warn, keep_cache=keep_cache, manifest=Manifest(checkpoint["images"]))
+    try:
+        dataset = reader.dataset(reading, usage, with_captions=has_captions(spec), inputs=inputs)
+    except TrainerError as error:
+        raise NoTrainingData(f"{error} If the training images have moved, give --data.") from error
+    if dataset.spec.fingerprint != usage.fingerprint:
+        changes = reader.manifest.describe_changes() or "images were added, removed or altered"
+        raise NoTrainingData(
+            f"{reading.data or 'The bundled data'} is no longer what {path} was trained on ({changes})."
+        )
+    return dataset
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """All the images that a model may have learnt: its run's, and those of the runs that it was fine-tuned from."""
+
+    datasets: list[Dataset]
+    """The run's own comes first."""
+    originals: list[Originals]
+    is_whole: bool
+    """False if some base's images cannot be had."""
+
+    @property
+    def source_of_mixture(self) -> Dataset | None:
+        """The data that any mixture was fitted to, if it is among these. A fine-tune fits one only at a new size."""
+        size = self.datasets[0].spec.image.image_size
+        alike = list(takewhile(lambda dataset: dataset.spec.image.image_size == size, self.datasets))
+        return alike[-1] if self.is_whole or len(alike) < len(self.datasets) else None
+
+    def are_copies(self, samples: np.ndarray) -> np.ndarray:
+        return np.any([originals.are_copies(samples) for originals in self.originals], axis=0)
+
+
+def lineage_of(opened: LoadedModel, options: TrainingDataOptions) -> Lineage:
+    """Return the images to search. Nothing is left in the cache, and what training has warned of is not said again."""
+
+    def ignore(_: str) -> None:
+        pass
+
+    datasets = [training_data_of(opened, options, ignore, keep_cache=False)]
+    if not Originals(datasets[0].training).can_tell:
+        raise NoTrainingData("The training images are all one picture, so copies cannot be told from new ones.")
+    of_a_base = options.model_copy(update={"data": None})
+    tuning = (settings_of(opened.checkpoint) if opened.checkpoint else Layer()).section(FineTuningOptions)
+    seen = {opened.location}
+    with suppress(TrainerError):
+        while tuning.base:
+            path, checkpoint = _base_run(tuning, seen)
+            datasets.append(_data_of(checkpoint, path, opened.model.spec, of_a_base, ignore, keep_cache=False))
+            tuning = settings_of(checkpoint).section(FineTuningOptions)
+    different = {dataset.spec.fingerprint: Originals(dataset.training) for dataset in reversed(datasets)}
+    return Lineage(datasets, list(different.values()), is_whole=not tuning.base)
+
+
+def _base_run(tuning: FineTuningOptions, seen: set[str]) -> tuple[Path, Checkpoint]:
+    """Return a checkpoint of a fine-tune's base. If the very one has been pruned, any of its run tells the data."""
+    base = str(tuning.base)
+    if base in seen or is_hub_model(base) or Path(base).suffix != ".pt":
+        raise NoTrainingData(f"{base} is no run's checkpoint.")
+    seen.add(base)
+    loaded, _ = open_checkpoint(Path(base) if Path(base).exists() else Path(base).parent)
+    if is_foreign(loaded.checkpoint):
+        raise NoTrainingData(f"{base} is another trainer's.")
+    return loaded
