@@ -145,15 +145,23 @@ class Index:
             available -= 1
         if self._groups is not None:
             available = int(self._groups.max()) + 1
-            groups = self._groups.expand_as(scores)
-            best = scores.new_full((count, available), -torch.inf).scatter_reduce_(1, groups, scores, "amax")
-            scores.masked_fill_(scores < best.gather(1, groups), -torch.inf)
 
         ranks = _RANKS[:most].clamp(max=available - 1).unique()
-        places = scores.topk(int(ranks[-1]) + 1).indices[:, ranks]
+        places = self._at_ranks(scores, ranks)
         best_views = (self._descriptors[places] @ descriptors.mT).argmax(2)
         first = sides[torch.arange(count)[:, None], best_views // len(views)]
         maps = views[best_views % len(views)]
         found = distances(first.flatten(0, 1), self._thumbnails[places.flatten()], maps.flatten(0, 1))
         ordered, order = found.view_as(places).sort(stable=True)
         return Neighbours(places.gather(1, order), ordered, _gaps(ordered, ranks))
+
+    def _at_ranks(self, scores: Tensor, ranks: Tensor) -> Tensor:
+        """Return the places that have these ranks by [count, set] scores. A group has one rank, even if it ties."""
+        if self._groups is None:
+            return scores.topk(int(ranks[-1]) + 1).indices[:, ranks]
+        groups = self._groups.expand_as(scores)
+        best = scores.new_full((len(scores), int(self._groups.max()) + 1), -torch.inf)
+        best.scatter_reduce_(1, groups, scores, "amax")
+        tops = torch.where(scores == best.gather(1, groups), torch.arange(scores.shape[1]), 0)
+        likest = torch.zeros_like(best, dtype=torch.int64).scatter_reduce_(1, groups, tops, "amax")
+        return likest.gather(1, best.topk(int(ranks[-1]) + 1).indices[:, ranks])
