@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.common import Row
 from benchmarks.race.sets import OwnImages
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.errors import TrainerError
 
@@ -16,8 +16,7 @@ _FEWEST_IMAGES = 100  # in each split. denoising-diffusion-pytorch trains on no 
 
 def admit(images: OwnImages, rows: list[Row], work: Path) -> str:
     """Return the set's fingerprint, or refuse it. Its name must mean the same images in the results and in `work`."""
-    reading = ReadingOptions(data=str(images.path), image_size=(images.side, images.side))
-    dataset = DataReader(print).dataset(reading, UsageOptions(held_out=0))
+    dataset = DataReader(print).dataset(images.reading, UsageOptions(held_out=0))
     tested = len(dataset.held_out.rows) if dataset.held_out else 0
     if min(len(dataset.training.rows), tested) < _FEWEST_IMAGES:
         raise TrainerError(

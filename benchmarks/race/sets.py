@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import LAST_READER_BY_FILE, ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import DataReader
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -47,6 +47,12 @@ class OwnImages:
     def __str__(self) -> str:
         return f"{self.path.stem}-{self.side}"
 
+    @property
+    def reading(self) -> ReadingOptions:
+        """As for the stored results: the set is known by its files, and its test split stays whole, twins and all."""
+        size = (self.side, self.side)
+        return ReadingOptions(data=str(self.path), image_size=size, reader_version=LAST_READER_BY_FILE)
+
 
 ImageSet = str | OwnImages
 """A string names one of the small sets."""
@@ -61,8 +67,7 @@ def open_set(name: ImageSet) -> tuple[Split, Split]:
 
 
 def _own(images: OwnImages) -> tuple[Split, Split]:
-    reading = ReadingOptions(data=str(images.path), image_size=(images.side, images.side), channels=3)
-    dataset = DataReader(print).dataset(reading, UsageOptions())
+    dataset = DataReader(print).dataset(images.reading.model_copy(update={"channels": 3}), UsageOptions())
     store, training = dataset.training.store, dataset.training.rows
     held_out = dataset.held_out.rows if dataset.held_out else training[:0]
     return Split(store.pixels[training], store.labels[training]), Split(store.pixels[held_out], store.labels[held_out])

@@ -47,7 +47,8 @@ class Column:
     def open(self, compute: Callable[[range], np.ndarray], title: str | None) -> np.ndarray:
         """Return the array, mapped read-only. `compute` gives any chunk of rows that is missing.
 
-        Without a `title` there is no progress bar. Of the processes that start together, the first computes and the rest find it done.
+        Without a `title` there is no progress bar. Of the processes that start together, the first computes and the
+        rest find it done.
         """
         if self.rows_missing():
             with explaining_write_errors(self._path), FileLock(f"{self._path}.lock"):

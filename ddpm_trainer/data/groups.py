@@ -36,7 +36,9 @@ def groups_of(store: Store, twins: np.ndarray, names: Sequence[str]) -> np.ndarr
     """Return for each row the label of its group: all that are joined to it by being twins, or by having one name."""
     firsts: dict[object, int] = {}
     keys = (*enumerate(twins.tolist()), *((row, name) for row, name in enumerate(names) if name))
-    return _lowest_digests(store, first_of_linked(len(store), ((row, firsts.setdefault(key, row)) for row, key in keys)))
+    return _lowest_digests(
+        store, first_of_linked(len(store), ((row, firsts.setdefault(key, row)) for row, key in keys))
+    )
 
 
 def names_by(store: Store, group_by: str) -> list[str]:

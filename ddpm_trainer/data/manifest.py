@@ -31,7 +31,7 @@ class Manifest:
     """
 
     def __init__(self, earlier: Mapping[str, Tensor] | None = None, *, is_a_bases: bool = False) -> None:
-        """A base's images keep only their digests, by which a fine-tune at another size holds the same ones out."""
+        """Of a base's images, keep only the digests, by which a fine-tune at another size holds the same ones out."""
         self._earlier = {role: table.numpy() for role, table in (earlier or {}).items()}
         self._is_a_bases = is_a_bases
         self.entries: dict[str, Tensor] = {}

@@ -82,7 +82,7 @@ def prune(
 ) -> None:
     """Remove the run's own milestones but the last --keep, the last healthy one, and the last that does not copy.
 
-    While the loss is `in_trouble`, the milestones since the healthy one are counted apart, so they displace no healthy one.
+    While the loss is `in_trouble`, the milestones since the healthy one count apart, and displace no healthy one.
     """
     assert output.keep
     last_healthy_number = healthy.milestone if healthy else 0

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -118,7 +117,7 @@ def test_without_its_data_an_export_goes_by_the_record_or_is_refused(run, refuse
     monkeypatch.setattr("ddpm_trainer.commands.originals.with_latest_places", lambda saved, _: gone(saved))
 
     def gone(saved):
-        return type(saved)(saved.flat | {"data": os.path.abspath("gone")})
+        return type(saved)(saved.flat | {"data": str(Path("gone").absolute())})
 
     succeed("export run --out exported")
     assert "Share of samples that copy a training image: 0" in card()

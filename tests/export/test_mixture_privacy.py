@@ -59,7 +59,9 @@ def old_run():
         if out == "old":
             weights = saved["model"]
             own = images[-1] - weights["mixture.mean"]
-            weights["mixture.basis"][:] = torch.linalg.qr(torch.cat([own[:, None], weights["mixture.basis"][:, 1:]], 1)).Q
+            weights["mixture.basis"][:] = torch.linalg.qr(
+                torch.cat([own[:, None], weights["mixture.basis"][:, 1:]], 1)
+            ).Q
             weights["mixture.centres"][:] = own @ weights["mixture.basis"]
         torch.save(saved | {"format_version": 1}, f"{out}/model-1.pt")
         Path(out, "config.toml").unlink()

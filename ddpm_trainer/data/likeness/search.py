@@ -34,8 +34,10 @@ _SHIFT = 0.2  # a tenth of the side
 _THUMBNAILS_AT_ONCE = 256
 _SCORES_AT_ONCE = 2**22
 
-# The maps through which a picture is looked at. With only the first, a search reaches half as far in a ninth of the time.
-_SHIFTS = torch.stack([IDENTITY + _SHIFT * torch.tensor([[0, 0, x], [0, 0, y]]) for x, y in product((0, -1, 1), repeat=2)])
+# The maps through which a picture is looked at. The first alone reaches half as far in a ninth of the time.
+_SHIFTS = torch.stack(
+    [IDENTITY + _SHIFT * torch.tensor([[0, 0, x], [0, 0, y]]) for x, y in product((0, -1, 1), repeat=2)]
+)
 _UNMOVED = _SHIFTS[:1]
 
 

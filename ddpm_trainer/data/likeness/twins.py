@@ -26,7 +26,7 @@ def find_twins(thumbnails: Thumbnails) -> np.ndarray:
     count = len(thumbnails)
     describe = Describer(thumbnails)
     parts = [torch.arange(count)] if count <= LARGEST_PART else list(_parts(thumbnails, describe))
-    links = []
+    links: list[tuple[int, int]] = []
     with ProgressBar("looking for near duplicates", sum(map(len, parts)), "image") as bar:
         for part in filter(lambda part: len(part) > 1, parts):
             its_thumbnails = thumbnails[part]

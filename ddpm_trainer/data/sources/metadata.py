@@ -108,7 +108,9 @@ def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[st
 def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceSpec, findings: Findings) -> Table:
     """Return a table's rows, and whatever in it cannot be used."""
     table = Table(name)
-    columns = Columns(spec.image_column, spec.label_column, spec.caption_column, input=spec.condition_column, group=spec.group_by)
+    columns = Columns(
+        spec.image_column, spec.label_column, spec.caption_column, input=spec.condition_column, group=spec.group_by
+    )
     try:
         rows = _records(name, content, files, spec, findings)
         if not spec.is_first_reader:
