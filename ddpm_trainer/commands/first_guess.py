@@ -11,7 +11,8 @@ from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.likeness.edges import Thumbnails
 from ddpm_trainer.data.likeness.search import Index
-from ddpm_trainer.diffusion.mixture import Screen
+from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Screen
+from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.input_residual import InputResidual
@@ -24,7 +25,14 @@ _REGRESSION_BATCH_SIZE = 8
 
 def fit_mixture(model: DiffusionModel, dataset: Dataset, originals: Originals) -> float:
     """Fit the model's mixture to one training image of each group, and return the seconds that this took."""
-    assert isinstance(model.backbone, MixtureResidual)
+    assert isinstance(model.backbone, MixtureResidual) and model.spec.mixture
+    count, different = len(dataset.training), len(dataset.training.independent)
+    most = count // SMALLEST_CLUSTER if different >= SMALLEST_CLUSTER else 0
+    if model.spec.mixture.clusters > most:
+        raise TrainerError(
+            f"--mixture-clusters {model.spec.mixture.clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there "
+            f"are {count}, of which {different} are different. Give {most} at the very most."
+        )
     began = time.perf_counter()
     model.backbone.fit(*_as_the_mixture_sees(model, dataset, originals))
     return time.perf_counter() - began

@@ -63,7 +63,7 @@ def resolve_network(options: NetworkOptions, image: ImageSpec, budget: Budget, *
             spec = _resolve_ddpm_unet(options, image, on_cpu=on_cpu)
         case "transformer":
             spec = _resolve_transformer(options, image, on_cpu=on_cpu)
-    used = {"network", *(field.name for field in fields(spec)), *mixture_to_flat(spec, None)}
+    used = {"network", "mixture_screened", *(field.name for field in fields(spec)), *mixture_to_flat(spec, None)}
     if ignored := [key for key in options.given_keys() if key not in used]:
         raise TrainerError(f"--network {options.network} has no {flag(ignored[0])}.")
     return spec

@@ -159,7 +159,8 @@ class Mixture(nn.Module):
         self.rest_variance.fill_(rest_variance).clamp_(_LEAST_VARIANCE, cap)
 
         # All clusters share one covariance, and the basis is turned to make it diagonal.
-        assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), components)
+        clusters = min(components, count // SMALLEST_CLUSTER)
+        assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), clusters)
         _dissolve(points, assignments, lambda centres: are_copies(self.mean + centres @ basis.T))
         centres, sizes = _cluster_means(points, assignments, components)
         offsets = points - centres[assignments]

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from ddpm_trainer.config.networks import MixtureSpec
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
-from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture, Screen
+from ddpm_trainer.diffusion.mixture import Mixture, Screen
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective
 from ddpm_trainer.diffusion.process import alpha_sigma
-from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.backbones import Backbone, NoisyImages
 
 VIEWS = 3
@@ -60,11 +59,6 @@ class MixtureResidual(Backbone):
 
     def fit(self, read: Callable[[range], Batch], count: int, are_copies: Screen) -> None:
         """Fit the mixture to `count` different images, of which `read` returns those at the given places."""
-        if count < SMALLEST_CLUSTER * self._spec.clusters:
-            raise TrainerError(
-                f"--mixture-clusters {self._spec.clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there are "
-                f"{count} different ones. Give {count // SMALLEST_CLUSTER} at the very most."
-            )
         self._mixture.fit(partial(_images_and_classes, read), count, are_copies)
         self._mixture.switch_half_logsnr.clamp_(min=-torch.tensor(self._spec.until).logit().item())
 

@@ -67,7 +67,7 @@ def test_another_objective_or_other_data_is_refused_on_resume(data, pictures):
     train(Small(), data, stop_at_step=2)
     with pytest.raises(TrainerError, match="from flow to edm"):
         train(Small(), data, objective="edm")
-    with pytest.raises(TrainerError, match="images were added, removed or altered"):
+    with pytest.raises(TrainerError, match="3 removed: even/2"):
         train(Small(), Images(pictures / "odd", flip=True, held_out=0.3))
 
 

@@ -1,5 +1,3 @@
-import re
-
 from benchmarks import lora_fine_tune
 from tests.benchmarks.output import numbers
 from tests.helpers import checkpoint, names
@@ -9,7 +7,8 @@ from tests.pretrained import pipelines
 def test_an_adapter_lowers_the_loss_on_held_out_boots(capsys):
     lora_fine_tune.main(["--base", pipelines.unconditional("base", width=8), "--steps", "10"])
     output = capsys.readouterr().out
-    assert re.findall(r"Data: (\d+) images .* (\d+) held out", output) == [("99", "21")] * 2  # as in the docs
+    [split_before, split_after] = numbers("Data: # images .* # held out", output)
+    assert split_before == split_after and sum(split_after) == 120
     [[before, after]] = numbers("held-out loss # before and # after", output)
     assert after < before
     assert names("results/boots", "*.png") == ["sample-1.png"]

@@ -62,7 +62,7 @@ def test_the_first_reader_gives_what_release_1_gave(name):
     assert read(version=1) == RELEASE_1[name] != read(version=2)
 
 
-def test_a_run_without_the_key_resumes_with_the_first_reader_and_a_new_run_gets_the_second():
+def test_a_run_without_the_key_resumes_with_the_first_reader_and_a_new_run_gets_the_newest():
     shutil.copytree(ROOT / "tests/fixtures/release-1", ".", dirs_exist_ok=True)
     before = read_config(Path("runs/classes/config.toml"))
     Path("pictures/answers.csv").write_text("file,label\n" + "".join(f"{n}.png,{n % 3}\n" for n in range(12)))
@@ -75,4 +75,4 @@ def test_a_run_without_the_key_resumes_with_the_first_reader_and_a_new_run_gets_
         "reader_version" not in before and "reader_version changed" not in Path("runs/classes/config.toml").read_text()
     )
     assert (old["reader_version"], old["classes"], old["fingerprint"]) == (1, ["even", "odd"], before["fingerprint"])
-    assert (new["reader_version"], new["classes"]) == (2, ["0", "1", "2"])
+    assert (new["reader_version"], new["classes"]) == (3, ["0", "1", "2"])

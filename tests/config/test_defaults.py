@@ -164,8 +164,8 @@ def test_the_guess_at_a_cpus_examples_is_near_the_recorded_paces():
 
 
 def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
-    images = np.random.default_rng(0).integers(0, 50, (160, 8, 8), np.uint8)
-    images[:, :, :4] += 200
+    images = np.random.default_rng(0).integers(0, 150, (160, 16, 16), np.uint8)
+    images[:, :, :8] += 100
     np.save("left.npy", images.repeat(3, 0))
     succeed("train --data left.npy --flip --out run --steps 1 --num-samples 0 --held-out 0")
     assert "10 clusters" in capsys.readouterr().out and load("run").mixture.mean.abs().max() < 0.2

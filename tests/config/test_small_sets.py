@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import numpy as np
@@ -99,13 +98,6 @@ def test_warps_are_refused_where_they_have_no_place(tiny, refused, pictures):
     assert "input images" in refused(f"{train} --condition grayscale")
     assert "LoRA" in refused(f"{train} --from base --lora-rank 2")
     assert not Path("run").exists()
-
-
-def test_a_run_that_begins_to_copy_warns_once(capsys):
-    np.save("two.npy", np.array([30, 220], np.uint8).repeat(64).reshape(2, 8, 8))
-    succeed("train --data two.npy --out run --steps 120 --save-every 20 --batch-size 4 --num-samples 1 --augment 0")
-    (step,) = re.findall(r"At step (\d+), .* are copies of training images", capsys.readouterr().err)
-    assert int(step) > 20  # the first milestone is at 40 epochs
 
 
 def test_a_run_that_does_not_copy_is_not_warned(pictures, capsys):

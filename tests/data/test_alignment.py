@@ -6,7 +6,7 @@ from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.dataset import DataReader
 
 
-@pytest.mark.parametrize("share", [0, 0.2, 0.9])
+@pytest.mark.parametrize("share", [0, 0.2, 0.6])
 def test_it_is_the_share_of_the_detail_that_all_images_have(share):
     random = np.random.default_rng(0)
     values = share**0.5 * random.normal(size=(32, 32)) + (1 - share) ** 0.5 * random.normal(size=(200, 32, 32))

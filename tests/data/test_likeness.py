@@ -10,6 +10,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from benchmarks.changed_copies import CHANGES, changed
+from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.data.cache import open_store
 from ddpm_trainer.data.likeness import twins
 from ddpm_trainer.data.likeness.distance import IDENTITY, distances
 from ddpm_trainer.data.likeness.edges import Thumbnails
@@ -73,10 +75,17 @@ def test_what_lies_under_transparency_does_not_count():
 def test_the_set_decides_how_near_the_same_picture_is():
     """Pictures that share all but a corner are different ones among their like, and the same among strangers."""
     alike = scenes([0]).repeat(301, 0)
-    alike[:, 12:30, 12:30] = scenes(range(1, 302), (18, 18))
+    alike[:, 12:26, 12:26] = scenes(range(1, 302), (14, 14))
     assert nearest(Index(Thumbnails(alike[1:])), alike[:2]).tolist() == [-1, 0]
     among_strangers = np.concatenate([alike[1:2], scenes(range(400, 440))])
     assert nearest(Index(Thumbnails(among_strangers)), alike[:1]).tolist() == [0]
+
+
+@pytest.mark.parametrize("kind", ["trouser", "ankle-boot", "t-shirt"])
+def test_different_things_of_one_kind_on_a_plain_ground_are_not_chained_into_twins(kind):
+    bundled = open_store(None, ReadingOptions())
+    (label,) = (number for number, name in enumerate(bundled.classes) if kind in name)
+    assert len(set(find_twins(Thumbnails(bundled.pixels, np.flatnonzero(bundled.labels == label)[-200:])))) >= 190
 
 
 @pytest.mark.parametrize("each", [2, 12, 300])

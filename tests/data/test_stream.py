@@ -56,7 +56,7 @@ def test_the_held_out_side_is_stable_and_holds_copies_together():
         data = dataset(name, held_out=0.25)
         return [{image.tobytes() for image in each.store.pixels[each.rows]} for each in (data.training, data.held_out)]
 
-    images = np.random.default_rng(0).integers(0, 256, (800, 2, 2, 3), np.uint8)
+    images = np.random.default_rng(0).integers(0, 256, (800, 8, 8, 3), np.uint8)
     (_, few), (training, many) = (
         sides("few.npy", images[:400]),
         sides("many.npy", np.concatenate([images[::-1], images])),

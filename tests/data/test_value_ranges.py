@@ -56,7 +56,7 @@ def test_latents_are_refused(key, refused):
 
 def test_separate_validation_images_share_the_range_of_the_training_set():
     write("", files("png", ramp(0, 4000, np.uint16)))
-    write("", files("png", ramp(0, 800, np.uint16)), "other")
+    write("", files("png", ramp(0, 800, np.uint16).swapaxes(-1, -2)), "other")
     data = DataReader(print).dataset(ReadingOptions(data="data"), UsageOptions(val_data="other"))
     assert ends(data.held_out.store) == [(0, 51)]
 

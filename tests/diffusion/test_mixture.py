@@ -3,13 +3,14 @@ import torch
 from torch.distributions import MultivariateNormal
 
 from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture
+from ddpm_trainer.errors import TrainerError
 
 
-def fitted(images, components, labels=None):
+def fitted(images, components, labels=None, are_copies=lambda images: torch.zeros(len(images), dtype=torch.bool)):
     classes = 0 if labels is None else int(labels.max()) + 1
     labels = torch.full([len(images)], -1) if labels is None else labels
     mixture = Mixture(images[0].numel(), components, classes)
-    mixture.fit(lambda places: (images[list(places)], labels[list(places)]), len(images))
+    mixture.fit(lambda places: (images[list(places)], labels[list(places)]), len(images), are_copies)
     return mixture
 
 
@@ -84,3 +85,34 @@ def test_equal_images_give_a_finite_mixture_that_returns_them():
     torch.testing.assert_close(
         mixture(torch.randn(2, 3, 4, 4), torch.zeros(2), None)[0], torch.full((2, 3, 4, 4), 0.5), atol=1e-3, rtol=0
     )
+
+
+def test_a_centre_that_is_a_copy_gives_its_images_to_the_others(blobs):
+    images, _, centres = blobs
+    mixture = fitted(images, 3, are_copies=lambda found: (found - centres[1].flatten()).norm(dim=1) < 0.5)
+    assert len(mixture.centre_images()) == 2
+    assert (mixture.centre_images() - centres[1].flatten()).norm(dim=1).min() > 0.5
+    assert mixture.log_weights[-1].exp().sum().item() == pytest.approx(1, rel=0.02)
+    with pytest.raises(TrainerError, match="their mean shows one"):
+        fitted(images, 3, are_copies=lambda found: torch.ones(len(found), dtype=torch.bool))
+
+
+def test_the_basis_cannot_rebuild_an_image_that_stands_out():
+    torch.manual_seed(0)
+    images = 0.1 * torch.randn(200, 1, 16, 16)
+    images[7] = torch.randn(1, 16, 16)
+    centred = images.flatten(1) - images.flatten(1).mean(0)
+
+    def rebuilt_share(basis):
+        return float((centred[7] @ basis).square().sum() / centred[7].square().sum())
+
+    mixture = fitted(images, 8)
+    principal = torch.linalg.svd(centred, full_matrices=False).Vh[:16].T
+    assert rebuilt_share(mixture.basis) < 0.05 and rebuilt_share(principal) > 0.99
+
+    def count():
+        return mixture.count_in_basis(lambda places: (images[list(places)], torch.zeros(len(places))), len(images))
+
+    assert count() == 0
+    mixture.basis.copy_(principal)
+    assert count() == 1

@@ -153,6 +153,17 @@ def test_evaluate_searches_the_training_images_whatever_the_reference(run, featu
         assert row["nearest"].endswith(min(errors, key=errors.get).name)
 
 
+def test_the_sheet_shows_the_most_suspect_sample_first_beside_its_original(features):
+    write_scenes("real", range(20))
+    write_scenes("drawn", range(20, 27))
+    scene(7, (16, 16)).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save("drawn/mirrored.png")
+    succeed(f"evaluate drawn --reference real --out scored {features}")
+    assert json.loads(Path("scored/scores.json").read_text())["copies"] == 1 / 8
+    sheet = pixels("scored/copies.png")[22::4, ::4]  # under its headings, it is enlarged 4 times
+    assert (sheet[2:18, 2:18] == pixels("drawn/mirrored.png")).all()
+    assert (sheet[2:18, 20:36] == pixels("real/7.png")).all()
+
+
 def test_an_export_is_not_said_to_have_no_copies_if_its_images_are_unknown(run, features, capsys):
     succeed(f"export {last(run)} --out exported --allow-copies")
     succeed(f"evaluate exported --count 8 --reference unseen --out unknown {features}")

@@ -46,7 +46,7 @@ def test_a_search_reports_guided_scores_apart_and_its_trials_can_be_repeated(tin
     assert result["best_guided"] == min(guided, key=lambda trial: trial["frechet"])
     for trial in (plain[0], plain[2], guided[1]):
         length = f"--ema-length {trial['ema_length']}" if trial["ema_length"] else ""
-        succeed(f"{command} {length} --autoguidance {trial['autoguidance']} --out again")
+        succeed(f"{command} {length} --autoguidance {trial['autoguidance']} --out again --overwrite")
         assert scores("again")["frechet"] == pytest.approx(trial["frechet"], rel=1e-5)
 
 

@@ -4,7 +4,6 @@ import scipy.linalg
 import torch
 from torch_fidelity.metric_kid import kid_features_to_metric
 
-from ddpm_trainer.evaluation.copies import check_copies
 from ddpm_trainer.evaluation.metrics import compare, frechet_distance, kernel_distance
 
 
@@ -45,34 +44,7 @@ def test_a_dropped_mode_costs_recall_and_a_false_one_precision(samples, referenc
     assert (scores["precision"], scores["recall"]) == pytest.approx((precision, recall), abs=0.06)
 
 
-def test_copies_are_found_mirrored_or_noisy_and_shown_beside_their_originals(monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.evaluation.copies._VALUES_AT_ONCE", 500)
-    images = np.random.default_rng(0).integers(0, 250, (36, 4, 4, 3), np.uint8)
-    samples = np.stack([*images[30:], images[7, :, ::-1] + 5, images[21]])
-    result = check_copies(samples, images, np.arange(30))
-    sheet = np.array(result.sheet)
-    heading, sheet = sheet[:22], sheet[22::11, ::11]  # it is enlarged 11 times
-    assert heading.min() < 100 < heading.mean()
-    assert result.share == 2 / 8
-    assert (sheet[2:6, 2:6] == images[21]).all() and (sheet[2:6, 20:24] == images[7]).all()
-
-
 def test_kid_is_finite_and_unbiased_against_a_far_larger_set(monkeypatch):
     monkeypatch.setattr("ddpm_trainer.evaluation.metrics._KID_LARGEST_BLOCK", 25)
     estimate, error = kernel_distance(cloud(101, 0), cloud(1300, 1))
     assert abs(estimate) < 4 * error
-
-
-def test_one_training_image_makes_no_sample_a_copy():
-    images = np.random.default_rng(0).integers(0, 250, (5, 4, 4, 3), np.uint8)
-    assert check_copies(images[1:], images, np.arange(1)).share is None
-
-
-@pytest.mark.parametrize(("down", "across", "step"), [(3, -4, 1), (-2, 1, -1), (0, 4, 1)])
-def test_a_copy_is_found_when_it_is_moved_and_a_new_image_is_not(down, across, step):
-    coarse = torch.rand(41, 3, 12, 12, generator=torch.Generator().manual_seed(0))
-    scenes = (255 * torch.nn.functional.interpolate(coarse, 40, mode="bilinear")).byte().permute(0, 2, 3, 1).numpy()
-    images = scenes[:, 4:36, 4:36]
-    moved = scenes[17, 4 + down : 36 + down, 4 + across : 36 + across][:, ::step].copy()
-    assert check_copies(moved[None], images, np.arange(40)).share == 1
-    assert check_copies(images[40:], images, np.arange(40)).share == 0

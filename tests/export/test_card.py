@@ -39,7 +39,8 @@ def test_it_has_the_data_the_steps_and_only_the_scores_and_pictures_of_these_wei
     ]
     assert [fact for fact in facts if fact not in card()] == [] and str(tmp_path.parent) not in card()
     assert ModelCard(card()).data.license == "cc-by-4.0"
-    assert (pixels("exported/samples.png") == pixels("kittens/sample-2.png")).all()
+    succeed("sample kittens --count 1 --out drawn")
+    assert (pixels("exported/samples.png")[2:10, 2:10] == pixels("drawn/sample-000000.png")).all()
     assert torch.equal(run_snippet()["images"], load("kittens").sample(16))
 
     succeed("export kittens/model-1.pt --out earlier")
@@ -48,7 +49,7 @@ def test_it_has_the_data_the_steps_and_only_the_scores_and_pictures_of_these_wei
     )
     succeed("export kittens --weights live --sample-steps 3 --out live")
     assert "have not been scored" in card("live") and load("live").spec.sampling.sample_steps == 3
-    assert pixels("live/samples.png").shape != pixels("exported/samples.png").shape
+    assert (pixels("live/samples.png") != pixels("exported/samples.png")).any()
 
 
 def test_a_users_text_in_a_card_is_neither_html_nor_markdown():

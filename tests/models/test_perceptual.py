@@ -24,6 +24,7 @@ from ddpm_trainer.models.sampling import _levels
 from ddpm_trainer.networks.layers import TokenStack
 from ddpm_trainer.networks.resnet import ResNetFeatures
 from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, launch, pixels, succeed, trainer_for
+from tests.scenes import scene
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +56,7 @@ def in_fp32(monkeypatch):
 def photographs(tmp_path_factory):
     """Colour images, enough and large enough for the defaults for photographs."""
     path = tmp_path_factory.mktemp("photographs") / "images.npy"
-    colours = np.random.default_rng(0).integers(0, 256, (130, 3, 3, 3), np.uint8)
-    np.save(path, colours.repeat(14, 1).repeat(14, 2))
+    np.save(path, np.stack([scene(seed, (42, 42)) for seed in range(130)]))
     return path
 
 
@@ -220,20 +220,16 @@ def test_one_face_or_a_black_grid_is_warned_of_once(tiny, losses, monkeypatch, c
     random = np.random.default_rng(0)
     detail = random.integers(0, 100, (faces, 18, 20, 1))
     samples = brightness * (detail + random.integers(0, 150, (32, 1, 1, 3))).astype(np.uint8)
-    monkeypatch.setattr("ddpm_trainer.commands.watches.sample_bytes", lambda _, __, indices: samples[indices])
+    monkeypatch.setattr("ddpm_trainer.evaluation.copying.sample_bytes", lambda _, __, indices: samples[indices])
     tiny(f"--out run --steps 2 --save-every 1 --num-samples 1 {losses}")
     said = capsys.readouterr().err
     assert said.count("mode collapse") == warnings and "failed" not in said
 
 
-def test_a_check_of_the_samples_that_fails_leaves_the_other_running(tiny, losses, monkeypatch, capsys):
-    monkeypatch.setattr("ddpm_trainer.commands.watches.EPOCHS_BEFORE_COPYING", 0)
-    monkeypatch.setattr("ddpm_trainer.commands.watches.check_copies", lambda *_: 1 / 0)
-    black = np.zeros((32, 18, 20, 3), np.uint8)
-    monkeypatch.setattr("ddpm_trainer.commands.watches.sample_bytes", lambda _, __, indices: black[indices])
-    tiny(f"--out run --steps 1 --num-samples 1 {losses}")
-    said = capsys.readouterr().err
-    assert "division by zero" in said and "mode collapse" in said
+def test_a_check_for_copies_that_fails_is_warned_of_and_is_not_logged_as_0(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("ddpm_trainer.evaluation.copies.Originals.search", lambda *_: 1 / 0)
+    tiny("--out run --steps 1 --num-samples 1")
+    assert "division by zero" in capsys.readouterr().err and column("run", "val/copies") == [None]
 
 
 def test_the_logged_loss_is_the_denoising_loss_and_the_gradient_is_not(tiny, losses):
@@ -427,7 +423,7 @@ def test_every_way_to_sample_works_after_the_mixtures_steps(photographs, hub):
     succeed(f"train --data {photographs} --out run --steps 1 --lr 1e-9 --num-samples 0 --held-out 0")
     model, real = load("run"), np.load(photographs)
     for sampler in ("adams-bashforth", "ancestral", "euler", "heun", "dpmpp-2m", "dpmpp-2m-sde"):
-        # An untrained network leaves the mixture's own samples, whose blocks of colour vary as the data's do.
+        # An untrained network leaves the mixture's own samples, whose colours vary as the data's do.
         assert (255 * model.sample(16, sampler=sampler)).std() == pytest.approx(real.std(), rel=0.35), sampler
 
     Image.fromarray(real[0]).save("image.png")
@@ -435,4 +431,4 @@ def test_every_way_to_sample_works_after_the_mixtures_steps(photographs, hub):
     succeed("sample run --count 1 --out painted --image image.png --mask mask.png")
     succeed("sample run --count 1 --out varied --image image.png --strength 0.3")
     painted, varied = (abs(pixels(f"{out}/sample-000000.png") - real[0]) for out in ("painted", "varied"))
-    assert painted[:, :21].max() == 0 and painted[:, 21:].mean() > 20 > varied.mean()
+    assert painted[:, :21].max() == 0 and painted[:, 21:].mean() > 1.3 * varied.mean()

@@ -189,5 +189,5 @@ def test_a_run_folder_of_format_1_goes_on_as_it_did_when_it_was_written():
     shutil.copytree(fixture / "run", "run")
     succeed(f"train --out run --data {fixture / 'images.npy'}")
     for row, then in zip(rows("run"), rows(fixture), strict=True):
-        assert row == pytest.approx(then, rel=1e-3)
+        assert {key: row[key] for key in then} == pytest.approx(then, rel=1e-3)
     succeed(f"sample {fixture / 'run/model-1.pt'} --count 1 --out drawn")

@@ -79,7 +79,7 @@ def test_scores_stay_with_the_weights_that_earned_them(tiny, features, capsys):
     tiny("--out run --steps 4 --save-every 2")
     succeed(f"evaluate run --count 4 --sample-steps 1 {features}")
     shutil.copytree("run/evaluation", "abandoned")
-    tiny("--out run --resume 1 --lr 0.001")
+    tiny("--out run --steps 4 --save-every 2 --resume 1 --lr 0.001")
     assert not Path("run/evaluation/scores.json").exists() and Path("run/set-aside/1/scores.json").exists()
 
     scores = json.loads(Path("abandoned/scores.json").read_text())

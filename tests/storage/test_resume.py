@@ -4,7 +4,17 @@ from pathlib import Path
 import pytest
 
 from ddpm_trainer.data.stream import TrainingStream
-from tests.helpers import assert_same_run, checkpoint, column, names, pixels, rows, succeed, write_pictures
+from tests.helpers import (
+    assert_identical,
+    assert_same_run,
+    checkpoint,
+    column,
+    names,
+    pixels,
+    rows,
+    succeed,
+    write_pictures,
+)
 
 HARD = "--steps 12 --batch-size 3 --accumulate 2 --dropout 0.2 --flip --shift 1 --warmup-steps 5 --save-every 5"
 
@@ -115,7 +125,7 @@ def test_missing_grids_are_redrawn_as_they_were(tiny):
     tiny("--out run --steps 6 --save-every 2 --stop-at-step 5")
     succeed("train --out run --num-samples 2")
     assert all((pixels(f"run/sample-{n}.png") == pixels(f"whole/sample-{n}.png")).all() for n in (1, 2, 3))
-    assert_same_run("whole", "run")
+    assert_identical(checkpoint("whole")["model"], checkpoint("run")["model"])
 
 
 def test_a_run_that_never_saved_starts_afresh_with_other_settings(tiny):

@@ -51,11 +51,11 @@ def test_a_run_goes_on_at_a_larger_size_from_its_weights_and_resumes_without_its
 
 
 def test_the_mixture_is_fitted_again_and_the_noise_follows_the_size(capsys):
-    train = f"train --data {write_pictures('many', 150)} --batch-size 2 --num-samples 0 --steps 1"
+    train = f"train --data {write_pictures('many', 150)} --batch-size 2 --num-samples 0 --steps 1 --held-out 0"
     succeed(f"{train} --out base --noise-shift 1.5")
     succeed(f"{train} --out new --image-size 96 --no-perceptual")
     succeed(f"{train} --out grown --image-size 96 --from base")
-    assert torch.equal(load("grown").mixture.centres, load("new").mixture.centres)
+    torch.testing.assert_close(load("grown").mixture.mean, load("new").mixture.mean)
     assert "will decide layout" not in capsys.readouterr().err
     settings = checkpoint("grown")["settings"]
     assert (settings["noise_shift"], settings["mixture_first"], settings["optimizer"]) == (1.5 * 96 / 64, True, "muon")

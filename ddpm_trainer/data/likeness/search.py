@@ -16,14 +16,14 @@ from torch import Tensor
 from ddpm_trainer.data.likeness.distance import IDENTITY, distances, warped
 from ddpm_trainer.data.likeness.edges import Thumbnails, blur, edges
 
-# The least factor between the distances on the two sides of a gap. The later pictures are measured sparsely, and a
-# whole kind of picture may end between two of them, so there it grows: to twice as much at the last.
-_GAP, _GROWTH = 2.5, 1 / 8
+# The least factor between the distances on the two sides of a gap. A whole kind of picture, such as boots without a
+# heel, also ends in a gap. So the factor grows with the number of pictures before it, to four times at the last.
+_GAP, _GROWTH = 2.5, 1 / 4
 
 _RANKS = torch.tensor([0, 1, 2, 3, 5, 7, 11, 15, 31, 63, 127, 255])
 _FARTHEST_TWIN = 0.2  # a picture whose likest is farther is taken to have none, which saves measuring the rest
 _NOISE = 0.005  # is added to distances before they are divided
-_LEAST_BEYOND = 0.15  # stands for the pictures after the last rank, which in a burst of any length are all alike
+_LEAST_BEYOND = 0.25  # stands for the pictures after the last rank, which in a burst of any length are all alike
 
 _DIRECTIONS = 8
 _CELLS = 6  # to a side
@@ -92,9 +92,9 @@ class Neighbours(NamedTuple):
 
 
 def _gaps(distances: Tensor, ranks: Tensor) -> Tensor:
-    """Return `Neighbours.gaps`. Each distance is compared with the next but one, so one picture cannot hide a gap."""
-    beyond = distances[:, -1:].clamp(min=_LEAST_BEYOND).expand(-1, 2)
-    factors = (torch.cat([distances, beyond], dim=1)[:, 2:] + _NOISE) / (distances + _NOISE)
+    """Return `Neighbours.gaps`. A gap spans two ranks or more, so that one picture cannot hide it."""
+    with_beyond = torch.cat([distances, distances[:, -1:].clamp(min=_LEAST_BEYOND)], dim=1)
+    factors = (with_beyond[:, torch.searchsorted(ranks, ranks + 2)] + _NOISE) / (distances + _NOISE)
     return (factors / (_GAP * (ranks + 1) ** _GROWTH)).flip(1).cummax(1).values.flip(1)
 
 
