@@ -44,8 +44,7 @@ def _distances(first: Tensor, second: Tensor, maps: Tensor) -> Tensor:
 
 def _aligned(first: Tensor, second: Tensor, maps: Tensor) -> Tensor:
     """Return better maps. They are found in coarse detail, which reaches far, and are then made exact."""
-    inner = F.pad(first[:, _MARGIN:-_MARGIN, _MARGIN:-_MARGIN], (_MARGIN,) * 4, mode="replicate")
-    maps = _improved(_detail(inner, _COARSE_SIDE), _detail(second, _COARSE_SIDE), maps, _COARSE_STEPS)
+    maps = _improved(_detail(without_margins(first, _MARGIN), _COARSE_SIDE), _detail(second, _COARSE_SIDE), maps, _COARSE_STEPS)
     return _improved(_detail(first, _FINE_SIDE), _detail(second, _FINE_SIDE), maps, _FINE_STEPS)
 
 
@@ -72,6 +71,11 @@ def _detail(thumbnails: Tensor, side: int) -> Tensor:
     fine, coarse = (blur(thumbnails, sigma, side) for sigma in _BAND)
     band = fine - coarse
     return band * contrast_gain(band.square())
+
+
+def without_margins(thumbnails: Tensor, margin: int) -> Tensor:
+    """Return the thumbnails with their margins painted over from within, so that a frame leaves no edge."""
+    return F.pad(thumbnails[:, margin:-margin, margin:-margin], (margin,) * 4, mode="replicate")
 
 
 def warped(thumbnails: Tensor, maps: Tensor) -> Tensor:

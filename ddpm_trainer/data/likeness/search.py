@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddpm_trainer.data.likeness.distance import IDENTITY, distances, warped
+from ddpm_trainer.data.likeness.distance import IDENTITY, distances, warped, without_margins
 from ddpm_trainer.data.likeness.edges import Thumbnails, blur, edges
 
 # The least factor between the distances on the two sides of a gap. A whole kind of picture, such as boots without a
@@ -31,6 +31,7 @@ _TRAINING_PAIRS = 1024
 _SHRINKAGE = 0.3
 _USUAL_CHANGE = 0.1  # the deviation of each entry of a map
 _SHIFT = 0.2  # a tenth of the side
+_FRAME = 3  # pixels at the margins, which a zoom or a turn may have filled with anything
 _THUMBNAILS_AT_ONCE = 256
 _SCORES_AT_ONCE = 2**22
 
@@ -138,7 +139,8 @@ class Index:
     def _neighbours(self, queries: Tensor, views: Tensor, own_places: Tensor | None, most: int) -> Neighbours:
         count = len(queries)
         sides = torch.stack([queries, queries.flip(2)], dim=1)  # [count, 2, side, side]
-        seen = warped(sides.flatten(0, 1).repeat_interleave(len(views), 0), views.repeat(2 * count, 1, 1))
+        middles = without_margins(sides.flatten(0, 1), _FRAME)
+        seen = warped(middles.repeat_interleave(len(views), 0), views.repeat(2 * count, 1, 1))
         descriptors = self._describe(seen).view(count, 2 * len(views), -1)
         scores = (descriptors @ self._descriptors.T).amax(1)  # [count, set]
         available = scores.shape[1]
