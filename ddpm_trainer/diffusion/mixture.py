@@ -12,7 +12,8 @@ The mixture is exported with the model, so it must hold no image: neither as a c
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -131,12 +132,9 @@ class Mixture(nn.Module):
 
         It runs on one thread, since other rounding would move images between clusters, and make another run.
         """
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            self._fit(read, min(examples, self._most_images), are_copies)
-        finally:
-            torch.set_num_threads(threads)
+        on_all_threads = _threads(torch.get_num_threads())(are_copies)  # rounding does not grow in a single test
+        with _threads(1):
+            self._fit(read, min(examples, self._most_images), on_all_threads)
 
     def _fit(self, read: Reader, count: int, are_copies: Screen) -> None:
         values, most_rank = self.basis.shape
@@ -190,6 +188,16 @@ class Mixture(nn.Module):
         self.log_weights.copy_(weights.log().clamp(min=_LOG_OF_ZERO))
 
 
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _frozen_zeros(*shape: int) -> nn.Parameter:
     """Return a parameter that does not train. DDP would send a buffer again before every step."""
     return nn.Parameter(torch.zeros(shape), requires_grad=False)
@@ -221,10 +229,10 @@ def _shared_part(basis: Tensor, centred: Tensor) -> Tensor:
     points, kept = centred @ basis, torch.eye(basis.shape[1])
     while kept.shape[1]:
         leverages, directions = _leverages(points @ kept)
-        if leverages.max() <= MOST_LEVERAGE:
+        if not (too_high := int((leverages > MOST_LEVERAGE).sum())):
             break
-        own = directions[leverages.argmax()]
-        kept = kept @ torch.linalg.qr(own[:, None], mode="complete").Q[:, 1:]
+        own = directions[leverages.topk(math.ceil(too_high / 4)).indices]  # without these, many of the others fall
+        kept = kept @ torch.linalg.qr(own.T, mode="complete").Q[:, len(own) :]
     return basis @ kept @ _principal_axes(points @ kept)
 
 
