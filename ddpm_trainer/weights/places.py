@@ -15,6 +15,7 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.locations import absolute_model, is_bare_name
 from ddpm_trainer.data.cache import default_cache_dir
+from ddpm_trainer.data.private_cache import own_folder, private_folder
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.exports import EXPORT_NAME
 
@@ -106,8 +107,7 @@ def remember(fingerprint: str, place: Place) -> None:
         return
     path, places = _note_of(fingerprint), list(dict.fromkeys([place, *earlier]))
     with suppress(OSError, TrainerError):
-        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
+        (private_folder(default_cache_dir()) / path.parent.name).mkdir(exist_ok=True)
         with atomic_write(path) as file:
             file.write(json.dumps(places[:_MOST_REMEMBERED]).encode())
 
@@ -120,4 +120,5 @@ def _recall(fingerprint: str) -> list[Place]:
 
 def _note_of(fingerprint: str) -> Path:
     # The fingerprint is text from someone else's file, so it cannot be a file's name as it is.
-    return default_cache_dir() / "places" / hashlib.sha256(ascii(fingerprint).encode()).hexdigest()[:_NAME_DIGITS]
+    name = hashlib.sha256(ascii(fingerprint).encode()).hexdigest()[:_NAME_DIGITS]
+    return own_folder(default_cache_dir()) / "places" / name
