@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ddpm_trainer.commands.originals import NoTrainingData, has_captions, reading_of, training_data_of
+from ddpm_trainer.commands.originals import NoTrainingData, bases_of, has_captions, reading_of, training_data_of
 from ddpm_trainer.config.commands import EvaluateOptions, OverwriteOptions, TrainingDataOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.evaluation import FEWEST_TO_TRUST, FeatureOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.config.weights import GuideOptions, WeightOptions
@@ -217,7 +218,17 @@ class _Evaluation:
             dataset = None
         names = [str(index) for index in range(len(chosen.samples))]
         originals, held_out = (dataset.training, dataset.held_out) if dataset else (None, None)
+        if dataset and model.spec.base:
+            scores = {**scores, **self._distributed.on_main(partial(self._copies_of_bases, model.spec, chosen.samples))}
         return _Scored(chosen.samples, scores, description, names, originals, held_out, run)
+
+    def _copies_of_bases(self, spec: ModelSpec, samples: np.ndarray) -> Scores:
+        """Return the share of a fine-tune's samples that copy an image of an earlier run, if there are such images."""
+        bases = bases_of(spec, self._data.cache_dir)
+        if not bases.is_whole:
+            self._distributed.warn(f"The images of the model's base were not searched. {bases.lost or ''}".strip())
+        found = [Originals(dataset.training).are_copies(samples) for dataset in bases.datasets]
+        return {"base_copies": float(np.any(found, axis=0).mean())} if found else {}
 
     def _refuse_flags_for_a_model(self) -> None:
         keys = [*self._sampling.given_keys(), *self._weights.given_keys(), *self._guiding.given_keys()]

@@ -18,7 +18,7 @@ from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copying import is_watched, measure_copying
 from ddpm_trainer.export.card import CopyNote
-from ddpm_trainer.storage.copying import COPYING_SHARE, not_seen_to_copy
+from ddpm_trainer.storage.copying import COPYING_SHARE, last_share, not_seen_to_copy
 from ddpm_trainer.storage.layout import RunFiles
 from ddpm_trainer.storage.scores import are_of, read_scores
 from ddpm_trainer.weights.load import LoadedModel
@@ -51,6 +51,9 @@ def open_checked(flags: Layer) -> Checked:
         return _by_the_record(opened, flags, why_not=None)
 
     held = _images_in_mixture(opened, lineage, options)
+    if lineage.bases.lost and _share_with_bases(opened) is None:
+        fault = "The model cannot be checked for copies of its base's images."
+        _refuse_unless_allowed(options, fault, f"{lineage.bases.lost} Put it back.")
     latest = None
     for candidate in _candidates(opened, flags):
         checked = _measure(candidate, lineage, held)
@@ -85,14 +88,25 @@ def _candidates(opened: LoadedModel, flags: Layer) -> Iterator[LoadedModel]:
 def _measure(opened: LoadedModel, lineage: Lineage, held: int | None) -> Checked:
     model = opened.model.to(Distributed(LaunchOptions().timeout).device)
     shares = opened.checkpoint["run"]["copies"].values() if opened.checkpoint else ()
-    training = lineage.datasets[0].training
+    training = lineage.dataset.training
     found = measure_copying(model, training, lineage.are_copies, _FIRST_SAMPLES, is_suspected=any(shares))
     model.cpu()
-    say(f"{opened.location}: {found.are_copies.sum()} of {len(found.samples)} samples are copies of training images.")
+    bases, counted = lineage.bases, f"{found.are_copies.sum()} of {len(found.samples)}"
+    unsearched = "" if bases.is_whole else " The images of the model's base were not searched."
+    say(f"{opened.location}: {counted} samples are copies of training images.{unsearched}")
     if held == 0 and model.spec.mixture:
         model = model.with_spec(replace(model.spec, mixture=replace(model.spec.mixture, screened=True)))
-    note = CopyNote(found.share, len(found.samples), searched_the_bases=lineage.is_whole, in_mixture=held)
+    note = CopyNote(found.share, len(found.samples), searched_the_bases=bases.is_whole, in_mixture=held)
+    if bases.lost and (recorded := _share_with_bases(opened) or 0) > found.share:
+        # Which of these samples are the copies is unknown, so the card can show none.
+        return Checked(opened._replace(model=model), replace(note, share=recorded, samples=None))
     return Checked(opened._replace(model=model), note, found.samples[~found.are_copies])
+
+
+def _share_with_bases(opened: LoadedModel) -> float | None:
+    """Return the last share that training found, if it had the images of all earlier runs. Those only fade later."""
+    record = opened.checkpoint["run"] if opened.checkpoint else None
+    return last_share(record["copies"]) if record and record["bases_searched"] else None
 
 
 def _images_in_mixture(opened: LoadedModel, lineage: Lineage | None, options: ExportOptions) -> int | None:
@@ -133,7 +147,7 @@ def _recorded(opened: LoadedModel, flags: Layer) -> CopyNote:
         return CopyNote()
     step, record, files = opened.checkpoint["step"], opened.checkpoint["run"], RunFiles(Path(opened.location).parent)
     scores = read_scores(files)
-    shares = [scores.get("copies")] if are_of(scores, step, record) else []
+    shares = [scores.get("copies"), scores.get("base_copies")] if are_of(scores, step, record) else []
     if Path(opened.location).name not in (files.rolling_save.name, files.healthy_save.name):
         shares.append(record["copies"].get(record["milestone"]))
     share = max((share for share in shares if share is not None), default=None)

@@ -1,7 +1,6 @@
 """Reading a run's images again, to look for copies of them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -14,7 +13,7 @@ from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.core.locations import is_bare_name
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.manifest import Manifest
 from ddpm_trainer.errors import TrainerError
@@ -73,54 +72,67 @@ def _data_of(
 
 
 @dataclass(frozen=True)
+class Bases:
+    """The images of the runs that a model was fine-tuned from, the latest run first."""
+
+    datasets: list[Dataset]
+    is_whole: bool
+    """False if some base's images cannot be had."""
+    lost: str | None = None
+    """Why not, if that base is a run. Any other has been published, and the images of a run may well be private."""
+
+    def other_than(self, own: Dataset) -> list[Originals]:
+        different = {dataset.spec.fingerprint: dataset for dataset in self.datasets}
+        return [Originals(dataset.training) for key, dataset in different.items() if key != own.spec.fingerprint]
+
+
 class Lineage:
     """All the images that a model may have learnt: its run's, and those of the runs that it was fine-tuned from."""
 
-    datasets: list[Dataset]
-    """The run's own comes first."""
-    originals: list[Originals]
-    is_whole: bool
-    """False if some base's images cannot be had."""
+    def __init__(self, dataset: Dataset, originals: Originals, bases: Bases) -> None:
+        self.dataset = dataset
+        self.bases = bases
+        self._originals = [originals, *bases.other_than(dataset)]
 
     @property
     def source_of_mixture(self) -> Dataset | None:
         """The data that any mixture was fitted to, if it is among these. A fine-tune fits one only at a new size."""
-        size = self.datasets[0].spec.image.image_size
-        alike = list(takewhile(lambda dataset: dataset.spec.image.image_size == size, self.datasets))
-        return alike[-1] if self.is_whole or len(alike) < len(self.datasets) else None
+        datasets, size = [self.dataset, *self.bases.datasets], self.dataset.spec.image.image_size
+        alike = list(takewhile(lambda dataset: dataset.spec.image.image_size == size, datasets))
+        return alike[-1] if self.bases.is_whole or len(alike) < len(datasets) else None
 
     def are_copies(self, samples: np.ndarray) -> np.ndarray:
-        return np.any([originals.are_copies(samples) for originals in self.originals], axis=0)
+        return np.any([originals.are_copies(samples) for originals in self._originals], axis=0)
 
 
 def lineage_of(opened: LoadedModel, options: TrainingDataOptions) -> Lineage:
-    """Return the images to search. Nothing is left in the cache, and what training has warned of is not said again."""
-
-    def ignore(_: str) -> None:
-        pass
-
-    datasets = [training_data_of(opened, options, ignore, keep_cache=False)]
-    if not Originals(datasets[0].training).can_tell:
+    """Return the images to search. Nothing is left in the cache."""
+    dataset = training_data_of(opened, options, _ignore, keep_cache=False)
+    originals = Originals(dataset.training)
+    if not originals.can_tell:
         raise NoTrainingData("The training images are all one picture, so copies cannot be told from new ones.")
-    of_a_base = options.model_copy(update={"data": None})
-    tuning = (settings_of(opened.checkpoint) if opened.checkpoint else Layer()).section(FineTuningOptions)
-    seen = {opened.location}
-    with suppress(TrainerError):
-        while tuning.base:
-            path, checkpoint = _base_run(tuning, seen)
-            datasets.append(_data_of(checkpoint, path, opened.model.spec, of_a_base, ignore, keep_cache=False))
-            tuning = settings_of(checkpoint).section(FineTuningOptions)
-    different = {dataset.spec.fingerprint: Originals(dataset.training) for dataset in reversed(datasets)}
-    return Lineage(datasets, list(different.values()), is_whole=not tuning.base)
+    return Lineage(dataset, originals, bases_of(opened.model.spec, options.cache_dir))
 
 
-def _base_run(tuning: FineTuningOptions, seen: set[str]) -> tuple[Path, Checkpoint]:
-    """Return a checkpoint of a fine-tune's base. If the very one has been pruned, any of its run tells the data."""
-    base = str(tuning.base)
-    if base in seen or is_hub_model(base) or Path(base).suffix != ".pt":
-        raise NoTrainingData(f"{base} is no run's checkpoint.")
-    seen.add(base)
-    loaded, _ = open_checkpoint(Path(base) if Path(base).exists() else Path(base).parent)
-    if is_foreign(loaded.checkpoint):
-        raise NoTrainingData(f"{base} is another trainer's.")
-    return loaded
+def bases_of(spec: ModelSpec, cache_dir: str | None) -> Bases:
+    """Follow a model's bases back for as long as they are runs whose data is still there."""
+    options = TrainingDataOptions(cache_dir=cache_dir)
+    datasets: list[Dataset] = []
+    seen: set[str] = set()
+    base = spec.base.location if spec.base else None
+    while base and base not in seen and Path(base).suffix == ".pt" and not is_bare_name(base):
+        seen.add(base)
+        try:
+            # If the very checkpoint has been pruned, any of its run tells the data.
+            (path, checkpoint), _ = open_checkpoint(Path(base) if Path(base).exists() else Path(base).parent)
+            if is_foreign(checkpoint):
+                break
+            datasets.append(_data_of(checkpoint, path, spec, options, _ignore, keep_cache=False))
+        except TrainerError:
+            return Bases(datasets, False, f"The run of its base, {base}, or that run's data has moved or changed.")
+        base = settings_of(checkpoint).section(FineTuningOptions).base
+    return Bases(datasets, is_whole=base is None)
+
+
+def _ignore(_: str) -> None:
+    """What training has warned of is not said again."""

@@ -266,10 +266,11 @@ def _callbacks(
 ) -> list[Callback]:
     callbacks: list[Callback] = [SampleGrids(partial(_sample_grid, model, dataset)), KeepGuide()]
     callbacks.append(RealImages(dataset.training))
+    cache_dir = context.options.section(ReadingOptions).cache_dir
     if is_watched(model.spec):
-        callbacks.append(SampleWatch(model, dataset, originals))
+        callbacks.append(SampleWatch(model, dataset, originals, cache_dir))
     if job.scoring.score_samples:
-        cache = Path(context.options.section(ReadingOptions).cache_dir or default_cache_dir())
+        cache = Path(cache_dir or default_cache_dir())
         # Only the main process scores, so only it loads the features' network. If that fails, all processes do.
         context.distributed.on_main(lambda: callbacks.append(MilestoneScores(job.scoring, model, dataset, cache)))
     return callbacks

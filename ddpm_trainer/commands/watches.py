@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from einops import rearrange
 
+from ddpm_trainer.commands.originals import Lineage, bases_of
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.data.alignment import alignment, alignment_of
 from ddpm_trainer.data.dataset import Dataset
@@ -23,10 +24,11 @@ _LEAST_VARIETY = 0.65  # of the data's. Healthy runs on cats keep 0.78 or more, 
 class SampleWatch(Callback):
     """Measures the share of copies at each milestone, from the EMA weights. Each fault gets one warning in a launch."""
 
-    def __init__(self, model: DiffusionModel, dataset: Dataset, originals: Originals) -> None:
+    def __init__(self, model: DiffusionModel, dataset: Dataset, originals: Originals, cache_dir: str | None) -> None:
         self._model = model
         self._dataset = dataset
         self._originals = originals
+        self._cache_dir = cache_dir
         self._share: float | None = None
         self._warns_of_copies = True
         self._warns_of_collapse = bool(model.spec.perceptual and model.spec.perceptual.critic_weight)
@@ -45,7 +47,7 @@ class SampleWatch(Callback):
             found = measure_copying(
                 self._model,
                 self._dataset.training,
-                self._originals.are_copies,
+                self._lineage.are_copies,
                 _FIRST_SAMPLES,
                 is_suspected=is_suspected,
             )
@@ -59,12 +61,20 @@ class SampleWatch(Callback):
         if share is None:
             return
         metadata.copies[metadata.milestone] = share
+        metadata.bases_searched = self._lineage.bases.lost is None
         if self._warns_of_copies and is_copying(metadata.copies):
             self._warns_of_copies = False
             warn(
                 f"At step {run.state.step}, {share:.0%} of the samples are copies of training "
                 "images. `sample` and `export` take the last milestone that does not copy. More images would help."
             )
+
+    @cached_property
+    def _lineage(self) -> Lineage:
+        bases = bases_of(self._model.spec, self._cache_dir)
+        if bases.lost:
+            warn(f"The samples are searched only for copies of this run's own images. {bases.lost}")
+        return Lineage(self._dataset, self._originals, bases)
 
     @cached_property
     def _variety_of_data(self) -> float:

@@ -78,6 +78,8 @@ class RunMetadata:
     """A line for each setting that was changed on resume."""
     copies: dict[int, float] = field(default_factory=dict)
     """For each milestone that was checked, the share of its samples that copy a training image."""
+    bases_searched: bool = False
+    """Whether the last of those checks had the images of every run that this one was fine-tuned from."""
     held_out: str | None = None
     """The fingerprint of the held-out images, if it is known."""
     held_out_since: int = 0

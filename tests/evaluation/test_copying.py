@@ -135,6 +135,19 @@ def test_without_its_data_an_export_goes_by_the_record_or_is_refused(run, refuse
 def test_a_fine_tune_that_still_draws_its_bases_pictures_is_refused(run, refused):
     succeed(f"train --from {last(run)} --data unseen --out tuned --steps 1 --num-samples 0")
     assert "are copies" in refused("export tuned --out exported")
+    run.rename("moved")
+    assert "cannot be checked for copies of its base's images" in refused("export tuned --out exported")
+
+
+def test_a_fine_tune_is_watched_for_its_bases_pictures_and_remembers_them_when_the_base_is_gone(run, features, refused):
+    for base, out in ((last(run), "tuned"), (run, "harmless")):
+        succeed(f"train --from {base} --data unseen --out {out} --steps 1 --num-samples 1")
+    succeed(f"evaluate tuned --count 16 --out scored {features}")
+    scores = json.loads(Path("scored/scores.json").read_text())
+    assert checkpoint("tuned")["run"]["copies"][1] > 0.5 and scores["base_copies"] > 0.5 and scores["copies"] == 0
+    run.rename("moved")
+    assert "are copies" in refused("export tuned --out no")
+    succeed("export harmless --out exported")
 
 
 def test_evaluate_searches_the_training_images_whatever_the_reference(run, features):

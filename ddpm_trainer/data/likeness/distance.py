@@ -44,7 +44,9 @@ def _distances(first: Tensor, second: Tensor, maps: Tensor) -> Tensor:
 
 def _aligned(first: Tensor, second: Tensor, maps: Tensor) -> Tensor:
     """Return better maps. They are found in coarse detail, which reaches far, and are then made exact."""
-    maps = _improved(_detail(without_margins(first, _MARGIN), _COARSE_SIDE), _detail(second, _COARSE_SIDE), maps, _COARSE_STEPS)
+    maps = _improved(
+        _detail(without_margins(first, _MARGIN), _COARSE_SIDE), _detail(second, _COARSE_SIDE), maps, _COARSE_STEPS
+    )
     return _improved(_detail(first, _FINE_SIDE), _detail(second, _FINE_SIDE), maps, _FINE_STEPS)
 
 
