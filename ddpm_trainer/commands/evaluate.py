@@ -218,8 +218,8 @@ class _Evaluation:
             dataset = None
         names = [str(index) for index in range(len(chosen.samples))]
         originals, held_out = (dataset.training, dataset.held_out) if dataset else (None, None)
-        if dataset and model.spec.base:
-            scores = {**scores, **self._distributed.on_main(partial(self._copies_of_bases, model.spec, chosen.samples))}
+        of_bases = partial(self._copies_of_bases, model.spec, chosen.samples)
+        scores = {**scores, **(self._distributed.on_main(of_bases) if dataset else {})}
         return _Scored(chosen.samples, scores, description, names, originals, held_out, run)
 
     def _copies_of_bases(self, spec: ModelSpec, samples: np.ndarray) -> Scores:

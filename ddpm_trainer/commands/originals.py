@@ -129,10 +129,11 @@ def bases_of(spec: ModelSpec, cache_dir: str | None) -> Bases:
                 break
             datasets.append(_data_of(checkpoint, path, spec, options, _ignore, keep_cache=False))
         except TrainerError:
-            return Bases(datasets, False, f"The run of its base, {base}, or that run's data has moved or changed.")
+            lost = f"The run of its base, {base}, or that run's data has moved or changed."
+            return Bases(datasets, is_whole=False, lost=lost)
         base = settings_of(checkpoint).section(FineTuningOptions).base
     return Bases(datasets, is_whole=base is None)
 
 
 def _ignore(_: str) -> None:
-    """What training has warned of is not said again."""
+    """Drop a warning, since training has given it."""

@@ -50,7 +50,7 @@ _SETTINGS: Table = [
 
 _RUN: Table = [
     (2, _add("copies", {})),
-    (2, _add("bases_searched", False)),
+    (2, _add("bases_searched", value=False)),
     (2, _add("held_out", None)),
     (2, _add("held_out_since", 0)),
 ]
