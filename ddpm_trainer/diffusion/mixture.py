@@ -42,6 +42,7 @@ _MOST_IMAGES = 2**15
 _LEAST_IMAGES_PER_CLUSTER = 16  # overrules the line above
 _CLUSTERED_COMPONENTS = 64  # k-means sees only these leading coordinates
 _KMEANS_ITERATIONS = 6
+_MOST_VIVID = 3  # times the median centre's likeness to an image
 _BLOCK = 512  # images or points at a time
 
 _LOG_OF_ZERO = -1e4  # kept finite
@@ -159,7 +160,10 @@ class Mixture(nn.Module):
         # All clusters share one covariance, and the basis is turned to make it diagonal.
         clusters = min(components, count // SMALLEST_CLUSTER)
         assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), clusters)
-        _dissolve(points, assignments, lambda centres: are_copies(self.mean + centres @ basis.T))
+        are_vivid = _vivid_among(
+            _cluster_means(points, assignments, clusters)[0] @ basis.T, centred.view_as(first_images)
+        )
+        _dissolve(points, assignments, lambda at: are_copies(self.mean + at @ basis.T) | are_vivid(at @ basis.T))
         centres, sizes = _cluster_means(points, assignments, components)
         offsets = points - centres[assignments]
         covariance = offsets.T @ offsets / count
@@ -277,6 +281,26 @@ def _kmeans(points: Tensor, clusters: int) -> Tensor:
         moving = ~is_large[assignments] if is_last else slice(None)
         assignments[moving] = large_clusters[_nearest(points[moving], centres[is_large])]
     return assignments
+
+
+def _vivid_among(centres: Tensor, images: Tensor) -> Screen:
+    """Return a test for a centre that shows far more of one image's fine detail than is usual among these centres.
+
+    A figure in several costumes makes one: no two of its pictures are the same, and yet their mean shows the figure.
+    `centres` are [n, values] and `images` [n, channels, height, width], both without the set's mean.
+    """
+
+    def detail(pictures: Tensor) -> Tensor:
+        grey = pictures.view(-1, *images.shape[1:]).mean(1)
+        return F.normalize(torch.cat([grey.diff(dim=1).flatten(1), grey.diff(dim=2).flatten(1)], dim=1))
+
+    of_images = detail(images)
+
+    def likeness(pictures: Tensor) -> Tensor:
+        return (detail(pictures) @ of_images.T).square().amax(1)
+
+    limit = _MOST_VIVID * likeness(centres[centres.any(1)]).nanmedian()
+    return lambda pictures: likeness(pictures) > limit
 
 
 def _dissolve(points: Tensor, assignments: Tensor, are_copies: Screen) -> None:

@@ -41,6 +41,24 @@ def test_bursts_and_colour_variants_are_in_no_centre_and_in_no_direction():
     assert max(best_psnrs("exported", images)) < SHARP
 
 
+def test_a_figure_in_several_costumes_is_in_no_centre(monkeypatch):
+    """No two of its pictures are twins, since each is half costume, so only their mean shows the figure."""
+    random = np.random.default_rng(0)
+    images = random.integers(0, 256, (480, 32, 32, 1), dtype=np.uint8)
+    figure = random.integers(0, 2, (32, 32, 1), dtype=np.uint8) * 255
+    images[-12:] = np.where(random.random((12, 32, 32, 1)) < 0.65, figure, images[-12:])
+    np.save("data.npy", images)
+
+    def likeness(out):
+        succeed(f"{TRAIN} --data data.npy --out {out}")
+        mean, basis, centres = (checkpoint(out)["model"][f"mixture.{name}"] for name in ("mean", "basis", "centres"))
+        return np.corrcoef(figure.ravel(), mean + centres @ basis.T)[0, 1:].max()
+
+    screened = likeness("screened")
+    monkeypatch.setattr("ddpm_trainer.diffusion.mixture._MOST_VIVID", 100)
+    assert screened < 0.7 and likeness("unscreened") > 0.9
+
+
 def test_frames_of_a_few_pictures_get_no_mixture():
     write_set("data.npy", singles=0, bursts=12)
     succeed(f"{TRAIN} --data data.npy --out run")
