@@ -139,8 +139,10 @@ class Index:
     def _neighbours(self, queries: Tensor, views: Tensor, own_places: Tensor | None, most: int) -> Neighbours:
         count = len(queries)
         sides = torch.stack([queries, queries.flip(2)], dim=1)  # [count, 2, side, side]
-        middles = without_margins(sides.flatten(0, 1), _FRAME)
-        seen = warped(middles.repeat_interleave(len(views), 0), views.repeat(2 * count, 1, 1))
+        looked_at = sides.flatten(0, 1)
+        if own_places is None:  # one of the set is described as the others are, or its twins would not rank first
+            looked_at = without_margins(looked_at, _FRAME)
+        seen = warped(looked_at.repeat_interleave(len(views), 0), views.repeat(2 * count, 1, 1))
         descriptors = self._describe(seen).view(count, 2 * len(views), -1)
         scores = (descriptors @ self._descriptors.T).amax(1)  # [count, set]
         available = scores.shape[1]
