@@ -19,7 +19,6 @@ from unittest import mock
 import torch
 
 from ddpm_trainer import Hook, Trainer
-from ddpm_trainer.commands.train import build_trainer
 from ddpm_trainer.config.given import from_flags
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.process import set_up_for_training

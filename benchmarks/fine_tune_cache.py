@@ -20,7 +20,6 @@ import torch
 from benchmarks.common import model_of, new_parser, now, print_table, silenced, trainer_for
 from benchmarks.fine_tune_memory import true_family
 from ddpm_trainer import Hook, Trainer
-from ddpm_trainer.commands.text_to_image import text_to_image_family
 from tests.helpers import noise_picture
 from tests.pretrained import pipelines
 

@@ -14,12 +14,11 @@ import transformers
 from benchmarks.common import new_parser
 from ddpm_trainer.config.fine_tuning import BasePrecision
 from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.model import resolve_model
+from ddpm_trainer.jobs.settings import resolve_model
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.families.stable_diffusion_xl import StableDiffusionXL
 from ddpm_trainer.pretrained.lora import add_lora
-from ddpm_trainer.pretrained.memory import count_step
 from ddpm_trainer.pretrained.pipelines import build_fine_tune
 from ddpm_trainer.pretrained.placement import set_precision
 

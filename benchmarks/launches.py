@@ -99,7 +99,7 @@ def count_launches(flags: Mapping[str, Any], work: Path) -> tuple[int, Launches]
     run, model, launches = run_of(trainer), model_of(trainer), Launches()
     _ = model.backbone.first_trained_quantile  # which is read once, before the first step
     micro_batches = run.feed.peek()
-    replica = Replica(model, run.distributed, 0, run.config.launch.precision, compiled=False)
+    replica = Replica(model, run.distributed, 0, run.config.launch.mixed_precision, compiled=False)
     with as_if_on_a_gpu():
         updater = choose_updater(run.state, run.distributed)
         updater.begin_step(1, dict.fromkeys(run.state.groups, 1e-3))

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ddpm_trainer.api.diffusion import Diffusion, load
     from ddpm_trainer.api.images import Images
+    from ddpm_trainer.api.trainer import Trainer
     from ddpm_trainer.errors import TrainerError
-    from ddpm_trainer.training.trainer import Hook, Trainer
+    from ddpm_trainer.training.trainer import Hook
 
 __all__ = ["Diffusion", "Hook", "Images", "Trainer", "TrainerError", "load"]
 
@@ -18,7 +19,7 @@ _HOMES = {
     "Diffusion": "api.diffusion",
     "Hook": "training.trainer",
     "Images": "api.images",
-    "Trainer": "training.trainer",
+    "Trainer": "api.trainer",
     "TrainerError": "errors",
     "load": "api.diffusion",
 }

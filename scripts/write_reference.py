@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddpm_trainer.cli.help import Command, form, meaning
 from ddpm_trainer.cli.main import COMMANDS, module_of
-from ddpm_trainer.config.keywords import KEYWORDS
+from ddpm_trainer.config.given import KEYWORDS
 from ddpm_trainer.config.section import FIXED
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"

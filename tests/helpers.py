@@ -14,7 +14,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ddpm_trainer.cli.main import main
-from ddpm_trainer.commands.train import build_trainer
 from ddpm_trainer.config.given import from_flags
 
 ROOT = Path(__file__).parents[1]

@@ -102,7 +102,7 @@ def release_1(trial: Trial, seconds: float) -> Iterator[Row]:
     except (OSError, subprocess.CalledProcessError):
         yield {"skipped": f"it needs commit {_RELEASE_1} in the git history"}
         return
-    today: Mapping[str, Any] = run_of(trainer_for(trial.job(64, perceptual=False))).config.as_table()
+    today: Mapping[str, Any] = run_of(trainer_for(trial.job(64, perceptual=False))).config.stored()
     same = {key: today[key] for key in ("patch_size", "res_blocks", "depth", "token_mixer", "mixture_clusters")}
     flags = trial.job(64, widths=",".join(map(str, today["widths"])), batch_size=today["batch_size"], **same)
     each = time_command(trial, [], flags, package)

@@ -13,7 +13,8 @@ from torch import Tensor
 from benchmarks.common import Row, as_in_training, model_of, seconds_in_steps
 from benchmarks.gpu.trial import Trial, train
 from benchmarks.photograph_scores import score
-from benchmarks.race.peers import PEERS, Peer, Stopwatch
+from benchmarks.race.peers import PEERS
+from benchmarks.race.peers.base import Peer, Stopwatch
 from benchmarks.race.sets import OwnImages, to_bytes
 from ddpm_trainer.core.images import save_png, to_grid
 from ddpm_trainer.errors import TrainerError

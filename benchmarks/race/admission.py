@@ -23,10 +23,10 @@ def admit(images: OwnImages, rows: list[Row], work: Path) -> str:
             f"The race needs {_FEWEST_IMAGES} or more images in each of train/ and test/, and {images.path} has "
             f"{len(dataset.training.rows)} and {tested}."
         )
-    if dataset.spec.image.channels != 3:
+    if dataset.spec.reading.channels != 3:
         raise TrainerError(f"The race needs colour images without transparency, unlike those of {images.path}.")
 
-    fingerprint = dataset.spec.fingerprint
+    fingerprint = dataset.spec.usage.fingerprint
     note = work / f"{images}.fingerprint"
     earlier = {row["fingerprint"] for row in rows if row["images"] == str(images)}
     earlier |= {note.read_text()} if note.exists() else set()

@@ -18,7 +18,8 @@ from PIL import Image
 
 from benchmarks.common import as_in_training, package_at
 from benchmarks.photograph_scores import SAMPLES
-from benchmarks.race.peers import EVALUATIONS, PEERS, Stopwatch
+from benchmarks.race.peers import PEERS
+from benchmarks.race.peers.base import EVALUATIONS, Stopwatch
 from benchmarks.race.sets import ImageSet, OwnImages, as_our_data, to_bytes
 
 OURS = "ddpm-trainer"

@@ -12,7 +12,8 @@ import torch
 
 from benchmarks.common import as_in_training, hide_gpus, new_parser, seconds_in_steps, trainer_for
 from benchmarks.race.entrants import read_entrants
-from benchmarks.race.peers import PEERS, Peer, Stopwatch
+from benchmarks.race.peers import PEERS
+from benchmarks.race.peers.base import Peer, Stopwatch
 from benchmarks.race.sets import as_our_data
 
 _OUR_JOB = {"steps": 1000, "save_every": 1000}  # a length that gets the 1-minute network

@@ -67,7 +67,7 @@ def open_set(name: ImageSet) -> tuple[Split, Split]:
 
 
 def _own(images: OwnImages) -> tuple[Split, Split]:
-    dataset = DataReader(print).dataset(images.reading.model_copy(update={"channels": 3}), UsageOptions())
+    dataset = DataReader(print).dataset(images.reading.but(channels=3), UsageOptions())
     store, training = dataset.training.store, dataset.training.rows
     held_out = dataset.held_out.rows if dataset.held_out else training[:0]
     return Split(store.pixels[training], store.labels[training]), Split(store.pixels[held_out], store.labels[held_out])

@@ -20,7 +20,7 @@ from benchmarks.photograph_scores import SAMPLES, score
 from benchmarks.race.sets import OwnImages
 from benchmarks.sizing.candidates import Candidate, time_in_turns
 from benchmarks.sizing.summary import table_of, write_sheet
-from ddpm_trainer.config.network_sizes import Budget
+from ddpm_trainer.config.formulas import Budget
 
 
 def recorded_paces(candidates: Sequence[Candidate], flags: argparse.Namespace) -> list[float]:

@@ -10,9 +10,9 @@ import numpy as np
 from benchmarks.common import Row, at_pace, batch_size_of, network_size, seconds_in_steps, trainer_for
 from benchmarks.race.sets import OwnImages, to_bytes
 from ddpm_trainer import Trainer, load
-from ddpm_trainer.config.data import ImageSpec
-from ddpm_trainer.config.network_sizes import Budget, resolve_network
-from ddpm_trainer.config.networks import NetworkOptions, UNetSpec
+from ddpm_trainer.config.data import ImageOptions
+from ddpm_trainer.config.formulas import Budget
+from ddpm_trainer.config.networks import NetworkOptions
 
 # So many steps would get the remedies against copying, which slow a step, and which no run of minutes gets.
 _ENDLESS = {"steps": 10**6, "dropout": 0, "augment": 0}
@@ -45,10 +45,12 @@ class Candidate:
         facts = {"steps": trainer.step, "batch_size": batch_size_of(trainer), "parameters": network_size(trainer)}
         return to_bytes(load(out).sample(count)), facts
 
-    def _sizes(self) -> UNetSpec:
-        image = ImageSpec(image_size=(self.images.side, self.images.side), channels=3, fit="crop", background="#ffffff")
+    def _sizes(self) -> NetworkOptions:
+        image = ImageOptions(
+            image_size=(self.images.side, self.images.side), channels=3, fit="crop", background="#ffffff"
+        )
         sizes = resolve_network(NetworkOptions(), image, self.budget, on_cpu=True)
-        assert isinstance(sizes, UNetSpec)
+        assert isinstance(sizes, NetworkOptions)
         return sizes
 
 

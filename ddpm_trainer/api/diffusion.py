@@ -10,14 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ddpm_trainer.api.images import Images
-from ddpm_trainer.commands.model_choice import resolve_spec
-from ddpm_trainer.commands.train import prepare_job
-from ddpm_trainer.commands.training_data import facts_of
-from ddpm_trainer.config.keywords import own_model
-from ddpm_trainer.config.model import ModelSpec, resolve_model
-from ddpm_trainer.config.own_network import OwnNetworkOptions
-from ddpm_trainer.config.text import TextOptions
+from ddpm_trainer.config.data import DataSpec
+from ddpm_trainer.config.given import TRAIN_SECTIONS, checked_keywords
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.console import warn
+from ddpm_trainer.core.locations import absolute_model
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.codecs import Identity
 from ddpm_trainer.models.conditioning import build_conditioner
@@ -26,8 +24,6 @@ from ddpm_trainer.models.own_network import OwnBackbone
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.storage.checkpoints import load_weights, settings_of, weights_of
 from ddpm_trainer.storage.choice import open_for_use
-from ddpm_trainer.training.arguments import Arguments, OpenContext
-from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.weights import load as builtin
 from ddpm_trainer.weights.build import compose_model
 from ddpm_trainer.weights.places import Whereabouts
@@ -43,7 +39,7 @@ class Diffusion(DiffusionModel):
     def __init__(self, network: nn.Module, data: Any, **settings: Any) -> None:
         _refuse_other_things(network)
         images = data if isinstance(data, Images) else Images(data)
-        model = _around(network, own_model(settings, type(network).__name__, images._dataset.spec))
+        model = _around(network, _spec_of(settings, type(network).__name__, images._read.dataset.spec))
         super().__init__(model.spec, model.backbone, model.objective, model.codec, model.conditioner)
         self._images = images
 
@@ -54,31 +50,6 @@ class Diffusion(DiffusionModel):
             return super(Diffusion, self.eval()).sample(*arguments, **options)
         finally:
             self.train(was_training)
-
-    def _open_run(
-        self, given: Arguments, keywords: Mapping[str, Any], open_context: OpenContext
-    ) -> tuple[RunContext, Arguments]:
-        """Return the context and the arguments that `ddpm-trainer train` would, had it built this model."""
-        self._refuse_what_would_be_ignored(given)
-        context, dataset = self._images._open_context(keywords, self.spec, open_context)
-        context.refuse_given_changes()
-        context.distributed.say(dataset.describe())
-        facts = facts_of(dataset, TextOptions())
-        self.spec = resolve_spec(context, facts, base=None)  # which now names the very weights of any loss network
-        job = prepare_job(context, self, dataset, dataset.stream, facts, base=None)
-        # The network's parameters fall to the group "model" by themselves, unless the user has put them in others.
-        groups = {name: group for name, group in job.groups.items() if name != "model"} | dict(given.groups)
-        watchers = [*job.callbacks, *given.watchers]
-        return job.context, Arguments(job.model, job.stream, groups, job.validation, watchers, given.has_own_optimizer)
-
-    def _refuse_what_would_be_ignored(self, given: Arguments) -> None:
-        is_alike = isinstance(given.data, Images) and given.data._dataset.spec == self._images._dataset.spec
-        if not is_alike and given.data is not self._images._source:
-            raise TrainerError("A Diffusion trains on the data that it was made with. Give Trainer that very object.")
-        if given.validation is not None:
-            raise TrainerError("A Diffusion is validated on its data. Give held_out or val_data to Images.")
-        if given.has_own_optimizer and self.spec.perceptual and self.spec.perceptual.critic_weight:
-            raise TrainerError("Your own optimizer cannot hold the critic. Name one, as in optimizer='adamw'.")
 
 
 def load(
@@ -106,11 +77,20 @@ def load(
     for warning in warnings:
         warn(warning)
     settings = settings_of(checkpoint)
-    if not settings.section(OwnNetworkOptions).own_network:
+    if ModelSpec(settings).kind != "own-network":
         raise TrainerError(f"{path} was not trained by Diffusion, so it takes no network.")
-    model = _around(network, resolve_model(settings, base=None))
+    model = _around(network, ModelSpec.of(settings))
     load_weights(model, without_auxiliaries(weights_of(checkpoint, ema=ema)), path)
     return model.eval().to(device)
+
+
+def _spec_of(keywords: Mapping[str, Any], network_name: str, data: DataSpec) -> ModelSpec:
+    given = checked_keywords(keywords, "Diffusion").flat
+    if "loss_network" in given:
+        given["loss_network"] = absolute_model(given["loss_network"])
+    spec = ModelSpec.of(Layer(given | data.stored() | {"kind": "own-network", "own_network": network_name}))
+    spec.settings.refuse_meaningless(Layer(given), TRAIN_SECTIONS)
+    return spec
 
 
 def _refuse_other_things(network: object) -> None:

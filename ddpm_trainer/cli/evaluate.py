@@ -5,12 +5,17 @@ from typing import Any
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import EvaluateOptions, OverwriteOptions, TrainingDataOptions
+from ddpm_trainer.config.commands import (
+    EvaluateOptions,
+    GuideOptions,
+    OverwriteOptions,
+    TrainingDataOptions,
+    WeightOptions,
+)
 from ddpm_trainer.config.evaluation import FeatureOptions
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
-from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.console import say
 
 COMMAND = Command(

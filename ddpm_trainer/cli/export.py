@@ -6,9 +6,8 @@ from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import CardOptions, ExportOptions, TrainingDataOptions
+from ddpm_trainer.config.commands import CardOptions, ExportOptions, TrainingDataOptions, WeightOptions
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.errors import TrainerError
 

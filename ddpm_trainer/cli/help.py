@@ -69,7 +69,7 @@ class Command:
     def flags(self) -> dict[str, dict[str, FieldInfo]]:
         """Return the settings that are flags by their keys, under the heading of each section."""
         not_flags = (*self.left_out, self.positional and self.positional.key)
-        return {
+        by_heading = {
             str(section.__doc__): {
                 key: field
                 for key, field in section.model_fields.items()
@@ -77,6 +77,7 @@ class Command:
             }
             for section in self.sections
         }
+        return {heading: fields for heading, fields in by_heading.items() if fields}
 
     def fields(self) -> dict[str, FieldInfo]:
         return {key: field for fields in self.flags().values() for key, field in fields.items()}

@@ -5,11 +5,16 @@ from pathlib import Path
 
 from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
-from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions, TrainingDataOptions
+from ddpm_trainer.config.commands import (
+    GuideOptions,
+    OverwriteOptions,
+    SampleOptions,
+    TrainingDataOptions,
+    WeightOptions,
+)
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.errors import TrainerError
 
 COMMAND = Command(

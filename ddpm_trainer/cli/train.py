@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from ddpm_trainer.cli.flags import parse
 from ddpm_trainer.cli.help import Command
-from ddpm_trainer.config.given import TRAIN_SECTIONS, BulkOptions, from_flags
+from ddpm_trainer.config.given import TRAIN_SECTIONS, from_flags
 from ddpm_trainer.storage.migrate import read_any_config
 
 COMMAND = Command(
     "train",
     __doc__,
-    sections=(BulkOptions, *TRAIN_SECTIONS),
+    sections=TRAIN_SECTIONS,
     examples=(
         "--data photos",
         "--data photos --image-size 128 --flip --minutes 60",
@@ -49,8 +49,9 @@ COMMAND = Command(
 def run(arguments: Sequence[str]) -> None:
     request = from_flags(parse(COMMAND, arguments), read_any_config)
 
-    from ddpm_trainer.commands.train import build_trainer
     from ddpm_trainer.core.distributed import leaving_together
+    from ddpm_trainer.jobs.train import job_for
+    from ddpm_trainer.training.trainer import Trainer
 
     with leaving_together():
-        build_trainer(request).train()
+        Trainer(job_for(request)).train()

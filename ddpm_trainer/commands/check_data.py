@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddpm_trainer.config.commands import PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
-from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs, resolve_inputs
+from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.locations import is_dataset_name
@@ -61,7 +61,7 @@ def check_data(
     for line in describe_pairs(pairs) if pairs else ():
         say(line)
 
-    spec = resolve_inputs(settle_inputs(inputs, store, pairs, reading.fit)) if inputs else None
+    spec = settle_inputs(inputs, store, pairs, reading.fit) if inputs else None
     _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], reading, pictures, overwrite=overwrite)
     skipped = len(store.findings.skipped) + (len(pairs.faults) if pairs else 0)
     if skipped and reading.strict:

@@ -10,8 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ddpm_trainer.commands.originals import NoTrainingData, bases_of, has_captions, reading_of, training_data_of
-from ddpm_trainer.config.commands import EvaluateOptions, OverwriteOptions, TrainingDataOptions
+from ddpm_trainer.config.commands import (
+    EvaluateOptions,
+    GuideOptions,
+    OverwriteOptions,
+    TrainingDataOptions,
+    WeightOptions,
+)
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.evaluation import FEWEST_TO_TRUST, FeatureOptions
 from ddpm_trainer.config.inputs import InputOptions
@@ -20,7 +25,6 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
-from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import make_folder, remove
 from ddpm_trainer.core.locations import is_hub_model
@@ -34,6 +38,7 @@ from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.evaluation.copy_report import CopyReport
 from ddpm_trainer.evaluation.features import Extractor
 from ddpm_trainer.evaluation.fidelity import compare_with_truth
+from ddpm_trainer.evaluation.lineage import NoTrainingData, bases_of, has_captions, reading_of, training_data_of
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, choose_reference, plan_scored_samples, some_rows
 from ddpm_trainer.evaluation.search import Trials, best
 from ddpm_trainer.pretrained.placement import ready_to_sample
@@ -155,7 +160,7 @@ class _Evaluation:
         options = self._options
         from_sample = (Path(options.run) / "sample-000000.png").exists()  # then a grid beside them is not a sample
         source = f"{glob.escape(options.run)}/sample-*.png" if from_sample else options.run
-        reading = ReadingOptions(cache_dir=self._data.cache_dir, image_size=options.image_size)
+        reading = ReadingOptions(cache_dir=self._data.cache_dir).but(image_size=options.image_size)
         images = self._reader.examples(source, reading)
         self._refuse_flags_for_a_model()
         if options.reference is None:
@@ -263,7 +268,7 @@ class _Evaluation:
         if location is None:
             assert dataset is not None
             return choose_reference(dataset, self._options.count)
-        stored = settings_of(opened.checkpoint) if opened.checkpoint else spec.as_layer()
+        stored = settings_of(opened.checkpoint) if opened.checkpoint else spec.settings
         reading = reading_of(stored, self._data)
         inputs = stored.section(InputOptions) if spec.conditioning.inputs else None
         if inputs and not inputs.condition and not reading.condition_column:

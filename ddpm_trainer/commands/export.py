@@ -9,12 +9,11 @@ from einops import rearrange
 from PIL import Image
 
 from ddpm_trainer.commands.export_checks import Checked, open_checked
-from ddpm_trainer.config.commands import CardOptions, ExportOptions
+from ddpm_trainer.config.commands import CardOptions, ExportOptions, WeightOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
-from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import to_grid
@@ -100,8 +99,7 @@ def _picture(checked: Checked, training: Summary | None, *, pictures: bool | Non
         return None
     if not pictures and (text := conditioning.text) and not text.preview_prompts:
         # A fine-tune draws a training caption's own picture, or nearly.
-        text = replace(text, preview_prompts=text.public_prompts or ("",))
-        return _sample_pictures(model.with_spec(replace(model.spec, conditioning=replace(conditioning, text=text))))
+        return _sample_pictures(model.with_spec(model.spec.but(preview_prompts=text.public_prompts or [""])))
     return (_grid_of(training) if training else None) or _sample_pictures(model)
 
 

@@ -6,18 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ddpm_trainer.commands.first_guess import count_images_in_mixture
-from ddpm_trainer.commands.originals import Lineage, NoTrainingData, lineage_of
-from ddpm_trainer.config.commands import ExportOptions, TrainingDataOptions
+from ddpm_trainer.config.commands import ExportOptions, TrainingDataOptions, WeightOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.config.weights import WeightOptions
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copying import is_watched, measure_copying
+from ddpm_trainer.evaluation.lineage import Lineage, NoTrainingData, lineage_of
 from ddpm_trainer.export.card import CopyNote
+from ddpm_trainer.jobs.first_guess import count_images_in_mixture
 from ddpm_trainer.storage.copying import COPYING_SHARE, last_share, not_seen_to_copy
 from ddpm_trainer.storage.layout import RunFiles
 from ddpm_trainer.storage.scores import are_of, read_scores
@@ -67,7 +66,7 @@ def open_checked(flags: Layer) -> Checked:
 
 def _open(source: str, flags: Layer) -> LoadedModel:
     opened = open_chosen(source, flags.section(WeightOptions))
-    spec = replace(opened.model.spec, sampling=opened.model.spec.sampling_with(flags.section(SamplingOptions)))
+    spec = opened.model.spec.but(**opened.model.spec.sampling_with(flags.section(SamplingOptions)).stored())
     return opened._replace(model=opened.model.with_spec(spec))
 
 
@@ -95,7 +94,7 @@ def _measure(opened: LoadedModel, lineage: Lineage, held: int | None) -> Checked
     unsearched = "" if bases.is_whole else " The images of the model's base were not searched."
     say(f"{opened.location}: {counted} samples are copies of training images.{unsearched}")
     if held == 0 and model.spec.mixture:
-        model = model.with_spec(replace(model.spec, mixture=replace(model.spec.mixture, screened=True)))
+        model = model.with_spec(model.spec.but(mixture_screened=True))
     note = CopyNote(found.share, len(found.samples), searched_the_bases=bases.is_whole, in_mixture=held)
     if bases.lost and (recorded := _share_with_bases(opened) or 0) > found.share:
         # Which of these samples are the copies is unknown, so the card can show none.
@@ -112,7 +111,7 @@ def _share_with_bases(opened: LoadedModel) -> float | None:
 def _images_in_mixture(opened: LoadedModel, lineage: Lineage | None, options: ExportOptions) -> int | None:
     """Return how many images a mixture holds, or None if that is unknown. Refuse a run's unless it is 0."""
     mixture = opened.model.spec.mixture
-    if mixture is None or mixture.screened:
+    if mixture is None or mixture.mixture_screened:
         return 0
     if dataset := lineage and lineage.source_of_mixture:
         if held := count_images_in_mixture(opened.model, dataset):

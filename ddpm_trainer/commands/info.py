@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ddpm_trainer.config.given import TRAIN_SECTIONS
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import fields_of
 from ddpm_trainer.core.console import duration
 from ddpm_trainer.storage.copying import is_copying, last_share
@@ -115,7 +117,9 @@ def _command(summary: Summary) -> str | None:
 
 def _network(summary: Summary) -> str | None:
     settings = summary.settings
-    return settings.get("own_network") or settings.get("network") or ("diffusers" if "base" in settings else None)
+    return (
+        "diffusers" if ModelSpec(Layer(settings)).is_pipeline else settings.get("own_network", settings.get("network"))
+    )
 
 
 def _data(summary: Summary) -> str:
@@ -179,7 +183,7 @@ def _best(summary: Summary) -> str | None:
 def _copies(summary: Summary) -> str | None:
     shares = summary.copies
     if not shares:
-        return "not checked in training" if summary.saved and "objective" in summary.settings else None
+        return "not checked in training" if summary.saved and summary.settings.get("kind") != "module" else None
     text = f"{last_share(shares):.0%} of the samples at milestone {max(shares)}"
     if not is_copying(shares):
         return text

@@ -11,22 +11,27 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.commands.originals import Lineage, lineage_of
 from ddpm_trainer.commands.redrawing import draw_without_copies
 from ddpm_trainer.commands.sample_files import SampleFiles, as_png, sample_files
 from ddpm_trainer.commands.sample_inputs import write_outputs
-from ddpm_trainer.config.commands import OverwriteOptions, SampleOptions, TrainingDataOptions
+from ddpm_trainer.config.commands import (
+    GuideOptions,
+    OverwriteOptions,
+    SampleOptions,
+    TrainingDataOptions,
+    WeightOptions,
+)
 from ddpm_trainer.config.conditioning import ConditionRequest
-from ddpm_trainer.config.data import ImageSpec
+from ddpm_trainer.config.data import ImageOptions
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.config.weights import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import to_grid, to_picture
 from ddpm_trainer.core.process import set_up_for_sampling
 from ddpm_trainer.data.images.picture import read_picture
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.evaluation.lineage import Lineage, lineage_of
 from ddpm_trainer.export.noise import save_noise
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
@@ -121,12 +126,12 @@ def _plan(
     if options.save_noise and (options.image or conditions.input):
         raise TrainerError("--save-noise cannot go with --image or --input.")
     if options.steps:
-        sampling = sampling.model_copy(update={"sample_steps": options.steps})
+        sampling = sampling.but(sample_steps=options.steps)
     if options.mask and not conditions.input:
         sampling = sampling.for_inpainting(model.spec.sampling)
     request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
     image_size = _other_size(model, options)
-    image = replace(model.spec.image, image_size=image_size or model.spec.image.image_size)
+    image = model.spec.image.but(image_size=image_size or model.spec.image.image_size)
     return replace(
         request,
         image_size=image_size,
@@ -149,12 +154,12 @@ def _other_size(model: DiffusionModel, options: SampleOptions) -> tuple[int, int
     return size
 
 
-def _read_original(options: SampleOptions, spec: ImageSpec) -> Original | None:
+def _read_original(options: SampleOptions, spec: ImageOptions) -> Original | None:
     if options.image is None:
         return None
     mask = None
     if options.mask:
-        mask = read_picture(options.mask, replace(spec, channels=1, background="#000000"))
+        mask = read_picture(options.mask, spec.but(channels=1, background="#000000"))
         if not mask.any():
             raise TrainerError(f"{options.mask} has no white in it, so nothing would be painted.")
     return Original(2 * read_picture(options.image, spec) - 1, options.strength_or_default, mask)

@@ -2,15 +2,20 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat
 
 from ddpm_trainer.config.data import Side, Size
 from ddpm_trainer.config.evaluation import FEWEST_IMAGES
-from ddpm_trainer.config.section import PathText, Section, Seed
+from ddpm_trainer.config.launch import Threads
+from ddpm_trainer.config.section import MOST_IMAGES, MOST_SAMPLER_STEPS, OneOf, PathText, Section, Seed
 
-ScoredCount = Annotated[int, Field(ge=FEWEST_IMAGES)]
+Count = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
+ScoredCount = Annotated[int, Field(ge=FEWEST_IMAGES, le=MOST_IMAGES)]
+EmaLength = Annotated[float, Field(ge=0.001, le=0.28)]  # a little above that, the profile's power is negative
 
 _VARIATION_STRENGTH = 0.6
+_WEIGHTS = OneOf("weights")
+_WEIGHT_WITH_A_NAMED_GUIDE = 2.0
 
 
 class OverwriteOptions(Section):
@@ -35,11 +40,11 @@ class SampleOptions(Section):
     run: PathText = ""
     out: PathText | None = None
     """The folder for the images. They are numbered after any that it holds."""
-    count: PositiveInt = 16
+    count: Count = 16
     """The number of images."""
     seed: Seed = 0
     """Decides the noise."""
-    steps: PositiveInt | None = None
+    steps: Annotated[int, Field(gt=0, le=MOST_SAMPLER_STEPS)] | None = None
     """Short for --sample-steps."""
     image: PathText | None = None
     """A picture to vary, or with --mask to inpaint."""
@@ -62,9 +67,9 @@ class SampleOptions(Section):
     """Also write denoising.gif, of the grid after each step."""
     save_noise: bool = False
     """Also write noise.npz, from which an ONNX export gives these same images."""
-    batch_size: PositiveInt | None = None
+    batch_size: Count | None = None
     """Images computed at once. Default: to suit the model."""
-    threads: PositiveInt | None = None
+    threads: Threads | None = None
     """CPU threads per process."""
 
     @property
@@ -90,7 +95,7 @@ class EvaluateOptions(Section):
     """For two sets of images: the size at which to compare them. Default: as for training on the first."""
     out: PathText | None = None
     """The folder for scores.json, copies.csv and copies.png. Default: evaluation in the run folder, else in results."""
-    threads: PositiveInt | None = None
+    threads: Threads | None = None
     """CPU threads per process."""
 
 
@@ -140,3 +145,47 @@ class PictureOptions(Section):
     """A PNG file for a contact sheet of up to 100 of them."""
     buckets: bool = False
     """Show the aspect-ratio buckets that a text-to-image fine-tune would use at --image-size."""
+
+
+class WeightOptions(Section):
+    """Which weights"""
+
+    best: bool = False
+    """Take the run's best milestone, by its Frechet distance or without scores by its held-out loss, in place of
+    its last weights that do not copy."""
+    weights: Annotated[Literal["ema", "live"], _WEIGHTS] = "ema"
+    """The moving average, or the weights of the last step."""
+    ema_length: Annotated[EmaLength | None, _WEIGHTS] = None
+    """Mix an average of this relative length from the run's checkpoints. The tracked one has 0.05."""
+    base: PathText | None = None
+    """Your copy of a fine-tune's base model, if it has moved or the model is someone else's export."""
+    base_config: PathText | None = None
+    """Likewise, the pipeline whose configs describe a base that is a single file."""
+    vae: PathText | None = None
+    """Likewise, your copy of the autoencoder that the model was trained with."""
+
+    @property
+    def is_tracked_ema(self) -> bool:
+        """Whether these are the weights that training validates and samples."""
+        return self.weights == "ema" and not self.ema_length
+
+    @property
+    def are_chosen(self) -> bool:
+        """Whether the weights were chosen, and not left to the default."""
+        return bool(set(self.given_keys()) - {"base", "base_config", "vae"})
+
+
+class GuideOptions(Section):
+    """Autoguidance"""
+
+    autoguidance: NonNegativeFloat | None = None
+    """Steer away from a worse model by this weight, at twice the work. 1 is none. Default: 1, and 2 with --guide."""
+    guide: PathText | None = None
+    """That model, or the number of a milestone. Default: the run's milestone at about a fifth of its length."""
+
+    @property
+    def weight(self) -> float:
+        """The weight of autoguidance, where 1 is none."""
+        if self.autoguidance is not None:
+            return self.autoguidance
+        return _WEIGHT_WITH_A_NAMED_GUIDE if self.guide else 1.0

@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ddpm_trainer.config.data import UsageOptions
-from ddpm_trainer.config.flat import FlatSettings, plain
-from ddpm_trainer.config.inputs import InputOptions, InputSpec, resolve_inputs
-from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.section import FIXED, PathText, Section
-from ddpm_trainer.config.text import TextOptions, TextSpec, resolve_text, text_to_flat
+from ddpm_trainer.config.data import IN_PIXELS
+from ddpm_trainer.config.inputs import InputOptions
+from ddpm_trainer.config.networks import OUR_NETWORK
+from ddpm_trainer.config.section import FIXED, Needs, PathText, Section
+from ddpm_trainer.config.text import TextOptions
+
+_WITHOUT_INPUTS = Needs("condition_channels", (None,), "cannot go with input images. --flip and --shift can")
 
 
 class ConditioningOptions(Section):
@@ -18,9 +19,9 @@ class ConditioningOptions(Section):
 
     condition_dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.1
     """The share of examples whose class, caption or other condition is hidden. It makes guidance possible."""
-    augment: Annotated[float, Field(ge=0, le=0.5), FIXED] = 0.0
+    augment: Annotated[float, Field(ge=0, le=0.5), FIXED, OUR_NETWORK, IN_PIXELS, _WITHOUT_INPUTS] = 0.0
     """The probability of each of six warps: mirror, zoom, turn, stretch and two moves. The network is told of them, so
-    they do not show in samples. Default: 0.1 to 0.3 for a run of over 1,000 epochs, else 0."""
+    they do not show in samples."""
 
 
 class ConditionRequest(Section):
@@ -43,12 +44,12 @@ class ConditionRequest(Section):
 
 
 @dataclass(frozen=True)
-class ConditioningSpec:
+class Conditioning:
     """Every kind of condition that a model takes. With none of them, it is unconditional."""
 
     classes: tuple[str, ...]
-    text: TextSpec | None
-    inputs: InputSpec | None
+    text: TextOptions | None
+    inputs: InputOptions | None
     dropout: float
     """The share of training examples whose condition is hidden."""
     augment: float
@@ -72,11 +73,6 @@ class ConditioningSpec:
         return "text-to-image" if self.text else "unconditional-image-generation"
 
     @property
-    def suits_a_mixture(self) -> bool:
-        """Whether a mixture can be told all of it, and so may decide the layout alone. It knows only of classes."""
-        return set(self.kinds) <= {"class labels"}
-
-    @property
     def can_be_guided(self) -> bool:
         """Whether the model also knows the unconditional case. A text model's base has learnt it already."""
         return self.text is not None or bool(self.kinds and self.dropout)
@@ -84,20 +80,4 @@ class ConditioningSpec:
     def previews(self) -> ConditionRequest:
         """Return what the grids during training show."""
         text = self.text
-        return ConditionRequest(prompt=list(text.preview_prompts or text.preview_captions) if text else None)
-
-    def to_flat(self) -> FlatSettings:
-        flat = plain(classes=self.classes, class_conditional=bool(self.classes), condition_dropout=self.dropout)
-        flat |= plain(augment=self.augment or None)
-        return flat | (text_to_flat(self.text) if self.text else {}) | (self.inputs.to_flat() if self.inputs else {})
-
-
-def resolve_conditioning(settings: Layer, *, takes_prompts: bool) -> ConditioningSpec:
-    """Return a model's conditioning, from settings that include what was found in the data."""
-    return ConditioningSpec(
-        classes=settings.section(UsageOptions).classes,
-        text=resolve_text(settings.section(TextOptions), takes_prompts=takes_prompts),
-        inputs=resolve_inputs(settings.section(InputOptions)),
-        dropout=settings.section(ConditioningOptions).condition_dropout,
-        augment=settings.section(ConditioningOptions).augment,
-    )
+        return ConditionRequest(prompt=list(text.preview_prompts or text.preview_captions or ()) if text else None)

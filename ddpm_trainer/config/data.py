@@ -3,21 +3,32 @@
 import codecs
 import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from PIL import ImageColor
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
-from ddpm_trainer.config.flat import FlatSettings, flatten, plain
-from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, InputSpec, ResizeFilter
-from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, split_commas
+from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, InputOptions, ResizeFilter
+from ddpm_trainer.config.section import (
+    AUTO,
+    DERIVED,
+    FIXED,
+    TRANSIENT,
+    FlatSettings,
+    Needs,
+    PathText,
+    Section,
+    select,
+    split_commas,
+)
 
 FIRST_READER, LAST_READER_BY_FILE, NEWEST_READER = 1, 2, 3
 """The versions of the rules by which files become examples. A run keeps the one that it began with."""
 
 NO_METADATA = "none"
+IN_PIXELS = Needs("latent_stride", (None,), "works on pixels, and cannot go with --vae")
 
 _LARGEST_SIDE = 4096
 
@@ -77,15 +88,18 @@ Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
 Channels = Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(value) if value in ("1", "3", "4") else value)]
 
 
-class ReadingOptions(Section):
-    """The images"""
-
+class _Location(Section):
     data: PathText | None = None
     """A folder, archive, array or Parquet file, a pattern of them, hf:NAME[@REVISION], cifar10, mnist or
     fashion-mnist. Default: a small bundled set."""
-    image_size: Annotated[Size | None, FIXED] = None
+
+
+class ImageOptions(Section):
+    """The form of a model's images, and how a picture of another form is brought to it."""
+
+    image_size: Annotated[Size, FIXED] = AUTO
     """N or HxW. Default: the images' own if they have one size up to 64, else 64."""
-    channels: Annotated[Channels | None, FIXED] = None
+    channels: Annotated[Channels, FIXED] = AUTO
     """4 keeps transparency. Default: 1 if every image is grey, else 3."""
     fit: Annotated[Literal["crop", "pad"], FIXED] = "crop"
     """What to do with images of another aspect ratio."""
@@ -93,6 +107,25 @@ class ReadingOptions(Section):
     """Behind transparency and padding: a name or #rrggbb."""
     resize_filter: Annotated[ResizeFilter, FIXED] = "bicubic"
     """nearest keeps the colours and edges of pixel art. auto, the default for pairs, takes it for label maps."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Channels, height and width."""
+        return self.channels, *self.image_size
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.image_size)
+
+    @property
+    def side(self) -> float:
+        """The side of a square with as many pixels."""
+        return math.sqrt(self.pixels)
+
+
+class SourceOptions(Section):
+    """How files become examples: which of them are read, and with what values, labels, captions and splits."""
+
     value_range: Annotated[ValueRange | None, FIXED] = None
     """The values of black and white in arrays and in grey files of over 8 bits, as in --value-range=-1000,400.
     Default: one range that suits the whole set."""
@@ -123,13 +156,36 @@ class ReadingOptions(Section):
     """What to take of a caption file that has several lines."""
     text_encoding: Annotated[str, AfterValidator(_parse_encoding)] | None = None
     """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
+    reader_version: Annotated[
+        int, Field(ge=FIRST_READER, le=NEWEST_READER, title="the version of the data's reader"), FIXED, DERIVED
+    ] = NEWEST_READER
+
+    @property
+    def is_first_reader(self) -> bool:
+        """Whether this is a run of release 1, which must get the very examples that it had, misread or not."""
+        return self.reader_version == FIRST_READER
+
+    @property
+    def splits_by_file(self) -> bool:
+        """Whether this run has ordered and split its images by their files' bytes, with no regard to groups."""
+        return self.reader_version <= LAST_READER_BY_FILE
+
+
+class ReadingOptions(SourceOptions, ImageOptions, _Location):
+    """The images"""
+
     strict: bool = False
     """Refuse damaged files instead of skipping them."""
     cache_dir: Annotated[PathText | None, TRANSIENT] = None
     """Where decoded images are kept. Default: $DDPM_TRAINER_CACHE, else your cache folder."""
-    reader_version: Annotated[
-        int, Field(ge=FIRST_READER, le=NEWEST_READER, title="the version of the data's reader"), FIXED, DERIVED
-    ] = NEWEST_READER
+
+    @property
+    def source(self) -> SourceOptions:
+        """How the files are read. --metadata is looked for inside the data first, and then where it is typed."""
+        source, table = SourceOptions(**select(self.given(), SourceOptions)), self.metadata
+        if table and table != NO_METADATA and Path(table).is_file() and not Path(self.data or "", table).is_file():
+            return source.but(metadata=str(Path(table).absolute()))
+        return source
 
     def for_other_images(self) -> "ReadingOptions":
         """Return these options without the names that mean something only inside --data, for a second set of images."""
@@ -148,134 +204,29 @@ class UsageOptions(Section):
     """Learn to draw each class on request. Labels come from subfolders or metadata."""
     flip: Annotated[bool, FIXED] = False
     """Mirror half of the examples left to right."""
-    shift: Annotated[NonNegativeInt, FIXED] = 0
+    shift: Annotated[NonNegativeInt, FIXED, IN_PIXELS] = 0
     """Move each example by up to this many pixels each way."""
     held_out: Annotated[float | None, Field(ge=0, lt=1), FIXED] = None
     """The share kept for validation. Default: 2%, but about 10 images at least and 1,000 at most, and never over 10%.
     There is none from under 50 images or beside a test split. Image to image holds out about 16, from 20 pairs up."""
     val_data: PathText | None = None
     """Separate images for validation."""
-    fingerprint: Annotated[
-        str | None, Field(title="the data (images were added, removed or altered)"), FIXED, DERIVED
-    ] = None
+    fingerprint: Annotated[str, Field(title="the data (images were added, removed or altered)"), FIXED, DERIVED] = AUTO
+    """A hash of what the model is shown in training."""
     classes: Annotated[tuple[str, ...], Field(title="the data's classes"), FIXED, DERIVED] = ()
-
-
-@dataclass(frozen=True)
-class ImageSpec:
-    """The form of a model's images, and how a picture of another form is brought to it."""
-
-    image_size: tuple[int, int]
-    """Height and width, in pixels."""
-    channels: int
-    fit: str
-    background: str
-    resize_filter: str = "bicubic"
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """Channels, height and width."""
-        return self.channels, *self.image_size
-
-    @property
-    def pixels(self) -> int:
-        return math.prod(self.image_size)
-
-    @property
-    def side(self) -> float:
-        """The side of a square with as many pixels."""
-        return math.sqrt(self.pixels)
-
-
-@dataclass(frozen=True)
-class SourceSpec:
-    """How files become examples: which of them are read, and with what values, labels, captions and splits."""
-
-    reader_version: int
-    value_range: tuple[float, float] | None
-    use_images: str
-    splits: bool
-    train_split: tuple[str, ...] | None
-    val_split: tuple[str, ...] | None
-    hf_config: str | None
-    metadata: str | None
-    """A name inside the data, an absolute path, or `NO_METADATA`."""
-    image_column: str | None
-    label_column: str | None
-    caption_column: str | None
-    condition_column: str | None
-    group_by: str | None
-    caption_lines: str
-    text_encoding: str | None
-
-    @property
-    def is_first_reader(self) -> bool:
-        """Whether this is a run of release 1, which must get the very examples that it had, misread or not."""
-        return self.reader_version == FIRST_READER
-
-    @property
-    def splits_by_file(self) -> bool:
-        """Whether this run has ordered and split its images by their files' bytes, with no regard to groups."""
-        return self.reader_version <= LAST_READER_BY_FILE
-
-
-@dataclass(frozen=True)
-class AugmentSpec:
-    """How each training example is varied."""
-
-    flip: bool
-    shift: int
+    """Empty unless the run is class-conditional."""
 
 
 @dataclass(frozen=True)
 class DataSpec:
-    """A run's data, once it has been read."""
+    """The settings of a run's data once it has been read, with what was found in it."""
 
-    location: str | None
-    """None is the bundled set."""
-    image: ImageSpec
-    source: SourceSpec
-    strict: bool
-    class_conditional: bool
-    augment: AugmentSpec
-    held_out_share: float
-    val_location: str | None
-    fingerprint: str
-    """A hash of what the model is shown in training."""
-    classes: tuple[str, ...]
-    """Empty unless the run is class-conditional."""
-    inputs: InputSpec | None
+    reading: ReadingOptions
+    usage: UsageOptions
+    inputs: InputOptions | None
 
-    def to_flat(self) -> FlatSettings:
-        return plain(
-            data=self.location,
-            **flatten(self.image),
-            **flatten(self.source),
-            strict=self.strict,
-            class_conditional=self.class_conditional,
-            **flatten(self.augment),
-            held_out=self.held_out_share,
-            val_data=self.val_location,
-            fingerprint=self.fingerprint,
-            classes=self.classes,
-            **(self.inputs.to_flat() if self.inputs else {}),
-        )
-
-
-def resolve_image(reading: ReadingOptions) -> ImageSpec:
-    """Return the form of the images, from options in which the size and the channels have been settled."""
-    if reading.image_size is None or reading.channels is None:
-        raise ValueError("the size and the channels come from the data, which has not been read")
-    return ImageSpec(reading.image_size, reading.channels, reading.fit, reading.background, reading.resize_filter)
-
-
-def resolve_source(reading: ReadingOptions) -> SourceSpec:
-    """Return how the files are read. --metadata is looked for inside the data first, and then where it is typed."""
-    settings = {field.name: getattr(reading, field.name) for field in fields(SourceSpec)}
-    table = reading.metadata
-    if table and table != NO_METADATA and Path(table).is_file() and not Path(reading.data or "", table).is_file():
-        settings["metadata"] = str(Path(table).absolute())
-    return SourceSpec(**settings)
+    def stored(self) -> FlatSettings:
+        return self.reading.stored() | self.usage.stored() | (self.inputs.stored() if self.inputs else {})
 
 
 def resolve_held_out_share(usage: UsageOptions, images: int, *, has_own_split: bool, has_inputs: bool) -> float:

@@ -1,12 +1,10 @@
 """Settings of scoring."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import AfterValidator, NonNegativeInt
+from pydantic import AfterValidator, Field
 
-from ddpm_trainer.config.layers import Layers
-from ddpm_trainer.config.section import Section
+from ddpm_trainer.config.section import MOST_IMAGES, Section
 
 FEWEST_IMAGES = 4  # precision and recall need a third-nearest neighbour
 FEWEST_TO_TRUST = 100
@@ -28,18 +26,5 @@ class FeatureOptions(Section):
 class MilestoneScoreOptions(Section):
     """Scores during training"""
 
-    score_samples: Annotated[NonNegativeInt, AfterValidator(_check_count)] = 0
+    score_samples: Annotated[int, Field(ge=0, le=MOST_IMAGES), AfterValidator(_check_count)] = 0
     """Score this many samples at each milestone; 0 is none. It is slow, so an estimate is printed."""
-
-
-@dataclass(frozen=True)
-class ScoringSpec:
-    """Scores at each milestone."""
-
-    score_samples: int
-    """0 is no scores."""
-    features: str
-
-
-def resolve_scoring(options: Layers) -> ScoringSpec:
-    return ScoringSpec(options.section(MilestoneScoreOptions).score_samples, options.section(FeatureOptions).features)

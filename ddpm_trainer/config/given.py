@@ -1,40 +1,39 @@
-"""What a launch asks for, as layers: the flags of `ddpm-trainer train`, or the keywords of `Trainer`."""
+"""What a launch asks for, as layers: the flags of `ddpm-trainer train`, or the keywords of the Python API."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from ddpm_trainer.config.autoencoder import AutoencoderOptions
 from ddpm_trainer.config.conditioning import ConditioningOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.evaluation import FeatureOptions, MilestoneScoreOptions
-from ddpm_trainer.config.fine_tuning import FineTuningOptions
-from ddpm_trainer.config.flat import FlatSettings, select, without
+from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOptions, LoraOptions
+from ddpm_trainer.config.formulas import ScalingOptions
 from ddpm_trainer.config.inputs import InputOptions
-from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.launch import LaunchOptions, OutputOptions
 from ddpm_trainer.config.layers import Layer, Layers
-from ddpm_trainer.config.networks import NetworkOptions
-from ddpm_trainer.config.objectives import ObjectiveOptions
-from ddpm_trainer.config.output import OutputOptions
-from ddpm_trainer.config.perceptual import PerceptualOptions
+from ddpm_trainer.config.networks import KindOptions, MixtureOptions, NetworkOptions
+from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
+from ddpm_trainer.config.recipe import RecipeOptions, own_values
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.schedule import ScheduleOptions
-from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, PathText, Section, Sections, fields_of
+from ddpm_trainer.config.section import (
+    DERIVED,
+    FIXED,
+    TRANSIENT,
+    FlatSettings,
+    PathText,
+    Section,
+    Sections,
+    fields_of,
+    without,
+)
+from ddpm_trainer.config.suggestions import suggestion
 from ddpm_trainer.config.text import TextOptions
-from ddpm_trainer.config.toml import read_config, read_recipe
-from ddpm_trainer.config.update import UpdateOptions, UserOptimizerSpec
+from ddpm_trainer.config.toml import read_config
+from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.locations import absolute_data, is_hub_model
 from ddpm_trainer.errors import TrainerError
-
-
-class BulkOptions(Section):
-    """Settings in bulk. Precedence: defaults < the stored run < recipe < config < flags"""
-
-    recipe: str | None = None
-    """tiny, ddpm, 32px, 64px, 128px or 256px."""
-    config: PathText | None = None
-    """A TOML file whose keys are these flags' names. A run's config.toml is one."""
 
 
 class FolderOptions(Section):
@@ -48,53 +47,66 @@ LOOP_SECTIONS: Sections = (ScheduleOptions, UpdateOptions, OutputOptions, Launch
 """The settings of `Trainer`."""
 
 TRAIN_SECTIONS: Sections = (
+    RecipeOptions,
     FolderOptions,
     ReadingOptions,
     UsageOptions,
     InputOptions,
     AutoencoderOptions,
     *LOOP_SECTIONS,
+    KindOptions,
     NetworkOptions,
+    MixtureOptions,
     ObjectiveOptions,
     PerceptualOptions,
     ConditioningOptions,
     SamplingOptions,
     FineTuningOptions,
+    LoraOptions,
     TextOptions,
     MilestoneScoreOptions,
     FeatureOptions,
+    ScalingOptions,
 )
 """The settings of `ddpm-trainer train`, in the order of its help."""
 
 _DATA_KEYS = ("data", "val_data", "class_data", "condition_data", "val_condition_data")
 _MODEL_KEYS = ("from_", "loss_network", "vae")
 
-_SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
-_SET_BY_A_SCHEDULER = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs")
+
+def _keywords(*sections: type[Section], but: tuple[str, ...] = ()) -> list[str]:
+    return [key for key, field in fields_of(sections).items() if DERIVED not in field.metadata and key not in but]
+
+
+KEYWORDS = {
+    "Images": _keywords(ReadingOptions, UsageOptions, InputOptions, but=("data",)),
+    "Diffusion": _keywords(
+        *(ObjectiveOptions, ConditioningOptions, SamplingOptions, PerceptualOptions, MixtureOptions),
+        but=("augment", "repa_loss"),
+    ),
+    "Trainer": [*_keywords(*LOOP_SECTIONS, MilestoneScoreOptions, FeatureOptions), "phases"],
+}
+"""What each class of the Python API takes. Each keyword is a flag of `train`, with underscores."""
 
 
 def from_flags(flags: Mapping[str, Any], read: Callable[[Path], FlatSettings] = read_config) -> Layers:
-    """Return three layers: the recipe, the config file that the flags name, and the flags themselves.
+    """Return three layers: any named recipe, the config file that the flags name, and the flags themselves.
 
     For a file that may be an old run's, `read` must be `storage.migrate.read_any_config`, which is a layer above this.
     """
-    bulk = Layer.checked(select(flags, BulkOptions), (BulkOptions,)).section(BulkOptions)
-    config = read(Path(bulk.config)) if bulk.config else {}
-    recipe_name = config.get("recipe") if bulk.recipe is None else bulk.recipe
-    recipe = {} if recipe_name is None else read_recipe(str(recipe_name))
-    given = (
-        Layer.checked(recipe, TRAIN_SECTIONS, f"the recipe {recipe_name}"),
-        _portable(Layer.checked(without(config, "recipe"), TRAIN_SECTIONS, bulk.config)),
-        _portable(Layer.checked(without(flags, *BulkOptions.model_fields), TRAIN_SECTIONS)),
-    )
-    return Layers(TRAIN_SECTIONS, given)
+    of_flags = Layer.checked(flags, TRAIN_SECTIONS)
+    path = of_flags.section(RecipeOptions).config
+    config = Layer.checked(without(read(Path(path)), "config"), TRAIN_SECTIONS, path) if path else Layer()
+    name = config.under(of_flags, TRAIN_SECTIONS).section(RecipeOptions).recipe
+    recipe = Layer() if name is None else Layer.checked(own_values(name), TRAIN_SECTIONS, f"the recipe {name}")
+    return Layers(TRAIN_SECTIONS, (recipe, _portable(config), _portable(of_flags)))
 
 
 def _portable(layer: Layer) -> Layer:
     """Return a layer with absolute paths, and without what a config.toml has recorded of its own data and base."""
     fields = fields_of(TRAIN_SECTIONS)
     recorded = [key for key, field in fields.items() if FIXED in field.metadata and DERIVED in field.metadata]
-    of_the_data = fields_of((InputOptions, AutoencoderOptions, TextOptions, NetworkOptions))
+    of_the_data = fields_of((InputOptions, AutoencoderOptions, TextOptions, MixtureOptions))
     recorded += [key for key, field in of_the_data.items() if DERIVED in field.metadata]
     flat = without(layer.flat, *recorded, "base")
     flat |= {key: absolute_data(flat[key]) for key in _DATA_KEYS if key in flat}
@@ -102,26 +114,16 @@ def _portable(layer: Layer) -> Layer:
     return Layer(flat)
 
 
-def from_keywords(keywords: Mapping[str, Any]) -> Layers:
-    """Return one layer, of the keywords that a program gave to `Trainer`."""
-    return Layers(LOOP_SECTIONS, (Layer.checked(keywords, LOOP_SECTIONS, "Trainer()"),))
+def checked_keywords(keywords: Mapping[str, Any], caller: str) -> Layer:
+    """Return the keywords that a program has given to a class of the Python API."""
+    for key in keywords:
+        if key not in KEYWORDS[caller]:
+            owners = [f" It belongs to {owner}()." for owner, keys in KEYWORDS.items() if key in keys]
+            hint = owners[0] if owners else suggestion(key, KEYWORDS[caller], str)
+            raise TrainerError(f"Unknown setting {key} in {caller}().{hint}")
+    return Layer.checked(keywords, TRAIN_SECTIONS, f"{caller}()")
 
 
-def with_user_optimizer(options: Layers, optimizer: UserOptimizerSpec) -> Layers:
-    """Return the options with the settings that a user's optimizer amounts to: its own rates, held constant.
-
-    They join the highest layer, under what that says itself. Settings that would have no effect are refused.
-    """
-    *lower, highest = options.given
-    overruled = (*_SET_BY_AN_OPTIMIZER, *(_SET_BY_A_SCHEDULER if optimizer.scheduler_name else ()))
-    if ignored := [key for key in overruled if key in highest.flat]:
-        raise TrainerError(f"{ignored[0]} would be ignored: with your own optimizer or scheduler, set it there.")
-
-    implied: FlatSettings = {"lr_schedule": "constant"}
-    if "warmup_epochs" not in highest.flat:
-        implied["warmup_steps"] = 0
-    if "lr" not in highest.flat:
-        implied["lr"] = optimizer.default_rate(scale=1.0)
-        if len(optimizer.initial_rates) > 1:
-            implied["group_lr"] = dict(optimizer.initial_rates)
-    return replace(options, given=(*lower, Layer(implied | highest.flat)))
+def from_program(*layers: Layer) -> Layers:
+    """Return what a program asks for, which is never a recipe."""
+    return Layers(TRAIN_SECTIONS, (Layer(), *layers))

@@ -1,15 +1,12 @@
 """Settings of image to image: where the input of each image comes from, and how inputs are read."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from ddpm_trainer.config.flat import FlatSettings, plain
-from ddpm_trainer.config.section import DERIVED, FIXED, OneOf, PathText, Section, flag
+from ddpm_trainer.config.section import AUTO, DERIVED, FIXED, OneOf, PathText, Section, flag
 from ddpm_trainer.errors import TrainerError
 
 ResizeFilter = Literal["bicubic", "lanczos", "box", "nearest", "auto"]
@@ -60,10 +57,13 @@ class InputOptions(Section):
     Default: on for downscale, grayscale and mask, unless there is a --vae."""
     largest_side: Annotated[PositiveInt | None, FIXED] = None
     """With crops: first shrink any photograph whose longer side is over this."""
-    condition_channels: Annotated[PositiveInt | None, Field(title="the inputs' channels"), FIXED, DERIVED] = None
-    condition_white: Annotated[PositiveInt | None, DERIVED] = None
-    condition_ranges: Annotated[dict[str, tuple[float, float]] | None, DERIVED] = None
-    condition_scale: Annotated[PositiveFloat | None, DERIVED] = None
+    condition_channels: Annotated[PositiveInt, Field(title="the inputs' channels"), FIXED, DERIVED] = AUTO
+    condition_white: Annotated[PositiveInt, DERIVED] = AUTO
+    """The byte that counts as white. It is low for maps of class numbers, which would otherwise all look black."""
+    condition_ranges: Annotated[dict[str, tuple[float, float]], DERIVED] = AUTO
+    """Black and white in files of over 8 bits, as the training set had them."""
+    condition_scale: Annotated[PositiveFloat, DERIVED] = AUTO
+    """The factor by which training resized its inputs, before any `largest_side`. Sampling does the same."""
 
     @property
     def task(self) -> Task:
@@ -80,43 +80,6 @@ class InputOptions(Section):
     def halves(self) -> tuple[str | None, str | None]:
         """Which half of a side-by-side file is the image, and which the input."""
         return {"left": ("right", "left"), "right": ("left", "right")}.get(self.condition or "", (None, None))
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """The inputs of an image-to-image model. `InputOptions` describes the fields that have no note."""
-
-    condition: str | None
-    task: Task
-    factor: int
-    location: str | None
-    val_location: str | None
-    resize_filter: str
-    degrade: bool
-    crops: bool
-    largest_side: int | None
-    channels: int
-    white: int
-    """The byte that counts as white. It is low for maps of class numbers, which would otherwise all look black."""
-    value_ranges: Mapping[str, tuple[float, float]]
-    """Black and white in files of over 8 bits, as the training set had them."""
-    scale: float
-    """The factor by which training resized its inputs, before any `largest_side`. Sampling does the same."""
-
-    def to_flat(self) -> FlatSettings:
-        return plain(
-            condition=self.condition,
-            condition_data=self.location,
-            val_condition_data=self.val_location,
-            condition_filter=self.resize_filter,
-            degrade=self.degrade,
-            crops=self.crops,
-            largest_side=self.largest_side,
-            condition_channels=self.channels,
-            condition_white=self.white,
-            condition_ranges={kind: list(ends) for kind, ends in self.value_ranges.items()} or None,
-            condition_scale=self.scale,
-        )
 
 
 def check_inputs(
@@ -138,32 +101,15 @@ def check_inputs(
         raise TrainerError("--degrade needs --condition downscale:N.")
     if bool(options.val_condition_data) != bool(options.condition_data and has_val_data):
         raise TrainerError("--val-data and --val-condition-data go together, in a run with --condition-data.")
-    return options.model_copy(update={"crops": crops})
+    return options.but(crops=crops)
 
 
-def resolve_inputs(options: InputOptions) -> InputSpec | None:
-    """Return a model's inputs, from options that include what was found in the data."""
-    if options.condition_channels is None:
-        return None
-    return InputSpec(
-        condition=options.condition,
-        task=options.task,
-        factor=options.factor,
-        location=options.condition_data,
-        val_location=options.val_condition_data,
-        resize_filter=options.condition_filter,
-        degrade=options.degrade,
-        crops=bool(options.crops),
-        largest_side=options.largest_side,
-        channels=options.condition_channels,
-        white=options.condition_white or WHITE,
-        value_ranges=options.condition_ranges or {},
-        scale=options.condition_scale or 1.0,
-    )
-
-
-def describe_inputs(spec: InputSpec | None) -> str:
+def describe_inputs(spec: InputOptions | None) -> str:
     """Return what a network's weights depend on, in words."""
     if spec is None:
         return "no input images"
-    return f"pairs with {spec.channels}-channel inputs" if spec.task is Task.PAIRS else f"--condition {spec.condition}"
+    return (
+        f"pairs with {spec.condition_channels}-channel inputs"
+        if spec.task is Task.PAIRS
+        else f"--condition {spec.condition}"
+    )

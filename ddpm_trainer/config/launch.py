@@ -1,15 +1,14 @@
-"""Settings of one launch: where it begins and pauses, and how it uses the machine."""
+"""Settings of one launch: where it begins and pauses, how it uses the machine, and what it saves and logs."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ddpm_trainer.config.flat import FlatSettings, plain
-from ddpm_trainer.config.section import DERIVED, TRANSIENT, PathText, Section
+from ddpm_trainer.config.section import AUTO, DERIVED, TRANSIENT, PathText, Section
 from ddpm_trainer.errors import TrainerError
 
 Precision = Literal["no", "bf16", "fp16"]
+Threads = Annotated[int, Field(gt=0, le=4096)]
 DeviceType = Literal["cpu", "cuda", "mps"]
 
 
@@ -27,13 +26,14 @@ class LaunchOptions(Section):
     """Pause after this step. The schedule is unchanged."""
     stop_after_minutes: Annotated[PositiveFloat | None, TRANSIENT] = None
     """Pause after this long. The schedule is unchanged."""
-    accumulate: PositiveInt = 1
-    """Micro-batches per process and step: less memory, the same batch."""
-    threads: PositiveInt | None = None
+    accumulate: Annotated[int, Field(gt=0, le=100_000)] = 1
+    """Micro-batches per process and step: less memory, the same batch. Default: as few as fit a GPU, and 1 on a CPU."""
+    threads: Threads | None = None
     """CPU threads per process. Default: the cores, shared out."""
-    mixed_precision: Annotated[Precision | None, TRANSIENT] = None
+    mixed_precision: Annotated[Precision, TRANSIENT] = AUTO
     """no is fp32. Default: the launcher's bf16 or fp16; else bf16 for a run that began on a GPU that has it."""
-    bf16_by_default: Annotated[bool, DERIVED] = False
+    gpu_precision: Annotated[Literal["no", "bf16"], DERIVED] = "no"
+    """That of later launches that name none, on a GPU that has it."""
     device: Annotated[DeviceType | None, TRANSIENT] = None
     """The kind of device to train on. Default: a GPU if there is one."""
     capture: bool = False
@@ -46,6 +46,12 @@ class LaunchOptions(Section):
     """Seconds that a process waits for the others' gradients."""
     dry_run: Annotated[bool, TRANSIENT] = False
     """Print the resolved plan and write nothing."""
+
+    def resolved(self, launcher_precision: str, *, has_bf16: bool, is_new_job: bool) -> "LaunchOptions":
+        """`has_bf16` on a GPU that has it natively, and `is_new_job` for a new run on our data."""
+        named = named_precision(self.mixed_precision, launcher_precision)
+        stored = "bf16" if is_new_job and has_bf16 and named in (None, "bf16") else self.gpu_precision
+        return self.but(mixed_precision=named or (stored if has_bf16 else "no"), gpu_precision=stored)
 
 
 class DeviceOptions(Section):
@@ -61,35 +67,6 @@ class DeviceOptions(Section):
         return named_precision(self.mixed_precision, launcher_precision) or "no"
 
 
-@dataclass(frozen=True)
-class LaunchSpec:
-    """How this launch runs. `LaunchOptions` describes the fields."""
-
-    stop_at_step: int | None
-    stop_after_minutes: float | None
-    accumulate: int
-    threads: int | None
-    """None leaves the number to each machine that the run is launched on."""
-    precision: str
-    bf16_by_default: bool
-    """Whether launches that name no precision take bf16, on a GPU that has it."""
-    capture: bool
-    compile: bool
-    deterministic: bool
-    dry_run: bool
-
-    def to_flat(self) -> FlatSettings:
-        """Return the settings that later launches keep."""
-        return plain(
-            accumulate=self.accumulate,
-            threads=self.threads,
-            bf16_by_default=self.bf16_by_default,
-            capture=self.capture,
-            compile=self.compile,
-            deterministic=self.deterministic,
-        )
-
-
 def named_precision(given: Precision | None, launcher_precision: str) -> str | None:
     """Return the precision that our flag or the launcher's names. The launcher says "no" when it was told nothing."""
     if launcher_precision not in get_args(Precision) and not given:
@@ -97,20 +74,23 @@ def named_precision(given: Precision | None, launcher_precision: str) -> str | N
     return given or (None if launcher_precision == "no" else launcher_precision)
 
 
-def resolve_launch(options: LaunchOptions, launcher_precision: str, *, has_bf16: bool, is_new_job: bool) -> LaunchSpec:
-    """`has_bf16` on a GPU that has it natively, and `is_new_job` for a new run of a built-in model."""
-    named = named_precision(options.mixed_precision, launcher_precision)
-    bf16_by_default = (has_bf16 and named in (None, "bf16")) if is_new_job else options.bf16_by_default
-    precision = named or ("bf16" if bf16_by_default and has_bf16 else "no")
-    return LaunchSpec(
-        stop_at_step=options.stop_at_step,
-        stop_after_minutes=options.stop_after_minutes,
-        accumulate=options.accumulate,
-        threads=options.threads,
-        precision=precision,
-        bf16_by_default=bf16_by_default,
-        capture=options.capture,
-        compile=options.compile,
-        deterministic=options.deterministic,
-        dry_run=options.dry_run,
-    )
+class OutputOptions(Section):
+    """What is saved and logged"""
+
+    save_every: PositiveInt | None = None
+    """Steps between milestones. Default: about a fifth of a short run."""
+    keep: PositiveInt | None = None
+    """Milestones to keep, besides the last from before the run began to copy. Default: all."""
+    keep_best: bool = False
+    """Spare from --keep the best milestone, by its Frechet distance, or without scores by its held-out loss."""
+    save_minutes: NonNegativeFloat = 10.0
+    """Minutes between rolling saves to model-last.pt; 0 is never."""
+    num_samples: Annotated[int, Field(ge=0, le=10_000)] = 25
+    """Images in a grid; 0 is no grids, and no check for copies until `export`.
+    Default: 25, or to suit the classes or the prompts."""
+    sample_every: NonNegativeInt = 0
+    """Steps between previews, which add to the milestones' grids; 0 is none."""
+    wandb: str | None = None
+    """Log to this Weights & Biases project; an empty name turns it off again."""
+    tensorboard: bool = False
+    """Log to TensorBoard, in the run folder."""

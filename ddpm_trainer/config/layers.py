@@ -1,4 +1,4 @@
-"""Settings in layers: defaults < the stored run < a recipe < a config file < flags."""
+"""Settings in layers: defaults < the stored run < a named recipe < a config file < flags."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ddpm_trainer.config.flat import FlatSettings, given_in, select, without
-from ddpm_trainer.config.limits import first_excess
-from ddpm_trainer.config.section import FIXED, Follows, OneOf, Sections, SectionT, fields_of, flag
+from ddpm_trainer.config.section import (
+    FlatSettings,
+    Follows,
+    Needs,
+    OneOf,
+    Sections,
+    SectionT,
+    fields_of,
+    flag,
+    select,
+    without,
+)
 from ddpm_trainer.config.suggestions import suggestion
 from ddpm_trainer.errors import TrainerError
 
@@ -47,9 +56,7 @@ class Layer:
                 name = ".".join([spell(outer), *inner])
                 reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
                 raise TrainerError(f"Bad {name}{where}, {problem['input']!r}: {reason}.") from None
-            if excess := first_excess(validated):
-                raise TrainerError(f"{spell(excess[0])}{where} is over the limit of {excess[1]}.")
-            flat |= given_in(validated)
+            flat |= validated.given()
         return cls(flat)
 
     def section(self, section: type[SectionT]) -> SectionT:
@@ -60,28 +67,74 @@ class Layer:
         """Return these settings with each of the keys as the other layer has it, or unset if it has none."""
         return Layer(without(self.flat, *keys) | {key: other.flat[key] for key in keys if key in other.flat})
 
-    def as_table(self) -> Mapping[str, object]:
-        """Return the settings by name, to show to a person."""
-        return self.flat
+    def under(self, upper: "Layer", sections: Sections) -> "Layer":
+        """Return these settings with the upper ones laid over them, and without any that those displace."""
+        known = fields_of(sections)
+
+        def has_changed(leader: str) -> bool:
+            if leader in upper.flat:
+                return upper.flat[leader] != self.flat.get(leader, known[leader].default)
+            return leader in self.flat and is_displaced(leader)
+
+        def is_displaced(key: str) -> bool:
+            leaders = [mark.leader for mark in known[key].metadata if isinstance(mark, Follows)]
+            return any(map(has_changed, leaders)) or any(rival in upper.flat for rival in _rivals(key, sections))
+
+        return Layer({key: value for key, value in self.flat.items() if not is_displaced(key)} | upper.flat)
+
+    def unmet_needs(self, sections: Sections) -> dict[str, Needs]:
+        """Return why each setting of the sections means nothing beside these settings, for those that do not."""
+        known = fields_of(sections)
+        needs = {
+            key: [*section.needs, *(mark for mark in field.metadata if isinstance(mark, Needs))]
+            for section in sections
+            for key, field in section.model_fields.items()
+        }
+
+        def value_of(key: str) -> object:
+            return self.flat[key] if key in self.flat and not unmet(key) else known[key].default
+
+        def unmet(key: str) -> Needs | None:
+            return next((need for need in needs[key] if not need.is_met_by(value_of(need.leader))), None)
+
+        return {key: need for key in known if (need := unmet(key))}
+
+    def refuse_meaningless(self, typed: "Layer", sections: Sections, pending: Collection[str] = ()) -> None:
+        """Raise for a typed setting that would be ignored. The `pending` settings may yet be filled in."""
+        known = fields_of(sections)
+        for key, need in self.unmet_needs(sections).items():
+            is_asked_for = typed.flat.get(key) and typed.flat[key] != known[key].default
+            if is_asked_for and (need.leader in self.flat or need.leader not in pending):
+                raise TrainerError(f"{flag(key)} {need}.")
 
 
 @dataclass(frozen=True)
 class Layers:
-    """The layers that were given for this launch, lowest first, over those of the stored run."""
+    """All that decides the settings of one launch."""
 
     sections: Sections
     given: tuple[Layer, ...]
+    """Any named recipe, and then what the user has written, lowest first."""
     stored: Layer = field(default_factory=Layer)
+    defaults: Layer = field(default_factory=Layer)
+    """From the recipe that was chosen, its formulas and any base model."""
+    found: Layer = field(default_factory=Layer)
+    """Facts about the data, the base model or an optimizer. They overrule all else."""
 
     @cached_property
     def merged_given(self) -> Layer:
         """The given layers as one. They merge first, so that a command means the same with and without a stored run."""
-        return reduce(self._overlay, self.given, Layer())
+        return self._merge(*self.given)
+
+    @cached_property
+    def typed(self) -> Layer:
+        """What the user has written."""
+        return self._merge(*self.given[1:])
 
     @cached_property
     def merged(self) -> Layer:
         """All the layers as one."""
-        return self._overlay(self.stored, self.merged_given)
+        return Layer(self._merge(self.defaults, self.stored, self.merged_given).flat | self.found.flat)
 
     def section(self, section: type[SectionT]) -> SectionT:
         """Return one section of the merged settings, with its constant defaults filled in."""
@@ -92,35 +145,31 @@ class Layers:
         return key in self.merged_given.flat
 
     def over(self, stored: Layer) -> "Layers":
-        """Return the same given layers over another stored run."""
+        """Return the same given layers over a stored run. The recipe that it began with has no more to say to it."""
+        if "recipe" in stored.flat and stored.flat["recipe"] == self.typed.flat.get("recipe"):
+            return replace(self, given=(Layer(), *self.given[1:]), stored=stored)
         return replace(self, stored=stored)
 
     def with_values_of(self, saved: Layer, keys: Collection[str]) -> "Layers":
         """Return these layers with each of the keys as `saved` has it, whatever is given or stored."""
         given = tuple(Layer(without(layer.flat, *keys)) for layer in self.given)
-        return replace(self, given=given, stored=self.stored.with_values_of(saved, keys))
+        defaults = Layer(without(self.defaults.flat, *keys))
+        return replace(self, given=given, stored=self.stored.with_values_of(saved, keys), defaults=defaults)
 
     def height(self, *keys: str) -> int:
         """Return the number of the highest layer that sets any of the keys: UNSET, STORED, or 1 and up if given."""
         layers = enumerate((self.stored, *self.given), STORED)
         return max((height for height, layer in layers if layer.flat.keys() & keys), default=UNSET)
 
-    def _overlay(self, lower: Layer, upper: Layer) -> Layer:
-        known = fields_of(self.sections)
+    def with_found(self, facts: FlatSettings) -> "Layers":
+        return replace(self, found=Layer(self.found.flat | facts))
 
-        def meant_for(key: str, leader: str) -> Any:
-            """Return the choice that a lower setting goes with: its own layer's, or else a default that has a name."""
-            default = known[leader].default
-            # A stored run keeps what defines it. Release 1 dropped such a setting, and the same command must resume.
-            is_settled = leader in self.stored.flat and FIXED in known[key].metadata
-            return lower.flat.get(leader, default if isinstance(default, str) and not is_settled else None)
+    def with_defaults(self, values: FlatSettings) -> "Layers":
+        """Return these layers with values for the settings that have none yet."""
+        return replace(self, defaults=Layer(values | self.merged.flat))
 
-        def is_displaced(key: str) -> bool:
-            leaders = [mark.leader for mark in known[key].metadata if isinstance(mark, Follows)]
-            leader_changed = any(name in upper.flat and upper.flat[name] != meant_for(key, name) for name in leaders)
-            return leader_changed or any(rival in upper.flat for rival in _rivals(key, self.sections))
-
-        return Layer({key: value for key, value in lower.flat.items() if not is_displaced(key)} | upper.flat)
+    def _merge(self, *layers: Layer) -> Layer:
+        return reduce(lambda lower, upper: lower.under(upper, self.sections), layers, Layer())
 
 
 def _rivals(key: str, sections: Sections) -> list[str]:

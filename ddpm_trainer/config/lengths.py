@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from ddpm_trainer.config.layers import STORED, UNSET, Layers
-from ddpm_trainer.config.output import OutputOptions
+from ddpm_trainer.config.launch import OutputOptions
+from ddpm_trainer.config.layers import STORED, Layers
 from ddpm_trainer.config.schedule import PhaseOptions, PhaseSpec, ScheduleOptions, ScheduleSpec
 from ddpm_trainer.errors import TrainerError, did_you_mean
 
@@ -40,8 +40,6 @@ class ScheduleFacts:
     default_rate: float
     auxiliaries: Mapping[str, float]
     """Groups that train in every phase, each at a learning rate of its own."""
-    default_steps: int | None
-    """None leaves it to the length of an epoch."""
     seconds_per_step: Callable[[], float]
     """Called only if the length is in minutes, since it takes seconds."""
 
@@ -66,13 +64,13 @@ def default_save_every(steps: int) -> int:
 
 def has_length(options: Layers) -> bool:
     """Return whether any layer says how long the run is."""
-    return options.height(*_LENGTHS) != UNSET
+    return bool(options.merged.flat.keys() & _LENGTHS)
 
 
 def resolve_schedule(options: Layers, facts: ScheduleFacts) -> ScheduleSpec:
     """Return the schedule. A run without `phases` is one phase."""
     run = options.section(ScheduleOptions)
-    run = run.model_copy(update={"batch_size": facts.batch_size, "lr": run.lr or facts.default_rate})
+    run = run.but(batch_size=facts.batch_size, lr=run.lr or facts.default_rate)
     stored = options.stored.section(ScheduleOptions)
     stored_phases: Sequence[PhaseOptions | ScheduleOptions] = stored.phases or [stored]
     epoch_length = run.epoch_length or facts.epoch_length
@@ -110,7 +108,7 @@ def _total_steps(run: ScheduleOptions, stored: ScheduleOptions, facts: ScheduleF
         if run.minutes == stored.calibrated_minutes and stored.steps:
             return stored.steps  # timed once, so that the same command gives the same run
         return max(1, round(_SHARE_FOR_STEPS * 60 * run.minutes / facts.seconds_per_step()))
-    if steps := _in_steps(run.steps, run.epochs, epoch_length) or facts.default_steps:
+    if steps := _in_steps(run.steps, run.epochs, epoch_length):
         return steps
     if epoch_length is None:
         raise TrainerError("This loader has no length, so the run needs one: give steps or minutes.")

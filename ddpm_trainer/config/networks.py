@@ -1,151 +1,75 @@
-"""Settings of the backbone: which network, its sizes, and the Gaussian mixture that may wrap it."""
+"""Settings of the backbone: the kind of model, its network, and the Gaussian mixture that may wrap that."""
 
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
-from ddpm_trainer.config.flat import FlatSettings, flatten
-from ddpm_trainer.config.section import DERIVED, FIXED, Follows, Section, split_commas
-from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.config.section import AUTO, DERIVED, FIXED, Follows, Needs, Section, split_commas
 
-Width = Annotated[int, Field(gt=0, multiple_of=8)]
-Widths = Annotated[tuple[Width, ...], Field(min_length=1), BeforeValidator(split_commas)]
+Kind = Literal["module", "own-network", "network", "pipeline", "text-to-image"]
+Width = Annotated[int, Field(gt=0, le=8192, multiple_of=8)]
+Widths = Annotated[tuple[Width, ...], Field(min_length=1, max_length=12), BeforeValidator(split_commas)]
 Stages = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(split_commas)]
 TokenMixer = Literal["attention", "gate"]
 
-_NETWORK = Follows("network")
+_NOT_OF_DIFFUSERS = "cannot be added to a diffusers model"
+OUR_NETWORK = Needs("kind", ("network",), _NOT_OF_DIFFUSERS)
+OUR_DIFFUSION = Needs("kind", ("network", "own-network"), _NOT_OF_DIFFUSERS)
+TEXT_TO_IMAGE = Needs("kind", ("text-to-image",), "needs --from a text-to-image pipeline")
+WITH_TOKENS = Needs("network", ("unet", "transformer"))
+WITH_MIXTURE = Needs("mixture_clusters", reason="needs a model with a mixture, and --mixture-clusters is 0")
+
+_SIZE = (FIXED, OUR_NETWORK, Follows("network"))
+_CONVOLUTIONAL = Needs("network", ("unet", "ddpm-unet"))
+
+
+class KindOptions(Section):
+    """What is trained"""
+
+    kind: Annotated[Kind, Field(title="the kind of model"), FIXED, DERIVED] = "module"
+    """A user's module with its own loss, a user's network in `Diffusion`, one of our networks, or a diffusers pipeline
+    without or with prompts."""
+    own_network: Annotated[str | None, Field(title="the network's class"), FIXED, DERIVED] = None
 
 
 class NetworkOptions(Section):
-    """The network. Default sizes suit the image size, the device and the length"""
+    """The network"""
 
-    network: Annotated[Literal["unet", "ddpm-unet", "transformer"], FIXED] = "unet"
+    network: Annotated[Literal["unet", "ddpm-unet", "transformer"], FIXED, OUR_NETWORK] = "unet"
     """A light U-Net with token blocks at the bottom, the 2020 paper's U-Net, or a diffusion transformer."""
-    widths: Annotated[Widths | None, FIXED, _NETWORK] = None
+    widths: Annotated[Widths, *_SIZE] = AUTO
     """Channels at each stage, finest first, such as 32,64. A transformer has one."""
-    patch_size: Annotated[PositiveInt | None, FIXED, _NETWORK] = None
+    patch_size: Annotated[int, Field(gt=0, le=512), *_SIZE, WITH_TOKENS] = AUTO
     """unet, transformer: the side of the squares of pixels that the first stage works on."""
-    res_blocks: Annotated[PositiveInt | None, FIXED, _NETWORK] = None
+    res_blocks: Annotated[int, Field(gt=0, le=64), FIXED, OUR_NETWORK, _CONVOLUTIONAL] = AUTO
     """unet, ddpm-unet: residual blocks per stage, each way."""
-    depth: Annotated[NonNegativeInt | None, FIXED, _NETWORK] = None
+    depth: Annotated[int, Field(ge=0, le=256), *_SIZE, WITH_TOKENS] = AUTO
     """unet, transformer: token blocks."""
-    token_mixer: Annotated[TokenMixer | None, FIXED, _NETWORK] = None
-    """unet: how tokens see one another. Default: gate for up to 256 of them on a CPU, else attention."""
-    mixture_clusters: Annotated[NonNegativeInt, FIXED, _NETWORK] = 0
-    """unet, transformer: the clusters of a Gaussian mixture whose guess the network corrects; 0 is none.
-    Default for unet: one for every 16 images, up to 1024, for 100 or more images of up to 128 x 128; but none on a CPU
-    for colour images of over 96 x 96 without --perceptual."""
-    mixture_first: Annotated[bool, FIXED, _NETWORK, Follows("mixture_clusters")] = False
-    """unet, transformer: leave the highest noise to the mixture alone, and train the network on the rest.
-    Default: on for a unet with a mixture, but not with --from."""
-    mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, _NETWORK, Follows("mixture_clusters")] = 1.0
-    """unet, transformer: with --mixture-first, the network takes over at this noise or lower.
-    Default: 0.85 with --perceptual, else 1."""
-    mixture_screened: Annotated[bool, DERIVED] = True
-    """Whether the mixture was fitted so that it holds no image. Those of format version 1 were not."""
-    attention_stages: Annotated[Stages | None, FIXED, _NETWORK] = None
+    token_mixer: Annotated[TokenMixer, FIXED, OUR_NETWORK, Needs("network", ("unet",))] = AUTO
+    """unet: how tokens see one another."""
+    attention_stages: Annotated[Stages, *_SIZE, Needs("network", ("ddpm-unet",))] = AUTO
     """ddpm-unet: the stages with attention, counted from 0."""
-    dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.0
-    """The share of activations dropped in each block. Default: 0.05 to 0.25 for a run of over 1,000 epochs, else 0."""
+    dropout: Annotated[float, Field(ge=0, lt=1), FIXED, OUR_NETWORK] = 0.0
+    """The share of activations dropped in each block."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time, the same result."""
 
-
-@dataclass(frozen=True)
-class UNetSpec:
-    """The default network. `NetworkOptions` describes the fields, here and below."""
-
-    name: ClassVar = "unet"
-    takes_mixture: ClassVar = True
-    has_weights_per_position: ClassVar = True
-    """Then its weights must be stretched to work at another image size."""
-
-    widths: tuple[int, ...]
-    patch_size: int
-    res_blocks: int
-    depth: int
-    token_mixer: TokenMixer
-    dropout: float
-    activation_checkpointing: bool
+    @property
+    def has_weights_per_position(self) -> bool:
+        """Whether its weights must be stretched to work at another image size."""
+        return WITH_TOKENS.is_met_by(self.network)
 
 
-@dataclass(frozen=True)
-class DdpmUNetSpec:
-    """The U-Net of the 2020 paper."""
+class MixtureOptions(Section):
+    """The mixture, whose guess a unet or a transformer corrects"""
 
-    name: ClassVar = "ddpm-unet"
-    takes_mixture: ClassVar = False
-    has_weights_per_position: ClassVar = False
+    needs = (OUR_DIFFUSION, WITH_TOKENS)
 
-    widths: tuple[int, ...]
-    res_blocks: int
-    attention_stages: tuple[int, ...]
-    dropout: float
-    activation_checkpointing: bool
-
-
-@dataclass(frozen=True)
-class TransformerSpec:
-    """A diffusion transformer."""
-
-    name: ClassVar = "transformer"
-    takes_mixture: ClassVar = True
-    has_weights_per_position: ClassVar = True
-
-    widths: tuple[int, ...]
-    """There is only one."""
-    patch_size: int
-    depth: int
-    dropout: float
-    activation_checkpointing: bool
-
-
-NetworkSpec = UNetSpec | DdpmUNetSpec | TransformerSpec
-
-
-@dataclass(frozen=True)
-class PipelineSpec:
-    """The denoiser of a diffusers pipeline. Its sizes are the pipeline's, and are not stored."""
-
-    name: ClassVar = "pipeline"
-
-    activation_checkpointing: bool
-
-
-@dataclass(frozen=True)
-class MixtureSpec:
-    """A Gaussian mixture whose guess the network corrects."""
-
-    clusters: int
-    first: bool
-    """Whether the highest noise is left to the mixture alone."""
-    until: float
-    """The highest sigma at which the network may take over."""
-    screened: bool = True
-    """Whether it is known to hold no image."""
-
-    def to_flat(self) -> FlatSettings:
-        return {f"mixture_{key}": value for key, value in flatten(self).items()}
-
-
-def resolve_mixture(options: NetworkOptions) -> MixtureSpec | None:
-    if options.mixture_first and not options.mixture_clusters:
-        raise TrainerError("--mixture-first needs a mixture, and --mixture-clusters is 0.")
-    if not options.mixture_clusters:
-        return None
-    return MixtureSpec(options.mixture_clusters, options.mixture_first, options.mixture_until, options.mixture_screened)
-
-
-def backbone_to_flat(spec: NetworkSpec | PipelineSpec, mixture: MixtureSpec | None) -> FlatSettings:
-    if isinstance(spec, PipelineSpec):
-        return flatten(spec)
-    return {"network": spec.name} | flatten(spec) | mixture_to_flat(spec, mixture)
-
-
-def mixture_to_flat(spec: NetworkSpec, mixture: MixtureSpec | None) -> FlatSettings:
-    if not spec.takes_mixture:
-        return {}
-    if mixture:
-        return mixture.to_flat()
-    return {"mixture_clusters": 0, "mixture_first": False, "mixture_until": NetworkOptions().mixture_until}
+    mixture_clusters: Annotated[int, Field(ge=0, le=100_000), FIXED] = 0
+    """The clusters of the Gaussian mixture; 0 is none."""
+    mixture_first: Annotated[bool, FIXED, WITH_MIXTURE] = False
+    """Leave the highest noise to the mixture alone, and train the network on the rest."""
+    mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, WITH_MIXTURE] = 1.0
+    """With --mixture-first, the network takes over at this noise or lower."""
+    mixture_screened: Annotated[bool, DERIVED, WITH_MIXTURE] = True
+    """Whether the mixture is known to hold no image."""

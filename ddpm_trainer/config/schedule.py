@@ -16,8 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from ddpm_trainer.config.flat import FlatSettings
-from ddpm_trainer.config.section import DERIVED, FIXED, OneOf, Section, Seed, split_commas
+from ddpm_trainer.config.section import DERIVED, FIXED, MOST_IMAGES, OneOf, Section, Seed, split_commas
 from ddpm_trainer.config.update import FOLLOWS_OPTIMIZER
 
 _LENGTH = OneOf("length")
@@ -34,6 +33,7 @@ def _parse_rates(value: Any) -> Any:
 
 
 ScheduleName = Literal["constant", "linear", "cosine", "wsd", "inverse-sqrt"]
+Epochs = Annotated[float, Field(gt=0, le=10**12)]
 GroupRates = Annotated[dict[str, PositiveFloat], BeforeValidator(_parse_rates)]
 
 
@@ -41,7 +41,7 @@ class PhaseOptions(Section):
     """One cycle of a run. What it leaves out, it takes from the run."""
 
     steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = None
+    epochs: Epochs | None = None
     warmup_steps: NonNegativeInt | None = None
     warmup_epochs: NonNegativeFloat | None = None
     lr_schedule: ScheduleName | None = None
@@ -67,10 +67,10 @@ class ScheduleOptions(Section):
     """Length and learning rate"""
 
     steps: Annotated[PositiveInt | None, _LENGTH] = None
-    """The length in optimizer updates. Default: to suit the data."""
-    epochs: Annotated[PositiveFloat | None, _LENGTH] = None
+    """The length in optimizer updates. Default: 200 epochs, but 2,000 to 100,000 steps; 1,000 for the bundled set."""
+    epochs: Annotated[Epochs | None, _LENGTH] = None
     """The length in epochs; fractions are allowed."""
-    minutes: Annotated[PositiveFloat | None, _LENGTH] = None
+    minutes: Annotated[Annotated[float, Field(gt=0, le=10**8)] | None, _LENGTH] = None
     """The length in time, turned into steps once by timing a throwaway model."""
     phases: Annotated[Annotated[list[PhaseOptions], Field(min_length=1)] | None, _LENGTH, DERIVED] = None
     """Cycles, each with its own length, rates and groups. They are written in a config file."""
@@ -78,19 +78,17 @@ class ScheduleOptions(Section):
     """The --minutes that the stored steps came from."""
     epoch_length: PositiveInt | None = None
     """Steps in an epoch. Default: examples / batch size, rounded up."""
-    batch_size: Annotated[PositiveInt | None, FIXED] = None
-    """Examples per step, over all processes and micro-batches.
-    Default: 64; 32 for under 1,000 images; on a CPU 16 with the perceptual losses or colour images of over 96 x 96; and
-    on a GPU 256 for 5,000 or more images of up to 32 x 32. Each GPU gets that many, or fewer if they would not fit."""
+    batch_size: Annotated[Annotated[int, Field(gt=0, le=MOST_IMAGES)] | None, FIXED] = None
+    """Examples per step, over all processes and micro-batches."""
     lr: Annotated[PositiveFloat | None, FOLLOWS_OPTIMIZER] = None
-    """The peak learning rate. Default: to suit the optimizer and the network."""
+    """The peak learning rate."""
     group_lr: Annotated[GroupRates | None, FOLLOWS_OPTIMIZER] = None
     """Peak rates of named parameter groups, as NAME=RATE,NAME=RATE."""
     lr_schedule: ScheduleName = "wsd"
     """wsd is warm-up, a stable rate, and linear decay over the second half."""
     warmup_steps: Annotated[NonNegativeInt | None, _WARMUP] = None
     """Default: 3% of the run."""
-    warmup_epochs: Annotated[NonNegativeFloat | None, _WARMUP] = None
+    warmup_epochs: Annotated[Annotated[float, Field(ge=0, le=10**12)] | None, _WARMUP] = None
     """The warm-up in epochs."""
     seed: Annotated[Seed, FIXED] = 0
     """Decides the first weights, the order of the examples and all noise."""
@@ -125,6 +123,3 @@ class ScheduleSpec:
     @property
     def total_steps(self) -> int:
         return self.phase_ends[-1]
-
-    def to_flat(self) -> FlatSettings:
-        return {"save_every": self.save_every} | self.stored_options.model_dump(mode="json", exclude_none=True)

@@ -7,13 +7,16 @@ and between launches.
 
 import keyword
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
+
+FlatSettings = dict[str, Any]
+"""Settings as plain values by their keys, which is their form in config.toml, checkpoints and exports."""
 
 
 class Mark(Enum):
@@ -46,15 +49,37 @@ class Follows:
     leader: str
 
 
-class Section(BaseModel):
-    """A group of settings as they were typed. A subclass's docstring is its heading in `--help`.
+@dataclass(frozen=True)
+class Needs:
+    """A mark for a setting that means something only if `leader` has one of the `choices`, or without any, is on.
 
-    A constant default stands in the field. A default that depends on something else is None here, and is chosen by
-    the function that turns the section into a spec.
-
-    A stored run that lacks a key gets the field's default, which must therefore give the old behaviour. Where new
-    runs get a better one, that is in defaults.py, and the field's help names it.
+    Otherwise it is refused if it was typed, and left out if it came from a recipe or a base model.
     """
+
+    leader: str
+    choices: tuple[object, ...] = ()
+    reason: str = ""
+    """What follows the flag in a refusal, unless that is plain from the rest."""
+
+    def is_met_by(self, value: object) -> bool:
+        return value in self.choices if self.choices else bool(value)
+
+    def __str__(self) -> str:
+        return self.reason or f"needs {flag(self.leader)} {' or '.join(map(str, self.choices))}".strip()
+
+
+AUTO: Any = None
+"""The default of a setting that a recipe, a formula or the data fills in. Once a run is resolved, it has a value."""
+
+
+class Section(BaseModel):
+    """A group of settings: first as they were typed, and once they are resolved, as a component reads them.
+
+    A subclass's docstring is its heading in `--help`. A field's default holds wherever no recipe says otherwise.
+    """
+
+    needs: ClassVar[tuple[Needs, ...]] = ()
+    """The marks that all of its fields share."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
@@ -72,6 +97,19 @@ class Section(BaseModel):
         """Return the keys that were set and not left to their defaults, in the order of their declaration."""
         return [key for key in type(self).model_fields if key in self.model_fields_set]
 
+    def given(self) -> FlatSettings:
+        """Return the settings that were set."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True, warnings=False)
+
+    def stored(self) -> FlatSettings:
+        """Return the settings that a run keeps, with their defaults."""
+        transient = {key for key, field in type(self).model_fields.items() if TRANSIENT in field.metadata}
+        return self.model_dump(mode="json", exclude=transient, exclude_none=True, warnings=False)
+
+    def but(self, **values: Any) -> Self:
+        """Return a copy with these values."""
+        return self.model_copy(update=values)
+
 
 SectionT = TypeVar("SectionT", bound=Section)
 Sections = tuple[type[Section], ...]
@@ -80,6 +118,16 @@ Sections = tuple[type[Section], ...]
 def fields_of(sections: Iterable[type[Section]]) -> dict[str, FieldInfo]:
     """Return the fields of all the sections, by key."""
     return {key: field for section in sections for key, field in section.model_fields.items()}
+
+
+def select(settings: Mapping[str, Any], *sections: type[Section]) -> FlatSettings:
+    """Return the settings that belong to any of the sections."""
+    return {key: value for key, value in settings.items() if any(key in section.model_fields for section in sections)}
+
+
+def without(settings: Mapping[str, Any], *keys: str) -> FlatSettings:
+    """Return all the settings but these."""
+    return {key: value for key, value in settings.items() if key not in keys}
 
 
 def key_for(name: str) -> str:
@@ -108,3 +156,7 @@ def _expand_path(value: Any) -> Any:
 
 PathText = Annotated[str, BeforeValidator(_expand_path)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+# Limits, here and in the fields, are far above real use. They are there to catch a slip at once.
+MOST_IMAGES = 1_000_000
+MOST_SAMPLER_STEPS = 100_000

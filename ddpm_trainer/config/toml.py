@@ -7,17 +7,14 @@ from pathlib import Path
 
 import tomli_w
 
-from ddpm_trainer.config.flat import FlatSettings, without
-from ddpm_trainer.config.section import key_for
+from ddpm_trainer.config.section import FlatSettings, key_for, without
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.text import UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
-from ddpm_trainer.errors import TrainerError, did_you_mean
+from ddpm_trainer.errors import TrainerError
 
 FORMAT_VERSION = 2
 """The version of checkpoints, configs and run folders alike; see docs/format.md."""
-
-_RECIPES = Path(__file__).parent / "recipes"
 
 # Python holds the bytes of a file name that is not UTF-8 as lone surrogates, which TOML forbids. On disk, code points
 # of the last private-use plane stand in for them.
@@ -69,15 +66,3 @@ def write_config(path: Path, settings: FlatSettings, comments: Iterable[str] = (
     heading = "".join(f"# {' '.join(comment.split())}\n" for comment in comments)
     with atomic_write(path) as file:
         file.write((heading + tomli_w.dumps(table)).translate(_TO_STAND_INS).encode())
-
-
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _RECIPES.glob("*.toml"))
-
-
-def read_recipe(name: str) -> FlatSettings:
-    """Return the settings of a bundled recipe."""
-    names = recipe_names()
-    if name not in names:
-        raise TrainerError(f"Unknown recipe {name!r}; there are {', '.join(names)}.{did_you_mean(name, names)}")
-    return read_config(_RECIPES / f"{name}.toml")

@@ -1,12 +1,9 @@
 """Settings of the update: the optimizer, gradient clipping and the EMA."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
-from ddpm_trainer.config.flat import FlatSettings, plain
 from ddpm_trainer.config.section import DERIVED, FIXED, Follows, Section, split_commas
 from ddpm_trainer.errors import TrainerError
 
@@ -43,8 +40,8 @@ def _check_rise(factor: float) -> float:
 class UpdateOptions(Section):
     """The update"""
 
-    optimizer: Annotated[OptimizerName | None, FIXED] = None
-    """Default: muon, and adamw for a fine-tune or a module of your own."""
+    optimizer: Annotated[OptimizerName, FIXED] = "adamw"
+    """Muon, AdamW, or one of three that find their own step size."""
     own_optimizer: Annotated[str | None, Field(title="the optimizer"), FIXED, DERIVED] = None
     own_scheduler: Annotated[str | None, Field(title="the scheduler"), FIXED, DERIVED] = None
     betas: Annotated[Betas | None, FIXED, FOLLOWS_OPTIMIZER] = None
@@ -64,104 +61,15 @@ class UpdateOptions(Section):
 
     @property
     def is_adaptive(self) -> bool:
-        """Whether an optimizer is named that finds its own step size, which is one for all parameter groups."""
-        return self.optimizer is not None and _USUAL[self.optimizer].lr is None
+        """Whether the optimizer finds its own step size, which is one for all groups. The rate only multiplies it."""
+        return not self.own_optimizer and _USUAL[self.optimizer].lr is None
 
-
-@dataclass(frozen=True)
-class OptimizerSpec:
-    """An optimizer that the trainer builds."""
-
-    name: OptimizerName
-    betas: tuple[float, float] | None
-    """None for Adan, which keeps its own three."""
-    weight_decay: float
-
-    @property
-    def is_adaptive(self) -> bool:
-        """Whether it finds its own step size, which the learning rate only multiplies."""
-        return _USUAL[self.name].lr is None
-
-    def default_rate(self, scale: float) -> float:
-        """Return its usual learning rate, for a model that wants `scale` times the usual."""
-        usual = _USUAL[self.name].lr
+    def usual_rate(self, scale: float = 1.0) -> float:
+        """Return the optimizer's learning rate for a model that wants `scale` times the usual."""
+        usual = None if self.own_optimizer else _USUAL[self.optimizer].lr
         return 1.0 if usual is None else usual * scale
 
-    def to_flat(self) -> FlatSettings:
-        return plain(optimizer=self.name, betas=self.betas, weight_decay=self.weight_decay)
-
-
-@dataclass(frozen=True)
-class UserOptimizerSpec:
-    """An optimizer that a library user has built, and perhaps a scheduler for it."""
-
-    name: str
-    scheduler_name: str | None
-    initial_rates: Mapping[str, float]
-    """The learning rate that each parameter group was built with."""
-
-    is_adaptive = False
-
-    def default_rate(self, scale: float) -> float:
-        """Return the first group's learning rate. A peak must be above zero, so 1 stands in for a rate of 0."""
-        return next(iter(self.initial_rates.values())) or 1.0
-
-    def to_flat(self) -> FlatSettings:
-        unused_decay = UpdateOptions().weight_decay
-        return plain(own_optimizer=self.name, own_scheduler=self.scheduler_name, weight_decay=unused_decay)
-
-
-@dataclass(frozen=True)
-class EmaSpec:
-    """The exponential moving average of the weights."""
-
-    max_decay: float
-    power: float
-
-
-@dataclass(frozen=True)
-class UpdateSpec:
-    """How a gradient becomes new weights."""
-
-    optimizer: OptimizerSpec | UserOptimizerSpec
-    max_grad_norm: float
-    """0 is no limit."""
-    ema: EmaSpec
-    max_skips: int
-    max_loss_rise: float
-    """0 accepts any finite loss."""
-
-    def to_flat(self) -> FlatSettings:
-        return self.optimizer.to_flat() | plain(
-            clip_grad=self.max_grad_norm,
-            ema_decay=self.ema.max_decay,
-            ema_power=self.ema.power,
-            max_skips=self.max_skips,
-            max_loss_rise=self.max_loss_rise,
-        )
-
-
-def resolve_update(options: UpdateOptions, default: OptimizerName, of_user: UserOptimizerSpec | None) -> UpdateSpec:
-    """Return the update, with a user's own optimizer if there is one."""
-    return update_with(of_user or _resolve_optimizer(options, options.optimizer or default), options)
-
-
-def update_with(optimizer: OptimizerSpec | UserOptimizerSpec, options: UpdateOptions) -> UpdateSpec:
-    """Return the update of an optimizer that has been resolved already."""
-    return UpdateSpec(
-        optimizer=optimizer,
-        max_grad_norm=options.clip_grad,
-        ema=resolve_ema(options),
-        max_skips=options.max_skips,
-        max_loss_rise=options.max_loss_rise,
-    )
-
-
-def resolve_ema(options: UpdateOptions) -> EmaSpec:
-    return EmaSpec(options.ema_decay, options.ema_power)
-
-
-def _resolve_optimizer(options: UpdateOptions, name: OptimizerName) -> OptimizerSpec:
-    if name == "dadapt-adan" and options.betas:
-        raise TrainerError("--betas sets two moments, and dadapt-adan has three. Leave it out.")
-    return OptimizerSpec(name, options.betas or _USUAL[name].betas, options.weight_decay)
+    def with_usual_betas(self) -> "UpdateOptions":
+        if self.optimizer == "dadapt-adan" and self.betas:
+            raise TrainerError("--betas sets two moments, and dadapt-adan has three. Leave it out.")
+        return self.but(betas=self.betas or _USUAL[self.optimizer].betas)

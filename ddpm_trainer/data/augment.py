@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ddpm_trainer.config.data import AugmentSpec
+from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.randomness import Purpose, uniform
 from ddpm_trainer.data.transfer import send
@@ -11,7 +11,7 @@ from ddpm_trainer.data.transfer import send
 _HEIGHT, _WIDTH = 2, 3  # the dimensions of [n, channels, height, width]
 
 
-def augment(batch: Batch, spec: AugmentSpec, host_keys: Tensor | None = None) -> Batch:
+def augment(batch: Batch, spec: UsageOptions, host_keys: Tensor | None = None) -> Batch:
     """Return the batch with each image mirrored and moved by its own key, and its input along with it.
 
     `batch.precomputed` must hold each image's views along its second dimension: as it is, and for --flip mirrored.

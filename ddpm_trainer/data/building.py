@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.data.entries import Container, Entry, Findings, NotDecoded, all_entries, count_entries
@@ -34,7 +34,7 @@ _WHOLES_MEASURED = 20  # before their room is estimated
 
 
 def write_store(
-    folder: Path, containers: list[Container], target: Target, spec: SourceSpec, findings: Findings
+    folder: Path, containers: list[Container], target: Target, spec: SourceOptions, findings: Findings
 ) -> None:
     """Decode every entry into a store in `folder`. What cannot be decoded is added to `findings`."""
     image_bytes = target.height * target.width * target.channels + _BYTES_BESIDE_AN_IMAGE
@@ -83,7 +83,7 @@ def decoding_some(containers: list[Container], most: int) -> list[Container]:
 class _Pass:
     """One pass of decoding, and what it has seen."""
 
-    def __init__(self, target: Target, spec: SourceSpec, findings: Findings) -> None:
+    def __init__(self, target: Target, spec: SourceOptions, findings: Findings) -> None:
         self._target = target
         self._spec = spec
         self._findings = findings

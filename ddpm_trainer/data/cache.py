@@ -18,7 +18,7 @@ from typing import NamedTuple
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from ddpm_trainer.config.data import ReadingOptions, resolve_source
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
@@ -135,7 +135,7 @@ class _Source:
         self._dry_run = dry_run
         self._cache_dir = Path(settings.cache_dir or default_cache_dir()).resolve()
         self._root = own_folder(self._cache_dir)
-        self._spec = resolve_source(settings)
+        self._spec = settings.source
         self._findings = Findings()
         self._identity = location if is_dataset_name(location) else str(Path(location).resolve())
         if not is_dataset_name(location) and self._root.is_relative_to(self._identity):

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from ddpm_trainer.config.data import AugmentSpec
+from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.randomness import Purpose, child_keys, root_key
 from ddpm_trainer.data import bucket_order
@@ -64,7 +64,7 @@ class Captioned:
 class CaptionedStream:
     """An endless sequence of shuffled epochs, in which each step's examples are from one bucket."""
 
-    def __init__(self, buckets: Sequence[Captioned], augmentation: AugmentSpec, kept_tags: int | None = None) -> None:
+    def __init__(self, buckets: Sequence[Captioned], augmentation: UsageOptions, kept_tags: int | None = None) -> None:
         """Shuffle the tags of each caption after the first `kept_tags`. None leaves captions as they are."""
         self._buckets = buckets
         self._counts = tuple(len(bucket.epoch) for bucket in buckets)

@@ -7,17 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from ddpm_trainer.config.data import (
-    AugmentSpec,
-    DataSpec,
-    ReadingOptions,
-    SourceSpec,
-    UsageOptions,
-    resolve_held_out_share,
-    resolve_image,
-    resolve_source,
-)
-from ddpm_trainer.config.inputs import InputOptions, Task, resolve_inputs
+from ddpm_trainer.config.data import DataSpec, ReadingOptions, SourceOptions, UsageOptions, resolve_held_out_share
+from ddpm_trainer.config.inputs import InputOptions, Task
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import SizeRule, open_store
 from ddpm_trainer.data.groups import group_names, groups_of, names_by, twins_of
@@ -53,12 +44,12 @@ class Dataset:
 
     @property
     def stream(self) -> TrainingStream:
-        return TrainingStream(self.training, self.spec.augment)
+        return TrainingStream(self.training, self.spec.usage)
 
     def describe(self, *, in_buckets: bool = False) -> str:
         spec = self.spec
-        channels, height, width = spec.image.shape
-        in_classes = f" in {len(spec.classes)} classes" if spec.classes else ""
+        channels, height, width = spec.reading.shape
+        in_classes = f" in {len(spec.usage.classes)} classes" if spec.usage.classes else ""
         what = "pairs" if self.training.pairs else "images"
         if spec.inputs and spec.inputs.crops:
             what += " for crops"
@@ -68,7 +59,7 @@ class Dataset:
         form = f"in {len(sizes)} buckets of about {height}x{width}" if len(sizes) > 1 else f"of {height}x{width}"
         return (
             f"Data: {len(self.training):,} {what} {form}x{channels}{in_classes}, "
-            f"{len(self.held_out or ()):,} held out, from {spec.location or 'the bundled Fashion-MNIST sample'}"
+            f"{len(self.held_out or ()):,} held out, from {spec.reading.data or 'the bundled Fashion-MNIST sample'}"
         )
 
 
@@ -102,16 +93,15 @@ class DataReader:
         if needs_all or len(store) <= _MOST_DECODED_IN_A_DRY_RUN:
             store = self.grouped(store, reading.group_by, role)
         height, width, channels = store.pixels.shape[1:]
-        reading = reading.model_copy(update={"image_size": (height, width), "channels": channels})
+        reading = reading.but(image_size=(height, width), channels=channels)
         if usage.shift >= min(height, width):
             raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
         classes = self._classes(store) if usage.class_conditional else ()
         inputs = inputs and settle_inputs(inputs, store, pairs, reading.fit)
-        input_spec = resolve_inputs(inputs) if inputs else None
-        source = resolve_source(reading)
+        source = reading.source
 
         def examples(store: Store, pairs: Pairs | None, chosen: np.ndarray) -> Examples:
-            return Examples(store, chosen, classes, with_captions=with_captions, inputs=input_spec, pairs=pairs)
+            return Examples(store, chosen, classes, with_captions=with_captions, inputs=inputs, pairs=pairs)
 
         usable = _usable_rows(store, pairs)
         is_held_out, share = self._split(store, usable, usage, source, has_inputs=inputs is not None)
@@ -121,8 +111,8 @@ class DataReader:
 
         other, other_pairs = store, pairs
         if usage.val_data:
-            of_validation = reading.for_other_images().model_copy(update={"data": usage.val_data})
-            its_inputs = inputs and inputs.model_copy(update={"condition_data": inputs.val_condition_data})
+            of_validation = reading.for_other_images().but(data=usage.val_data)
+            its_inputs = inputs and inputs.but(condition_data=inputs.val_condition_data)
             other, other_pairs = self._open(of_validation, its_inputs, "validation", value_ranges=store.value_ranges)
             is_held_out = _usable_rows(other, other_pairs)
         if not source.splits_by_file:
@@ -130,18 +120,10 @@ class DataReader:
             is_held_out = without_leaks(other, is_held_out, leaks, self.warn)
         held_out = examples(other, other_pairs, is_held_out)
 
+        reading = reading.but(data=reading.data and absolute_data(reading.data), metadata=source.metadata)
+        val_data = usage.val_data and absolute_data(usage.val_data)
         spec = DataSpec(
-            location=reading.data and absolute_data(reading.data),
-            image=resolve_image(reading),
-            source=source,
-            strict=reading.strict,
-            class_conditional=usage.class_conditional,
-            augment=AugmentSpec(usage.flip, usage.shift),
-            held_out_share=share,
-            val_location=usage.val_data and absolute_data(usage.val_data),
-            fingerprint=fingerprint,
-            classes=classes,
-            inputs=input_spec,
+            reading, usage.but(held_out=share, val_data=val_data, fingerprint=fingerprint, classes=classes), inputs
         )
         return Dataset(spec, training, held_out or None, self.manifest)
 
@@ -156,12 +138,11 @@ class DataReader:
         with_twins: bool = False,
     ) -> Examples:
         """Return every image at a location, whatever its split. Any `inputs` are those that a run has stored."""
-        store, pairs = self._open(reading.for_other_images().model_copy(update={"data": location}), inputs, location)
+        store, pairs = self._open(reading.for_other_images().but(data=location), inputs, location)
         if with_twins:
             store = self.grouped(store, None, location)
-        spec = resolve_inputs(inputs) if inputs else None
         return Examples(
-            store, _usable_rows(store, pairs), classes, with_captions=with_captions, inputs=spec, pairs=pairs
+            store, _usable_rows(store, pairs), classes, with_captions=with_captions, inputs=inputs, pairs=pairs
         )
 
     def grouped(self, store: Store, group_by: str | None, role: str) -> Store:
@@ -192,7 +173,7 @@ class DataReader:
             size_rule=self.size_rule.for_inputs(inputs, reading),
         )
         self._check(store, reading)
-        identified = partial(self.manifest.identified, by_file=resolve_source(reading).splits_by_file)
+        identified = partial(self.manifest.identified, by_file=reading.splits_by_file)
         store = identified(store, role)
         if inputs is None or inputs.task is not Task.PAIRS:
             return store, None
@@ -247,7 +228,7 @@ class DataReader:
         return tuple(store.classes)
 
     def _split(
-        self, store: Store, usable: np.ndarray, usage: UsageOptions, source: SourceSpec, *, has_inputs: bool
+        self, store: Store, usable: np.ndarray, usage: UsageOptions, source: SourceOptions, *, has_inputs: bool
     ) -> tuple[np.ndarray, float]:
         """Return which usable rows are held out, and the share that was chosen by hash beside the data's own split."""
         own_split = (

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.config.inputs import InputSpec, Task
+from ddpm_trainer.config.inputs import InputOptions, Task
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.images import from_bytes, luma, picture_of, to_bytes
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, uniform
@@ -32,7 +32,7 @@ _SEGMENT_REACH = 0.35
 _STROKE_RADII = (0.015, 0.08)
 
 
-def with_derived_inputs(batch: Batch, spec: InputSpec) -> Batch:
+def with_derived_inputs(batch: Batch, spec: InputOptions) -> Batch:
     """Return the batch with the input of each image in its condition."""
     images, condition = batch.images, batch.condition
     match spec.task:
@@ -46,7 +46,7 @@ def with_derived_inputs(batch: Batch, spec: InputSpec) -> Batch:
     return batch._replace(condition=condition)
 
 
-def _small_and_enlarged(images: Tensor, keys: Tensor, spec: InputSpec) -> Tensor:
+def _small_and_enlarged(images: Tensor, keys: Tensor, spec: InputOptions) -> Tensor:
     """Return what is left of the images after a small 8-bit file, brought back to their size."""
     height, width = images.shape[2:]
     small_size = (height // spec.factor, width // spec.factor)

@@ -89,7 +89,7 @@ def cut_of_images(options: InputOptions | None) -> Cut:
 def reading_with_inputs(reading: ReadingOptions, options: InputOptions | None) -> ReadingOptions:
     """Return how --data is read. Of a pair, the image may be the label map, so it too keeps its colours by default."""
     if options and options.task is Task.PAIRS and "resize_filter" not in reading.given_keys():
-        return reading.model_copy(update={"resize_filter": "auto"})
+        return reading.but(resize_filter="auto")
     return reading
 
 

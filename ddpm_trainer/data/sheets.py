@@ -11,7 +11,7 @@ import torch
 from einops import rearrange
 from PIL import Image
 
-from ddpm_trainer.config.inputs import InputSpec
+from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.images import as_channels, picture_of, to_bytes
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
@@ -28,7 +28,7 @@ _NAME_HASH_DIGITS = 8
 class Shown:
     """The usable images of a store in the source's order, each with any input on its left."""
 
-    def __init__(self, store: Store, inputs: InputSpec | None, pairs: Pairs | None) -> None:
+    def __init__(self, store: Store, inputs: InputOptions | None, pairs: Pairs | None) -> None:
         usable = pairs.is_paired if pairs else np.ones(len(store), bool)
         self._examples = Examples(store, usable, (), with_captions=False, inputs=inputs, pairs=pairs)
         self._indices = self._examples.rows.argsort()

@@ -9,8 +9,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ddpm_trainer.config.data import AugmentSpec
-from ddpm_trainer.config.inputs import InputSpec
+from ddpm_trainer.config.data import UsageOptions
+from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
 from ddpm_trainer.core.images import from_bytes
 from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key, uniform
@@ -22,7 +22,7 @@ from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.transfer import Gatherer, send
 
 _CPU = torch.device("cpu")
-_AS_THEY_ARE = AugmentSpec(flip=False, shift=0)
+_AS_THEY_ARE = UsageOptions()
 
 
 class Examples:
@@ -35,7 +35,7 @@ class Examples:
         classes: Sequence[str],
         *,
         with_captions: bool,
-        inputs: InputSpec | None = None,
+        inputs: InputOptions | None = None,
         pairs: Pairs | None = None,
     ) -> None:
         """Take the rows where `chosen` is true, with labels as numbers in `classes`.
@@ -98,7 +98,7 @@ class Examples:
         positions: range,
         global_size: int,
         device: torch.device,
-        augmentation: AugmentSpec | None = None,
+        augmentation: UsageOptions | None = None,
     ) -> Batch:
         """Return these examples, to stand at these positions of a global batch whose random key is `key`.
 
@@ -156,7 +156,7 @@ def _crops(store: Store, rows: np.ndarray, corners: np.ndarray) -> np.ndarray:
 class TrainingStream:
     """The examples in an endless sequence of shuffled epochs, augmented."""
 
-    def __init__(self, examples: Examples, augmentation: AugmentSpec) -> None:
+    def __init__(self, examples: Examples, augmentation: UsageOptions) -> None:
         self.examples = examples
         self._augmentation = augmentation
 

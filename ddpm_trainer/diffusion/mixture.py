@@ -75,15 +75,7 @@ class Mixture(nn.Module):
         self.variances = _frozen_zeros(rank)
         self.rest_variance = _frozen_zeros(1)
         self.log_weights = _frozen_zeros(classes + 1, components)  # the last row is for any class
-        self.handover = _frozen_zeros(1)  # see switch_half_logsnr
-
-    @property
-    def switch_half_logsnr(self) -> Tensor:
-        """The noise level, [1], below which noise drowns the differences within a cluster.
-
-        Checkpoints call it `handover`.
-        """
-        return self.handover
+        self.handover = _frozen_zeros(1)  # the half log-SNR at which the network takes over
 
     def forward(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the expected clean image, and the expected centre as an image."""

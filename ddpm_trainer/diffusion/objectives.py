@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.objectives import BuiltinObjectiveSpec, DdpmSpec, EdmSpec, FlowSpec, Prediction
+from ddpm_trainer.config.objectives import ObjectiveOptions, Prediction
 from ddpm_trainer.core.randomness import normal_quantile
 from ddpm_trainer.diffusion.process import Denoiser, alpha_sigma, clean_from, noisy_std
 from ddpm_trainer.diffusion.schedules import alpha_bars
@@ -83,7 +83,7 @@ class Flow(Objective):
     _MEAN, _STD = 0.6, 1.2
     _HUBER_FADES_FROM = 4  # sigma / alpha
 
-    def __init__(self, spec: FlowSpec) -> None:
+    def __init__(self, spec: ObjectiveOptions) -> None:
         super().__init__()
         self._spec = spec
         self._offset = -math.log(spec.noise_shift)
@@ -189,7 +189,7 @@ class Edm(Objective):
     _RHO = 7.0
     _P_MEAN, _P_STD = -1.2, 1.2
 
-    def __init__(self, spec: EdmSpec) -> None:
+    def __init__(self, spec: ObjectiveOptions) -> None:
         super().__init__()
         self._sigma_data = spec.data_deviation
 
@@ -215,12 +215,14 @@ class Edm(Objective):
         return ((alpha * self._sigma_data) ** 2 + sigma**2).sqrt()
 
 
-def build_objective(spec: BuiltinObjectiveSpec) -> Objective:
-    match spec:
-        case FlowSpec():
-            return Flow(spec)
-        case EdmSpec():
-            return Edm(spec)
-        case DdpmSpec():
-            alpha_bar = alpha_bars(spec.noise_schedule, spec.timesteps, zero_terminal_snr=spec.zero_terminal_snr)
-            return Ddpm(alpha_bar, spec.prediction, spec.min_snr)
+def build_objective(options: ObjectiveOptions) -> Objective:
+    match options.objective:
+        case "flow":
+            return Flow(options)
+        case "edm":
+            return Edm(options)
+        case "ddpm":
+            alpha_bar = alpha_bars(
+                options.noise_schedule, options.timesteps, zero_terminal_snr=options.zero_terminal_snr
+            )
+            return Ddpm(alpha_bar, options.prediction, options.min_snr)

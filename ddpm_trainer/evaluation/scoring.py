@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.evaluation import FEWEST_IMAGES
-from ddpm_trainer.config.sampling import SamplingSpec
+from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import Examples, FixedBatches
@@ -65,7 +65,7 @@ def some_rows(examples: Examples, count: int) -> np.ndarray:
 
 
 def plan_scored_samples(
-    model: DiffusionModel, count: int, seed: int, sampling: SamplingSpec, reference: Examples
+    model: DiffusionModel, count: int, seed: int, sampling: SamplingOptions, reference: Examples
 ) -> SampleRequest:
     """Return a request for samples to compare with the reference: of each class, or of its captions or inputs."""
     if model.spec.conditioning.inputs:

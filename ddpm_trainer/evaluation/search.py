@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
-from ddpm_trainer.config.weights import GuideOptions, WeightOptions
+from ddpm_trainer.config.commands import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, sample_bytes

@@ -83,7 +83,7 @@ def write_card(card: Card, spec: ModelSpec, kind: str, snippet: str, folder: Pat
         fence="`" * max(3, longest_fence + 1),
         picture=_PICTURE_NAME if card.picture else None,
         base=base_name(spec),
-        base_is_on_the_hub=spec.base is not None and is_hub_model(spec.base.location),
+        base_is_on_the_hub=spec.base is not None and is_hub_model(spec.base.base),
         hub_dataset=data.removeprefix(HUB_DATASET_PREFIX).partition("@")[0] if data.startswith("hf:") else None,
         facts=_facts(training) if training else {},
         scores=_scores(training) if training else {},

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from ddpm_trainer.config.inputs import Task
@@ -59,7 +58,7 @@ def appearing_whole(out: Path) -> Iterator[Path]:
 
 def _write_safetensors(model: DiffusionModel, folder: Path) -> str:
     """Write our own format. One of our networks stands without its base, and a pipeline's fine-tune still names it."""
-    spec = model.spec if model.spec.needs_base else replace(model.spec, base=None)
+    spec = model.spec if model.spec.required_base else model.spec.but(base_fingerprint=None)
     write_export(folder / EXPORT_NAME, spec, model.state_dict())
     remember_places_of(spec)
     return (
@@ -70,8 +69,8 @@ def _write_safetensors(model: DiffusionModel, folder: Path) -> str:
 
 def _loading_code(spec: ModelSpec) -> str:
     """Return the call of `load`, with a keyword for each model that the receiver must have a copy of."""
-    base, vae = spec.base, spec.separate_autoencoder
-    needed = {"base": base and base.location, "base_config": base and base.config, "vae": vae and vae.location}
+    base, vae = spec.base, spec.autoencoder
+    needed = {"base": base and base.base, "base_config": base and base.base_config, "vae": vae and vae.vae}
     local = [f", {key}={public_name(place)!r}" for key, place in needed.items() if place and not is_hub_model(place)]
     note = "  # the paths of your copies" if len(local) > 1 else "  # the path of your copy" if local else ""
     return f'model = load("{EXPORT_FOLDER}"{"".join(local)}){note}'

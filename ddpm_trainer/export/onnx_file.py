@@ -53,7 +53,7 @@ def _example_conditions(spec: ModelSpec) -> dict[str, Tensor]:
     given = {"label": torch.zeros(2, dtype=torch.int64)} if spec.conditioning.classes else {}
     if inputs := spec.conditioning.inputs:
         size = [side // inputs.factor for side in spec.image.image_size]
-        given["input"] = torch.zeros(2, inputs.channels, *size)
+        given["input"] = torch.zeros(2, inputs.condition_channels, *size)
         if inputs.task is Task.INPAINT:
             given["mask"] = torch.zeros(2, 1, *size)
     return given

@@ -1,4 +1,4 @@
-"""The whole sampler as one ONNX graph: a loop over the mixture's steps, and then one over the network's.
+"""The whole sampler as one ONNX graph: a loop over any steps in closed form, and then one over the network's.
 
 torch traces the body of each loop once. So the weights are stored once, and the file's size and the time to write it
 do not grow with the number of steps.
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ddpm_trainer.export.onnx_step import SamplerStep, State, row_of
 from ddpm_trainer.export.recurrence import Call, Recurrence
+from ddpm_trainer.models.backbones import ClosedForm
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 
 _OPSET = 18
@@ -57,15 +58,14 @@ def build_graph(model: DiffusionModel, recurrence: Recurrence, given: Mapping[st
         inputs.append(helper.make_tensor_value_info("step_noise", TensorProto.FLOAT, ["steps", None, *shape]))
         graph.constant(np.zeros((1, 1, *shape)), name="step_noise")
 
-    def is_of_mixture(call: Call) -> bool:
-        mixture = model.spec.mixture
-        return bool(mixture and mixture.first and np.float32(call.half_logsnr) < model.backbone.switch_half_logsnr)
+    def closed_form_of(call: Call) -> ClosedForm | None:
+        return model.backbone.closed_form_at(call.half_logsnr)
 
     # Only the first of these is read before it is written, and the last, which a stochastic sampler shuffles.
     carried = [graph.op("Mul", "noise", graph.constant(recurrence.first_scale)), *["noise"] * (len(_CARRIED) - 1)]
-    for mixture_alone, group in groupby(recurrence.calls, is_of_mixture):
-        calls, prefix = list(group), "mixture/" if mixture_alone else "network/"
-        traced = _trace(SamplerStep(model, mixture_alone=mixture_alone), given, row_of(calls[0], model))
+    for closed_form, group in groupby(recurrence.calls, closed_form_of):
+        calls, prefix = list(group), "closed form/" if closed_form else "network/"
+        traced = _trace(SamplerStep(model, closed_form), given, row_of(calls[0], model))
         body = _loop_body(traced, prefix, model, calls, list(given), is_stochastic=bool(recurrence.noisy_steps))
         results = [f"{prefix}last_{name}" for name in _CARRIED]
         turns = graph.constant(len(calls), np.int64)
@@ -89,7 +89,7 @@ def _trace(step: SamplerStep, given: Mapping[str, Tensor], row: list[float]) -> 
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
-    # Without gradients, a mixture would look at its noise levels to skip the network, and a trace cannot branch.
+    # Without gradients, a backbone may look at its noise levels to skip the network, and a trace cannot branch.
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         program = torch.onnx.export(
             step.eval(),

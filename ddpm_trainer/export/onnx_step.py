@@ -7,13 +7,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ddpm_trainer.config.inputs import WHITE, InputSpec
-from ddpm_trainer.config.objectives import clamps_loss
+from ddpm_trainer.config.inputs import WHITE, InputOptions
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.data.images.picture import stretched
 from ddpm_trainer.diffusion.guidance import clip_to_pixels
 from ddpm_trainer.diffusion.process import Denoiser
 from ddpm_trainer.export.recurrence import Call
+from ddpm_trainer.models.backbones import ClosedForm
 from ddpm_trainer.models.conditioning import keeping_the_input, of_inputs
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 
@@ -38,12 +38,12 @@ def row_of(call: Call, model: DiffusionModel) -> list[float]:
 
 
 class SamplerStep(nn.Module):
-    """Calls the denoiser once, and forms the sum that follows. At the highest noise, the mixture may do alone."""
+    """Calls the denoiser once, and forms the sum that follows. A `closed_form` stands in for the whole backbone."""
 
-    def __init__(self, model: DiffusionModel, *, mixture_alone: bool) -> None:
+    def __init__(self, model: DiffusionModel, closed_form: ClosedForm | None) -> None:
         super().__init__()
         self.model = model
-        self._mixture_alone = mixture_alone
+        self._closed_form = closed_form
         if (inputs := model.spec.conditioning.inputs) and inputs.factor > 1:
             self._down, self._across = (_bicubic(side // inputs.factor, side) for side in model.spec.image.image_size)
 
@@ -73,15 +73,15 @@ class SamplerStep(nn.Module):
     def _denoiser(self, condition: Condition, hidden: Tensor) -> Denoiser:
         model = self.model
 
-        def of_mixture(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
-            class_ids = model.conditioner.encode(condition, hidden).class_ids
-            return model.get_submodule("mixture")(noisy, half_logsnr, class_ids)[0]
+        def in_closed_form(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
+            assert self._closed_form
+            return self._closed_form(noisy, half_logsnr, model.conditioner.encode(condition, hidden).class_ids)
 
-        denoise = of_mixture if self._mixture_alone else model.objective.denoiser(model.predictor(condition, hidden))
-        is_clipped = clamps_loss(model.spec.objective) and model.spec.sampling.clip_sample
+        denoise = in_closed_form if self._closed_form else model.objective.denoiser(model.predictor(condition, hidden))
+        is_clipped = model.spec.objective.clamp_loss and model.spec.sampling.clip_sample
         return clip_to_pixels(denoise) if is_clipped else denoise
 
-    def _of_inputs(self, given: dict[str, Tensor], spec: InputSpec) -> Condition:
+    def _of_inputs(self, given: dict[str, Tensor], spec: InputOptions) -> Condition:
         images = given["input"]
         if spec.factor > 1:  # as Pillow enlarges: across and then down, each time to whole bytes
             images = ((WHITE * images).round() @ self._across.T).round().clamp(0, WHITE)

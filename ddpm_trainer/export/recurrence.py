@@ -52,7 +52,8 @@ class Recurrence(NamedTuple):
 
 def recurrence_of(model: Model, request: SampleRequest) -> Recurrence:
     """Return what the request's sampler does with this model's noise levels."""
-    steps = request.sampling.mixture_steps + request.sampling.sample_steps
+    stages = model.backbone.sampling_levels(model.objective, request.sampling, strength=1.0)
+    steps = sum(len(levels[1:]) for levels in stages)
     if steps > _MOST_STEPS:
         raise TrainerError(f"An exported sampler takes up to {_MOST_STEPS} steps, not {steps}. Give --sample-steps.")
     size = _ENTRIES * (_MOST_CALLS_IN_A_STEP * steps + 1)

@@ -1,16 +1,31 @@
 """Backbones: the part of a model that predicts the objective's target from noisy images."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Condition
-from ddpm_trainer.models.parts import Part
+from ddpm_trainer.diffusion.objectives import Objective
 from ddpm_trainer.networks.layers import Embedding
+
+
+class Part:
+    """A part of a diffusion model. It is not an nn.Module itself, but hands its modules to the model by name.
+
+    So a tensor's name in a checkpoint does not depend on how the parts are nested or wrapped.
+    """
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Return all of its modules, by the names that prefix their tensors in checkpoints."""
+        return {}
+
+    def groups(self) -> dict[str, nn.Module]:
+        """Return those that train, by the names of their parameter groups. The others stay in evaluation mode."""
+        return {}
 
 
 class NoisyImages(NamedTuple):
@@ -26,6 +41,19 @@ class NoisyImages(NamedTuple):
     """[n], about 0..1000."""
 
 
+class Levels(NamedTuple):
+    """The half log-SNRs of sampling, in two stages."""
+
+    exact: list[float]
+    """Of any first steps, at which the denoiser is exact and cheap. They take an accurate sampler of their own."""
+    sampled: list[float]
+    """Of the chosen sampler, which begins where those end."""
+
+
+ClosedForm = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Noisy images, their half log-SNRs and any class numbers -> the clean images."""
+
+
 class Backbone(Part, ABC):
     """A network behind the one call that the rest of the model makes."""
 
@@ -33,10 +61,15 @@ class Backbone(Part, ABC):
     def predict(self, images: NoisyImages, condition: Condition) -> Tensor:
         """Return a prediction of the objective's target, in the shape of the noisy images."""
 
-    @property
-    def switch_half_logsnr(self) -> float:
-        """The noise level up to which a mixture can do without the network. With no mixture, that is pure noise."""
-        return -math.inf
+    def sampling_levels(self, objective: Objective, sampling: SamplingOptions, strength: float) -> Levels:
+        """Return the levels of sampling. A `strength` below 1 leaves only that share of the steps."""
+        levels = objective.sampling_half_logsnrs(sampling.sample_steps, sampling.final_noise)
+        steps = max(1, round(strength * (len(levels) - 1)))
+        return Levels([], levels[-1 - steps :])
+
+    def closed_form_at(self, half_logsnr: float) -> ClosedForm | None:
+        """Return the denoiser that is all of the prediction at this level, if the network has no part in it."""
+        return None
 
     @property
     def first_trained_quantile(self) -> float:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.autoencoder import AutoencoderSpec
+from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.randomness import Purpose, normal
-from ddpm_trainer.models.parts import Part
+from ddpm_trainer.models.backbones import Part
 
 Shape = tuple[int, int, int]
 """Channels, height and width."""
@@ -105,11 +105,11 @@ class StandardisedLatents(Codec):
     The autoencoder is not among `modules`, which keeps it out of checkpoints. It follows its inputs to their device.
     """
 
-    def __init__(self, vae: Any, spec: AutoencoderSpec) -> None:
+    def __init__(self, vae: Any, spec: AutoencoderOptions) -> None:
         self._vae = vae
-        self.stride = spec.stride
+        self.stride = spec.latent_stride
         self._statistics = nn.Module()  # a module, so that it goes to the model's device
-        for name, values in (("mean", spec.mean), ("std", spec.std)):
+        for name, values in (("mean", spec.latent_mean), ("std", spec.latent_std)):
             self._statistics.register_buffer(name, torch.tensor(values)[:, None, None], persistent=False)
 
     def precompute(self, images: Tensor) -> Tensor:

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddpm_trainer.config.conditioning import ConditionRequest
-from ddpm_trainer.config.inputs import InputSpec, Task
+from ddpm_trainer.config.inputs import InputOptions, Task
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
 from ddpm_trainer.core.images import luma
 from ddpm_trainer.errors import TrainerError, did_you_mean
-from ddpm_trainer.models.parts import Part
+from ddpm_trainer.models.backbones import Part
 
 _CLASSES_LISTED = 20
 _LEAST_CHROMA = 1e-6
@@ -136,10 +136,10 @@ class InputImages(ConditionKind):
 
     request_fields = ("input", "input_scale", "input_half", "drawn_size")
 
-    def __init__(self, spec: InputSpec, size: tuple[int, int], stride: int) -> None:
-        self._shape = (spec.channels, *size)
+    def __init__(self, spec: InputOptions, size: tuple[int, int], stride: int) -> None:
+        self._shape = (spec.condition_channels, *size)
         self._stride = stride
-        self.input_channels = (spec.channels + 1) * stride**2
+        self.input_channels = (spec.condition_channels + 1) * stride**2
 
     def from_batch(self, batch: Batch) -> Condition:
         return of_inputs(batch.condition.input_images, batch.condition.input_known)
@@ -167,7 +167,7 @@ def of_inputs(images: Tensor | None, known: Tensor | None) -> Condition:
     return Condition(input_images=images, input_known=torch.ones_like(images[:, :1]) if known is None else known)
 
 
-def keeping_the_input(images: Tensor, condition: Condition, spec: InputSpec) -> Tensor:
+def keeping_the_input(images: Tensor, condition: Condition, spec: InputOptions) -> Tensor:
     """Return samples with what their inputs have settled: the pixels around a hole, or a grey picture's brightness."""
     inputs, known = condition.input_images, condition.input_known
     assert inputs is not None
@@ -229,7 +229,9 @@ def build_conditioner(model: ModelSpec) -> Conditioner:
     if model.conditioning.classes:
         kinds.append(ClassLabels(model.conditioning.classes, knows_any_class=model.conditioning.can_be_guided))
     if inputs := model.conditioning.inputs:
-        kinds.append(InputImages(inputs, model.image.image_size, model.autoencoder.stride if model.autoencoder else 1))
+        kinds.append(
+            InputImages(inputs, model.image.image_size, model.autoencoder.latent_stride if model.autoencoder else 1)
+        )
     if model.conditioning.augment:
         kinds.append(Warps())
     return Conditioner(kinds)

@@ -1,6 +1,6 @@
 """The built-in model: a backbone, an objective, a codec, a conditioner and losses. The loop sees only its `forward`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -21,8 +21,7 @@ from ddpm_trainer.models.backbones import Backbone, NoisyImages
 from ddpm_trainer.models.codecs import Codec, Shape
 from ddpm_trainer.models.conditioning import Conditioner
 from ddpm_trainer.models.image_to_image import read_input, sample_all_from_input
-from ddpm_trainer.models.losses import training_scalars, validation_scalars, with_extra_loss
-from ddpm_trainer.models.perceptual import PerceptualLoss
+from ddpm_trainer.models.losses import Judged, LossTerm, fork, training_scalars, validation_scalars, with_terms
 from ddpm_trainer.models.sampling import plan_samples, sample_all
 
 
@@ -39,18 +38,18 @@ class DiffusionModel(nn.Module):
         objective: Objective,
         codec: Codec,
         conditioner: Conditioner,
-        perceptual: PerceptualLoss | None = None,
+        terms: Sequence[LossTerm] = (),
     ) -> None:
-        """`perceptual` is only for training. A model that has been loaded to sample has none."""
+        """`terms` are only for training. A model that has been loaded to sample has none."""
         super().__init__()
         self.spec = spec
         self.backbone = backbone
         self.objective = objective
         self.codec = codec
         self.conditioner = conditioner
-        self.perceptual = perceptual
+        self.terms = terms
         # Stored optimizer states and the fingerprints of base models depend on this order.
-        self._parts = [backbone, codec, conditioner, *([perceptual] if perceptual else [])]
+        self._parts = [backbone, codec, conditioner, *terms]
         for part in self._parts:
             for name, module in part.modules().items():
                 self.add_module(name, module)
@@ -71,16 +70,15 @@ class DiffusionModel(nn.Module):
 
         noisy = add_noise(clean, epsilon, half_logsnr)
         prediction = predict(noisy, half_logsnr).to(clean.dtype)
-        prediction, to_judge = self.perceptual.fork(prediction) if self.perceptual else (prediction, prediction)
+        prediction, to_judge = fork(prediction, self.terms)
         losses = self.objective.weight(half_logsnr) * self.objective.errors(prediction, clean, epsilon, half_logsnr)
         if not self.training:
             return validation_scalars(losses, batch)
         scalars = training_scalars(losses, batch)
-        if self.perceptual is None:
+        if not self.terms:
             return scalars
         estimate = clean_from(to_judge, self.objective.target_mix(half_logsnr), noisy, half_logsnr)
-        sigma = (-half_logsnr).sigmoid()
-        return with_extra_loss(scalars, self.perceptual(estimate, clean, sigma, batch.keys))
+        return with_terms(scalars, self.terms, Judged(estimate, clean, (-half_logsnr).sigmoid(), batch.keys))
 
     def _noise_levels(self, batch: Batch, offsets: Tensor) -> Tensor:
         """Return each example's half log-SNR, from [n] uniform `offsets`.
@@ -155,9 +153,9 @@ class DiffusionModel(nn.Module):
         """Return a model of the very same parts under another description."""
         return DiffusionModel(spec, self.backbone, self.objective, self.codec, self.conditioner).train(self.training)
 
-    def with_perceptual_loss(self, perceptual: PerceptualLoss) -> "DiffusionModel":
-        """Return a model of the very same parts that also trains on this loss."""
-        return DiffusionModel(self.spec, self.backbone, self.objective, self.codec, self.conditioner, perceptual)
+    def with_terms(self, terms: Sequence[LossTerm]) -> "DiffusionModel":
+        """Return a model of the very same parts that also trains on these terms."""
+        return DiffusionModel(self.spec, self.backbone, self.objective, self.codec, self.conditioner, terms)
 
     def train(self, mode: bool = True) -> Self:  # noqa: FBT001, FBT002
         """Set the mode of the modules that train. The others stay in evaluation mode."""
@@ -174,9 +172,9 @@ class DiffusionModel(nn.Module):
     def state_dict(self, *arguments: Any, **options: Any) -> dict[str, Any]:  # type: ignore[override]
         """Return all the tensors, or only those that train if the rest are a base model's."""
         state = super().state_dict(*arguments, **options)
-        if not self.spec.needs_base:
+        if not self.spec.required_base:
             return state
         return {name: state[name] for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:  # noqa: FBT001, FBT002
-        return super().load_state_dict(state_dict, strict and not self.spec.needs_base, assign)
+        return super().load_state_dict(state_dict, strict and not self.spec.required_base, assign)

@@ -10,7 +10,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.config.inputs import WHITE, InputSpec, Task
+from ddpm_trainer.config.inputs import WHITE, InputOptions, Task
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.core.images import from_bytes, picture_of, to_bytes
@@ -43,7 +43,7 @@ def read_input(model: ModelSpec, picture: Picture, mask: Picture | None = None, 
     spec = _inputs_of(model)
     if mask is not None and spec.task is not Task.INPAINT:
         raise TrainerError("Only a model trained with --condition mask takes a mask with its input.")
-    pixels = read_whole(picture, spec.channels, model.image.background, spec.value_ranges, half)
+    pixels = read_whole(picture, spec.condition_channels, model.image.background, spec.condition_ranges, half)
     if pixels[..., 0].size * spec.factor**2 > MOST_PIXELS:
         raise TrainerError(f"{name_of(picture)} would give a picture over the limit of {MOST_PIXELS:,} pixels.")
     if spec.task is not Task.INPAINT:
@@ -52,12 +52,16 @@ def read_input(model: ModelSpec, picture: Picture, mask: Picture | None = None, 
     if mask is not None:
         return Input(pixels, _read_holes(mask, pixels.shape[:2]))
 
-    with_alpha = read_whole(picture, 4, model.image.background, spec.value_ranges, half)
+    with_alpha = read_whole(picture, 4, model.image.background, spec.condition_ranges, half)
     holes = WHITE - with_alpha[..., 3:]
     if not holes.any():
         raise TrainerError(f"{name_of(picture)} has no transparent part to paint. Give --mask, in white on black.")
     # A soft edge keeps its own colour, with none of the background's.
-    return Input(with_alpha[..., : spec.channels] if spec.channels != 1 else _grey(with_alpha), holes, is_cut_out=True)
+    return Input(
+        with_alpha[..., : spec.condition_channels] if spec.condition_channels != 1 else _grey(with_alpha),
+        holes,
+        is_cut_out=True,
+    )
 
 
 def _grey(pixels: np.ndarray) -> np.ndarray:
@@ -88,7 +92,7 @@ def working_scale(model: ModelSpec, given: Input, asked: float | None) -> float:
     fill = min if model.image.fit == "pad" else max
     one_tile = fill(tile / side for tile, side in zip(model.image.image_size, given.pixels.shape, strict=False))
     within_largest_side = (spec.largest_side or math.inf) / max(given.pixels.shape[:2])
-    return max(min(spec.scale, within_largest_side), min(1.0, one_tile))
+    return max(min(spec.condition_scale, within_largest_side), min(1.0, one_tile))
 
 
 @torch.no_grad()
@@ -107,7 +111,7 @@ def sample_from_input(
     # What lies under a hole must not reach the model, as it would through the filter's outer lobes.
     visible = given.pixels if given.holes is None else np.where(given.holes > 0, np.uint8(WHITE // 2), given.pixels)
     shown = Input(
-        _resized(visible, working_size, spec.resize_filter if spec.task is Task.PAIRS else "bicubic"),
+        _resized(visible, working_size, spec.condition_filter if spec.task is Task.PAIRS else "bicubic"),
         None if given.holes is None else _resized_holes(given.holes, working_size),
     )
     output = _sample_at_own_size(model, request, shown, index)
@@ -131,7 +135,7 @@ def sample_all_from_input(model: Model, request: SampleRequest, given: Input, as
     return torch.cat([_as_batch(output) for output in outputs]) / WHITE
 
 
-def _inputs_of(model: ModelSpec) -> InputSpec:
+def _inputs_of(model: ModelSpec) -> InputOptions:
     assert model.conditioning.inputs is not None
     return model.conditioning.inputs
 
@@ -158,7 +162,7 @@ def _hardened(holes: np.ndarray) -> np.ndarray:
     return np.where(holes > 0, WHITE, 0).astype(np.uint8)
 
 
-def _with_input_kept(output: np.ndarray, given: Input, spec: InputSpec) -> np.ndarray:
+def _with_input_kept(output: np.ndarray, given: Input, spec: InputOptions) -> np.ndarray:
     """Return the output with all that the input has settled put back, at the input's full resolution."""
     if spec.task not in (Task.COLOUR, Task.INPAINT):
         return output

@@ -1,17 +1,19 @@
 """A backbone that only corrects the guess of a Gaussian mixture's exact denoiser."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.networks import MixtureSpec
+from ddpm_trainer.config.networks import MixtureOptions
+from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
 from ddpm_trainer.diffusion.mixture import Mixture, Screen
-from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective
+from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, SPACING_POWER, Objective
 from ddpm_trainer.diffusion.process import alpha_sigma
-from ddpm_trainer.models.backbones import Backbone, NoisyImages
+from ddpm_trainer.models.backbones import Backbone, ClosedForm, Levels, NoisyImages
 
 VIEWS = 3
 """The inner backbone is shown this many images in place of the noisy one, joined along the channels."""
@@ -22,7 +24,7 @@ _QUANTILES = 1024  # at which the objective's training levels are looked at
 class MixtureResidual(Backbone):
     """Wraps a backbone, whose prediction is then added to the mixture's."""
 
-    def __init__(self, inner: Backbone, mixture: Mixture, objective: Objective, spec: MixtureSpec) -> None:
+    def __init__(self, inner: Backbone, mixture: Mixture, objective: Objective, spec: MixtureOptions) -> None:
         self._inner = inner
         self._mixture = mixture
         self._objective = objective
@@ -35,32 +37,50 @@ class MixtureResidual(Backbone):
         epsilon = (images.noisy - alpha * clean) / sigma
         guess = self._objective.target(clean, epsilon, half_logsnr)
 
-        is_corrected = (half_logsnr >= self._mixture.switch_half_logsnr) | (not self._spec.first)
+        is_corrected = (half_logsnr >= self._mixture.handover) | (not self._spec.mixture_first)
         # Sampling can skip the network. Training always calls it, so that every parameter has a gradient.
-        if self._spec.first and not torch.is_grad_enabled() and not is_corrected.any():
+        if self._spec.mixture_first and not torch.is_grad_enabled() and not is_corrected.any():
             return guess
         # The velocity stands in for the noisy image: it shows what the mixture cannot explain, at a steady scale.
         views = torch.cat([epsilon - clean, clean, centre], dim=1)
         correction = self._inner.predict(images._replace(network_input=views), condition)
         return torch.addcmul(guess, is_corrected.reshape(-1, 1, 1, 1).to(guess.dtype), correction)
 
-    @property
-    def switch_half_logsnr(self) -> float:
-        return float(self._mixture.switch_half_logsnr)
+    def sampling_levels(self, objective: Objective, sampling: SamplingOptions, strength: float) -> Levels:
+        """Return the levels of any --mixture-steps down to the switch, and those of a few network calls after it.
+
+        So few would make a `strength` below 1 coarse, so it is also the share of the noise that they begin at.
+        """
+        if not sampling.mixture_steps:
+            return super().sampling_levels(objective, sampling, strength)
+        switch = float(self._mixture.handover)
+        steps = max(1, round(strength * sampling.sample_steps))
+        if strength < 1:
+            return Levels([], even_levels(with_share_of_noise(switch, strength), steps, sampling.final_noise))
+        return Levels(
+            levels_before_switch(switch, sampling.mixture_steps), even_levels(switch, steps, sampling.final_noise)
+        )
+
+    def closed_form_at(self, half_logsnr: float) -> ClosedForm | None:
+        is_alone = self._spec.mixture_first and torch.tensor(half_logsnr) < self._mixture.handover.cpu()
+        return self._closed_form if is_alone else None
+
+    def _closed_form(self, noisy: Tensor, half_logsnr: Tensor, class_ids: Tensor | None) -> Tensor:
+        return self._mixture(noisy, half_logsnr, class_ids)[0]
 
     @cached_property
     def first_trained_quantile(self) -> float:
         """The share of the objective's training levels that is left to the mixture alone."""
-        if not self._spec.first:
+        if not self._spec.mixture_first:
             return 0.0
-        switch = self._mixture.switch_half_logsnr
+        switch = self._mixture.handover
         quantiles = torch.linspace(QUANTILE_MARGIN, 1 - QUANTILE_MARGIN, _QUANTILES, device=switch.device)
         return float((self._objective.training_half_logsnr(quantiles) < switch).float().mean())
 
     def fit(self, read: Callable[[range], Batch], count: int, are_copies: Screen) -> None:
         """Fit the mixture to `count` different images, of which `read` returns those at the given places."""
         self._mixture.fit(partial(_images_and_classes, read), count, are_copies)
-        self._mixture.switch_half_logsnr.clamp_(min=-torch.tensor(self._spec.until).logit().item())
+        self._mixture.handover.clamp_(min=-torch.tensor(self._spec.mixture_until).logit().item())
 
     def count_images_held(self, read: Callable[[range], Batch], count: int, are_copies: Screen) -> int:
         """Return how many centres and directions of the mixture show an image. The arguments are as for `fit`."""
@@ -82,3 +102,26 @@ def _images_and_classes(read: Callable[[range], Batch], places: range) -> tuple[
     batch = read(places)
     class_ids = batch.condition.class_ids
     return batch.images, torch.full([len(places)], ANY_CLASS) if class_ids is None else class_ids
+
+
+def levels_before_switch(switch: float, steps: int) -> list[float]:
+    """Return half log-SNRs from pure noise to `switch`. The first steps, which decide the colour, are the shortest."""
+    progress = torch.linspace(0, 1, steps + 1, dtype=torch.float64)[:-1] ** SPACING_POWER
+    alphas = progress / (1 + math.exp(-switch))
+    return [*alphas.logit().tolist(), switch]
+
+
+def even_levels(first: float, steps: int, final_noise: float) -> list[float]:
+    """Return the half log-SNRs at which `steps` steps begin, evenly spaced in sigma from `first` on, and then +inf.
+
+    The last begins at a sigma of `final_noise`, kept between one step's length and half of the first sigma.
+    """
+    first_sigma = 1 / (1 + math.exp(first))
+    last_sigma = min(max(final_noise, first_sigma / steps), first_sigma / 2)
+    sigmas = torch.linspace(first_sigma, last_sigma, steps, dtype=torch.float64)
+    return [first, *(-sigmas[1:].logit()).tolist(), math.inf]
+
+
+def with_share_of_noise(half_logsnr: float, share: float) -> float:
+    """Return the level whose sigma is that share of this level's."""
+    return math.log((1 + math.exp(half_logsnr)) / share - 1)

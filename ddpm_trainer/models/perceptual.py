@@ -4,90 +4,148 @@ A squared error asks for the mean of all the images that could lie under the noi
 blur. These losses ask for an estimate that looks like one of them.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ddpm_trainer.config.perceptual import CRITIC, PROJECTOR, PerceptualSpec, is_auxiliary
+from ddpm_trainer.config.objectives import CRITIC, PROJECTOR, PerceptualOptions, is_auxiliary
 from ddpm_trainer.core.process import has_native_bf16
 from ddpm_trainer.core.randomness import Purpose, uniform
 from ddpm_trainer.data.augment import shift
-from ddpm_trainer.models.gradient_paths import fork_with_limit, with_gradient_of
-from ddpm_trainer.models.parts import Part
-from ddpm_trainer.models.repa import RepaLoss
+from ddpm_trainer.models.losses import Judged, LossTerm, with_gradient_of
 from ddpm_trainer.networks.critic import Critic
+from ddpm_trainer.networks.layers import TokenStack
 from ddpm_trainer.networks.resnet import MAP_STRIDES, MAP_WIDTHS, ResNetFeatures
 
 _COLOUR_CELL = 8  # pixels to a side
 _FIRST_DEEP_MAP = 1  # REPA leaves out the stem's, which is far finer than the tokens
 _JITTER = 1  # pixels each way
-_MOST_GRADIENT_RATIO = 20  # to the denoising loss's. Healthy runs have about 12, and one that collapsed had 100.
+_PROJECTOR_WIDTH = 128
 
 
-class ExtraLoss(NamedTuple):
-    """What is added to the denoising loss, and its terms before their weights, by their names in the log."""
+class FrozenFeatures:
+    """The frozen network, which the three terms share. It is in no term's `modules`, and so in no checkpoint."""
 
-    total: Tensor
-    terms: dict[str, Tensor]
-
-
-class PerceptualLoss(Part):
-    """All three. Each is a mean over examples of what depends on one example alone, so a batch can be split."""
-
-    def __init__(self, spec: PerceptualSpec, features: ResNetFeatures, network: nn.Module) -> None:
-        """`features` must be on the model's device. It is not among `modules`, which keeps it out of checkpoints."""
-        self._spec = spec
+    def __init__(self, network: ResNetFeatures) -> None:
+        """`network` must be on the model's device."""
         # A CPU with instructions for bf16 nearly halves these losses' time by it. Elsewhere the run's precision holds.
-        self._in_bf16 = features.mean.is_cpu and has_native_bf16()
-        self._features = features.with_dtype(torch.bfloat16 if self._in_bf16 else torch.float32)
-        self._critic = Critic(MAP_WIDTHS, MAP_STRIDES) if spec.critic_weight else None
-        self._repa = RepaLoss(network, MAP_WIDTHS[_FIRST_DEEP_MAP:]) if spec.repa_weight else None
+        self._in_bf16 = network.mean.is_cpu and has_native_bf16()
+        self._network = network.with_dtype(torch.bfloat16 if self._in_bf16 else torch.float32)
 
-    def fork(self, prediction: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the network's prediction twice: for the denoising loss, and for these losses.
+    def precision(self) -> AbstractContextManager[object]:
+        return torch.autocast("cpu", torch.bfloat16) if self._in_bf16 else nullcontext()
 
-        With a critic, the gradient of these losses is clipped to a multiple of the denoising loss's. A critic judges
-        one image at a time, so a single image that fools it would do for every sample. The denoising loss is what
-        resists that mode collapse, and what leads a network back from it, so it must never be drowned.
-        """
-        return (prediction, prediction) if self._critic is None else fork_with_limit(prediction, _MOST_GRADIENT_RATIO)
+    def real(self, judged: Judged) -> list[Tensor]:
+        return judged.once("real features", lambda: self._of(judged.clean, judged.keys))
 
-    def __call__(self, estimate: Tensor, clean: Tensor, sigma: Tensor, keys: Tensor) -> ExtraLoss:
-        """Compare images in -1..1 with the estimates that were made of them at [n] noise levels `sigma`."""
+    def fake(self, judged: Judged) -> list[Tensor]:
+        return judged.once("fake features", lambda: self._of(_guarded(judged.estimate), judged.keys))
+
+    def _of(self, images: Tensor, keys: Tensor) -> list[Tensor]:
         # On a fixed grid, the frozen network's strides would print a fine check pattern on every image.
-        quantiles = uniform(keys, Purpose.JITTER, [2])
+        return self._network(_as_rgb(shift(images, uniform(keys, Purpose.JITTER, [2]), _JITTER)))
 
-        def features_of(images: Tensor) -> list[Tensor]:
-            return self._features(_as_rgb(shift(images, quantiles, _JITTER)))
 
-        spec, terms, weighted = self._spec, {}, []
-        with torch.autocast("cpu", torch.bfloat16) if self._in_bf16 else nullcontext():
-            real = features_of(clean)
-            if spec.judges_the_estimate:
-                fake = features_of(_guarded(estimate))
-                distances = [(a - b).square().sum(1).float() for a, b in zip(fake, real, strict=True)]
-                terms["feature_loss"] = _mean(distances)
-                weighted.append(spec.feature_weight * terms["feature_loss"])
-            if self._critic is not None:
-                # Each player's loss moves that player alone, so one backward pass serves both.
-                terms["critic_loss"] = _critic_loss(self._critic, fake, real, sigma)
-                weighted += [terms["critic_loss"], spec.critic_weight * _adversarial_loss(self._critic, fake, sigma)]
-            if self._repa is not None:
-                terms["repa_loss"] = self._repa(real[_FIRST_DEEP_MAP:])
-                weighted.append(spec.repa_weight * terms["repa_loss"])
-        return ExtraLoss(torch.stack(weighted).sum(), terms)
+class FeatureLoss(LossTerm):
+    """The squared distance between the estimate and the clean image, in the frozen network's features."""
+
+    name = "feature_loss"
+
+    def __init__(self, weight: float, features: FrozenFeatures) -> None:
+        self._weight = weight
+        self._features = features
+
+    def __call__(self, judged: Judged) -> tuple[Tensor, Tensor]:
+        with self._features.precision():
+            pairs = zip(self._features.fake(judged), self._features.real(judged), strict=True)
+            loss = _mean([(fake - real).square().sum(1).float() for fake, real in pairs])
+        return loss, self._weight * loss
+
+
+class CriticLoss(LossTerm):
+    """A game against a critic of those features. Each player's loss moves that player alone, so one pass serves both.
+
+    A critic judges one image at a time, so a single image that fools it would do for every sample. The denoising loss
+    is what resists that mode collapse, and what leads a network back from it, so it must never be drowned.
+    """
+
+    name = "critic_loss"
+    most_gradient_ratio = 20  # healthy runs have about 12, and one that collapsed had 100
+
+    def __init__(self, weight: float, features: FrozenFeatures) -> None:
+        self._weight = weight
+        self._features = features
+        self._critic = Critic(MAP_WIDTHS, MAP_STRIDES)
+
+    def __call__(self, judged: Judged) -> tuple[Tensor, Tensor]:
+        with self._features.precision():
+            fake, real = self._features.fake(judged), self._features.real(judged)
+            of_critic = _critic_loss(self._critic, fake, real, judged.sigma)
+            return of_critic, of_critic + self._weight * _adversarial_loss(self._critic, fake, judged.sigma)
 
     def modules(self) -> dict[str, nn.Module]:
-        modules = {CRITIC: self._critic, PROJECTOR: self._repa.projector if self._repa else None}
-        return {name: module for name, module in modules.items() if module is not None}
+        return {CRITIC: self._critic}
 
-    def groups(self) -> dict[str, nn.Module]:
-        return self.modules()
+
+class RepaLoss(LossTerm):
+    """Representation alignment (Yu et al., 2024, arXiv 2410.06940): a cosine distance, in 0..2.
+
+    The network's tokens are asked to predict the frozen features of the clean image. That tells its deepest layers at
+    once what they would otherwise learn slowly, through the pixels.
+    """
+
+    name = "repa_loss"
+
+    def __init__(self, weight: float, features: FrozenFeatures, network: nn.Module) -> None:
+        (stack,) = (module for module in network.modules() if isinstance(module, TokenStack))
+        self._weight = weight
+        self._features = features
+        self._tokens: Tensor | None = None
+        self._projector = nn.Sequential(
+            nn.Conv2d(stack.positions.shape[1], _PROJECTOR_WIDTH, 1),
+            nn.SiLU(),
+            nn.Conv2d(_PROJECTOR_WIDTH, sum(MAP_WIDTHS[_FIRST_DEEP_MAP:]), 1),
+        )
+        # A hook, so that the networks and all that wraps them keep their one output.
+        stack.register_forward_hook(self._keep)
+        network.register_forward_pre_hook(self._forget)
+
+    def _forget(self, network: nn.Module, inputs: object) -> None:
+        self._tokens = None  # or those of a step that ran out of memory would hold on to its graph
+
+    def _keep(self, stack: nn.Module, inputs: object, tokens: Tensor) -> None:
+        if torch.is_grad_enabled():
+            self._tokens = tokens
+
+    def __call__(self, judged: Judged) -> tuple[Tensor, Tensor]:
+        tokens, self._tokens = self._tokens, None
+        assert tokens is not None
+        with self._features.precision():
+            predictions = self._projector(tokens).float().split(list(MAP_WIDTHS[_FIRST_DEEP_MAP:]), dim=1)
+            maps = self._features.real(judged)[_FIRST_DEEP_MAP:]
+            targets = [_resized(features.float(), tokens.shape[2:]) for features in maps]
+            similarities = [F.cosine_similarity(*pair).mean() for pair in zip(predictions, targets, strict=True)]
+        loss = 1 - torch.stack(similarities).mean()
+        return loss, self._weight * loss
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {PROJECTOR: self._projector}
+
+
+def perceptual_terms(options: PerceptualOptions, frozen: ResNetFeatures, network: nn.Module) -> list[LossTerm]:
+    """Return the terms that have a weight, for a model with this `network`."""
+    features = FrozenFeatures(frozen)
+    kinds: list[tuple[float, Callable[[float, FrozenFeatures], LossTerm]]] = [
+        (options.feature_loss, FeatureLoss),
+        (options.critic_loss, CriticLoss),
+        (options.repa_loss, partial(RepaLoss, network=network)),
+    ]
+    return [kind(weight, features) for weight, kind in kinds if weight]
 
 
 def without_auxiliaries(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -136,3 +194,8 @@ def _as_rgb(images: Tensor) -> Tensor:
 def _mean(maps: Sequence[Tensor]) -> Tensor:
     """Return the mean of the maps' means, so that a coarse map counts as much as a fine one."""
     return torch.stack([values.mean() for values in maps]).mean()
+
+
+def _resized(features: Tensor, size: Sequence[int]) -> Tensor:
+    """Return a map at the tokens' size. A finer one is averaged, so that all of a token's area counts."""
+    return F.interpolate(features, list(size), mode="area" if features.shape[2] > size[0] else "bilinear")

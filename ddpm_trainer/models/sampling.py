@@ -14,13 +14,11 @@ from torch import Tensor, nn
 
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.objectives import clamps_loss
-from ddpm_trainer.config.sampling import SamplingSpec
+from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Batch, Condition
-from ddpm_trainer.core.devices import autocast, is_gpu
+from ddpm_trainer.core.devices import autocast
 from ddpm_trainer.core.images import as_channels, to_grid
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
-from ddpm_trainer.diffusion.few_steps import even_levels, levels_before_switch, with_share_of_noise
 from ddpm_trainer.diffusion.guidance import apply_guidance, apply_guidance_in_one_call, clip_to_pixels, inpaint
 from ddpm_trainer.diffusion.objectives import Objective, Predictor
 from ddpm_trainer.diffusion.process import Denoiser, add_noise, noisy_std
@@ -88,7 +86,7 @@ class SampleRequest:
 
     count: int
     seed: int
-    sampling: SamplingSpec
+    sampling: SamplingOptions
     batch_size: int
     """Images are always computed this many at a time, because a kernel's rounding can depend on the batch's size."""
     conditions: SampleConditions
@@ -124,7 +122,7 @@ def plan_samples(
     model: Model,
     count: int,
     seed: int,
-    sampling: SamplingSpec,
+    sampling: SamplingOptions,
     conditions: ConditionRequest,
     examples: Iterable[Batch] = (),
 ) -> SampleRequest:
@@ -210,9 +208,11 @@ def final_state(model: Model, request: SampleRequest, denoise: Denoiser, noise: 
 def _trajectory(model: Model, request: SampleRequest, denoise: Denoiser, noise: Noise) -> Iterator[Tensor]:
     """Return the sampler's state after each of its steps."""
     sampling, original, device = request.sampling, request.original, model.device
-    of_mixture, half_logsnrs = _levels(model, sampling, original.strength if original else 1.0)
+    exact, half_logsnrs = model.backbone.sampling_levels(
+        model.objective, sampling, original.strength if original else 1.0
+    )
     epsilon = noise(Purpose.NOISE, 0)
-    first = torch.full([len(epsilon)], (of_mixture or half_logsnrs)[0], device=device)
+    first = torch.full([len(epsilon)], (exact or half_logsnrs)[0], device=device)
     noisy = epsilon * noisy_std(first)
     if original:
         known = model.codec.encode(original.image.to(device), torch.tensor([request.seed], device=device))
@@ -222,29 +222,10 @@ def _trajectory(model: Model, request: SampleRequest, denoise: Denoiser, noise: 
             denoise = inpaint(denoise, known, F.adaptive_max_pool2d(original.mask, list(known.shape[2:])).to(device))
 
     fresh_noise = partial(noise, Purpose.SAMPLER_NOISE)
-    # The mixture's denoiser is exact, so it takes an accurate sampler, whichever the network is given.
-    for state in sample_adams_bashforth(denoise, noisy, of_mixture, fresh_noise):
+    for state in sample_adams_bashforth(denoise, noisy, exact, fresh_noise):
         noisy = state
         yield state
     yield from build_sampler(sampling.sampler, sampling.eta)(denoise, noisy, half_logsnrs, fresh_noise)
-
-
-def _levels(model: Model, sampling: SamplingSpec, strength: float) -> tuple[list[float], list[float]]:
-    """Return the half log-SNRs of any --mixture-steps, and those of the sampler, which begin where the first end.
-
-    A `strength` below 1 leaves only that share of the sampler's steps. So few steps as follow the mixture's would make
-    that coarse, and there it is also the share of the noise that they begin at.
-    """
-    if not sampling.mixture_steps:
-        levels = model.objective.sampling_half_logsnrs(sampling.sample_steps, sampling.final_noise)
-        steps = max(1, round(strength * (len(levels) - 1)))
-        return [], levels[-1 - steps :]
-
-    switch = model.backbone.switch_half_logsnr
-    steps = max(1, round(strength * sampling.sample_steps))
-    if strength < 1:
-        return [], even_levels(with_share_of_noise(switch, strength), steps, sampling.final_noise)
-    return levels_before_switch(switch, sampling.mixture_steps), even_levels(switch, steps, sampling.final_noise)
 
 
 def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, count: int) -> Denoiser:
@@ -258,7 +239,7 @@ def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, cou
             predict = autocast(model.device, request.precision)(predict)
         denoise = source.objective.denoiser(predict)
         # A clamped loss leaves it to chance how far an estimate overshoots, and guidance would magnify that.
-        return clip_to_pixels(denoise) if clamps_loss(source.spec.objective) and sampling.clip_sample else denoise
+        return clip_to_pixels(denoise) if source.spec.objective.clamp_loss and sampling.clip_sample else denoise
 
     denoise = denoiser_of(model, wanted)
     if autoguidance := request.autoguidance:
@@ -266,8 +247,8 @@ def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, cou
         denoise = apply_guidance(denoise, worse, autoguidance.weight, sampling.guidance_interval)
     if sampling.guidance != 1:
         negative = Condition.join([request.conditions.negative] * count)
-        # One call of twice the size halves the launches. On a CPU it gains nothing, and would round differently.
-        if is_gpu(model.device) and not autoguidance and _shapes_of(wanted) == _shapes_of(negative):
+        # One call of twice the size halves the launches.
+        if not autoguidance and _shapes_of(wanted) == _shapes_of(negative):
             both = denoiser_of(model, Condition.join([wanted, negative]), 2 * count)
             denoise = apply_guidance_in_one_call(denoise, both, sampling.guidance, sampling.guidance_interval)
         else:

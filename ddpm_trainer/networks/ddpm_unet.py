@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ddpm_trainer.config.networks import DdpmUNetSpec
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.networks.layers import (
     Block,
@@ -73,7 +73,7 @@ class ResidualBlock(Block):
 class DdpmUNet(nn.Module):
     """A U-Net of residual blocks, in which the decoder joins every output of the encoder to its own."""
 
-    def __init__(self, spec: DdpmUNetSpec, shape: NetworkShape) -> None:
+    def __init__(self, spec: NetworkOptions, shape: NetworkShape) -> None:
         super().__init__()
         widths = spec.widths
         last_stage = len(widths) - 1

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ddpm_trainer.config.networks import TransformerSpec
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.networks.layers import (
     TIME_FEATURES,
@@ -22,7 +22,7 @@ from ddpm_trainer.networks.layers import (
 class Transformer(nn.Module):
     """Attention blocks over one token for each patch."""
 
-    def __init__(self, spec: TransformerSpec, shape: NetworkShape) -> None:
+    def __init__(self, spec: NetworkOptions, shape: NetworkShape) -> None:
         super().__init__()
         (width,) = spec.widths
         self.patch_size = spec.patch_size

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ddpm_trainer.config.networks import UNetSpec
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.networks.layers import (
     TIME_FEATURES,
@@ -63,7 +63,7 @@ class UNet(nn.Module):
     Skips are added, not joined.
     """
 
-    def __init__(self, spec: UNetSpec, shape: NetworkShape) -> None:
+    def __init__(self, spec: NetworkOptions, shape: NetworkShape) -> None:
         super().__init__()
         widths, patch_size = spec.widths, spec.patch_size
         self.patch_size = patch_size

@@ -10,6 +10,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
+from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
@@ -22,10 +23,8 @@ class FoundAutoencoder(NamedTuple):
     """A frozen autoencoder in fp32, and which one it is."""
 
     network: Any
-    location: str
-    revision: str | None
-    """The hub's commit. A folder has none."""
-    fingerprint: str
+    options: AutoencoderOptions
+    """With its location, its revision and its fingerprint."""
     subfolder: str = ""
 
     @property
@@ -61,7 +60,7 @@ def checked_autoencoder(network: Any, location: str, revision: str | None, finge
     found = digest.hexdigest()[:_FINGERPRINT_DIGITS]
     if fingerprint not in (None, found):
         raise TrainerError(f"{location} is not the autoencoder that this model was trained with (--vae).")
-    return FoundAutoencoder(network, location, revision, found)
+    return FoundAutoencoder(network, AutoencoderOptions(vae=location, vae_revision=revision, vae_fingerprint=found))
 
 
 def _find_config(location: str, revision: str | None) -> tuple[dict[str, Any], str, str | None]:

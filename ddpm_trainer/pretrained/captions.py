@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ddpm_trainer.config.conditioning import ConditionRequest
-from ddpm_trainer.config.text import TextSpec
+from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.models.conditioning import ConditionKind, SampleConditions
 from ddpm_trainer.pretrained.frozen import at_precision_of, visiting
@@ -45,7 +45,7 @@ class Captions(ConditionKind):
 
     request_fields = ("prompt", "negative_prompt")
 
-    def __init__(self, spec: TextSpec, encoder: PromptEncoder) -> None:
+    def __init__(self, spec: TextOptions, encoder: PromptEncoder) -> None:
         self._spec = spec
         self._encoder = encoder
         self.cached: Callable[[str], Condition | None] = lambda text: None

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from ddpm_trainer.config.data import ImageSpec
-from ddpm_trainer.config.networks import DdpmUNetSpec
-from ddpm_trainer.config.objectives import EdmSpec, FlowSpec
+from ddpm_trainer.config.data import ImageOptions
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, import_extra
@@ -44,22 +43,22 @@ def to_pipeline(model: DiffusionModel) -> Any:
     """Return a stock pipeline with the weights of one of our own networks. Refuse one that it would sample wrongly."""
     diffusers = import_extra("diffusers", "pretrained")
     spec, network = model.spec, model.network
-    if not isinstance(spec.backbone, DdpmUNetSpec) or not isinstance(network, DdpmUNet):
-        raise TrainerError(f"diffusers has no network like --network {spec.backbone.name}. {_WAY_OUT}")
+    if not isinstance(network, DdpmUNet):
+        raise TrainerError(f"diffusers has no network like --network {spec.network.network}. {_WAY_OUT}")
     if spec.autoencoder:
         raise TrainerError(
             "No stock diffusers pipeline decodes the latents of --vae as we do. Use --format safetensors."
         )
     if kinds := spec.conditioning.kinds:
         raise TrainerError(f"No stock diffusers pipeline passes {kinds[0]} to such a U-Net. {_WAY_OUT}")
-    if isinstance(spec.objective, EdmSpec):
+    if spec.objective.objective == "edm":
         raise TrainerError(f"No stock diffusers pipeline scales a U-Net's input as EDM does. {_WAY_OUT}")
     if any(side % network.multiple for side in spec.image.image_size):
         raise TrainerError(
             f"diffusers needs sides that are multiples of {network.multiple} for this network. {_WAY_OUT}"
         )
 
-    unet = _their_unet(spec.backbone, spec.image, network.groups, diffusers)
+    unet = _their_unet(spec.network, spec.image, network.groups, diffusers)
     # Samples are drawn with the labels of --augment at 0, so their layer adds nothing.
     weights = {name: tensor for name, tensor in network.state_dict().items() if ".warps." not in name}
     unet.load_state_dict({_their_name(name): tensor for name, tensor in weights.items()})
@@ -73,7 +72,7 @@ def _their_name(name: str) -> str:
     return name
 
 
-def _their_unet(spec: DdpmUNetSpec, image: ImageSpec, norm_groups: int, diffusers: Any) -> Any:
+def _their_unet(spec: NetworkOptions, image: ImageOptions, norm_groups: int, diffusers: Any) -> Any:
     height, width = image.image_size
     prefixes = ["Attn" if stage in spec.attention_stages else "" for stage in range(len(spec.widths))]
     return diffusers.UNet2DModel(
@@ -95,7 +94,7 @@ def _their_unet(spec: DdpmUNetSpec, image: ImageSpec, norm_groups: int, diffuser
 
 
 def _their_scheduler(model: DiffusionModel, diffusers: Any) -> Any:
-    if isinstance(model.spec.objective, FlowSpec):
+    if model.spec.objective.objective == "flow":
         return diffusers.FlowMatchEulerDiscreteScheduler(shift=model.spec.objective.noise_shift)
     assert isinstance(model.objective, Ddpm)
     alpha_bar = model.objective.alpha_bar

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.objectives import DdpmSpec, PretrainedDdpmSpec
 from ddpm_trainer.core.locations import is_hub_model, public_name, split_revision
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
@@ -54,7 +53,7 @@ def base_name(spec: ModelSpec) -> str | None:
     """Return what a card calls a model's base: its name on the Hub, or else that of its file or folder."""
     if spec.base is None:
         return None
-    location = spec.base.location
+    location = spec.base.base
     return split_revision(location)[0] if is_hub_model(location) else public_name(location)
 
 
@@ -65,7 +64,7 @@ def _family_under_adapter(model: DiffusionModel, kind: str) -> Family:
         raise TrainerError(
             f"--format {kind} is for LoRA runs --from a diffusers pipeline. Try diffusers or safetensors."
         )
-    if model.backbone.family.source != spec.base.location:
+    if model.backbone.family.source != spec.base.base:
         raise TrainerError("This adapter sits on another fine-tune, so no stock base fits it. Use --format diffusers.")
     return model.backbone.family
 
@@ -73,10 +72,10 @@ def _family_under_adapter(model: DiffusionModel, kind: str) -> Family:
 def _base_loading_code(family: Family, spec: ModelSpec) -> str:
     """Return the code that loads the base as it was loaded to train. A base on this machine goes by its name alone."""
     assert spec.base is not None
-    location, options = spec.base.location, dict[str, str | None](variant=family.variant)
+    location, options = spec.base.base, dict[str, str | None](variant=family.variant)
     if is_hub_model(location):
         options["revision"] = split_revision(location)[1]
-    if (config := spec.base.config) and Path(location).is_file():
+    if (config := spec.base.base_config) and Path(location).is_file():
         options["config"] = split_revision(config)[0] if is_hub_model(config) else Path(config).name
     arguments = [repr(base_name(spec)), *(f"{key}={value!r}" for key, value in options.items() if value)]
     method = "from_single_file" if Path(location).is_file() else "from_pretrained"
@@ -92,6 +91,6 @@ def _sampling_code(spec: ModelSpec) -> str:
         height, width = spec.image.image_size
         return f"image = pipeline({prompt!r}, height={height}, width={width}).images[0]"
     steps = _FLOW_STEPS
-    if isinstance(spec.objective, DdpmSpec | PretrainedDdpmSpec):
+    if spec.objective.objective == "ddpm":
         steps = min(spec.objective.timesteps, _MOST_DDPM_STEPS)
     return f"image = pipeline(num_inference_steps={steps}).images[0]"

@@ -178,7 +178,7 @@ def ldm_path(path: str, unet: Any) -> str:
 def _metadata(family: StableDiffusion, spec: ModelSpec, base_name: str, title: str) -> dict[str, str]:
     """Return what other tools show of a LoRA, and sort it by: kohya's keys, and those of Stability's ModelSpec."""
     assert spec.lora and spec.conditioning.text
-    predicts_v = family.objective_spec.prediction == "v"
+    predicts_v = family.prediction == "v"
     is_v2 = family.pipeline.unet.config.cross_attention_dim == _SD_2_TEXT_WIDTH
     if isinstance(family, StableDiffusionXL):
         version, architecture = "sdxl_base_v1-0", "stable-diffusion-xl-v1-base"
@@ -190,8 +190,8 @@ def _metadata(family: StableDiffusion, spec: ModelSpec, base_name: str, title: s
     metadata = {
         "format": "pt",
         "ss_network_module": "networks.lora",
-        "ss_network_dim": spec.lora.rank,
-        "ss_network_alpha": spec.lora.alpha,
+        "ss_network_dim": spec.lora.lora_rank,
+        "ss_network_alpha": spec.lora.lora_alpha,
         "ss_base_model_version": f"{version}_v" if predicts_v and version.startswith("sd_") else version,
         "ss_v2": is_v2,
         "ss_sd_model_name": base_name,

@@ -1,12 +1,11 @@
 """Low-rank adapters (Hu et al., 2021, arXiv 2106.09685), through peft."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from ddpm_trainer.config.fine_tuning import CLIP_PROJECTIONS, LoraSpec
+from ddpm_trainer.config.fine_tuning import CLIP_PROJECTIONS, LoraOptions
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.adapters import adapted_layers, ending_of
@@ -19,15 +18,15 @@ _ATTENTION_PROJECTIONS = (
 )
 
 
-def add_lora(model: DiffusionModel, spec: LoraSpec) -> None:
+def add_lora(model: DiffusionModel, spec: LoraOptions) -> None:
     """Add adapters to each of the model's parameter groups, and freeze everything else."""
     peft = import_extra("peft", "pretrained")
     model.requires_grad_(requires_grad=False)
-    unused = set(spec.targets)
+    unused = set(spec.lora_targets or ())
     for name, module in model.groups().items():
-        targets = _targets_in(module, spec.targets or _ATTENTION_PROJECTIONS, group=name)
+        targets = _targets_in(module, spec.lora_targets or _ATTENTION_PROJECTIONS, group=name)
         unused -= set(targets)
-        config = peft.LoraConfig(r=spec.rank, lora_alpha=spec.alpha, target_modules=targets)
+        config = peft.LoraConfig(r=spec.lora_rank, lora_alpha=spec.lora_alpha, target_modules=targets)
         peft.inject_adapter_in_model(config, module)
         for layer in adapted_layers(module).values():  # peft gives them their layer's dtype, which may be half
             layer.lora_A.float()
@@ -63,4 +62,4 @@ def merge_lora(model: DiffusionModel) -> DiffusionModel:
         vars(module).pop("peft_config", None)
     for module in model.groups().values():
         module.requires_grad_()
-    return model.with_spec(replace(model.spec, lora=None))
+    return model.with_spec(model.spec.but(lora_rank=None))

@@ -8,7 +8,6 @@ import torch
 from huggingface_hub import snapshot_download
 
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.objectives import PretrainedDdpmSpec
 from ddpm_trainer.core.locations import is_hub_model, split_revision
 from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
@@ -89,9 +88,9 @@ def _family_of(class_name: str, source: str) -> type[Family]:
 def build_fine_tune(family: Family, spec: ModelSpec) -> DiffusionModel:
     """Return a model of the pipeline's own modules, in which only the spec's parameter groups train."""
     family.check_size(spec.image.image_size)
-    wanted = spec.base.autoencoder if spec.base else None
+    wanted = spec.autoencoder
     if wanted and isinstance(family, StableDiffusion) and family.replacement_vae != wanted:
-        replace_vae(family, wanted.location, wanted.revision, wanted.fingerprint)
+        replace_vae(family, wanted)
     model = _compose(family, spec)
     for module in family.modules:
         module.requires_grad_(requires_grad=False)
@@ -100,13 +99,12 @@ def build_fine_tune(family: Family, spec: ModelSpec) -> DiffusionModel:
             module.float().requires_grad_()
         for module in family.unused_modules():
             module.requires_grad_(requires_grad=False)
-    if spec.backbone.activation_checkpointing:
+    if spec.network.activation_checkpointing:
         family.pipeline.unet.enable_gradient_checkpointing()
     return model
 
 
 def _compose(family: Family, spec: ModelSpec) -> DiffusionModel:
-    assert isinstance(spec.objective, PretrainedDdpmSpec)
     alpha_bar = family.scheduler.alphas_cumprod
     if spec.objective.min_snr and alpha_bar[-1] == 0:
         raise TrainerError("--min-snr would give no weight to this model's last timestep, which is pure noise.")

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ddpm_trainer.config.fine_tuning import ReplacementVae
+from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.core.locations import public_name
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 from ddpm_trainer.pretrained.autoencoders import checked_autoencoder, open_autoencoder
@@ -24,10 +24,9 @@ _LOAD_LDM_FILE = (
 )
 
 
-def replace_vae(
-    family: StableDiffusion, location: str, revision: str | None, fingerprint: str | None
-) -> ReplacementVae:
-    """Give the pipeline the autoencoder at a location, and return which that is. A `fingerprint` must match."""
+def replace_vae(family: StableDiffusion, wanted: AutoencoderOptions) -> AutoencoderOptions:
+    """Give the pipeline another autoencoder, and return which that is. Any fingerprint must match."""
+    location, revision, fingerprint = wanted.vae, wanted.vae_revision, wanted.vae_fingerprint
     own = family.pipeline.vae
     name = public_name(location)
     if Path(location).is_file():
@@ -46,7 +45,7 @@ def replace_vae(
         )
     family.pipeline.vae = found.network
     family.adjusting_code += code
-    family.replacement_vae = ReplacementVae(location, found.revision, found.fingerprint)
+    family.replacement_vae = found.options.but(vae=location)
     return family.replacement_vae
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from ddpm_trainer.config.data import AugmentSpec, ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, split_by_bucket
@@ -27,7 +27,7 @@ class TextData:
 
     options: TextOptions
     """As given, with what was found in the captions and the class images."""
-    augmentation: AugmentSpec
+    augmentation: UsageOptions
     training: Sequence[Captioned]
     held_out: Sequence[Captioned]
     class_images: Sequence[Captioned]
@@ -40,7 +40,7 @@ class TextData:
         stream = CaptionedStream(self.training, self.augmentation, kept_tags)
         if not self.class_images:
             return stream
-        unshifted = replace(self.augmentation, shift=0)
+        unshifted = self.augmentation.but(shift=0)
         by_size = {bucket.size: CaptionedStream([bucket], unshifted) for bucket in self.class_images}
         return WithClassImages(stream, by_size, text.prior_weight)
 
@@ -69,17 +69,17 @@ def read_text_data(dataset: Dataset, text: TextOptions, reading: ReadingOptions,
     found = text.with_previews_from(everything.captions)
     if text.folder_repeats:
         digest = hashlib.sha256(ascii((everything.repeats, everything.captions)).encode())
-        found = found.model_copy(update={"repeats_fingerprint": digest.hexdigest()[:_FINGERPRINT_DIGITS]})
-    data = TextData(found, dataset.spec.augment, training, held_out, class_images=())
+        found = found.but(repeats_fingerprint=digest.hexdigest()[:_FINGERPRINT_DIGITS])
+    data = TextData(found, dataset.spec.usage, training, held_out, class_images=())
     if _PRIOR_KEYS & text.model_fields_set:
-        return _with_class_images(data, reading.model_copy(update={"channels": dataset.spec.image.channels}), reader)
+        return _with_class_images(data, reading.but(channels=dataset.spec.reading.channels), reader)
     return data
 
 
 def _captioned(examples: Examples, text: TextOptions, dataset: Dataset) -> Captioned:
     folders = [RepeatFolder(1, "")] * len(examples)
     if text.folder_repeats:
-        own_folder = Path(dataset.spec.location or "").name  # --data may be such a folder itself
+        own_folder = Path(dataset.spec.reading.data or "").name  # --data may be such a folder itself
         folders = [checked_repeats(f"{own_folder}/{name}") for name in _names_of(examples)]
     captions = [
         with_trigger(text.instance_prompt or caption or folder.caption, text.trigger_word)
@@ -87,7 +87,7 @@ def _captioned(examples: Examples, text: TextOptions, dataset: Dataset) -> Capti
     ]
     repeats = [folder.repeats for folder in folders]
     # A GPU has no room to spare beside such a model, and a step is too slow to wait for its data.
-    return Captioned(examples.kept_on_the_host(), captions, repeats, dataset.spec.image.fit)
+    return Captioned(examples.kept_on_the_host(), captions, repeats, dataset.spec.reading.fit)
 
 
 def _names_of(examples: Examples) -> list[str]:
@@ -138,5 +138,5 @@ def _with_class_images(data: TextData, reading: ReadingOptions, reader: DataRead
             Captioned(prior.training.kept_on_the_host(), [text.class_prompt] * count, [1] * count, reading.fit)
         )
     _warn_of_enlarging([max(class_images, key=lambda bucket: bucket.scales.max())], "class image(s)", reader.warn)
-    found = {"class_data": prior.spec.location, "class_fingerprint": prior.spec.fingerprint}
+    found = {"class_data": prior.spec.reading.data, "class_fingerprint": prior.spec.usage.fingerprint}
     return replace(data, options=text.model_copy(update=found), class_images=class_images)

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ddpm_trainer.config.flat import FlatSettings
 from ddpm_trainer.config.run import RunConfig
+from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.files import atomic_write
 
 LONGEST_SPIKE = 2
@@ -27,7 +27,7 @@ class Divergence:
 
 
 def write_divergence(path: Path, step: int, healthy: str | None, config: RunConfig) -> None:
-    steering = {key: value for key, value in config.to_flat().items() if key in STEERING_KEYS}
+    steering = {key: value for key, value in config.stored().items() if key in STEERING_KEYS}
     with atomic_write(path) as file:
         file.write(json.dumps(asdict(Divergence(step, healthy, steering))).encode() + b"\n")
 

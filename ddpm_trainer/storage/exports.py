@@ -16,7 +16,7 @@ __all__ = ["EXPORT_NAME", "read_export", "write_export"]
 
 
 def write_export(path: Path, spec: ModelSpec, weights: Mapping[str, Tensor]) -> None:
-    description = json.dumps({"format_version": FORMAT_VERSION, "settings": spec.to_exported_flat()})
+    description = json.dumps({"format_version": FORMAT_VERSION, "settings": spec.exported()})
     tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
     path.write_bytes(save(tensors, {EXPORT_KEY: description, "format": "pt"}))
 

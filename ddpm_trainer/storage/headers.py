@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from ddpm_trainer.config.flat import FlatSettings
+from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.storage.migrate import migrate_checkpoint, migrate_settings

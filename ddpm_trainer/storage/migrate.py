@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpm_trainer.config.data import FIRST_READER
-from ddpm_trainer.config.flat import FlatSettings, without
+from ddpm_trainer.config.section import FlatSettings, without
 from ddpm_trainer.config.toml import FORMAT_VERSION, NewerFormat, read_toml
 
 Entries = dict[str, Any]
@@ -40,13 +40,39 @@ def _mixture_unscreened(settings: Entries) -> Entries:
     return {"mixture_screened": False} | settings if settings.get("mixture_clusters") else settings
 
 
+def _kind_from_keys(settings: Entries) -> Entries:
+    """Format version 1 told a model's kind only by which keys it had."""
+    marks = {"own_network": "own-network", "network": "network", "train_text_encoder": "text-to-image"}
+    kind = next((kind for key, kind in (marks | {"objective": "pipeline"}).items() if key in settings), "module")
+    return {"kind": kind} | settings
+
+
+def _gpu_precision(settings: Entries) -> Entries:
+    return without(settings, "bf16_by_default") | ({"gpu_precision": "bf16"} if settings.get("bf16_by_default") else {})
+
+
+# What a model did before there was a setting for it. An old config.toml must not take these from today's recipes.
+_OFF = {
+    "feature_loss": 0.0,
+    "critic_loss": 0.0,
+    "repa_loss": 0.0,
+    "augment": 0.0,
+    "mixture_steps": 0,
+    "mixture_until": 1.0,
+}
+_OFF_FOR_TEXT = {"buckets": False, "cache_latents": False, "cache_text": False, "base_precision": "fp32"}
+
 _SETTINGS: Table = [
     (2, _add("reader_version", FIRST_READER, beside="fingerprint")),
     # Typed prompts and the data's captions shared this key, so none of them can be taken for public.
     (2, _rename("preview_prompts", "preview_captions", beside="base_fingerprint")),
     (2, _mixture_unscreened),
+    (2, _kind_from_keys),
+    (2, _gpu_precision),
+    *((2, _add(key, value, beside="network")) for key, value in _OFF.items()),
+    *((2, _add(key, value, beside="train_text_encoder")) for key, value in _OFF_FOR_TEXT.items()),
 ]
-"""Of a checkpoint, a config.toml or an export. Only a run on our data has `fingerprint`; a model has `objective`."""
+"""Of a checkpoint, a config.toml or an export. Only a run on our data has `fingerprint`."""
 
 _RUN: Table = [
     (2, _add("copies", {})),

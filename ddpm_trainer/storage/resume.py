@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ddpm_trainer.config.changes import SavedSettings
-from ddpm_trainer.config.flat import select
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.run import SavedSettings
+from ddpm_trainer.config.section import select
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, settings_of
 from ddpm_trainer.storage.data_folders import refuse_run_folder_in_data

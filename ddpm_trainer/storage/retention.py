@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddpm_trainer.config.output import OutputSpec
+from ddpm_trainer.config.launch import OutputOptions
 from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, LOWEST_LOSS, RANKED_MEASURES, find_best, has_critic
@@ -78,7 +78,7 @@ def last_healthy_before(resume: ResumePoint, folder: RunFolder) -> Saved | None:
 
 
 def prune(
-    folder: RunFolder, metadata: RunMetadata, output: OutputSpec, healthy: Saved | None, *, in_trouble: bool
+    folder: RunFolder, metadata: RunMetadata, output: OutputOptions, healthy: Saved | None, *, in_trouble: bool
 ) -> None:
     """Remove the run's own milestones but the last --keep, the last healthy one, and the last that does not copy.
 

@@ -3,9 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ddpm_trainer.config.flat import select
 from ddpm_trainer.config.layers import Layer, Layers
-from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, Sections, fields_of
+from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, Sections, fields_of, select
 from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.divergence import Divergence

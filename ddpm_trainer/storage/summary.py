@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from ddpm_trainer.config.flat import FlatSettings
-from ddpm_trainer.config.perceptual import is_auxiliary
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.objectives import is_auxiliary
+from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.best import Best, find_best
@@ -81,7 +83,7 @@ class Summary:
     @property
     def needs_own_code(self) -> bool:
         """Whether it is of a user's own module or network, which only their program can build."""
-        return "objective" not in self.settings or "own_network" in self.settings
+        return not ModelSpec(Layer(self.settings)).is_built_in
 
 
 def summarise(path: Path) -> Summary:

@@ -49,7 +49,7 @@ def take_over(
     if base_checkpoint:
         with base_checkpoint.open("rb") as source, atomic_write(folder.base) as copy:
             shutil.copyfileobj(source, copy)
-    write_config(folder.config, config.to_flat(), changes)
+    write_config(folder.config, config.stored(), changes)
 
 
 def _remove_unfinished_files(folder: RunFolder) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ddpm_trainer.config.own_network import OwnNetworkSpec
-from ddpm_trainer.config.update import UserOptimizerSpec
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.training.run import Run
@@ -48,8 +47,8 @@ def announce_end(run: Run, signal_number: int) -> None:
 def _what_next(run: Run) -> str:
     """Return a sentence that names the report, and the command that samples from the run if there is one."""
     see = f"See {_quoted(run.folder.report)}"
-    model = run.config.job and run.config.job.model
-    if not model or isinstance(model.backbone, OwnNetworkSpec):
+    model = ModelSpec(run.config.job)
+    if not model.is_built_in:
         return f"{see}, or run: ddpm-trainer info {_quoted(run.folder.path)}"
     needs = {"text-to-image": " --prompt TEXT", "image-to-image": " --input PATH"}.get(model.conditioning.task, "")
     return f"{see}. Next: ddpm-trainer sample {_quoted(run.folder.path)}{needs} --out drawn"
@@ -69,19 +68,17 @@ def _plan_line(run: Run) -> str:
 
 def _update_line(run: Run) -> str:
     count = sum(parameter.numel() for group in run.state.groups.values() for parameter in group)
-    optimizer, first_phase = run.config.update.optimizer, run.config.schedule.phases[0]
+    update, first_phase = run.config.update, run.config.schedule.phases[0]
     rate = next(iter(first_phase.peak_rates.values()))
-    curve = f"{first_phase.lr_schedule} after {first_phase.warmup_steps} warm-up steps"
-    if isinstance(optimizer, UserOptimizerSpec) and optimizer.scheduler_name:
-        curve = optimizer.scheduler_name
-    return f"Update: {count:,} parameters; {optimizer.name} at {rate:g}, {curve}"
+    curve = update.own_scheduler or f"{first_phase.lr_schedule} after {first_phase.warmup_steps} warm-up steps"
+    return f"Update: {count:,} parameters; {update.own_optimizer or update.optimizer} at {rate:g}, {curve}"
 
 
 def _layout_line(run: Run) -> str:
     launch, device = run.config.launch, run.distributed.device.type
     threads = f", {torch.get_num_threads()} thread(s) each" if device == "cpu" else ""
-    precision = "fp32" if launch.precision == "no" else launch.precision
-    if launch.precision == "no" and is_ampere_or_later(run.distributed.device):
+    precision: str = "fp32" if launch.mixed_precision == "no" else launch.mixed_precision
+    if launch.mixed_precision == "no" and is_ampere_or_later(run.distributed.device):
         precision += " with TF32 products"
     return (
         f"Layout: {run.distributed.size} process(es) on {device} x {launch.accumulate} micro-batch(es){threads}; "

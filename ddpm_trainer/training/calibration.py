@@ -10,8 +10,8 @@ from functools import partial
 
 import torch
 
-from ddpm_trainer.config.launch import LaunchSpec
-from ddpm_trainer.config.update import UpdateOptions, resolve_ema
+from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError, first_line
@@ -38,7 +38,7 @@ def seconds_to_spend(minutes: float | None) -> float:
     return min(max(_SECONDS_PER_MINUTE * (minutes or 0), _LEAST_SECONDS), _MOST_SECONDS)
 
 
-def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: LaunchSpec, seconds: float) -> float:
+def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: LaunchOptions, seconds: float) -> float:
     """Return the slowest process's mean seconds per step. It leaves out the exchange of gradients, and compiling."""
     with (
         set_up_for_training(distributed.device, launch.threads, deterministic=launch.deterministic),
@@ -47,7 +47,7 @@ def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: 
         micro_batches = feed.peek()
         twin = _copy_of(state, distributed.device)
         with _off_the_device(state):
-            twin.ema = PowerEma(twin.model, resolve_ema(UpdateOptions()))
+            twin.ema = PowerEma(twin.model, UpdateOptions())
             try:
                 times = _times_of_steps(twin, micro_batches, distributed, launch, seconds)
             finally:
@@ -56,9 +56,9 @@ def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: 
 
 
 def _times_of_steps(
-    twin: TrainState, micro_batches: list[MicroBatch], distributed: Distributed, launch: LaunchSpec, seconds: float
+    twin: TrainState, micro_batches: list[MicroBatch], distributed: Distributed, launch: LaunchOptions, seconds: float
 ) -> list[float]:
-    replica = Replica(twin.model, distributed, seed=0, precision=launch.precision, compiled=False)
+    replica = Replica(twin.model, distributed, seed=0, precision=launch.mixed_precision, compiled=False)
     updater = choose_updater(twin, distributed)
     take_step = captured_if_asked(partial(train_step, replica, updater, _ANY_MAX_NORM), launch, replica, updater)
     untimed = 1 + CHECKED_STEPS * launch.capture  # the first step is slow, and so are those that check a graph

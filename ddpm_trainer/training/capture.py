@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from ddpm_trainer.config.launch import LaunchSpec
+from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.training.feeds import MicroBatch
 from ddpm_trainer.training.metrics import StepTensors
@@ -33,7 +33,7 @@ _TOLERATED_SHARE = 0.01
 _TOLERATED_SPREADS = 4
 
 
-def captured_if_asked(step: Step, launch: LaunchSpec, replica: Replica, updater: Updater) -> Step:
+def captured_if_asked(step: Step, launch: LaunchOptions, replica: Replica, updater: Updater) -> Step:
     """Return the step as a graph if --capture is given and nothing is known to stand in its way."""
     if not launch.capture:
         return step
@@ -43,12 +43,12 @@ def captured_if_asked(step: Step, launch: LaunchSpec, replica: Replica, updater:
     return CapturedStep(step, replica, updater)
 
 
-def _obstacle(launch: LaunchSpec, updater: Updater) -> str | None:
+def _obstacle(launch: LaunchOptions, updater: Updater) -> str | None:
     if updater.distributed.size > 1:
         return "there are several processes"
     if launch.accumulate > 1:
         return "a graph cannot seed dropout anew for each micro-batch of --accumulate"
-    if launch.precision == "fp16":
+    if launch.mixed_precision == "fp16":
         return "fp16 needs a scaler"
     return obstacle_to_masking(updater.state, updater.distributed, updater.hooks)
 

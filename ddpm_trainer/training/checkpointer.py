@@ -56,9 +56,9 @@ class Checkpointer:
         self._log.sync()  # so that no checkpoint is ever ahead of the log
         self._protect_the_rolling_save()
         beside_the_state = {
-            "settings": self._run.config.to_flat(),
+            "settings": self._run.config.stored(),
             "loader": loader_states,
-            "images": self._run.context.images,
+            "images": self._run.images,
             "last_healthy": asdict(self._last_healthy) if self._last_healthy else None,
         }
         write_checkpoint(path, state.state_dict() | beside_the_state)

@@ -8,20 +8,20 @@ import torch
 from ema_pytorch import EMA
 from torch import Tensor, nn
 
-from ddpm_trainer.config.update import EmaSpec
+from ddpm_trainer.config.update import UpdateOptions
 
 
 class PowerEma(EMA):
     """An EMA with EDM2's power profile. It holds no frozen tensor and no buffer, so a large base is never copied."""
 
-    def __init__(self, model: nn.Module, spec: EmaSpec) -> None:
+    def __init__(self, model: nn.Module, spec: UpdateOptions) -> None:
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         copies = {name: _frozen_fp32_copy(parameter) for name, parameter in trainable.items()}
         super().__init__(
             _tree_of(trainable),
             ema_model=_tree_of(copies),
-            beta=spec.max_decay,
-            power=spec.power,
+            beta=spec.ema_decay,
+            power=spec.ema_power,
             update_every=1,
             update_after_step=0,
             include_online_model=False,

@@ -119,6 +119,10 @@ class StreamFeed(Feed):
         if is_gpu(self._distributed.device):  # a CPU has no idle time to do it in
             self._prefetched = {step: self._micro_batches(step)}
 
+    def in_parts(self, accumulate: int) -> "StreamFeed":
+        """Return the same batches under another --accumulate."""
+        return StreamFeed(self._stream, self.batch_size, self._distributed, accumulate, self._seed)
+
     def largest_part(self, accumulate: int) -> Any:
         """Return a batch as large as any micro-batch would be under another --accumulate."""
         count = math.ceil(self.batch_size / (self._distributed.size * accumulate))

@@ -44,7 +44,7 @@ def train_loop(run: Run, replica: Replica, hooks: StepHooks, outputs: Outputs, s
     """Train to the launch's last step or to a stop, and return what asked for that stop."""
     state, config = run.state, run.config
     updater = choose_updater(state, run.distributed, hooks)
-    eager_step = partial(train_step, replica, updater, config.update.max_grad_norm)
+    eager_step = partial(train_step, replica, updater, config.update.clip_grad)
     take_step = captured_if_asked(eager_step, config.launch, replica, updater)
     batches = run.feed.steps_after(state.step)
     for step in range(state.step + 1, config.last_step + 1):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,14 +10,18 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.schedule import ScheduleSpec
-from ddpm_trainer.config.update import OptimizerSpec, UserOptimizerSpec
+from ddpm_trainer.config.section import FlatSettings
+from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.training.muon import Muon, hidden_matrices
 
 Groups = dict[str, list[nn.Parameter]]
 
 _SMALLEST_USUAL_ADAPTIVE_RATE = 0.1
+_SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
+_SET_BY_A_SCHEDULER = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs")
 _AUXILIARY_BETAS = (0.0, 0.99)
 
 
@@ -47,28 +52,41 @@ def groups_of(optimizer: Optimizer, model: nn.Module) -> Groups:
     return groups
 
 
-def describe_user_optimizer(
-    optimizer: Optimizer | None, scheduler: LRScheduler | None, model: nn.Module
-) -> UserOptimizerSpec | None:
-    """Return the spec of a user's optimizer and scheduler, if they gave one. Refuse a pair that cannot work."""
-    if scheduler and (optimizer is None or scheduler.optimizer is not optimizer):
-        raise TrainerError("Pass the optimizer that the scheduler was made for, too.")
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise TrainerError(
-            "The scheduler is stepped after every update, with no metric, so it cannot wait for a plateau."
-        )
-    if optimizer is None:
-        return None
-    # As torch's schedulers do, note the first rate in the group: an earlier launch may have left a decayed one there.
-    rates = [float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups]
-    return UserOptimizerSpec(
-        name=type(optimizer).__name__,
-        scheduler_name=type(scheduler).__name__ if scheduler else None,
-        initial_rates=dict(zip(groups_of(optimizer, model), rates, strict=True)),
-    )
+class UserOptimizer:
+    """An optimizer that a library user has built, and perhaps a scheduler for it."""
+
+    def __init__(self, optimizer: Optimizer, scheduler: LRScheduler | None, model: nn.Module) -> None:
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise TrainerError(
+                "The scheduler is stepped after every update, with no metric, so it cannot wait for a plateau."
+            )
+        self.optimizer, self.name = optimizer, type(optimizer).__name__
+        self.scheduler, self.scheduler_name = scheduler, type(scheduler).__name__ if scheduler else None
+        # As torch's schedulers do, note the first rate in the group: an earlier launch may have left a decayed one.
+        rates = [float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups]
+        self._initial_rates = dict(zip(groups_of(optimizer, model), rates, strict=True))
+
+    def laid_over(self, options: Layers) -> Layers:
+        """Return the options with the settings that this optimizer amounts to: its own rates, held constant.
+
+        They join the highest layer, under what that says itself. Settings that would have no effect are refused.
+        """
+        *lower, highest = options.given
+        overruled = (*_SET_BY_AN_OPTIMIZER, *(_SET_BY_A_SCHEDULER if self.scheduler else ()))
+        if ignored := [key for key in overruled if key in highest.flat]:
+            raise TrainerError(f"{ignored[0]} would be ignored: with your own optimizer or scheduler, set it there.")
+
+        implied: FlatSettings = {"lr_schedule": "constant"}
+        if "warmup_epochs" not in highest.flat:
+            implied["warmup_steps"] = 0
+        if "lr" not in highest.flat:
+            implied["lr"] = next(iter(self._initial_rates.values())) or 1.0  # a peak must be above zero
+            if len(self._initial_rates) > 1:
+                implied["group_lr"] = self._initial_rates
+        return replace(options, given=(*lower, Layer(implied | highest.flat)))
 
 
-def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, auxiliaries: Collection[str]) -> Optimizer:
+def build_optimizer(spec: UpdateOptions, model: nn.Module, groups: Groups, auxiliaries: Collection[str]) -> Optimizer:
     """Return the optimizer. Its learning rate is a placeholder, which the loop sets before every update.
 
     The groups named in `auxiliaries` only help the rest to train: a critic, or REPA's projector. Both chase a network
@@ -82,7 +100,7 @@ def build_optimizer(spec: OptimizerSpec, model: nn.Module, groups: Groups, auxil
     if spec.betas:
         options["betas"] = spec.betas
     fused = all(_can_fuse(parameter) for group in groups.values() for parameter in group)
-    match spec.name:
+    match spec.optimizer:
         case "adamw":
             return torch.optim.AdamW(listed, fused=fused or None, **options)
         case "muon":

@@ -32,7 +32,7 @@ class Outputs:
 
         def on_main() -> None:
             run = self._run
-            take_over(run.folder, run.start, run.config, run.state.metadata.changes, run.context.base_checkpoint)
+            take_over(run.folder, run.start, run.config, run.state.metadata.changes, run.base_checkpoint)
             closing.enter_context(self._log)
             self.checkpointer.open()
             for callback in self._callbacks:

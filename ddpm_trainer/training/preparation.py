@@ -1,30 +1,21 @@
 """From a context, a model and its data to a run that is ready to train. Nothing here writes."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor, nn
 
-from ddpm_trainer.config.launch import LaunchOptions, LaunchSpec, resolve_launch
-from ddpm_trainer.config.layers import Layers
+from ddpm_trainer.config.launch import LaunchOptions, OutputOptions
+from ddpm_trainer.config.layers import UNSET, Layer, Layers
 from ddpm_trainer.config.lengths import ScheduleFacts, has_length, resolve_schedule
-from ddpm_trainer.config.output import OutputOptions, resolve_output
 from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.section import flag
-from ddpm_trainer.config.update import (
-    OptimizerSpec,
-    UpdateOptions,
-    UpdateSpec,
-    UserOptimizerSpec,
-    resolve_update,
-    update_with,
-)
+from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.errors import TrainerError, import_extra
@@ -32,12 +23,19 @@ from ddpm_trainer.storage.checkpoints import to_plain
 from ddpm_trainer.storage.divergence import STEERING_KEYS
 from ddpm_trainer.storage.lucidrains import drop_frozen
 from ddpm_trainer.storage.resume import ResumePoint
-from ddpm_trainer.training.batch_size import fit_batch_size
 from ddpm_trainer.training.calibration import seconds_to_spend, time_steps
+from ddpm_trainer.training.callbacks.base import Callback
 from ddpm_trainer.training.ema import PowerEma
 from ddpm_trainer.training.feeds import Feed, StreamFeed
 from ddpm_trainer.training.loaders import feed_for
-from ddpm_trainer.training.optimizers import build_optimizer, check_adaptive_rates, groups_of, name_groups
+from ddpm_trainer.training.memory import accumulation_that_fits
+from ddpm_trainer.training.optimizers import (
+    UserOptimizer,
+    build_optimizer,
+    check_adaptive_rates,
+    groups_of,
+    name_groups,
+)
 from ddpm_trainer.training.run import Run, RunContext
 from ddpm_trainer.training.state import TrainState
 
@@ -46,112 +44,127 @@ _OF_STEPS = (*STEERING_KEYS, *UpdateOptions.model_fields)
 
 
 @dataclass(frozen=True)
-class UserOptimizer:
-    """An optimizer that the caller has built, and perhaps a scheduler for it."""
+class Job:
+    """All that a `Trainer` is given: by the builders of jobs/, for the command line and for a program alike."""
 
-    spec: UserOptimizerSpec
-    optimizer: Optimizer
-    scheduler: LRScheduler | None
-
-
-@dataclass(frozen=True)
-class TrainingInputs:
-    """What the caller has handed over to be trained."""
-
+    context: RunContext
     model: nn.Module
     data: Iterable[Any] | Stream
-    groups: Mapping[str, list[nn.Parameter]]
-    user_optimizer: UserOptimizer | None
+    settings: Layer
+    """Of the data and the model, to be stored with the run."""
+    groups: Mapping[str, list[nn.Parameter]] = field(default_factory=dict)
+    auxiliaries: Mapping[str, float] = field(default_factory=dict)
+    """The groups that only help the rest to train, such as a critic's, each with its learning rate."""
+    validation: Iterable[Any] | None = None
+    callbacks: Sequence[Callback] = ()
+    user_optimizer: UserOptimizer | None = None
+    base_checkpoint: Path | None = None
+    """A file that a new run cannot do without, to be copied into its folder."""
+    images: Mapping[str, Tensor] = field(default_factory=dict)
+    """What checkpoints are to remember of the images."""
+    held_out: str | None = None
+    """The fingerprint of the held-out images."""
 
 
-def prepare_run(context: RunContext, inputs: TrainingInputs) -> Run:
+def prepare_run(job: Job) -> Run:
     """Resolve the config, build the optimizer and the feed, and load the checkpoint that the launch starts from."""
-    options, defaults, distributed = context.options, context.defaults, context.distributed
+    context = job.context
+    if job.user_optimizer:
+        context = replace(context, options=job.user_optimizer.laid_over(context.options))
+    options, distributed, resume = context.options, context.distributed, context.start.resume
     context.refuse_given_changes()
-    launch = resolve_launch(
-        options.section(LaunchOptions),
+    launch = options.section(LaunchOptions).resolved(
         str(distributed.accelerator.mixed_precision),
         has_bf16=is_ampere_or_later(distributed.device),
-        is_new_job=context.job is not None and context.start.resume is None,
+        is_new_job=isinstance(job.data, Stream) and resume is None,
     )
-    output = resolve_output(options.section(OutputOptions), defaults.num_samples)
-    user_optimizer = inputs.user_optimizer.spec if inputs.user_optimizer else None
-    update = resolve_update(options.section(UpdateOptions), defaults.optimizer, user_optimizer)
-    asked = options.section(ScheduleOptions)
+    output, update = options.section(OutputOptions), _update_of(options, job.user_optimizer)
     if output.tensorboard:
         import_extra("tensorboard", "tensorboard")
 
-    state = _build_state(inputs, context, update, launch)
-    feed = _build_feed(inputs.data, state.model, context, launch)
+    state = _build_state(job, update, launch)
+    feed = _build_feed(job.data, context, launch)
+    if resume is None and not options.is_given("accumulate"):
+        launch = launch.but(accumulate=accumulation_that_fits(state, feed, distributed, launch))
+        feed = feed.in_parts(launch.accumulate) if isinstance(feed, StreamFeed) else feed
     seconds_per_step = cache(partial(_seconds_per_step, context, state, feed, launch))
     facts = ScheduleFacts(
         batch_size=feed.batch_size,
         epoch_length=feed.epoch_length,
         group_names=list(state.groups),
-        default_rate=update.optimizer.default_rate(defaults.rate_scale),
-        auxiliaries=defaults.auxiliaries,
-        default_steps=defaults.steps,
+        default_rate=update.usual_rate(),
+        auxiliaries=job.auxiliaries,
         seconds_per_step=seconds_per_step,
     )
-    config = RunConfig(context.job, asked.seed, resolve_schedule(options, facts), update, output, launch)
+    seed = options.section(ScheduleOptions).seed
+    config = RunConfig(job.settings, seed, resolve_schedule(options, facts), update, output, launch)
 
-    resume = context.start.resume
     changes = _check_against(resume, config, context, state) if resume else {}
     warnings = list(context.start.warnings)
     is_finished = resume is not None and resume.step == config.schedule.total_steps
     if resume and is_finished and (unused := [key for key in changes if key in _OF_STEPS]):
         warnings.append(f"No step is left to take, so the change of {', '.join(map(flag, unused))} is not applied.")
-        config = _as_trained(config, options.with_values_of(resume.settings.layer, unused), facts)
+        as_trained = options.with_values_of(resume.settings.layer, unused)
+        update = _update_of(as_trained, job.user_optimizer)
+        config = replace(config, schedule=resolve_schedule(as_trained, facts), update=update)
         changes = _check_against(resume, config, context, state)
-    if update.optimizer.is_adaptive:
-        warnings += check_adaptive_rates(update.optimizer.name, config.schedule)
-    estimated_seconds = _estimate(context, config, seconds_per_step)
+    if update.is_adaptive:
+        warnings += check_adaptive_rates(update.optimizer, config.schedule)
+    estimate = _estimate(context, config, seconds_per_step)
 
     if resume:
         _resume(state, resume, changes)
     elif distributed.is_main:
         to_plain(state.state_dict())  # better to learn now that something cannot be saved
-    warnings += _note_held_out(state, context.held_out)
-    return Run(context, config, state, feed, list(changes.values()), warnings, estimated_seconds)
+    warnings += _note_held_out(state, job.held_out)
+    return Run(
+        context, config, state, feed, list(changes.values()), warnings, estimate, job.images, job.base_checkpoint
+    )
 
 
-def _build_state(inputs: TrainingInputs, context: RunContext, update: UpdateSpec, launch: LaunchSpec) -> TrainState:
-    distributed = context.distributed
-    model = inputs.model.to(distributed.device)
+def _update_of(options: Layers, of_user: UserOptimizer | None) -> UpdateOptions:
+    update = options.section(UpdateOptions)
+    if of_user:
+        return update.but(optimizer=None, betas=None, own_optimizer=of_user.name, own_scheduler=of_user.scheduler_name)
+    return update.but(own_optimizer=None, own_scheduler=None).with_usual_betas()
+
+
+def _build_state(job: Job, update: UpdateOptions, launch: LaunchOptions) -> TrainState:
+    distributed = job.context.distributed
+    model = job.model.to(distributed.device)
     scheduler = None
-    if inputs.user_optimizer:
-        optimizer, scheduler = inputs.user_optimizer.optimizer, inputs.user_optimizer.scheduler
+    if job.user_optimizer:
+        optimizer, scheduler = job.user_optimizer.optimizer, job.user_optimizer.scheduler
         groups = groups_of(optimizer, model)
     else:
-        assert isinstance(update.optimizer, OptimizerSpec)
-        groups = name_groups(model, inputs.groups)
-        optimizer = build_optimizer(update.optimizer, model, groups, context.defaults.auxiliaries)
+        groups = name_groups(model, job.groups)
+        optimizer = build_optimizer(update, model, groups, job.auxiliaries)
 
-    scaler = torch.amp.GradScaler(distributed.device.type, enabled=launch.precision == "fp16")
-    if launch.precision == "fp16" and distributed.accelerator.scaler is not None:
+    scaler = torch.amp.GradScaler(distributed.device.type, enabled=launch.mixed_precision == "fp16")
+    if launch.mixed_precision == "fp16" and distributed.accelerator.scaler is not None:
         scaler = distributed.accelerator.scaler
-    ema = PowerEma(model, update.ema) if distributed.is_main else None
+    ema = PowerEma(model, update) if distributed.is_main else None
     return TrainState(model, groups, optimizer, scheduler, scaler, ema)
 
 
-def _build_feed(data: Iterable[Any] | Stream, model: nn.Module, context: RunContext, launch: LaunchSpec) -> Feed:
-    asked = context.options.section(ScheduleOptions)
+def _build_feed(data: Iterable[Any] | Stream, context: RunContext, launch: LaunchOptions) -> Feed:
+    options, distributed = context.options, context.distributed
+    asked = options.section(ScheduleOptions)
     if isinstance(data, Stream):
-        batch_size = asked.batch_size or context.defaults.batch_size
-        assert batch_size, "a stream comes with a default"
-        if not asked.batch_size:
-            batch_size = fit_batch_size(batch_size, model, data, context.distributed, launch)
-        return StreamFeed(data, batch_size, context.distributed, launch.accumulate, asked.seed)
+        assert asked.batch_size, "a stream comes with a recipe"
+        is_default = options.height("batch_size") == UNSET
+        batch_size = max(asked.batch_size, distributed.size * launch.accumulate) if is_default else asked.batch_size
+        return StreamFeed(data, batch_size, distributed, launch.accumulate, asked.seed)
 
-    feed = feed_for(data, context.distributed, launch.accumulate, asked.seed)
-    given = context.options.merged_given.section(ScheduleOptions).batch_size
+    feed = feed_for(data, distributed, launch.accumulate, asked.seed)
+    given = options.merged_given.section(ScheduleOptions).batch_size
     if given and feed.batch_size not in (None, given):
         raise TrainerError(f"batch_size is {given}, but the loader's x processes x accumulate is {feed.batch_size}.")
     feed.batch_size = feed.batch_size or asked.batch_size
     return feed
 
 
-def _seconds_per_step(context: RunContext, state: TrainState, feed: Feed, launch: LaunchSpec) -> float:
+def _seconds_per_step(context: RunContext, state: TrainState, feed: Feed, launch: LaunchOptions) -> float:
     """Return the time of a step: the resumed run's own mean, or else a timing."""
     resume = context.start.resume
     if resume and resume.seconds:
@@ -163,7 +176,7 @@ def _seconds_per_step(context: RunContext, state: TrainState, feed: Feed, launch
 
 def _estimate(context: RunContext, config: RunConfig, seconds_per_step: Callable[[], float]) -> float | None:
     """Return the seconds that a new run will take, if its length is in minutes or nobody chose it."""
-    nobody_chose = not has_length(context.options) and context.defaults.steps is None
+    nobody_chose = not has_length(context.options)
     in_minutes = context.options.section(ScheduleOptions).minutes is not None
     is_at_step_0 = context.start.resume is None or context.start.resume.step == 0
     if is_at_step_0 and (nobody_chose or in_minutes):
@@ -183,12 +196,6 @@ def _check_against(resume: ResumePoint, config: RunConfig, context: RunContext, 
             "Give a longer one, go back with --resume N, or choose another --out."
         )
     return changes
-
-
-def _as_trained(config: RunConfig, options: Layers, facts: ScheduleFacts) -> RunConfig:
-    """Return a finished run's config, resolved again from the options that its steps were really taken with."""
-    update = update_with(config.update.optimizer, options.section(UpdateOptions))
-    return replace(config, schedule=resolve_schedule(options, facts), update=update)
 
 
 def _note_held_out(state: TrainState, fingerprint: str | None) -> list[str]:

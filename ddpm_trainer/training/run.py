@@ -1,16 +1,16 @@
 """A run in two stages: its context, which is known before the model is, and the whole run, ready to train."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accelerate import Accelerator
 from torch import Tensor
 
-from ddpm_trainer.config.defaults import LoopDefaults
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layers
-from ddpm_trainer.config.run import JobSpec, RunConfig
+from ddpm_trainer.config.run import RunConfig
+from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import explaining_denied_access
 from ddpm_trainer.storage.resume import Start, find_start
@@ -21,11 +21,7 @@ from ddpm_trainer.training.state import TrainState
 
 @dataclass(frozen=True)
 class RunContext:
-    """A run folder that has been looked into, with the processes and the settings of this launch.
-
-    `Trainer` opens one from `out`. The command line opens its own, since it needs the stored settings to build the
-    model, and then passes that as `out`.
-    """
+    """A run folder that has been looked into, with the processes and the settings of this launch."""
 
     folder: RunFolder
     distributed: Distributed
@@ -33,16 +29,7 @@ class RunContext:
     request: Layers
     """The settings just as they were given, which decide where the launch starts."""
     options: Layers
-    """Those settings over the stored run's, with whatever a base model or a user's optimizer adds."""
-    job: JobSpec | None = None
-    """The built-in model and data, to be stored with the run."""
-    defaults: LoopDefaults = field(default_factory=LoopDefaults)
-    base_checkpoint: Path | None = None
-    """A file that a new run cannot do without, to be copied into its folder."""
-    images: Mapping[str, Tensor] = field(default_factory=dict)
-    """What checkpoints are to remember of the built-in data's images."""
-    held_out: str | None = None
-    """The fingerprint of that data's held-out images."""
+    """Those settings over the stored run's, with their defaults and with what has been found so far."""
 
     @classmethod
     def open(cls, out: Path, request: Layers, accelerator: Accelerator | None = None) -> "RunContext":
@@ -58,6 +45,9 @@ class RunContext:
         """Return this context after another look into the folder, which has changed."""
         start = self.distributed.on_main(lambda: find_start(self.folder, self.request))
         return replace(self, start=start, options=self.options.over(start.stored))
+
+    def with_found(self, facts: FlatSettings) -> "RunContext":
+        return replace(self, options=self.options.with_found(facts))
 
     def refuse_given_changes(self) -> None:
         """Raise if the launch is given a setting that would make the stored run another one."""
@@ -78,6 +68,9 @@ class Run:
     warnings: list[str]
     estimated_seconds: float | None
     """How long the whole run will take, if its steps have been timed."""
+    images: Mapping[str, Tensor]
+    base_checkpoint: Path | None
+    """`Job` describes these two."""
 
     @property
     def folder(self) -> RunFolder:

@@ -1,36 +1,29 @@
 """`Trainer` and `Hook`: the one door to the loop, for a user's program and the command line alike."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from ddpm_trainer.config.given import with_user_optimizer
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.resume import list_checkpoints
 from ddpm_trainer.storage.takeover import lock
 from ddpm_trainer.training.announcements import announce_end, announce_start
-from ddpm_trainer.training.arguments import Arguments, open_run
 from ddpm_trainer.training.callbacks.base import Callback, StepRecord
 from ddpm_trainer.training.callbacks.standard import with_standard_callbacks
 from ddpm_trainer.training.decision import StopFlags
 from ddpm_trainer.training.loop import train_loop
 from ddpm_trainer.training.memory import explaining_memory_errors
-from ddpm_trainer.training.optimizers import describe_user_optimizer
 from ddpm_trainer.training.outputs import Outputs
-from ddpm_trainer.training.preparation import TrainingInputs, UserOptimizer, prepare_run
+from ddpm_trainer.training.preparation import Job, prepare_run
 from ddpm_trainer.training.replica import Replica
-from ddpm_trainer.training.run import Run, RunContext
+from ddpm_trainer.training.run import Run
 from ddpm_trainer.training.signals import StopSignals
 from ddpm_trainer.training.stops import Stops
 
@@ -58,55 +51,15 @@ class Hook:
 
 
 class Trainer:
-    """Trains a `Diffusion`, or any module whose `forward(batch)` returns a loss or a mapping with "loss" in it.
+    """Trains a job. Making one checks everything and writes nothing. The public class of this name builds the job."""
 
-    `data` is an `Images`, a tensor, a Dataset, a DataLoader or an endless iterator of batches, and `validation` a
-    finite loader. `settings` are the loop's flags with underscores, such as `steps=1000` and `batch_size=64`. Making a
-    Trainer checks everything and writes nothing.
-
-    `RunContext` and `Callback` in the signature are private: they are what the command line passes.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        data: Any,
-        *,
-        out: str | os.PathLike[str] | RunContext,
-        optimizer: Optimizer | str | None = None,
-        scheduler: LRScheduler | None = None,
-        groups: Mapping[str, Iterable[nn.Parameter]] | None = None,
-        validation: Iterable[Any] | None = None,
-        hooks: Iterable[Hook | Callback] = (),
-        accelerator: Accelerator | None = None,
-        **settings: Any,
-    ) -> None:
-        watchers = list(hooks) if isinstance(hooks, Iterable) else [hooks]
-        _check_arguments(model, optimizer, groups, validation, watchers)
-        if isinstance(optimizer, str):
-            settings["optimizer"] = optimizer
-            optimizer = None
-        spec = describe_user_optimizer(optimizer, scheduler, model)
-        user_optimizer = UserOptimizer(spec, optimizer, scheduler) if spec and optimizer else None
-
-        given = Arguments(model, data, groups or {}, validation, watchers, has_own_optimizer=optimizer is not None)
-        if isinstance(out, RunContext):
-            assert not settings and accelerator is None, "an open context already has its settings and its processes"
-            context = out
-        else:
-            open_context = partial(RunContext.open, Path(out).expanduser(), accelerator=accelerator)
-            context, given = open_run(given, settings, open_context)
-        if user_optimizer:
-            context = replace(context, options=with_user_optimizer(context.options, user_optimizer.spec))
-
-        listed_groups = {name: list(group) for name, group in given.groups.items()}
-        self._inputs = TrainingInputs(given.model, given.data, listed_groups, user_optimizer)
-        self._hooks = _HookCalls(self, [watcher for watcher in given.watchers if isinstance(watcher, Hook)])
-        given_callbacks = [watcher for watcher in given.watchers if isinstance(watcher, Callback)]
-        self._callbacks = [*with_standard_callbacks(given_callbacks, given.model, given.validation), self._hooks]
+    def __init__(self, job: Job, hooks: Sequence[Hook] = ()) -> None:
+        self._job = job
+        self._hooks = _HookCalls(self, hooks)
+        self._callbacks = [*with_standard_callbacks(job.callbacks, job.model, job.validation), self._hooks]
         self._pause_requested = False
         self._has_trained = False
-        self._run = prepare_run(context, self._inputs)
+        self._run = prepare_run(job)
 
     @property
     def model(self) -> nn.Module:
@@ -164,13 +117,13 @@ class Trainer:
             return self._has_trained or list_checkpoints(self._run.folder) != self._run.start.listing
 
         if self._run.distributed.on_main(lock_and_see_if_changed):
-            context = self._run.context.reopened()
+            context = self._job.context.reopened()
             if self.step and context.start.resume is None:
                 raise TrainerError(
                     f"The model has been trained to step {self.step}, and {self.out} has no checkpoint to go on from. "
                     "To start again, build a new model and a new Trainer."
                 )
-            self._run = prepare_run(context, self._inputs)
+            self._run = prepare_run(replace(self._job, context=context))
         self._has_trained = True
         self._pause_requested = False
 
@@ -194,7 +147,9 @@ class Trainer:
             outputs.open(closing)
             if run.start.resume and (warning := run.feed.restore(run.start.resume.loader_states)):
                 run.distributed.warn(warning)
-            replica = Replica(self.model, run.distributed, run.config.seed, launch.precision, compiled=launch.compile)
+            replica = Replica(
+                self.model, run.distributed, run.config.seed, launch.mixed_precision, compiled=launch.compile
+            )
             replica.connect()
             stops = Stops(run, signals, outputs.checkpointer, lambda: self._pause_requested)
             outputs.save_missing_checkpoint()
@@ -228,18 +183,3 @@ class _HookCalls(Callback):
                 hook.on_milestone(self._trainer, run.state.metadata.milestone, record.milestone)
         for hook in self._hooks:
             hook.on_log(self._trainer, record.row)
-
-
-def _check_arguments(model: object, optimizer: object, groups: object, validation: object, hooks: list[Any]) -> None:
-    if not isinstance(model, nn.Module):
-        raise TrainerError(f"The model must be an nn.Module, not {type(model).__name__}.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise TrainerError("The model has lazy layers that have no shape yet. Call it once on a batch first.")
-    if isinstance(validation, Iterator | torch.Tensor) or not isinstance(validation, Iterable | None):
-        raise TrainerError("validation is read at every milestone, so it must be a loader or a list of batches.")
-    if not isinstance(optimizer, Optimizer | str | None):
-        raise TrainerError(f"optimizer must be a name, or an optimizer that has been built, not {optimizer!r}.")
-    if isinstance(optimizer, Optimizer) and groups:
-        raise TrainerError("groups would be ignored: with your own optimizer or scheduler, set it there.")
-    if strays := [hook for hook in hooks if not isinstance(hook, Hook | Callback)]:
-        raise TrainerError(f"A hook must be an instance of a subclass of Hook, and {strays[0]!r} is not.")

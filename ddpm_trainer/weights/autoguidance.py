@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ddpm_trainer.config.weights import GuideOptions
+from ddpm_trainer.config.commands import GuideOptions
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Autoguidance
@@ -42,7 +42,7 @@ def _traits(model: DiffusionModel) -> dict[str, object]:
         "size": list(model.noise_shape),
         "classes": list(model.spec.conditioning.classes),
         "conditions": model.spec.conditioning.kinds,
-        "objective": model.spec.objective.name,
+        "objective": model.spec.objective.objective,
     }
 
 

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+
+from torch import nn
 
 from ddpm_trainer.config.inheritance import must_be_stretched
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.networks import NetworkSpec
-from ddpm_trainer.config.objectives import PretrainedDdpmSpec
-from ddpm_trainer.config.own_network import OwnNetworkSpec
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.batch import ANY_CLASS
 from ddpm_trainer.core.randomness import Purpose, seed_globals
 from ddpm_trainer.data import warps
@@ -23,16 +22,20 @@ from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.mixture_residual import MixtureResidual
-from ddpm_trainer.models.perceptual import PerceptualLoss
-from ddpm_trainer.networks.build import build_network
-from ddpm_trainer.networks.layers import NetworkShape
+from ddpm_trainer.models.perceptual import perceptual_terms
+from ddpm_trainer.networks.ddpm_unet import DdpmUNet
+from ddpm_trainer.networks.layers import Block, NetworkShape
 from ddpm_trainer.networks.resizing import resize_like
 from ddpm_trainer.networks.resnet import ResNetFeatures
+from ddpm_trainer.networks.transformer import Transformer
+from ddpm_trainer.networks.unet import UNet
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.lora import add_lora
 from ddpm_trainer.pretrained.pipelines import build_fine_tune
 from ddpm_trainer.storage.checkpoints import load_weights
+
+_NETWORKS = {"unet": UNet, "ddpm-unet": DdpmUNet, "transformer": Transformer}
 
 
 def build_model(
@@ -47,10 +50,9 @@ def build_model(
         model = build_fine_tune(base.backbone.family, spec)
         seed_globals(seed, Purpose.INITIALISE)
     else:
-        network, codec = spec.backbone, _build_codec(spec, autoencoder)
-        assert isinstance(network, NetworkSpec)
+        codec = _build_codec(spec, autoencoder)
         seed_globals(seed, Purpose.INITIALISE)  # only now, since building an autoencoder may draw weights
-        model = compose_model(spec, codec, lambda shape: NetworkBackbone(build_network(network, shape)))
+        model = compose_model(spec, codec, lambda shape: NetworkBackbone(build_network(spec.network, shape)))
         if base:
             _take_weights(model, base)
     if spec.lora:
@@ -58,35 +60,43 @@ def build_model(
     return model
 
 
-def add_perceptual_loss(model: DiffusionModel, features: ResNetFeatures, seed: int) -> DiffusionModel:
+def build_network(options: NetworkOptions, shape: NetworkShape) -> nn.Module:
+    """Return a module whose `forward(images, time, condition)` gives images of the same height and width."""
+    network = _NETWORKS[options.network](options, shape)
+    for module in network.modules():
+        if isinstance(module, Block):
+            module.recompute = options.activation_checkpointing
+    return network
+
+
+def add_perceptual_losses(model: DiffusionModel, features: ResNetFeatures, seed: int) -> DiffusionModel:
     """Return the model with the perceptual losses of its spec. Its auxiliary modules come from the seed."""
     assert model.spec.perceptual is not None
     seed_globals(seed, Purpose.INITIALISE_CRITIC)
-    return model.with_perceptual_loss(PerceptualLoss(model.spec.perceptual, features, model.network))
+    return model.with_terms(perceptual_terms(model.spec.perceptual, features, model.network))
 
 
 def _build_codec(spec: ModelSpec, found: FoundAutoencoder | None) -> Codec:
     if (wanted := spec.autoencoder) is None:
         return Identity()
-    found = found or open_autoencoder(wanted.location, wanted.revision, wanted.fingerprint)
+    found = found or open_autoencoder(wanted.vae, wanted.vae_revision, wanted.vae_fingerprint)
     return StandardisedLatents(found.network, wanted)
 
 
 def compose_model(spec: ModelSpec, codec: Codec, backbone_for: Callable[[NetworkShape], Backbone]) -> DiffusionModel:
     """Return a model around one of our own networks, or a user's."""
-    assert not isinstance(spec.objective, PretrainedDdpmSpec)
     conditioner = build_conditioner(spec)
     objective = build_objective(spec.objective)
 
     channels, height, width = noise_shape = codec.encoded_shape(spec.image.shape)
     classes = len(spec.conditioning.classes)
-    has_regression = spec.conditioning.inputs is not None and not isinstance(spec.backbone, OwnNetworkSpec)
+    has_regression = spec.conditioning.inputs is not None and spec.kind == "network"
     views = mixture_residual.VIEWS if spec.mixture else input_residual.VIEWS if has_regression else 1
     in_channels = views * channels + conditioner.input_channels
     warp_labels = warps.LABELS if spec.conditioning.augment else 0
     backbone = backbone_for(NetworkShape(in_channels, channels, height, width, classes, warp_labels))
     if spec.mixture:
-        mixture = Mixture(math.prod(noise_shape), spec.mixture.clusters, classes)
+        mixture = Mixture(math.prod(noise_shape), spec.mixture.mixture_clusters, classes)
         backbone = MixtureResidual(backbone, mixture, objective, spec.mixture)
     elif has_regression:
         backbone = InputResidual(backbone, Regression(conditioner.input_channels, channels), objective)
@@ -104,7 +114,7 @@ def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
         known = {name: class_id for class_id, name in enumerate(base_classes)}
         base.backbone.select_classes([known.get(name, ANY_CLASS) for name in classes])
     assert model.spec.base is not None
-    whole = model.with_spec(replace(model.spec, lora=None))  # whose state is every tensor, frozen or not
+    whole = model.with_spec(model.spec.but(lora_rank=None))  # whose state is every tensor, frozen or not
     new_parts = [".warps."] if not (model.spec.conditioning.augment and base.spec.conditioning.augment) else []
     if must_be_stretched(base.spec, model.spec.image.image_size):
         resize_like(base.network, model.network)
@@ -115,4 +125,4 @@ def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
 
     weights = {name: tensor for name, tensor in base.state_dict().items() if not is_new(name)}
     weights |= {name: tensor for name, tensor in whole.state_dict().items() if is_new(name)}
-    load_weights(whole, weights, f"With these settings, {model.spec.base.location}")
+    load_weights(whole, weights, f"With these settings, {model.spec.base.base}")

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpm_trainer.config.update import EmaSpec, UpdateOptions, resolve_ema
+from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import (
     Checkpoint,
@@ -24,7 +24,7 @@ class Save(NamedTuple):
     milestone: int
     updates: int
     """The steps that were not skipped."""
-    ema: EmaSpec
+    ema: UpdateOptions
     """As it was since the save before."""
 
 
@@ -61,5 +61,5 @@ def read_again(save: Save) -> Checkpoint:
 
 
 def _save_of(checkpoint: Checkpoint, path: Path) -> Save:
-    ema = resolve_ema(settings_of(checkpoint).section(UpdateOptions))
+    ema = settings_of(checkpoint).section(UpdateOptions)
     return Save(path, checkpoint["run"]["milestone"], int(checkpoint["ema"]["step"]), ema)

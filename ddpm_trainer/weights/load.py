@@ -9,15 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ddpm_trainer.config.fine_tuning import BaseSpec, ReplacementVae
-from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.model import (
-    describes_a_model,
-    required_autoencoder,
-    required_base,
-    resolve_model,
-    with_autoencoder_at,
-)
+from ddpm_trainer.config.fine_tuning import FineTuningOptions
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revision
 from ddpm_trainer.core.randomness import keeping_globals
@@ -59,7 +52,7 @@ class Base(NamedTuple):
     """A model to fine-tune, with any adapter of its own merged."""
 
     model: DiffusionModel
-    spec: BaseSpec
+    spec: FineTuningOptions
     images: Mapping[str, Tensor]
     """What its run remembers of its images, if it is a checkpoint."""
 
@@ -96,19 +89,20 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
         for warning in warnings:
             warn(warning)
         settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))
-    if not describes_a_model(settings):
+    spec = ModelSpec(settings)
+    if not spec.is_built_in:
         raise TrainerError(
             f"{path} is of a network or a module of your own, so only your code can build it. "
             "For a run of Diffusion, call load(RUN, network=YourNetwork())."
         )
 
-    required = required_base(settings)
-    _refuse_needless_places(where, path, needs_base=bool(required), needs_vae=bool(required_autoencoder(settings)))
+    spec = ModelSpec.of(settings)
+    required = spec.required_base
+    _refuse_needless_places(where, path, needs_base=bool(required), needs_vae=bool(spec.autoencoder))
     base = find_base(required, path, where) if required else None
-    settings, autoencoder = _find_autoencoder(settings, base, path, where)
-    spec = resolve_model(settings, base.model.spec if base else None)
+    spec, autoencoder = _find_autoencoder(spec, base, path, where)
     if base:
-        spec = spec.with_base_at(base.spec.location, base.spec.config)
+        spec = spec.but(base=base.spec.base, base_config=base.spec.base_config)
     model = build_model(spec, base.model if base else None, autoencoder=autoencoder)
     load_weights(model, weights, path)
     return LoadedModel(model.eval(), str(path), checkpoint)
@@ -122,61 +116,67 @@ def open_base(source: str, config: str | None = None, vae: str | None = None) ->
     for parameter in model.parameters():
         digest.update(parameter.detach().float().contiguous().numpy().data)
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
-    spec = BaseSpec(source, opened.location, digest.hexdigest()[:_FINGERPRINT_DIGITS], schedule, config)
+    found = {"base": opened.location, "base_fingerprint": digest.hexdigest()[:_FINGERPRINT_DIGITS]}
+    spec = FineTuningOptions().but(from_=source, base_schedule=schedule, base_config=config, **found)
     return Base(model, spec, opened.checkpoint["images"] if opened.checkpoint else {})
 
 
-def find_base(required: BaseSpec, file: Path, where: Whereabouts = UNSAID) -> Base:
+def find_base(required: FineTuningOptions, file: Path, where: Whereabouts = UNSAID) -> Base:
     """Return the base of the fine-tune in a checkpoint or an export, from the first place that still has it."""
 
     def open_at(place: Place) -> Base:
         base = open_base(place.location, place.config, where.vae)
-        if base.spec.fingerprint != required.fingerprint:
+        if base.spec.base_fingerprint != required.base_fingerprint:
             raise TrainerError(f"The base model at {place.location} is not the one that it was trained on.")
         return base
 
     folder = RunFolder(file.absolute().parent)
-    config = where.base_config or folder.place_in_config("base_config") or required.config
+    config = where.base_config or folder.place_in_config("base_config") or required.base_config
     own_copy = str(folder.base) if folder.base.exists() else None
     # That copy may be a fine-tune too, whose base is not the one that the folder's config names.
     locations = [] if file.absolute() == folder.base else [own_copy, folder.place_in_config("base")]
     known = [Place(location, config) for location in locations if location]
-    stored = Place(required.location, where.base_config or required.config)
-    wanted = Wanted(file, stored, required.fingerprint, "base model", _advice("base", "from", file))
+    stored = Place(required.base, where.base_config or required.base_config)
+    wanted = Wanted(file, stored, required.base_fingerprint, "base model", _advice("base", "from", file))
     base = wanted.find(open_at, Place(where.base, config) if where.base else None, known, insist=not where.is_a_hint)
     refuse_another_schedule(required, base.spec)
     return base
 
 
-def refuse_another_schedule(wanted: BaseSpec, found: BaseSpec) -> None:
+def refuse_another_schedule(wanted: FineTuningOptions, found: FineTuningOptions) -> None:
     """Raise if a base has the weights that a run was trained on, but its configs now give another noise schedule."""
-    if wanted.schedule and found.fingerprint == wanted.fingerprint and found.schedule != wanted.schedule:
+    if (
+        wanted.base_schedule
+        and found.base_fingerprint == wanted.base_fingerprint
+        and found.base_schedule != wanted.base_schedule
+    ):
         raise TrainerError(
-            f"The noise schedule or prediction type of {found.location} is no longer the one that this run was "
+            f"The noise schedule or prediction type of {found.base} is no longer the one that this run was "
             "trained with. Restore its scheduler_config.json, or start a new run with another --out."
         )
 
 
 def _find_autoencoder(
-    settings: Layer, base: Base | None, file: Path, where: Whereabouts
-) -> tuple[Layer, FoundAutoencoder | None]:
-    """Return the settings with the place of any --vae, and that autoencoder. A pipeline `base` takes it in instead."""
-    if (vae := required_autoencoder(settings)) is None:
-        return settings, None
+    spec: ModelSpec, base: Base | None, file: Path, where: Whereabouts
+) -> tuple[ModelSpec, FoundAutoencoder | None]:
+    """Return the spec with the place of any --vae, and that autoencoder. A pipeline `base` takes it in instead."""
+    if (vae := spec.autoencoder) is None:
+        return spec, None
     backbone = base.model.backbone if base else None
     family = backbone.family if isinstance(backbone, PipelineBackbone) else None
 
-    def open_at(place: Place) -> tuple[Layer, FoundAutoencoder | None]:
-        location, revision = absolute_model(place.location), vae.revision if place.location == vae.location else None
-        if isinstance(family, StableDiffusion):
-            if family.replacement_vae != ReplacementVae(location, revision, vae.fingerprint):
-                revision = replace_vae(family, location, revision, vae.fingerprint).revision
-            return with_autoencoder_at(settings, location, revision), None
-        found = open_autoencoder(location, revision, vae.fingerprint)
-        return with_autoencoder_at(settings, location, found.revision), found
+    def open_at(place: Place) -> tuple[ModelSpec, FoundAutoencoder | None]:
+        revision = vae.vae_revision if place.location == vae.vae else None
+        there, found = vae.but(vae=absolute_model(place.location), vae_revision=revision), None
+        if not isinstance(family, StableDiffusion):
+            found = open_autoencoder(there.vae, revision, vae.vae_fingerprint)
+            revision = found.options.vae_revision
+        elif family.replacement_vae != there:
+            revision = replace_vae(family, there).vae_revision
+        return spec.but(vae=there.vae, vae_revision=revision), found
 
     in_config = RunFolder(file.parent).place_in_config("vae")
-    wanted = Wanted(file, Place(vae.location), vae.fingerprint, "autoencoder", _advice("vae", "vae", file))
+    wanted = Wanted(file, Place(vae.vae), vae.vae_fingerprint, "autoencoder", _advice("vae", "vae", file))
     known = [Place(in_config)] if in_config else []
     return wanted.find(open_at, Place(where.vae) if where.vae else None, known, insist=not where.is_a_hint)
 

@@ -8,7 +8,7 @@ from huggingface_hub import logging as hub_logging
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from ddpm_trainer.config.perceptual import LossNetworkSpec
+from ddpm_trainer.config.objectives import PerceptualOptions
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.networks.resnet import ResNetFeatures
@@ -17,7 +17,7 @@ _FILE_NAME = "model.safetensors"
 _FINGERPRINT_DIGITS = 32
 
 
-def open_loss_network(wanted: LossNetworkSpec) -> tuple[ResNetFeatures, LossNetworkSpec]:
+def open_loss_network(wanted: PerceptualOptions) -> tuple[ResNetFeatures, PerceptualOptions]:
     """Return the network, and a spec with the revision and the fingerprint of the weights that were found."""
     path, revision = _locate(wanted)
     try:
@@ -28,22 +28,22 @@ def open_loss_network(wanted: LossNetworkSpec) -> tuple[ResNetFeatures, LossNetw
     except (SafetensorError, RuntimeError) as error:
         raise TrainerError(f"{path} is not a ResNet-18 in torchvision's or timm's layout.") from error
     fingerprint = hashlib.sha256(content).hexdigest()[:_FINGERPRINT_DIGITS]
-    if wanted.fingerprint not in (None, fingerprint):
-        raise TrainerError(f"{wanted.location} does not have the weights that this model was trained with.")
-    return network, LossNetworkSpec(wanted.location, revision, fingerprint)
+    if wanted.loss_network_fingerprint not in (None, fingerprint):
+        raise TrainerError(f"{wanted.loss_network} does not have the weights that this model was trained with.")
+    return network, wanted.but(loss_network_revision=revision, loss_network_fingerprint=fingerprint)
 
 
-def _locate(wanted: LossNetworkSpec) -> tuple[Path, str | None]:
+def _locate(wanted: PerceptualOptions) -> tuple[Path, str | None]:
     """Return the file, and its revision if it is a hub's."""
-    if not is_hub_model(wanted.location):
-        path = Path(wanted.location)
+    if not is_hub_model(wanted.loss_network):
+        path = Path(wanted.loss_network)
         return path / _FILE_NAME if path.is_dir() else path, None
     verbosity = hub_logging.get_verbosity()
     hub_logging.set_verbosity_error()  # offline, it would print two lines for each of its tries
     try:
-        path = Path(hf_hub_download(wanted.location, _FILE_NAME, revision=wanted.revision))
+        path = Path(hf_hub_download(wanted.loss_network, _FILE_NAME, revision=wanted.loss_network_revision))
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client
-        raise TrainerError(f"Cannot download {wanted.location} ({type(error).__name__}).") from error
+        raise TrainerError(f"Cannot download {wanted.loss_network} ({type(error).__name__}).") from error
     finally:
         hub_logging.set_verbosity(verbosity)
     return path, path.parent.name  # the cache keeps each file in snapshots/<commit>/

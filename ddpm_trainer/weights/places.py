@@ -46,9 +46,9 @@ class Whereabouts:
     @classmethod
     def as_in(cls, spec: ModelSpec) -> "Whereabouts":
         """Return the places of an open model, as a hint for another of the same run."""
-        base, vae = spec.base, spec.separate_autoencoder
-        location, config = (base.location, base.config) if base else (None, None)
-        return cls(location, config, vae.location if vae else None, is_a_hint=True)
+        base, vae = spec.base, spec.autoencoder
+        location, config = (base.base, base.base_config) if base else (None, None)
+        return cls(location, config, vae.vae if vae else None, is_a_hint=True)
 
 
 UNSAID = Whereabouts()
@@ -94,10 +94,10 @@ class Wanted:
 
 def remember_places_of(spec: ModelSpec) -> None:
     """Note where a model's base and autoencoder are, so that its export will find them on this machine."""
-    if spec.base and spec.needs_base:
-        remember(spec.base.fingerprint, Place(spec.base.location, spec.base.config))
-    if vae := spec.separate_autoencoder:
-        remember(vae.fingerprint, Place(vae.location))
+    if spec.base and spec.required_base:
+        remember(spec.base.base_fingerprint, Place(spec.base.base, spec.base.base_config))
+    if vae := spec.autoencoder:
+        remember(vae.vae_fingerprint, Place(vae.vae))
 
 
 def remember(fingerprint: str, place: Place) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from ddpm_trainer.config.update import EmaSpec
-from ddpm_trainer.config.weights import WeightOptions
+from ddpm_trainer.config.commands import WeightOptions
+from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.perceptual import without_auxiliaries
@@ -77,10 +77,10 @@ def power_for(length: float) -> float:
     return float(np.roots([1, 7, 16 - length**-2, 12 - length**-2]).real.max())
 
 
-def log_decays(first: int, last: int, spec: EmaSpec) -> np.ndarray:
+def log_decays(first: int, last: int, spec: UpdateOptions) -> np.ndarray:
     """Return the logarithm of the tracked EMA's decay at each update after `first`, up to `last`."""
     updates = np.arange(first + 1, last + 1)
-    decays = np.minimum(spec.max_decay, (1 - 1 / updates) ** (spec.power + 1))
+    decays = np.minimum(spec.ema_decay, (1 - 1 / updates) ** (spec.ema_power + 1))
     return np.log(np.maximum(decays, _SMALLEST_DECAY))
 
 

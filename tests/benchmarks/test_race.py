@@ -12,7 +12,8 @@ from PIL import Image
 from benchmarks.race import __main__ as race
 from benchmarks.race import admission, judges, pace
 from benchmarks.race.entrants import Entrant, read_entrants
-from benchmarks.race.peers import PEERS, Stopwatch
+from benchmarks.race.peers import PEERS
+from benchmarks.race.peers.base import Stopwatch
 from benchmarks.race.sets import OwnImages
 from benchmarks.race.summary import plot, tabulate
 from tests.helpers import ROOT, pixels, write_pictures

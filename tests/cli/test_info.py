@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from ddpm_trainer import Hook, Trainer
-from ddpm_trainer.commands.train import build_trainer
 from ddpm_trainer.config.given import from_flags
 from tests.helpers import ROOT, Regression, checkpoint, column, loader, succeed, write_pictures
 

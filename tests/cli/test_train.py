@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ddpm_trainer.config.given import BulkOptions
-from ddpm_trainer.config.toml import read_config, read_recipe, recipe_names
+from ddpm_trainer.config.recipe import recipe_names
+from ddpm_trainer.config.toml import read_config
 from tests.helpers import checkpoint, names, noise_picture, pixels, succeed, trainer_for, write_pictures
 
 
@@ -84,7 +84,7 @@ def test_data_with_no_length_gets_one_with_an_estimate(pictures, capsys, monkeyp
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_setting_of_a_recipe_reaches_the_run(recipe, pictures):
     trainer = trainer_for(recipe=recipe, data=str(pictures), dry_run=True)
-    resolved = trainer._run.config.to_flat()
+    resolved = trainer._run.config.stored()
     for key, value in read_recipe(recipe).items():
         assert resolved[key] == ([value, value] if key == "image_size" else value), key
 

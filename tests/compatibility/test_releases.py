@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from ddpm_trainer import load
-from ddpm_trainer.config.flat import without
 from ddpm_trainer.config.given import TRAIN_SECTIONS
-from ddpm_trainer.config.section import DERIVED, fields_of
+from ddpm_trainer.config.section import DERIVED, fields_of, without
 from ddpm_trainer.storage.migrate import migrate_settings
 from tests.compatibility import cases, surface
 from tests.helpers import ROOT, checkpoint, rows, succeed

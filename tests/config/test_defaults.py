@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.common import read_rows
 from ddpm_trainer import load
-from ddpm_trainer.config.defaults import default_batch_size, planned_examples
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.batch import Condition
 from tests.helpers import ROOT, assert_identical, assert_same_run, checkpoint, succeed, trainer_for, write_pictures

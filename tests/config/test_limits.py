@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-from ddpm_trainer.config.limits import LIMITS
 from ddpm_trainer.config.section import flag
 from tests.helpers import ROOT
 

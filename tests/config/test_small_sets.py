@@ -6,7 +6,6 @@ import torch
 
 from ddpm_trainer import load
 from ddpm_trainer.config.data import UsageOptions, resolve_held_out_share
-from ddpm_trainer.config.small_sets import small_set_defaults
 from tests.helpers import assert_same_run, checkpoint, column, pixels, succeed, trainer_for, write_pictures
 
 
@@ -34,7 +33,7 @@ def test_the_remedies_grow_with_each_doubling_of_the_epochs(epochs, dropout, aug
 )
 def test_a_new_default_network_gets_them_unless_it_is_told_otherwise(pictures, flags, expected):
     spec = trainer_for(data=str(pictures), batch_size=5, **flags).model.spec
-    assert (spec.backbone.dropout, spec.conditioning.augment) == expected
+    assert (spec.network.dropout, spec.conditioning.augment) == expected
 
 
 @pytest.mark.parametrize(("images", "held_out"), [(49, 0), (50, 5), (100, 10), (499, 10), (5000, 100), (10**6, 1000)])

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.config.given import TRAIN_SECTIONS
-from ddpm_trainer.config.perceptual import PerceptualOptions
+from ddpm_trainer.config.objectives import PerceptualOptions
 from ddpm_trainer.config.section import TRANSIENT, fields_of
 from tests.helpers import pixels, trainer_for, write_pictures
 from tests.pretrained.pipelines import single_file, text_to_image
@@ -43,9 +43,9 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
         {"steps": 1, "recipe": "tiny", "vae": str(base), **pairs},
         {"steps": 1, "recipe": "tiny", "condition": "grayscale", "largest_side": 8},
     ]
-    stored = {field.name for field in dataclasses.fields(SourceSpec)}  # which is stored field by field
+    stored = {field.name for field in dataclasses.fields(SourceOptions)}  # which is stored field by field
     for number, flags in enumerate(launches):
-        stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.to_flat().keys()
+        stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.stored().keys()
     lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}
     assert (
         lasting - stored

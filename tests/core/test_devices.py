@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ddpm_trainer.config.launch import LaunchOptions, resolve_launch
+from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.core import devices
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
@@ -66,7 +66,7 @@ def test_bf16_is_the_default_only_for_a_run_that_began_on_a_gpu_with_it(
     options, launcher, has_bf16, is_new_job, precision, stored
 ):
     launch = resolve_launch(LaunchOptions(**options), launcher, has_bf16=has_bf16, is_new_job=is_new_job)
-    assert (launch.precision, launch.bf16_by_default) == (precision, stored)
+    assert (launch.mixed_precision, launch.bf16_by_default) == (precision, stored)
 
 
 def test_the_default_precision_is_stored_and_does_not_reach_an_older_run(tiny, monkeypatch, capsys):

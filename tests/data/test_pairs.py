@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 from ddpm_trainer import TrainerError
-from ddpm_trainer.commands.training_data import read_dataset
 from ddpm_trainer.config.given import from_flags
 from ddpm_trainer.core.images import to_bytes
 from ddpm_trainer.data.dataset import DataReader
+from ddpm_trainer.jobs.data import read_dataset
 from tests.helpers import noise_picture, pixels, succeed
 
 COUNT = 5

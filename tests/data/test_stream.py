@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpm_trainer.config.data import AugmentSpec, ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.data.augment import augment
 from ddpm_trainer.data.dataset import DataReader
@@ -44,7 +44,7 @@ def test_flips_and_shifts_are_drawn_evenly_for_each_example():
     dot = torch.zeros(9000, 1, 5, 9)
     dot[:, :, 2, 2] = 1
     batch = Batch(dot, Condition(), keys=torch.arange(9000), positions=torch.arange(9000), global_size=9000)
-    counts = augment(batch, AugmentSpec(flip=True, shift=1)).images.sum(0)[0]
+    counts = augment(batch, UsageOptions(flip=True, shift=1)).images.sum(0)[0]
     expected = torch.zeros(5, 9)
     expected[1:4, 1:4] = expected[1:4, 5:8] = 500
     torch.testing.assert_close(counts, expected, rtol=0.15, atol=0)

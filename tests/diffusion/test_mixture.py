@@ -70,7 +70,7 @@ def test_at_the_switch_the_widest_spread_in_a_cluster_is_faint():
     torch.manual_seed(0)
     images = 0.01 * torch.randn(4000, 1, 4, 4)
     images[:, 0, 0, 0] = 3 * torch.randn(4000)
-    assert float(fitted(images, 1).switch_half_logsnr.exp()) ** 2 * 3**2 == pytest.approx(0.4, rel=0.05)
+    assert float(fitted(images, 1).handover.exp()) ** 2 * 3**2 == pytest.approx(0.4, rel=0.05)
 
 
 def test_no_centre_stands_for_an_outlier_alone(blobs):

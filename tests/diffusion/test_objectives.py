@@ -5,7 +5,7 @@ import torch
 from diffusers import DDPMScheduler
 
 from ddpm_trainer import TrainerError
-from ddpm_trainer.config.objectives import EdmSpec, FlowSpec, ObjectiveOptions, resolve_objective
+from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow, build_objective
 from ddpm_trainer.diffusion.process import add_noise, alpha_sigma
 from ddpm_trainer.diffusion.schedules import alpha_bars
@@ -14,7 +14,7 @@ CLEAN, EPSILON = torch.randn(2, 6, 3, 4, 4, generator=torch.Generator().manual_s
 
 
 def flow(noise_shift=1.0, clamp_loss=False, huber_delta=0.0):
-    return Flow(FlowSpec(noise_shift, clamp_loss, huber_delta))
+    return Flow(ObjectiveOptions(noise_shift, clamp_loss, huber_delta))
 
 
 def seen_and_wanted(objective, half_logsnr):
@@ -41,7 +41,7 @@ def test_ddpm_agrees_with_diffusers(ours, theirs, zero_snr):
 def test_edm_is_table_1_of_its_paper():
     sigma = torch.tensor([0.002, 0.05, 0.5, 1, 9, 80]).reshape(-1, 1, 1, 1)
     x, total = CLEAN + sigma * EPSILON, (sigma**2 + 0.25).sqrt()
-    noisy, _, target = seen_and_wanted(Edm(EdmSpec(0.5)), -sigma.log().flatten())
+    noisy, _, target = seen_and_wanted(Edm(ObjectiveOptions(0.5)), -sigma.log().flatten())
     torch.testing.assert_close(noisy, x / total)
     torch.testing.assert_close(target, (CLEAN - 0.25 / total**2 * x) / (sigma * 0.5 / total), atol=1e-3, rtol=0)
 

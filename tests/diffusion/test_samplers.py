@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 import torch
 
-from ddpm_trainer.config.objectives import EdmSpec, FlowSpec
+from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.sampling import SamplerName
 from ddpm_trainer.core.randomness import normal_quantile
 from ddpm_trainer.diffusion.guidance import apply_guidance, inpaint
@@ -16,11 +16,11 @@ from ddpm_trainer.diffusion.samplers import build_sampler
 from ddpm_trainer.diffusion.schedules import alpha_bars
 
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]], dtype=torch.float64)
-FLOW = Flow(FlowSpec(noise_shift=1, clamp_loss=False, huber_delta=0))
+FLOW = Flow(ObjectiveOptions(noise_shift=1, clamp_loss=False, huber_delta=0))
 OBJECTIVES = {
     "flow": FLOW,
-    "shifted flow": Flow(FlowSpec(noise_shift=2, clamp_loss=False, huber_delta=0)),
-    "edm": Edm(EdmSpec(0.5)),
+    "shifted flow": Flow(ObjectiveOptions(noise_shift=2, clamp_loss=False, huber_delta=0)),
+    "edm": Edm(ObjectiveOptions(0.5)),
     "noise": Ddpm(alpha_bars("linear", 1000), "noise"),
     "clean": Ddpm(alpha_bars("sigmoid", 1000), "clean"),
     "v": Ddpm(alpha_bars("cosine", 1000, zero_terminal_snr=True), "v"),

@@ -114,7 +114,7 @@ def test_export_finds_copying_that_training_has_not_recorded(run, refused):
 
 
 def test_without_its_data_an_export_goes_by_the_record_or_is_refused(run, refused, monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.commands.originals.with_latest_places", lambda saved, _: gone(saved))
+    monkeypatch.setattr("ddpm_trainer.evaluation.lineage.with_latest_places", lambda saved, _: gone(saved))
 
     def gone(saved):
         return type(saved)(saved.flat | {"data": str(Path("gone").absolute())})
@@ -193,7 +193,7 @@ def test_sample_draws_others_in_place_of_copies(run, features, monkeypatch, refu
     succeed(f"sample {last(run)} --count 20 --out all")
     before = np.stack([pixels(path) for path in sorted(Path("all").iterdir())])
     threshold = np.median(before.mean((1, 2, 3)))
-    monkeypatch.setattr("ddpm_trainer.commands.originals.Lineage.are_copies", is_dark)
+    monkeypatch.setattr("ddpm_trainer.evaluation.lineage.Lineage.are_copies", is_dark)
     succeed(f"sample {last(run)} --count 20 --out new --no-copies")
     paths = sorted(Path("new").iterdir())
     after = np.stack(list(map(pixels, paths)))

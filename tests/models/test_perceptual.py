@@ -15,12 +15,10 @@ from safetensors.torch import load_file, save_file
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from ddpm_trainer import load
-from ddpm_trainer.config.perceptual import LossNetworkSpec, PerceptualOptions, PerceptualSpec
+from ddpm_trainer.config.objectives import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.models.gradient_paths import fork_with_limit
-from ddpm_trainer.models.perceptual import PerceptualLoss
-from ddpm_trainer.models.repa import RepaLoss
-from ddpm_trainer.models.sampling import _levels
+from ddpm_trainer.models.losses import fork_with_limit
+from ddpm_trainer.models.perceptual import RepaLoss
 from ddpm_trainer.networks.layers import TokenStack
 from ddpm_trainer.networks.resnet import ResNetFeatures
 from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, launch, pixels, succeed, trainer_for
@@ -74,9 +72,9 @@ def hub(folder, tmp_path, monkeypatch):
     return asked
 
 
-def perceptual_loss(resnet, feature_weight, critic_weight):
+def perceptual_loss(resnet, feature_weight, critic_loss):
     torch.manual_seed(0)
-    spec = PerceptualSpec(feature_weight, critic_weight, 0, 1.0, LossNetworkSpec("", None, None))
+    spec = PerceptualOptions(feature_weight, critic_loss, 0, 1.0, PerceptualOptions("", None, None))
     return PerceptualLoss(spec, ResNetFeatures(resnet.state_dict()), network=None)
 
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from ddpm_trainer.config.data import ImageSpec
-from ddpm_trainer.config.network_sizes import Budget, resolve_network
+from ddpm_trainer.config.data import ImageOptions
+from ddpm_trainer.config.formulas import Budget
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.batch import ANY_CLASS, Condition
-from ddpm_trainer.networks.build import build_network
 from ddpm_trainer.networks.layers import NetworkShape
+from ddpm_trainer.weights.build import build_network
 
 KINDS = ["unet", "ddpm-unet", "transformer"]
 
@@ -14,7 +14,7 @@ KINDS = ["unet", "ddpm-unet", "transformer"]
 def randomised(shape, **settings):
     torch.manual_seed(0)
     channels, height, width = shape
-    square = ImageSpec((max(height, width),) * 2, 3, "crop", "#ffffff")
+    square = ImageOptions((max(height, width),) * 2, 3, "crop", "#ffffff")
     spec = resolve_network(NetworkOptions(**settings), square, Budget.SHORT, on_cpu=True)
     network = build_network(spec, NetworkShape(channels, channels, height, width, classes=3))
     for parameter in network.parameters():

@@ -9,10 +9,8 @@ import torch
 import transformers
 
 from ddpm_trainer import load
-from ddpm_trainer.commands import fitting
 from ddpm_trainer.models.codecs import Autoencoder
 from ddpm_trainer.pretrained import placement
-from ddpm_trainer.pretrained.memory import StepMemory, count_step
 from tests.helpers import checkpoint, column, succeed, trainer_for
 from tests.pretrained import pipelines, stock
 
@@ -77,7 +75,7 @@ def test_only_the_frozen_denoiser_and_text_encoders_are_in_half_precision(job, p
         (True, torch.float32),
         (False, dtype),
     }
-    assert family.pipeline.vae.dtype == torch.float32 and trainer._run.config.launch.precision == precision
+    assert family.pipeline.vae.dtype == torch.float32 and trainer._run.config.launch.mixed_precision == precision
     trainer.train()
     saved = checkpoint("run")
     assert {each.dtype for name, each in (saved["model"] | saved["ema"]).items() if "lora" in name} == {torch.float32}
@@ -112,7 +110,7 @@ def test_an_image_that_a_gpu_has_no_room_to_decode_is_decoded_in_tiles(monkeypat
 
 
 def test_very_many_captions_are_cached_only_on_request(job, monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.commands.training_data._MOST_CAPTIONS_CACHED_BY_DEFAULT", 3)
+    monkeypatch.setattr("ddpm_trainer.jobs.data._MOST_CAPTIONS_CACHED_BY_DEFAULT", 3)
     specs = [trainer_for(**job, **given, dry_run=True).model.spec for given in ({}, {"cache_text": True})]
     assert [spec.conditioning.text.cache_text for spec in specs] == [False, True]
 
@@ -151,7 +149,7 @@ def test_checkpointing_and_then_accumulation_are_chosen_as_memory_needs(
 
     monkeypatch.setattr(fitting, "count_step", counted)
     monkeypatch.setattr(fitting, "free_memory", lambda device: free)
-    stored = trainer_for(**job | {"batch_size": 4}, **given)._run.config.to_flat()
+    stored = trainer_for(**job | {"batch_size": 4}, **given)._run.config.stored()
     assert (stored["activation_checkpointing"], stored["accumulate"]) == (checkpointing, accumulate)
 
 

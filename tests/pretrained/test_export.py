@@ -6,11 +6,10 @@ import torch
 
 from ddpm_trainer import load
 from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.model import resolve_model
-from ddpm_trainer.config.toml import read_recipe
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.diffusion.process import noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
+from ddpm_trainer.jobs.settings import resolve_model
 from ddpm_trainer.pretrained.convert import to_pipeline
 from ddpm_trainer.weights.build import build_model
 from tests.helpers import names, succeed

@@ -12,7 +12,6 @@ from ddpm_trainer.core import distributed
 from ddpm_trainer.data import transfer
 from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.models.sampling import plan_samples, sample_all
-from ddpm_trainer.training import batch_size
 from tests.helpers import assert_identical, succeed, trainer_for, write_pictures
 
 GIB = 2**30
@@ -43,7 +42,7 @@ def plan(hundred, monkeypatch):
                 "steps": 10,
                 "held_out": 0,
             } | flags
-            return trainer_for(**flags)._run.config.as_table()
+            return trainer_for(**flags)._run.config.stored()
 
     return plan
 

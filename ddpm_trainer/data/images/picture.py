@@ -11,8 +11,8 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.config.data import ImageSpec
-from ddpm_trainer.config.inputs import WHITE, InputSpec
+from ddpm_trainer.config.data import ImageOptions
+from ddpm_trainer.config.inputs import WHITE, InputOptions
 from ddpm_trainer.core.images import to_picture
 from ddpm_trainer.data.entries import UNSUPPORTED_SUFFIXES, Entry, Unusable, suffix_of
 from ddpm_trainer.data.images.decode import our_pillow_rules
@@ -27,7 +27,7 @@ Picture = str | os.PathLike[str] | Image.Image | Tensor
 """A file, an open image, or [channels, height, width] in 0..1."""
 
 
-def read_picture(path: str, spec: ImageSpec) -> Tensor:
+def read_picture(path: str, spec: ImageOptions) -> Tensor:
     """Return a picture as [1, channels, height, width] in 0..1, read as training images are."""
     target = Target(*spec.image_size, spec.channels, spec.fit, spec.background, spec.resize_filter)
     return rearrange(torch.tensor(_read(Entry(path, Path(path)), target).pixels), "h w c -> 1 c h w") / 255
@@ -48,9 +48,9 @@ def name_of(picture: Picture) -> str:
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else "The picture"
 
 
-def stretched(inputs: Tensor, spec: InputSpec) -> Tensor:
+def stretched(inputs: Tensor, spec: InputOptions) -> Tensor:
     """Return inputs in -1..1, scaled so that the byte that counts as their white is 1."""
-    return inputs if spec.white == WHITE else ((inputs + 1) * (WHITE / spec.white) - 1).clamp(max=1)
+    return inputs if spec.condition_white == WHITE else ((inputs + 1) * (WHITE / spec.condition_white) - 1).clamp(max=1)
 
 
 def _entry_of(picture: Picture) -> Entry:

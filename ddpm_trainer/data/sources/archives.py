@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.core.text import DOS_CODE_PAGES, UTF8, guess_encoding, is_utf8
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable
 from ddpm_trainer.data.machine_faults import raise_machine_fault
@@ -53,7 +53,7 @@ class _Member(NamedTuple):
         return content
 
 
-def read_archive(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> Container:
+def read_archive(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> Container:
     """Return the entries of an archive, with `prefix` before their names.
 
     It takes two passes, the text and then the images, since a compressed tar cannot jump back.
@@ -89,7 +89,7 @@ def _over(limit: int) -> Unusable:
 
 
 def _read_names_and_texts(
-    path: Path, spec: SourceSpec, findings: Findings
+    path: Path, spec: SourceOptions, findings: Findings
 ) -> tuple[list[str], dict[str, bytes | Unusable]]:
     """Return the names of the members up to any damage, and the content of those that are text."""
     names: list[str] = []
@@ -116,7 +116,7 @@ def _read_names_and_texts(
 
 
 @contextmanager
-def _open_members(path: Path, spec: SourceSpec, findings: Findings) -> Iterator[Iterator[_Member]]:
+def _open_members(path: Path, spec: SourceOptions, findings: Findings) -> Iterator[Iterator[_Member]]:
     """Open a zip or tar archive, and yield an iterator over its files."""
     suffix = path.suffix.lower()
     if suffix in _ZIP_SUFFIXES:
@@ -127,7 +127,7 @@ def _open_members(path: Path, spec: SourceSpec, findings: Findings) -> Iterator[
             yield _tidied(_tar_members(tarred, compressed=suffix != ".tar"))
 
 
-def _zip_members(archive: zipfile.ZipFile, spec: SourceSpec, findings: Findings) -> Iterator[_Member]:
+def _zip_members(archive: zipfile.ZipFile, spec: SourceOptions, findings: Findings) -> Iterator[_Member]:
     """Yield the files of a zip. Many programs write UTF-8 names without the flag for it, and others a code page."""
     files = [info for info in archive.infolist() if not info.is_dir()]
     raw_names = list(map(_raw_name, files))

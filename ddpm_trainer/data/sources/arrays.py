@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
 from ddpm_trainer.data.machine_faults import MachineFault, raise_machine_fault
 from ddpm_trainer.data.sources import first_reader
@@ -59,7 +59,7 @@ def is_idx_labels(name: str) -> bool:
     return bool(_IDX_LABELS_NAME.search(name))
 
 
-def read_arrays(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> list[Container]:
+def read_arrays(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
     """Return a container for each stack of images in the file, with `prefix` before the entries' names."""
     try:
         if is_idx_images(path.name):
@@ -81,7 +81,7 @@ def labels_beside(path: Path) -> Path | None:
     return None
 
 
-def _read_npy(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> Container:
+def _read_npy(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> Container:
     """Read an .npy file in place. It is mapped anew for each pass, because a mapping holds a file open."""
     name = _name_of(path, prefix)
     labels_path = labels_beside(path)
@@ -103,13 +103,13 @@ def _name_of(path: Path, prefix: str) -> str:
     return prefix.removesuffix("/") or path.name
 
 
-def _is_one_grey_picture(shape: tuple[int, ...], spec: SourceSpec) -> bool:
+def _is_one_grey_picture(shape: tuple[int, ...], spec: SourceOptions) -> bool:
     if len(shape) != 2 or spec.is_first_reader:
         return False
     return min(shape) >= _SHORTEST_SIDE and max(shape) <= _MOST_ELONGATION * min(shape)
 
 
-def _read_npz(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> list[Container]:
+def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
     """Read the training stacks of an .npz file, and then the held-out ones.
 
     Within each of the two, if some stacks are named like images, the others are left out.
@@ -150,7 +150,7 @@ def _with_inputs(container: Container, prefix: str) -> Container:
     return replace(container, entries=entries)
 
 
-def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceSpec) -> dict[str, np.ndarray]:
+def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceOptions) -> dict[str, np.ndarray]:
     """Return the arrays that may be images, each with 3 or 4 dimensions."""
     if spec.image_column:
         key = pick_column(arrays, spec.image_column)
@@ -182,7 +182,7 @@ def _load_npz(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec: SourceSpec) -> np.ndarray | None:
+def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec: SourceOptions) -> np.ndarray | None:
     """Return the first array that is named like labels, has one for each image, and is of the images' split."""
 
     def split_of(key: str) -> object:
@@ -198,7 +198,7 @@ def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec
     return None
 
 
-def _read_idx_pair(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> list[Container]:
+def _read_idx_pair(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
     """Read an IDX file of images, with any labels and classes.txt beside it."""
     stem = _IDX_NAME.sub("", path.name)
     label_paths = sorted(path.parent.glob(f"{stem}labels[-.]idx1-ubyte*"))

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from ddpm_trainer.config.data import NO_METADATA, SourceSpec
+from ddpm_trainer.config.data import NO_METADATA, SourceOptions
 from ddpm_trainer.data.entries import Findings, Unusable, some_of, suffix_of
 from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.listing import read_file
@@ -26,13 +26,13 @@ _Rows = dict[str, Annotation]
 """What a table says, by the name of each image."""
 
 
-def is_metadata(name: str, spec: SourceSpec) -> bool:
+def is_metadata(name: str, spec: SourceOptions) -> bool:
     """Return whether the file's name declares it to be a table of labels and captions, such as metadata.csv."""
     base = posixpath.basename(name).lower()
     return base in _METADATA_NAMES or (base == _PARQUET_METADATA and not spec.is_first_reader)
 
 
-def is_text(name: str, spec: SourceSpec) -> bool:
+def is_text(name: str, spec: SourceOptions) -> bool:
     """Return whether the file may describe images, as a sidecar or as a table."""
     suffix = suffix_of(name)
     may_be_a_table = suffix in _TABLE_SUFFIXES and not spec.is_first_reader
@@ -47,7 +47,7 @@ class Catalog:
     """
 
     def __init__(
-        self, files: Collection[str], companions: Collection[str], read: Read, spec: SourceSpec, findings: Findings
+        self, files: Collection[str], companions: Collection[str], read: Read, spec: SourceOptions, findings: Findings
     ) -> None:
         self._files = files
         self._index = FileIndex(files, exact_only=companions)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ddpm_trainer.config.data import NO_METADATA, SourceSpec
+from ddpm_trainer.config.data import NO_METADATA, SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Container, Entry, Findings, Unusable, suffix_of
 from ddpm_trainer.data.images.value_ranges import ValueRanges
 from ddpm_trainer.data.sources import first_reader
@@ -44,7 +44,7 @@ _Paths = dict[str, str]
 
 
 def read_containers(
-    files: Iterable[File], spec: SourceSpec, ranges: ValueRanges, findings: Findings
+    files: Iterable[File], spec: SourceOptions, ranges: ValueRanges, findings: Findings
 ) -> list[Container]:
     """Return a container of the loose files, and then those of the packed ones: archives, arrays and tables."""
     loose, packed = _loose_and_packed(files, spec, findings)
@@ -52,14 +52,14 @@ def read_containers(
     if packed:
         texts = {name: path for name, path in loose.items() if is_text(name, spec)}  # these are about the packed files
         loose = {name: path for name, path in loose.items() if name not in texts and not is_idx_labels(name)}
-        loose_spec = replace(spec, metadata=NO_METADATA, use_images="all")
+        loose_spec = spec.but(metadata=NO_METADATA, use_images="all")
         spec = _with_table_beside(spec, texts, packed, findings)
     containers = [_read_loose(loose, loose_spec, findings), *_read_all_packed(packed, spec, findings)]
     tell_of_splits(spec, findings)
     return as_bytes(containers, spec, ranges, findings)
 
 
-def _loose_and_packed(files: Iterable[File], spec: SourceSpec, findings: Findings) -> tuple[_Paths, _Paths]:
+def _loose_and_packed(files: Iterable[File], spec: SourceOptions, findings: Findings) -> tuple[_Paths, _Paths]:
     """Return the loose files and the packed files that are to be read. Loose images win over anything packed."""
     loose = {}
     packed = {}
@@ -92,7 +92,7 @@ def _belongs_to_an_image(name: str, stems: Collection[str]) -> bool:
     return any(stem[:cut] in stems and _CACHE_ENDING.fullmatch(stem, cut) for cut in cuts)
 
 
-def _with_table_beside(spec: SourceSpec, texts: _Paths, packed: _Paths, findings: Findings) -> SourceSpec:
+def _with_table_beside(spec: SourceOptions, texts: _Paths, packed: _Paths, findings: Findings) -> SourceOptions:
     """Return the spec with the path of a chosen table that lies beside the archives, and name the unread text."""
     has_archives = any(name.lower().endswith(ARCHIVE_ENDINGS) for name in packed)
     if spec.metadata is None:
@@ -103,11 +103,11 @@ def _with_table_beside(spec: SourceSpec, texts: _Paths, packed: _Paths, findings
     elif spec.metadata != NO_METADATA and not has_archives:
         findings.skipped.append((f"--metadata {spec.metadata}", "is for image files, and not for arrays or tables"))
     elif spec.metadata in texts:
-        return replace(spec, metadata=str(Path(texts[spec.metadata]).absolute()))
+        return spec.but(metadata=str(Path(texts[spec.metadata]).absolute()))
     return spec
 
 
-def _read_loose(paths: _Paths, spec: SourceSpec, findings: Findings) -> Container:
+def _read_loose(paths: _Paths, spec: SourceOptions, findings: Findings) -> Container:
     """Return an entry for each file that is not text. The text gives them their labels and captions."""
     tree = Tree(list(paths), lambda name, limit: read_file(paths[name], limit), spec, findings)
 
@@ -119,7 +119,7 @@ def _read_loose(paths: _Paths, spec: SourceSpec, findings: Findings) -> Containe
     return Container(tree.count, entries)
 
 
-def _read_all_packed(packed: _Paths, spec: SourceSpec, findings: Findings) -> Iterator[Container]:
+def _read_all_packed(packed: _Paths, spec: SourceOptions, findings: Findings) -> Iterator[Container]:
     label_files = {labels_beside(Path(path)) for path in packed.values()}
     names = [name for name, path in packed.items() if not _is_redundant(name, packed) and Path(path) not in label_files]
     roles = first_reader.packed_roles(packed) if spec.is_first_reader else _packed_roles(names, spec, findings)
@@ -141,7 +141,7 @@ def _read_all_packed(packed: _Paths, spec: SourceSpec, findings: Findings) -> It
             yield _in_role(container, label, held_out=side is Side.HELD_OUT)
 
 
-def _packed_roles(names: Collection[str], spec: SourceSpec, findings: Findings) -> dict[str, Role]:
+def _packed_roles(names: Collection[str], spec: SourceOptions, findings: Findings) -> dict[str, Role]:
     """Return the split of each packed file, by its name or its folder, and for arrays the folder's class."""
     titles = {name: _SHARD_NUMBER.sub("", posixpath.basename(name).partition(".")[0]) for name in names}
     paths = {name: posixpath.join(posixpath.dirname(name), split_word(titles[name]) or titles[name]) for name in names}
@@ -180,7 +180,7 @@ def _in_role(container: Container, label: str | None, *, held_out: bool) -> Cont
     return replace(container, entries=entries) if label or held_out else container
 
 
-def _read_packed(name: str, path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> list[Container]:
+def _read_packed(name: str, path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
     """Read an archive, a table or a file of arrays, as its name says."""
     if name.lower().endswith(ARCHIVE_ENDINGS):
         return [read_archive(path, prefix, spec, findings)]

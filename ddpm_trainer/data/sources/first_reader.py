@@ -1,6 +1,6 @@
 """The rules of release 1 that have since been replaced. Its runs keep them, so nothing here may change.
 
-Wherever else the two readers differ, the code asks `SourceSpec.is_first_reader`.
+Wherever else the two readers differ, the code asks `SourceOptions.is_first_reader`.
 """
 
 import posixpath

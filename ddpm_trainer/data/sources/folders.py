@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, Entry, Findings, Unusable, suffix_of
 from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.catalog import Catalog, is_text
@@ -36,7 +36,7 @@ class Tree:
     A declared table overrules sidecars, those overrule any other table, and that overrules the folders' names.
     """
 
-    def __init__(self, names: Sequence[str], read: Read, spec: SourceSpec, findings: Findings) -> None:
+    def __init__(self, names: Sequence[str], read: Read, spec: SourceOptions, findings: Findings) -> None:
         self._spec = spec
         self._findings = findings
         self._side_of = cache(partial(side_of, spec=spec))

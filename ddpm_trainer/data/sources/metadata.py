@@ -10,7 +10,7 @@ from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Findings, Unusable, some_of, suffix_of
 from ddpm_trainer.data.sources import records
 from ddpm_trainer.data.sources.names import FileIndex, match_key, pick_column, plain_name, tidy
@@ -105,7 +105,7 @@ def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[st
     return "" if value is None or is_nan else tidy(str(value))
 
 
-def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceSpec, findings: Findings) -> Table:
+def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceOptions, findings: Findings) -> Table:
     """Return a table's rows, and whatever in it cannot be used."""
     table = Table(name)
     columns = Columns(
@@ -126,7 +126,7 @@ def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceSpec,
     return table
 
 
-def _records(name: str, content: bytes, files: FileIndex, spec: SourceSpec, findings: Findings) -> Records:
+def _records(name: str, content: bytes, files: FileIndex, spec: SourceOptions, findings: Findings) -> Records:
     """Return the rows of a file, in the format that its suffix names."""
     if suffix_of(name) == ".parquet":
         return enumerate(_parquet_rows(content), start=1)
@@ -175,7 +175,7 @@ def _find_columns(table: Table, sample: Sequence[Record], files: FileIndex, chos
     return _with_unnamed_column(columns, others[0], table.name, sample)
 
 
-def _tell_of_guesses(name: str, columns: Columns, spec: SourceSpec, findings: Findings) -> None:
+def _tell_of_guesses(name: str, columns: Columns, spec: SourceOptions, findings: Findings) -> None:
     if columns.file and not columns.file.isdecimal() and not spec.image_column:
         what = f"table(s) have the images' names taken from the column {columns.file}"
         findings.tally(what, name, "--image-column overrules.")

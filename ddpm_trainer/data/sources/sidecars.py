@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.core.text import guess_encoding
 from ddpm_trainer.data.entries import Findings, Unusable, suffix_of
 from ddpm_trainer.data.sources.metadata import Annotation, Columns, annotation_of
@@ -25,7 +25,7 @@ Read = Callable[[str, int], bytes]
 class Sidecars:
     """The sidecars among a tree's files."""
 
-    def __init__(self, names: Iterable[str], read: Read, spec: SourceSpec, findings: Findings) -> None:
+    def __init__(self, names: Iterable[str], read: Read, spec: SourceOptions, findings: Findings) -> None:
         self._read = read
         self._spec = spec
         self._findings = findings

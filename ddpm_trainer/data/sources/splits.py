@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import Findings, some_of
 from ddpm_trainer.data.sources.names import tidy, words_of
 
@@ -50,12 +50,12 @@ def has_both_sides(names: Iterable[str]) -> bool:
     return len({is_training(name) for name in names if split_word(name)}) == 2
 
 
-def are_splits(names: Collection[str], spec: SourceSpec) -> bool:
+def are_splits(names: Collection[str], spec: SourceOptions) -> bool:
     """Return whether the values of a column can be taken for splits: one of them must be there to train on."""
     return spec.splits and any(name and side_of(name, spec) is Side.TRAINING for name in names)
 
 
-def side_of(split: str, spec: SourceSpec) -> Side:
+def side_of(split: str, spec: SourceOptions) -> Side:
     """Return what becomes of a split: what the user chose, or else what its name says."""
     if not split or not spec.splits or _is_among(split, spec.train_split):
         return Side.TRAINING
@@ -70,7 +70,7 @@ def _is_among(split: str, chosen: Iterable[str] | None) -> bool:
     return any(name.lower() in (split.lower(), split_word(split)) for name in chosen or ())
 
 
-def tell_of_splits(spec: SourceSpec, findings: Findings) -> None:
+def tell_of_splits(spec: SourceOptions, findings: Findings) -> None:
     """Say what became of the splits, unless they are plainly train and test, and name any choice that is not there."""
     splits = sorted(filter(None, findings.splits)) if spec.splits else []
     for flag, chosen in (("--train-split", spec.train_split), ("--val-split", spec.val_split)):
@@ -84,7 +84,7 @@ def tell_of_splits(spec: SourceSpec, findings: Findings) -> None:
         findings.notes.append(f"Splits were found. {sentences} --train-split, --val-split or --no-splits overrules.")
 
 
-def tell_of_lone_splits(names: Collection[str], spec: SourceSpec, findings: Findings) -> None:
+def tell_of_lone_splits(names: Collection[str], spec: SourceOptions, findings: Findings) -> None:
     """Say so if one of several classes or files is named like a test split, and yet trains."""
     if spec.splits and not spec.train_split and len(names) > 1:
         for name in sorted(names):
@@ -96,7 +96,7 @@ def tell_of_lone_splits(names: Collection[str], spec: SourceSpec, findings: Find
                 )
 
 
-def folder_roles(folders: Iterable[str], spec: SourceSpec, *, declared: bool = False) -> dict[str, Role]:
+def folder_roles(folders: Iterable[str], spec: SourceOptions, *, declared: bool = False) -> dict[str, Role]:
     """Return the class and the split of each folder. Splits may be at any depth, above or below the classes.
 
     With `declared`, whatever lies beside a training split is known to be a split too.
@@ -115,7 +115,7 @@ def folder_roles(folders: Iterable[str], spec: SourceSpec, *, declared: bool = F
     return {folder: Role(labels[folder], splits[folder]) for folder in paths}
 
 
-def _splits_among(siblings: set[str], spec: SourceSpec, *, declared: bool) -> set[str]:
+def _splits_among(siblings: set[str], spec: SourceOptions, *, declared: bool) -> set[str]:
     """Return those of some sibling folders that are splits.
 
     "bullet train" and "test tube" among many classes are not: the names must be alike, or be most of the folders.
@@ -149,7 +149,7 @@ def _take_split(path: list[str], splits_under: Mapping[tuple[str, ...], set[str]
     return "", path
 
 
-def _classes(paths: Mapping[str, list[str]], splits: Mapping[str, str], spec: SourceSpec) -> dict[str, str | None]:
+def _classes(paths: Mapping[str, list[str]], splits: Mapping[str, str], spec: SourceOptions) -> dict[str, str | None]:
     """Return each folder's class: the first segment in which the training folders differ."""
     training = {folder: path for folder, path in paths.items() if side_of(splits[folder], spec) is Side.TRAINING}
     labels = {folder: tidy(path[0]) if path else None for folder, path in past_common_folders(training).items()}

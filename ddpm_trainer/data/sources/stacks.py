@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable
 from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, customary_range, extent_of, to_bytes
 
@@ -34,7 +34,9 @@ def container_of(
     return Container(len(images), entries, class_names, name, extent_of(images))
 
 
-def as_bytes(containers: list[Container], spec: SourceSpec, ranges: ValueRanges, findings: Findings) -> list[Container]:
+def as_bytes(
+    containers: list[Container], spec: SourceOptions, ranges: ValueRanges, findings: Findings
+) -> list[Container]:
     """Return the containers with all their stacks scaled alike, so that a dark image or a dark file stays dark."""
     for container in containers:
         if container.extent and not spec.is_first_reader:

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
 from ddpm_trainer.data.machine_faults import raise_machine_fault
 from ddpm_trainer.data.sources.archives import read_zip_member
@@ -73,7 +73,7 @@ class _Table:
         return self._arrow.ipc.open_stream(self._arrow.memory_map(str(self.path)))
 
 
-def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) -> Container:
+def read_table(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> Container:
     """Return an entry for each row of a table, named by `prefix` and its number."""
     table = _Table(path)
     image_column = _image_column(table.schema, path.name, spec, findings)
@@ -111,7 +111,7 @@ def read_table(path: Path, prefix: str, spec: SourceSpec, findings: Findings) ->
     return Container(table.count - left_out, entries, class_names)
 
 
-def _image_column(schema: Any, name: str, spec: SourceSpec, findings: Findings) -> str:
+def _image_column(schema: Any, name: str, spec: SourceOptions, findings: Findings) -> str:
     """Return the column of bytes that was chosen or has a usual name, or else the first that is not like a mask."""
     binary = [field.name for field in schema if "binary" in str(field.type) and "list" not in str(field.type)]
     if not binary:
@@ -134,7 +134,7 @@ def _image_column(schema: Any, name: str, spec: SourceSpec, findings: Findings) 
     return column
 
 
-def _splits(table: _Table, spec: SourceSpec) -> tuple[str | None, Counter[str]]:
+def _splits(table: _Table, spec: SourceOptions) -> tuple[str | None, Counter[str]]:
     """Return the column of splits and the number of rows in each, or nothing if the table has no such column."""
     column = None if spec.is_first_reader else pick_column(table.schema.names, None, SPLIT_COLUMNS)
     if column is None:

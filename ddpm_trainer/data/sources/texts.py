@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ddpm_trainer.config.data import SourceSpec
+from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.core.text import REPLACEMENT, UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
 from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.sources import first_reader
@@ -16,7 +16,7 @@ def needs_a_guess(content: bytes) -> bool:
 
 
 def text_of(
-    name: str, content: bytes, spec: SourceSpec, findings: Findings, guess: Callable[[bytes], str] = guess_encoding
+    name: str, content: bytes, spec: SourceOptions, findings: Findings, guess: Callable[[bytes], str] = guess_encoding
 ) -> str:
     """Return the text of the file `name`. Bytes that its encoding does not have are a fault, and are left out."""
     encoding = _encoding_of(content, spec, guess)
@@ -36,7 +36,7 @@ def text_of(
     return text.replace(REPLACEMENT, "")
 
 
-def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceSpec, findings: Findings) -> np.ndarray | None:
+def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceOptions, findings: Findings) -> np.ndarray | None:
     """Return an array of labels with text in place of bytes."""
     if labels is None or labels.dtype.kind != "S":
         return labels
@@ -47,7 +47,7 @@ def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceSpec, findi
     return np.array(text_of(name, lines, spec, findings).split("\n"))[places]
 
 
-def _encoding_of(content: bytes, spec: SourceSpec, guess: Callable[[bytes], str]) -> str:
+def _encoding_of(content: bytes, spec: SourceOptions, guess: Callable[[bytes], str]) -> str:
     if spec.is_first_reader and not spec.text_encoding:
         return first_reader.encoding_of(content)
     return marked_encoding(content) or spec.text_encoding or (guess(content) if needs_a_guess(content) else UTF8)

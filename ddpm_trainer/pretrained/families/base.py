@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.objectives import ObjectiveOptions, Prediction, PretrainedDdpmSpec
+from ddpm_trainer.config.objectives import Prediction
 from ddpm_trainer.config.sampling import SamplerName
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.errors import TrainerError, import_extra
@@ -22,7 +23,7 @@ from ddpm_trainer.pretrained.frozen import at_precision_of
 PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "sample": "clean", "v_prediction": "v"}
 """Our name for each of diffusers' prediction types."""
 
-DEFAULT_SAMPLER: SamplerName = "dpmpp-2m"
+_DEFAULT_SAMPLER: SamplerName = "dpmpp-2m"
 
 EXPORT_FOLDER = "path/to/this/folder"
 """What stands for an export's own folder in the code on its card."""
@@ -131,9 +132,13 @@ class Family(ABC):
         return self.stride * height, self.stride * width
 
     @property
-    def objective_spec(self) -> PretrainedDdpmSpec:
-        prediction = PREDICTIONS[self.scheduler.config.prediction_type]
-        return PretrainedDdpmSpec(prediction, len(self.scheduler.alphas_cumprod), ObjectiveOptions().min_snr)
+    def prediction(self) -> Prediction:
+        return PREDICTIONS[self.scheduler.config.prediction_type]
+
+    def _spec(self, **own: Any) -> ModelSpec:
+        """Return the spec of the pipeline as it is, from what all families state alike and these settings."""
+        schedule = {"objective": "ddpm", "prediction": self.prediction, "timesteps": len(self.scheduler.alphas_cumprod)}
+        return ModelSpec.of(Layer({"image_size": list(self.native_size), "sampler": _DEFAULT_SAMPLER} | schedule | own))
 
 
 class PipelineBackbone(Backbone):

@@ -6,16 +6,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ddpm_trainer.config.fine_tuning import ReplacementVae
-from ddpm_trainer.config.model import ModelSpec, describe_pipeline
-from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.fine_tuning import AutoencoderOptions
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.errors import import_extra
 from ddpm_trainer.models.codecs import Autoencoder, Codec
 from ddpm_trainer.models.conditioning import Conditioner
 from ddpm_trainer.pretrained.adapters import ADAPTER, adapted_layers
 from ddpm_trainer.pretrained.captions import Captions
-from ddpm_trainer.pretrained.families.base import DEFAULT_SAMPLER, EXPORT_FOLDER, Family
+from ddpm_trainer.pretrained.families.base import EXPORT_FOLDER, Family
 from ddpm_trainer.pretrained.frozen import OffDeviceAutoencoder
 
 _ADAPTER_FILE = "pytorch_lora_weights.safetensors"
@@ -32,7 +31,7 @@ class StableDiffusion(Family):
     kohya_has_ldm_names: ClassVar = False
     """Whether that format names the U-Net's layers as the original code does, and not as diffusers does."""
 
-    replacement_vae: ReplacementVae | None = None
+    replacement_vae: AutoencoderOptions | None = None
     """What stands in the place of its own autoencoder, if anything."""
 
     def __init__(self, pipeline: Any, source: str) -> None:
@@ -48,9 +47,8 @@ class StableDiffusion(Family):
         return {"safety_checker": None, "requires_safety_checker": False}
 
     def spec(self) -> ModelSpec:
-        sampling = SamplingOptions(sampler=DEFAULT_SAMPLER, clip_sample=False, guidance=self.guidance)
         channels = self.pipeline.vae.config.in_channels
-        return describe_pipeline(self.native_size, channels, self.objective_spec, sampling, takes_prompts=True)
+        return self._spec(kind="text-to-image", channels=channels, clip_sample=False, guidance=self.guidance)
 
     def codec(self, spec: ModelSpec) -> Codec:
         assert spec.conditioning.text is not None

@@ -6,13 +6,12 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from ddpm_trainer.config.model import ModelSpec, describe_pipeline
-from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.errors import import_extra
 from ddpm_trainer.models.codecs import Codec, Identity
 from ddpm_trainer.models.conditioning import Conditioner
-from ddpm_trainer.pretrained.families.base import DEFAULT_SAMPLER, EXPORT_FOLDER, Family
+from ddpm_trainer.pretrained.families.base import EXPORT_FOLDER, Family
 
 
 class Unconditional(Family):
@@ -25,9 +24,8 @@ class Unconditional(Family):
         pipeline.unet.float()
 
     def spec(self) -> ModelSpec:
-        sampling = SamplingOptions(sampler=DEFAULT_SAMPLER, clip_sample=self.scheduler.config.clip_sample)
         channels = self.pipeline.unet.config.in_channels
-        return describe_pipeline(self.native_size, channels, self.objective_spec, sampling, takes_prompts=False)
+        return self._spec(kind="pipeline", channels=channels, clip_sample=self.scheduler.config.clip_sample)
 
     def codec(self, spec: ModelSpec) -> Codec:
         return Identity()

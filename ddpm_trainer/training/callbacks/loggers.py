@@ -43,7 +43,7 @@ class _Wandb:
             # A library user's own open run is left alone. With none, their `wandb.log` reaches ours.
             reinit="create_new" if wandb.run else None,
             dir=run.folder.path.resolve(),
-            config=dict(run.config.as_table()),
+            config=dict(run.config.stored()),
             allow_val_change=True,
             settings=wandb.Settings(finish_timeout=_WANDB_FINISH_SECONDS, console="off"),
         )

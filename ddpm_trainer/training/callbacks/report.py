@@ -22,7 +22,7 @@ class Report(Callback):
 
     def _write(self, run: Run) -> None:
         with warning_of_failure("Writing the report"):
-            warning = write_report(run.folder, run.config.as_table(), run.state.step, run.state.metadata.held_out_since)
+            warning = write_report(run.folder, run.config.stored(), run.state.step, run.state.metadata.held_out_since)
             # While the training loss is up too, the cause is not overfitting.
             if warning and not self._has_warned and not run.state.streaks.high:
                 self._has_warned = True

@@ -6,7 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ddpm_trainer.config.inheritance import must_be_stretched
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import Batch, Condition
+from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.likeness.edges import Thumbnails
@@ -23,19 +26,39 @@ _REGRESSION_BATCHES = 32
 _REGRESSION_BATCH_SIZE = 8
 
 
-def fit_mixture(model: DiffusionModel, dataset: Dataset, originals: Originals) -> float:
-    """Fit the model's mixture to one training image of each group, and return the seconds that this took."""
-    assert isinstance(model.backbone, MixtureResidual) and model.spec.mixture
+def prepare_first_guess(
+    model: DiffusionModel, dataset: Dataset, originals: Originals, base: ModelSpec | None, distributed: Distributed
+) -> None:
+    """Fit what a new run's network is to correct, unless a base brings it."""
+    mixture = model.spec.mixture
+    if mixture and (base is None or must_be_stretched(base, model.spec.image.image_size)):
+        began = time.perf_counter()
+        _fit_mixture(model, dataset, originals, mixture.mixture_clusters)
+        distributed.say(f"Mixture: {mixture.mixture_clusters} clusters, fitted in {time.perf_counter() - began:.1f} s")
+    elif mixture:
+        if mixture.mixture_first:
+            distributed.warn(
+                "The base's images will decide layout and colour. For other ones, give --no-mixture-first."
+            )
+        if not mixture.mixture_screened:
+            distributed.warn(
+                "The base's mixture may hold some of its images. `export` needs the base's run and data to check that."
+            )
+    elif isinstance(model.backbone, InputResidual) and base is None:
+        fit_regression(model, dataset)
+
+
+def _fit_mixture(model: DiffusionModel, dataset: Dataset, originals: Originals, clusters: int) -> None:
+    """Fit the model's mixture to one training image of each group."""
+    assert isinstance(model.backbone, MixtureResidual)
     count, different = len(dataset.training), len(dataset.training.independent)
     most = count // SMALLEST_CLUSTER if different >= SMALLEST_CLUSTER else 0
-    if model.spec.mixture.clusters > most:
+    if clusters > most:
         raise TrainerError(
-            f"--mixture-clusters {model.spec.mixture.clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there "
+            f"--mixture-clusters {clusters} needs {SMALLEST_CLUSTER} images to a cluster, and there "
             f"are {count}, of which {different} are different. Give {most} at the very most."
         )
-    began = time.perf_counter()
     model.backbone.fit(*_as_the_mixture_sees(model, dataset, originals))
-    return time.perf_counter() - began
 
 
 def count_images_in_mixture(model: DiffusionModel, dataset: Dataset) -> int:

@@ -12,10 +12,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ddpm_trainer.config.autoencoder import AutoencoderOptions, AutoencoderSpec
 from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.launch import LaunchOptions
-from ddpm_trainer.config.model import refuse_pixel_settings
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.console import duration
 from ddpm_trainer.core.images import from_bytes
@@ -24,6 +23,7 @@ from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.jobs.settings import refuse_early
 from ddpm_trainer.models.codecs import images_at_once, raw_latents
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder
 from ddpm_trainer.training.run import RunContext
@@ -39,8 +39,8 @@ def find_autoencoder(context: RunContext) -> FoundAutoencoder | None:
     options = context.options.section(AutoencoderOptions)
     if options.vae is None:
         return None
-    refuse_pixel_settings(context.options.merged)
     found = open_autoencoder(options.vae, options.vae_revision, options.vae_fingerprint)
+    refuse_early(context.with_found({"latent_stride": found.stride}))
     reading, channels = context.options.section(ReadingOptions), found.network.config.in_channels
     if reading.channels not in (None, channels):
         raise TrainerError(
@@ -51,21 +51,22 @@ def find_autoencoder(context: RunContext) -> FoundAutoencoder | None:
     return found
 
 
-def with_latents(context: RunContext, dataset: Dataset, found: FoundAutoencoder) -> tuple[Dataset, AutoencoderSpec]:
-    """Return the data with its latents, and the autoencoder's spec. A stored run or a base keeps its statistics."""
+def with_latents(context: RunContext, dataset: Dataset, found: FoundAutoencoder) -> tuple[RunContext, Dataset]:
+    """Return the data with its latents, and the context with their form. A stored run's or a base's holds."""
 
     def shape_of(height: int, width: int) -> tuple[int, ...]:
         return found.network.config.latent_channels, height // found.stride, width // found.stride
 
-    encoder = Encoder(context, found.fingerprint, shape_of, partial(raw_latents, found.network))
+    encoder = Encoder(context, found.options.vae_fingerprint, shape_of, partial(raw_latents, found.network))
     held_out = [dataset.held_out] if dataset.held_out else []
-    training, *held_out = encoder.encode_all([dataset.training], held_out, flip=dataset.spec.augment.flip)
+    training, *held_out = encoder.encode_all([dataset.training], held_out, flip=dataset.spec.usage.flip)
     dataset = replace(dataset, training=training, held_out=next(iter(held_out), None))
     stored = context.options.section(AutoencoderOptions)
     mean, std = stored.latent_mean, stored.latent_std
     if not (mean and std):
         mean, std = _statistics(dataset.training)
-    return dataset, AutoencoderSpec(found.location, found.revision, found.fingerprint, found.stride, mean, std)
+    form = {"latent_stride": found.stride, "latent_mean": list(mean), "latent_std": list(std)}
+    return context.with_found(found.options.given() | form), dataset
 
 
 def _statistics(examples: Examples) -> tuple[tuple[float, ...], tuple[float, ...]]:

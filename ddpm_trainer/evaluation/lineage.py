@@ -34,7 +34,7 @@ class NoTrainingData(TrainerError):
 def reading_of(stored: Layer, options: TrainingDataOptions) -> ReadingOptions:
     """Return how a stored model has read its images, and where they are now."""
     reading = stored.section(ReadingOptions)
-    return reading.model_copy(update={"data": options.data or reading.data, "cache_dir": options.cache_dir})
+    return reading.but(data=options.data or reading.data, cache_dir=options.cache_dir)
 
 
 def has_captions(spec: ModelSpec) -> bool:
@@ -49,7 +49,7 @@ def training_data_of(opened: LoadedModel, options: TrainingDataOptions, warn: Wa
     if options.data is None or spec.conditioning.inputs:
         raise NoTrainingData(f"{opened.location} does not say what it was trained on. Name those images with --data.")
     usage = UsageOptions(held_out=0, fingerprint="")  # a reader that is asked for a fingerprint decodes every file
-    return DataReader(warn, keep_cache=keep_cache).dataset(reading_of(spec.as_layer(), options), usage)
+    return DataReader(warn, keep_cache=keep_cache).dataset(reading_of(spec.settings, options), usage)
 
 
 def _data_of(
@@ -63,7 +63,7 @@ def _data_of(
         dataset = reader.dataset(reading, usage, with_captions=has_captions(spec), inputs=inputs)
     except TrainerError as error:
         raise NoTrainingData(f"{error} If the training images have moved, give --data.") from error
-    if dataset.spec.fingerprint != usage.fingerprint:
+    if dataset.spec.usage.fingerprint != usage.fingerprint:
         changes = reader.manifest.describe_changes() or "images were added, removed or altered"
         raise NoTrainingData(
             f"{reading.data or 'The bundled data'} is no longer what {path} was trained on ({changes})."
@@ -82,8 +82,8 @@ class Bases:
     """Why not, if that base is a run. Any other has been published, and the images of a run may well be private."""
 
     def other_than(self, own: Dataset) -> list[Originals]:
-        different = {dataset.spec.fingerprint: dataset for dataset in self.datasets}
-        return [Originals(dataset.training) for key, dataset in different.items() if key != own.spec.fingerprint]
+        different = {dataset.spec.usage.fingerprint: dataset for dataset in self.datasets}
+        return [Originals(dataset.training) for key, dataset in different.items() if key != own.spec.usage.fingerprint]
 
 
 class Lineage:
@@ -97,8 +97,8 @@ class Lineage:
     @property
     def source_of_mixture(self) -> Dataset | None:
         """The data that any mixture was fitted to, if it is among these. A fine-tune fits one only at a new size."""
-        datasets, size = [self.dataset, *self.bases.datasets], self.dataset.spec.image.image_size
-        alike = list(takewhile(lambda dataset: dataset.spec.image.image_size == size, datasets))
+        datasets, size = [self.dataset, *self.bases.datasets], self.dataset.spec.reading.image_size
+        alike = list(takewhile(lambda dataset: dataset.spec.reading.image_size == size, datasets))
         return alike[-1] if self.bases.is_whole or len(alike) < len(datasets) else None
 
     def are_copies(self, samples: np.ndarray) -> np.ndarray:
@@ -119,7 +119,7 @@ def bases_of(spec: ModelSpec, cache_dir: str | None) -> Bases:
     options = TrainingDataOptions(cache_dir=cache_dir)
     datasets: list[Dataset] = []
     seen: set[str] = set()
-    base = spec.base.location if spec.base else None
+    base = spec.base.base if spec.base else None
     while base and base not in seen and Path(base).suffix == ".pt" and not is_bare_name(base):
         seen.add(base)
         try:

@@ -1,24 +1,65 @@
-"""A callback that looks at samples for what the loss does not show: copies of the data, and mode collapse."""
+"""The callbacks of a job on our data, beside the loop's standard ones: real images, copies, scores and a guide."""
 
+import json
+import math
+import time
+from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 from einops import rearrange
+from PIL import Image
 
-from ddpm_trainer.commands.originals import Lineage, bases_of
-from ddpm_trainer.core.console import warn
+from ddpm_trainer.config.commands import EvaluateOptions
+from ddpm_trainer.core.console import duration, say, warn
+from ddpm_trainer.core.files import atomic_write
+from ddpm_trainer.core.images import save_png, to_grid
 from ddpm_trainer.data.alignment import alignment, alignment_of
 from ddpm_trainer.data.dataset import Dataset
+from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.evaluation.copying import measure_copying
+from ddpm_trainer.evaluation.features import Extractor
+from ddpm_trainer.evaluation.lineage import Lineage, bases_of
+from ddpm_trainer.evaluation.scoring import Scorer, choose_reference, plan_scored_samples, sample_bytes
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.storage.copying import is_copying
 from ddpm_trainer.training.callbacks.base import Callback, warning_of_failure
 from ddpm_trainer.training.run import Run
+from ddpm_trainer.weights.autoguidance import GUIDE_SHARE
 
 _FIRST_SAMPLES = 32
 _LEAST_VARIETY = 0.65  # of the data's. Healthy runs on cats keep 0.78 or more, and collapsed ones 0.56 or less.
+
+
+class RealImages(Callback):
+    """Writes both at the start of a launch, since the report, `info` and a model card have only the run folder."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def on_start(self, run: Run, closing: ExitStack) -> None:
+        with warning_of_failure("Noting the real images"):
+            with atomic_write(run.folder.data_notes) as file:
+                file.write(json.dumps({"images": len(self._examples)}).encode())
+            if count := run.config.output.num_samples:
+                save_png(real_grid(self._examples, count), run.folder.real_images)
+
+
+def real_grid(examples: Examples, count: int) -> Image.Image:
+    """Return up to `count` different examples, with a row for each class if they have classes, as the samples have."""
+    rows = examples.rows[examples.distinct]
+    class_ids = examples.class_ids(rows)
+    of_classes = [rows[class_ids == class_id] for class_id in np.unique(class_ids)[:count]]
+    columns = None
+    if len(of_classes) > 1:
+        columns = math.ceil(count / len(of_classes))
+        rows = np.concatenate([np.resize(of_class, columns) for of_class in of_classes])  # a rare class repeats
+    else:
+        rows = rows[:count]
+    return to_grid(rearrange(torch.from_numpy(examples.store.pixels[rows]), "n h w c -> n c h w") / 255, columns)
 
 
 class SampleWatch(Callback):
@@ -31,7 +72,7 @@ class SampleWatch(Callback):
         self._cache_dir = cache_dir
         self._share: float | None = None
         self._warns_of_copies = True
-        self._warns_of_collapse = bool(model.spec.perceptual and model.spec.perceptual.critic_weight)
+        self._warns_of_collapse = bool(model.spec.perceptual and model.spec.perceptual.critic_loss)
 
     def announce(self, run: Run) -> None:
         if not self._originals.can_tell:
@@ -95,3 +136,44 @@ class SampleWatch(Callback):
                 "of mode collapse. If the next grids are no more varied, start again with a lower --critic-loss and "
                 "another --out."
             )
+
+
+class KeepGuide(Callback):
+    """Marks the milestone that outlives --keep, as a guide: the last in the run's first fifth, or else the first."""
+
+    def before_milestone_save(self, run: Run) -> None:
+        metadata = run.state.metadata
+        if run.state.step <= GUIDE_SHARE * run.config.schedule.total_steps or not metadata.guide:
+            metadata.guide = metadata.milestone
+
+
+class MilestoneScores(Callback):
+    """Scores samples from the EMA weights at each milestone. The model must be on its device already."""
+
+    def __init__(self, count: int, features: str, model: DiffusionModel, dataset: Dataset, cache: Path) -> None:
+        extractor = Extractor(features, model.device)
+        reference, self._reference_name = choose_reference(dataset, count)
+        self._model = model
+        self._scorer = Scorer(extractor, reference, count, cache)
+        seed = EvaluateOptions().seed  # so that `evaluate` gives the same scores
+        self._request = plan_scored_samples(model, count, seed, model.spec.sampling, reference)
+
+    def announce(self, run: Run) -> None:
+        """Say how long the scores will take, from timing one batch of samples."""
+        batches = self._request.batches()
+        extractor = self._scorer.extractor
+        with run.state.ema_weights():
+            began = time.perf_counter()
+            extractor.of_batch(sample_bytes(self._model, self._request, batches[0]))
+            seconds = len(batches) * (time.perf_counter() - began)
+        say(
+            f"Scores: {self._request.count} samples against {self._reference_name} by {extractor.name}, "
+            f"about {duration(seconds)} a milestone"
+        )
+
+    def measure(self, run: Run) -> dict[str, float]:
+        with warning_of_failure("Scoring"), run.state.ema_weights():
+            batches = (sample_bytes(self._model, self._request, indices) for indices in self._request.batches())
+            scores = self._scorer.score_batches(batches, self._request.count)
+            return {name: value for name, value in scores.items() if value is not None}
+        return {}
