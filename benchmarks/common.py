@@ -18,14 +18,15 @@ from unittest import mock
 
 import torch
 
-from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.config.given import from_flags
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.diffusion.objectives import Predictor
+from ddpm_trainer.jobs.train import job_for
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.training import preparation
 from ddpm_trainer.training.run import Run
+from ddpm_trainer.training.trainer import Hook, Trainer
 
 _ROOT = Path(__file__).parents[1]
 _SIGNIFICANT_DIGITS = 4
@@ -102,7 +103,7 @@ def package_at(commit: str | None, work: Path) -> Path:
 
 def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:
     """Return the trainer that `ddpm-trainer train` builds from these flags. A flag that is None is left out."""
-    return build_trainer(from_flags({key: value for key, value in flags.items() if value is not None}), hooks=hooks)
+    return Trainer(job_for(from_flags(flags)), list(hooks))
 
 
 def at_pace(seconds_per_step: float) -> AbstractContextManager[object]:

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 from ddpm_trainer.cli.main import main
 from ddpm_trainer.config.given import from_flags
+from ddpm_trainer.jobs.train import job_for
+from ddpm_trainer.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,7 +31,7 @@ def succeed(command):
 
 def trainer_for(**flags):
     """The trainer that `ddpm-trainer train` would build from these flags."""
-    return build_trainer(from_flags(flags))
+    return Trainer(job_for(from_flags(flags)))
 
 
 def noise_picture(seed, size=(8, 8)):

@@ -19,13 +19,22 @@ from typing import Any
 import torch
 
 from benchmarks.common import run_of, trainer_for
-from benchmarks.precisions import Clock
 from benchmarks.rehearsal import as_if_on_a_gpu
 from benchmarks.synthetic import write_images
-from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.training.capture import CHECKED_STEPS
+from ddpm_trainer.training.trainer import Hook, Trainer
 
 _POLL_SECONDS = 0.002
+
+
+class Clock(Hook):
+    """The time of each row. A step waits for the device once, so a whole step lies between two rows."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
+        self.times.append(time.perf_counter())
 
 
 @dataclass(frozen=True)

@@ -88,10 +88,10 @@ def budget_of(settings: Layer, counts: Counts, batch_size: int) -> Budget:
     """Return the budget, with steps counted at the recipe's `batch_size`, so that --batch-size changes no network."""
     scaling, schedule = settings.section(ScalingOptions), settings.section(ScheduleOptions)
     per_minute = scaling.examples_per_minute * _USUAL_SIDE / _diffused(settings).side
-    epoch_length = steps_in_epoch(counts.examples, batch_size)
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
-    steps = sum((phase.steps or 0) + (phase.epochs or 0) * (schedule.epoch_length or epoch_length) for phase in phases)
-    examples = batch_size * (steps or default_steps(epoch_length))
+    in_epoch = batch_size * schedule.epoch_length if schedule.epoch_length else counts.examples
+    examples = sum(batch_size * (phase.steps or 0) + in_epoch * (phase.epochs or 0) for phase in phases)
+    examples = examples or batch_size * default_steps(steps_in_epoch(counts.examples, batch_size))
     minutes = schedule.minutes or examples / per_minute
     # Eight times the length pays for twice the width: that costs about four times as much, and twice the steps.
     growth = min(max(1.0, round(4 * (minutes / scaling.growth_minutes) ** (1 / 3)) / 4), scaling.most_growth)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 from pydantic import ValidationError
@@ -69,27 +69,26 @@ class Layer:
 
     def under(self, upper: "Layer", sections: Sections) -> "Layer":
         """Return these settings with the upper ones laid over them, and without any that those displace."""
-        known = fields_of(sections)
+        known, needs = fields_of(sections), _needs_of(sections)
 
         def has_changed(leader: str) -> bool:
             if leader in upper.flat:
                 return upper.flat[leader] != self.flat.get(leader, known[leader].default)
             return leader in self.flat and is_displaced(leader)
 
+        def is_lost(need: Needs) -> bool:
+            return has_changed(need.leader) and not need.is_met_by(upper.flat.get(need.leader))
+
         def is_displaced(key: str) -> bool:
             leaders = [mark.leader for mark in known[key].metadata if isinstance(mark, Follows)]
-            return any(map(has_changed, leaders)) or any(rival in upper.flat for rival in _rivals(key, sections))
+            has_rival = any(rival in upper.flat for rival in _rivals(key, sections))
+            return has_rival or any(map(has_changed, leaders)) or any(map(is_lost, needs[key]))
 
         return Layer({key: value for key, value in self.flat.items() if not is_displaced(key)} | upper.flat)
 
     def unmet_needs(self, sections: Sections) -> dict[str, Needs]:
         """Return why each setting of the sections means nothing beside these settings, for those that do not."""
-        known = fields_of(sections)
-        needs = {
-            key: [*section.needs, *(mark for mark in field.metadata if isinstance(mark, Needs))]
-            for section in sections
-            for key, field in section.model_fields.items()
-        }
+        known, needs = fields_of(sections), _needs_of(sections)
 
         def value_of(key: str) -> object:
             return self.flat[key] if key in self.flat and not unmet(key) else known[key].default
@@ -172,6 +171,16 @@ class Layers:
         return reduce(lambda lower, upper: lower.under(upper, self.sections), layers, Layer())
 
 
+@cache
+def _needs_of(sections: Sections) -> dict[str, list[Needs]]:
+    return {
+        key: [*section.needs, *(mark for mark in field.metadata if isinstance(mark, Needs))]
+        for section in sections
+        for key, field in section.model_fields.items()
+    }
+
+
+@cache
 def _rivals(key: str, sections: Sections) -> list[str]:
     """Return the other keys that say the same quantity as this one."""
     known = fields_of(sections)

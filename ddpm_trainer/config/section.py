@@ -7,12 +7,13 @@ and between launches.
 
 import keyword
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
 FlatSettings = dict[str, Any]
@@ -85,6 +86,13 @@ class Section(BaseModel):
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_none_unset(cls, values: Any) -> Any:
+        return (
+            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
+        )
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
@@ -115,7 +123,8 @@ SectionT = TypeVar("SectionT", bound=Section)
 Sections = tuple[type[Section], ...]
 
 
-def fields_of(sections: Iterable[type[Section]]) -> dict[str, FieldInfo]:
+@cache
+def fields_of(sections: Sections) -> dict[str, FieldInfo]:
     """Return the fields of all the sections, by key."""
     return {key: field for section in sections for key, field in section.model_fields.items()}
 

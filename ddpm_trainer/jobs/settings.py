@@ -72,7 +72,7 @@ def _new_model(context: RunContext, counts: Counts, base: ModelSpec | None) -> t
         return settled, with_loss_network(settled, _model_in(settled.options, base)), choice
 
     try:
-        return under(Choice(asked.recipe, "--recipe") if asked.recipe else choose(perceptual=asked.perceptual))
+        return under(Choice(asked.recipe, "this run by name") if asked.recipe else choose(perceptual=asked.perceptual))
     except _NoLossNetwork as error:
         if base or asked.recipe or asked.perceptual or any(select(options.merged.flat, PerceptualOptions).values()):
             raise

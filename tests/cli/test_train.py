@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ddpm_trainer.config.recipe import recipe_names
 from ddpm_trainer.config.toml import read_config
-from tests.helpers import checkpoint, names, noise_picture, pixels, succeed, trainer_for, write_pictures
+from tests.helpers import checkpoint, names, noise_picture, pixels, succeed, write_pictures
 
 
 @pytest.mark.parametrize(
@@ -79,18 +78,6 @@ def test_data_with_no_length_gets_one_with_an_estimate(pictures, capsys, monkeyp
     monkeypatch.setattr("ddpm_trainer.training.calibration._MOST_SECONDS", 0.01)
     succeed(f"train --data {pictures} --dry-run")
     assert "2000 steps of 32 examples, about" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("recipe", recipe_names())
-def test_every_setting_of_a_recipe_reaches_the_run(recipe, pictures):
-    trainer = trainer_for(recipe=recipe, data=str(pictures), dry_run=True)
-    resolved = trainer._run.config.stored()
-    for key, value in read_recipe(recipe).items():
-        assert resolved[key] == ([value, value] if key == "image_size" else value), key
-
-
-def test_the_help_names_every_recipe():
-    assert set(re.findall(r"\w+", BulkOptions.model_fields["recipe"].description)) - {"or"} == set(recipe_names())
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

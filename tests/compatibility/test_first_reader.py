@@ -53,7 +53,7 @@ def read(version):
     reading = ReadingOptions(data="data", reader_version=version)
     data = DataReader(print).dataset(reading, UsageOptions(class_conditional=True), with_captions=True)
     labels = data.training.class_ids(data.training.rows).tolist()
-    return data.spec.fingerprint, " ".join(data.spec.classes), labels, len(data.held_out or ())
+    return data.spec.usage.fingerprint, " ".join(data.spec.classes), labels, len(data.held_out or ())
 
 
 @pytest.mark.parametrize("name", DATA_SETS)

@@ -39,7 +39,8 @@ def expected(name):
 def assert_has_the_settings(stored, version, out, unlike=()):
     stored = without(migrate_settings(stored, version, Path(out)), *unlike)
     settings = json.loads(json.dumps(checkpoint(out)["settings"]).replace(f"{Path.cwd()}{os.sep}", ""))
-    assert {key: settings.get(key) for key in stored} == stored
+    fields = fields_of(TRAIN_SECTIONS)  # a setting that does not apply is left out, and then has its default
+    assert {key: settings.get(key, fields[key].default) for key in stored} == stored
 
 
 @pytest.mark.parametrize(("release", "case"), RUNS)

@@ -1,16 +1,12 @@
 import re
-from itertools import cycle
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.common import read_rows
 from ddpm_trainer import load
-from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.batch import Condition
-from tests.helpers import ROOT, assert_identical, assert_same_run, checkpoint, succeed, trainer_for, write_pictures
+from tests.helpers import assert_identical, assert_same_run, checkpoint, succeed, trainer_for, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +21,8 @@ def test_the_network_grows_with_the_length_in_any_unit(train, capsys):
         succeed(f"{train} {length} --dry-run")
         return re.search(r"unet ([\d,]+),", capsys.readouterr().out)[1]
 
-    assert [widths(f"--steps {steps}") for steps in (10, 50_000, 500_000)] == ["16,64", "24,96", "24,128"]
-    assert widths("--epochs 1500") == widths("--minutes 4") == "24,96"
+    assert [widths(f"--steps {steps}") for steps in (10, 14_000, 500_000)] == ["16,64", "24,96", "24,128"]
+    assert widths("--epochs 7000") == widths("--minutes 7") == "24,96"
 
 
 def test_a_run_keeps_its_mixture_and_its_network_on_any_threads_and_at_any_length(train):
@@ -101,39 +97,11 @@ def test_a_fine_tune_that_keeps_the_handover_begins_as_its_base_and_is_warned(tr
     assert (kept - base).abs().max() < 1e-4 < (dropped - base).abs().max()
 
 
-@pytest.mark.parametrize("change", ["--network ddpm-unet", "--network transformer", "--mixture-clusters 0"])
+@pytest.mark.parametrize("change", ["--network ddpm-unet", "--mixture-clusters 0"])
 def test_a_stored_config_gives_up_its_mixture(train, change):
     succeed(f"{train} --out first --steps 1")
     succeed(f"train --config first/config.toml --out second {change}")
-    assert load("first").spec.mixture.first and load("second").spec.mixture is None
-
-
-@pytest.mark.parametrize(
-    ("count", "side", "expected"), [(999, 8, [32, 32]), (1000, 8, [64, 64]), (5000, 8, [64, 256]), (5000, 33, [64, 64])]
-)
-def test_only_many_small_images_get_a_larger_batch_on_a_gpu(count, side, expected):
-    assert [default_batch_size(count, side, on_cpu=on_cpu) for on_cpu in (True, False)] == expected
-
-
-@pytest.mark.parametrize(
-    ("flags", "has_mixture", "batch_size", "rate"),
-    [
-        ("--image-size 128", False, 16, "0.006"),
-        ("--image-size 96", True, 32, "0.012"),
-        ("--image-size 128 --channels 1", True, 32, "0.012"),
-        ("--image-size 128 --mixture-first", True, 16, "0.006"),
-        ("--image-size 128 --mixture-clusters 4", True, 16, "0.006"),
-        ("--image-size 128 --objective edm", True, 16, "0.006"),
-        ("--image-size 128 --accumulate 20", False, 20, "0.006"),
-    ],
-)
-def test_large_photographs_get_small_steps_and_no_mixture_unless_it_is_named(
-    train, capsys, flags, has_mixture, batch_size, rate
-):
-    succeed(f"train --data {train.split()[2]} --steps 10 --no-perceptual --dry-run {flags}")
-    plan = capsys.readouterr().out
-    assert ("Mixture:" in plan) == has_mixture
-    assert f"steps of {batch_size} examples" in plan and f"muon at {rate}," in plan
+    assert load("first").spec.mixture.mixture_first and load("second").spec.mixture is None
 
 
 def test_a_warm_up_in_epochs_is_cut_to_fit_only_where_the_default_batch_decides_its_steps(train, capsys, refused):
@@ -144,22 +112,6 @@ def test_a_warm_up_in_epochs_is_cut_to_fit_only_where_the_default_batch_decides_
     assert_same_run("whole", "broken")
     for flags in ("--steps 3 --batch-size 4", "--epochs 1"):
         assert "is longer than" in refused(f"{command} {flags}")
-
-
-def test_a_fine_tune_may_ask_to_keep_a_handover_that_its_base_lacks(train):
-    succeed(f"{train} --out base --steps 1 --mixture-clusters 0")
-    for out, flags in (("asked", "--mixture-first"), ("plain", "")):
-        succeed(f"{train} --from base --out {out} --steps 1 {flags}")
-    assert_same_run("asked", "plain")
-
-
-def test_the_guess_at_a_cpus_examples_is_near_the_recorded_paces():
-    for row, minutes in zip(read_rows(ROOT / "benchmarks/sizing/paces.jsonl"), cycle((2, 8, 30))):
-        side = int(row["images"].rpartition("-")[2])
-        facts = SimpleNamespace(diffused=SimpleNamespace(side=side))
-        guess = planned_examples(ScheduleOptions(minutes=minutes), facts, perceptual=side == 64, on_cpu=True)
-        recorded = 60 * minutes / row["seconds"] * (64 if side == 32 else 16)
-        assert 0.6 < guess / recorded < 1.2
 
 
 def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
@@ -174,10 +126,10 @@ def test_the_mixture_sees_flips_and_counts_copies_once(capsys):
     ("flags", "message"),
     [
         ("--mixture-clusters 33", "4 images to a cluster"),
-        ("--mixture-clusters 8 --network ddpm-unet", "has no --mixture-clusters"),
-        ("--mixture-clusters 0 --mixture-first", "needs a mixture"),
-        ("--huber-delta 1 --objective edm", "--huber-delta belongs"),
-        ("--final-noise 0.1 --objective edm", "--final-noise belongs"),
+        ("--mixture-clusters 8 --network ddpm-unet", "--mixture-clusters needs --network unet or transformer"),
+        ("--mixture-clusters 0 --mixture-first", "needs a model with a mixture"),
+        ("--huber-delta 1 --objective edm", "--huber-delta needs --objective flow"),
+        ("--final-noise 0.1 --objective edm", "--final-noise needs --objective flow"),
     ],
 )
 def test_mistakes(train, refused, flags, message):

@@ -2,7 +2,10 @@ import re
 
 import pytest
 
-from ddpm_trainer.config.section import flag
+from ddpm_trainer.config.given import TRAIN_SECTIONS
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.section import fields_of, flag, key_for
+from ddpm_trainer.errors import TrainerError
 from tests.helpers import ROOT
 
 
@@ -23,14 +26,17 @@ from tests.helpers import ROOT
     ],
 )
 def test_an_absurd_value_is_refused_by_its_flag(refused, command):
-    assert f"{command.split()[-2]} is over the limit of" in refused(command)
+    assert re.search(f"Bad {command.split()[-2]}, .*(less than or equal to|at most) \\d", refused(command))
 
 
 def test_a_bad_number_of_a_list_is_named_by_its_flag_alone(refused):
     assert "Bad --image-size, '100000'" in refused("train --image-size 100000")
 
 
-def test_the_manual_states_every_limit():
+def test_the_limits_are_those_that_the_manual_states():
     rows = re.findall(r"^\| (`--.*) \| ([\d,]+)", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
     stated = {name: int(most.replace(",", "")) for names, most in rows for name in re.findall(r"`(--[\w-]+)`", names)}
-    assert {flag(key): most for key, most in LIMITS.items()}.items() <= stated.items()
+    for name in stated.keys() & set(map(flag, fields_of(TRAIN_SECTIONS))) - {"--image-size", "--timesteps"}:
+        Layer.checked({key_for(name): stated[name]}, TRAIN_SECTIONS)
+        with pytest.raises(TrainerError, match="less than or equal"):
+            Layer.checked({key_for(name): stated[name] + 8}, TRAIN_SECTIONS)

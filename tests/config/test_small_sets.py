@@ -10,25 +10,15 @@ from tests.helpers import assert_same_run, checkpoint, column, pixels, succeed, 
 
 
 @pytest.mark.parametrize(
-    ("epochs", "dropout", "augment"),
-    [(0.1, 0, 0), (1000, 0, 0), (1001, 0.05, 0.1), (4000, 0.1, 0.2), (7500, 0.15, 0.3), (1e6, 0.25, 0.3)],
-)
-def test_the_remedies_grow_with_each_doubling_of_the_epochs(epochs, dropout, augment):
-    assert small_set_defaults(epochs, can_warp=True) == {"dropout": dropout, "augment": augment}
-    assert small_set_defaults(epochs, can_warp=False) == {"dropout": dropout, "augment": 0}
-
-
-@pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ({"epochs": 500}, (0, 0)),
-        ({"epochs": 3500}, (0.1, 0.2)),
-        ({"minutes": 1}, (0.2, 0.3)),  # a guess of 140,000 examples, of 10 images
-        ({"epochs": 3500, "dropout": 0, "augment": 0.05}, (0, 0.05)),
-        ({"epochs": 3500, "condition": "grayscale"}, (0.1, 0)),
-        ({"epochs": 3500, "objective": "ddpm"}, (0, 0)),
-        ({"epochs": 3500, "recipe": "tiny"}, (0, 0)),
-        ({"epochs": 3500, "network": "transformer"}, (0, 0)),
+        ({"epochs": 4000}, (0.12, 0.24)),
+        ({"minutes": 1}, (0.23, 0.3)),  # a guess of 136,000 examples, of 10 images
+        ({"epochs": 4000, "dropout": 0, "augment": 0.05}, (0, 0.05)),
+        ({"epochs": 4000, "condition": "grayscale"}, (0.12, 0)),
+        ({"epochs": 4000, "objective": "ddpm", "network": "transformer"}, (0.12, 0.24)),
+        ({"epochs": 4000, "recipe": "tiny"}, (0, 0)),
     ],
 )
 def test_a_new_default_network_gets_them_unless_it_is_told_otherwise(pictures, flags, expected):

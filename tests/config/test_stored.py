@@ -1,6 +1,5 @@
 """A setting that is not stored would silently go back to its default on resume."""
 
-import dataclasses
 from pathlib import Path
 
 import torch
@@ -43,7 +42,7 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
         {"steps": 1, "recipe": "tiny", "vae": str(base), **pairs},
         {"steps": 1, "recipe": "tiny", "condition": "grayscale", "largest_side": 8},
     ]
-    stored = {field.name for field in dataclasses.fields(SourceOptions)}  # which is stored field by field
+    stored = set(SourceOptions.model_fields)  # which is stored field by field
     for number, flags in enumerate(launches):
         stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.stored().keys()
     lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}

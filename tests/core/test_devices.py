@@ -57,16 +57,16 @@ def test_a_device_with_wrong_integers_or_no_kernels_is_refused(monkeypatch):
         ({}, "fp16", True, True, "fp16", False),
         ({"mixed_precision": "no"}, "bf16", True, True, "no", False),
         ({}, "no", True, False, "no", False),  # a run of release 1, or a user's own module
-        ({"bf16_by_default": True}, "no", True, False, "bf16", True),
-        ({"bf16_by_default": True}, "no", False, False, "no", True),  # moved to a CPU
-        ({"bf16_by_default": True, "mixed_precision": "no"}, "no", True, False, "no", True),
+        ({"gpu_precision": "bf16"}, "no", True, False, "bf16", True),
+        ({"gpu_precision": "bf16"}, "no", False, False, "no", True),  # moved to a CPU
+        ({"gpu_precision": "bf16", "mixed_precision": "no"}, "no", True, False, "no", True),
     ],
 )
 def test_bf16_is_the_default_only_for_a_run_that_began_on_a_gpu_with_it(
     options, launcher, has_bf16, is_new_job, precision, stored
 ):
-    launch = resolve_launch(LaunchOptions(**options), launcher, has_bf16=has_bf16, is_new_job=is_new_job)
-    assert (launch.mixed_precision, launch.bf16_by_default) == (precision, stored)
+    launch = LaunchOptions(**options).resolved(launcher, has_bf16=has_bf16, is_new_job=is_new_job)
+    assert (launch.mixed_precision, launch.gpu_precision == "bf16") == (precision, stored)
 
 
 def test_the_default_precision_is_stored_and_does_not_reach_an_older_run(tiny, monkeypatch, capsys):

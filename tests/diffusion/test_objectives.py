@@ -5,6 +5,8 @@ import torch
 from diffusers import DDPMScheduler
 
 from ddpm_trainer import TrainerError
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow, build_objective
 from ddpm_trainer.diffusion.process import add_noise, alpha_sigma
@@ -14,7 +16,7 @@ CLEAN, EPSILON = torch.randn(2, 6, 3, 4, 4, generator=torch.Generator().manual_s
 
 
 def flow(noise_shift=1.0, clamp_loss=False, huber_delta=0.0):
-    return Flow(ObjectiveOptions(noise_shift, clamp_loss, huber_delta))
+    return Flow(ObjectiveOptions(noise_shift=noise_shift, clamp_loss=clamp_loss, huber_delta=huber_delta))
 
 
 def seen_and_wanted(objective, half_logsnr):
@@ -41,7 +43,7 @@ def test_ddpm_agrees_with_diffusers(ours, theirs, zero_snr):
 def test_edm_is_table_1_of_its_paper():
     sigma = torch.tensor([0.002, 0.05, 0.5, 1, 9, 80]).reshape(-1, 1, 1, 1)
     x, total = CLEAN + sigma * EPSILON, (sigma**2 + 0.25).sqrt()
-    noisy, _, target = seen_and_wanted(Edm(ObjectiveOptions(0.5)), -sigma.log().flatten())
+    noisy, _, target = seen_and_wanted(Edm(ObjectiveOptions()), -sigma.log().flatten())
     torch.testing.assert_close(noisy, x / total)
     torch.testing.assert_close(target, (CLEAN - 0.25 / total**2 * x) / (sigma * 0.5 / total), atol=1e-3, rtol=0)
 
@@ -108,9 +110,9 @@ def test_every_combination_is_finite_or_refused(timesteps):
         settings = ObjectiveOptions(objective="ddpm", timesteps=timesteps, **dict(zip(keys, choice, strict=True)))
         if settings.zero_terminal_snr and (settings.prediction == "noise" or settings.min_snr):
             with pytest.raises(TrainerError, match="zero-terminal-snr"):
-                resolve_objective(settings, 32)
+                ModelSpec.of(Layer(settings.given() | {"kind": "own-network", "image_size": [8, 8], "channels": 1}))
             continue
-        objective = build_objective(resolve_objective(settings, 32))
+        objective = build_objective(settings)
         half_logsnr = objective.training_half_logsnr(torch.linspace(0, 1, 6))
         assert (objective.weight(half_logsnr) * objective.errors(CLEAN, CLEAN, EPSILON, half_logsnr)).isfinite().all()
         assert objective.denoiser(lambda x, _: x)(EPSILON, half_logsnr).isfinite().all(), choice

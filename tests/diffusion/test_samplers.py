@@ -20,7 +20,7 @@ FLOW = Flow(ObjectiveOptions(noise_shift=1, clamp_loss=False, huber_delta=0))
 OBJECTIVES = {
     "flow": FLOW,
     "shifted flow": Flow(ObjectiveOptions(noise_shift=2, clamp_loss=False, huber_delta=0)),
-    "edm": Edm(ObjectiveOptions(0.5)),
+    "edm": Edm(ObjectiveOptions()),
     "noise": Ddpm(alpha_bars("linear", 1000), "noise"),
     "clean": Ddpm(alpha_bars("sigmoid", 1000), "clean"),
     "v": Ddpm(alpha_bars("cosine", 1000, zero_terminal_snr=True), "v"),

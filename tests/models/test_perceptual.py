@@ -3,7 +3,9 @@
 import logging
 import math
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,10 +19,10 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from ddpm_trainer import load
 from ddpm_trainer.config.objectives import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.models.losses import fork_with_limit
-from ddpm_trainer.models.perceptual import RepaLoss
+from ddpm_trainer.models.losses import Judged, fork_with_limit
+from ddpm_trainer.models.perceptual import RepaLoss, perceptual_terms
 from ddpm_trainer.networks.layers import TokenStack
-from ddpm_trainer.networks.resnet import ResNetFeatures
+from ddpm_trainer.networks.resnet import MAP_WIDTHS, ResNetFeatures
 from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, launch, pixels, succeed, trainer_for
 from tests.scenes import scene
 
@@ -74,16 +76,35 @@ def hub(folder, tmp_path, monkeypatch):
 
 def perceptual_loss(resnet, feature_weight, critic_loss):
     torch.manual_seed(0)
-    spec = PerceptualOptions(feature_weight, critic_loss, 0, 1.0, PerceptualOptions("", None, None))
-    return PerceptualLoss(spec, ResNetFeatures(resnet.state_dict()), network=None)
+    options = PerceptualOptions(feature_loss=feature_weight, critic_loss=critic_loss)
+    return perceptual_terms(options, ResNetFeatures(resnet.state_dict()), network=None)
 
 
 def images(seed):
     return torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(seed)) - 0.5
 
 
-def call(loss, estimate, clean):
-    return loss(estimate, clean, torch.tensor([0.3, 0.7]), torch.tensor([1, 2]))
+def call(terms, estimate, clean):
+    judged = Judged(estimate, clean, torch.tensor([0.3, 0.7]), torch.tensor([1, 2]))
+    results = {term.name: term(judged) for term in terms}
+    total = sum(weighted for _, weighted in results.values())
+    return SimpleNamespace(total=total, terms={name: logged for name, (logged, _) in results.items()})
+
+
+def repa_against(maps):
+    """The loss, where the frozen network's deep maps are made from the projected tokens."""
+    stack = TokenStack((2, 2), width=8, embedding_width=4, depth=1, token_mixer="gate", dropout=0)
+    features = SimpleNamespace(precision=nullcontext)
+    repa = RepaLoss(1.0, features, torch.nn.Sequential(stack))
+    projected = (
+        repa.modules()["projector"](stack(torch.randn(2, 8, 2, 2), torch.ones(2, 4)))
+        .detach()
+        .split(list(MAP_WIDTHS[1:]), dim=1)
+    )
+    with torch.no_grad():
+        stack(torch.randn(2, 8, 2, 2), torch.ones(2, 4))  # as sampling does, which must not be listened to
+    features.real = lambda _: [None, *map(maps, projected)]
+    return repa(None)[0].item()
 
 
 def test_the_features_are_torchvisions_at_unit_length(resnet):
@@ -109,14 +130,14 @@ def test_the_critic_descends_its_loss_and_the_network_ascends_it(resnet, in_fp32
 
     moved = estimate - 0.05 * estimate.grad / estimate.grad.norm()
     assert call(loss, moved, images(0)).terms["critic_loss"] > before.terms["critic_loss"]
-    torch.optim.SGD(loss.groups()["critic"].parameters(), 0.01).step()
+    torch.optim.SGD(loss[0].groups()["critic"].parameters(), 0.01).step()
     assert call(loss, estimate, images(0)).terms["critic_loss"] < before.terms["critic_loss"]
 
 
 def test_the_critics_weight_scales_only_the_networks_gradient(resnet, in_fp32):
     def gradients(weight):
         loss, estimate = perceptual_loss(resnet, 0, weight), images(1).requires_grad_()
-        return torch.autograd.grad(call(loss, estimate, images(0)).total, [estimate, *loss._critic.parameters()])
+        return torch.autograd.grad(call(loss, estimate, images(0)).total, [estimate, *loss[0]._critic.parameters()])
 
     (of_estimate, *of_critic), (doubled, *same) = gradients(1), gradients(2)
     torch.testing.assert_close(doubled, 2 * of_estimate, atol=1e-9, rtol=1e-3)
@@ -128,7 +149,7 @@ def test_the_network_is_pushed_as_far_as_the_critic_doubts_its_estimate(resnet, 
     loss = perceptual_loss(resnet, 0, 1)
 
     def push(bias):
-        for head in loss._critic.heads:
+        for head in loss[0]._critic.heads:
             torch.nn.init.constant_(head.logit.bias, bias)
         estimate = images(1).requires_grad_()
         return torch.autograd.grad(call(loss, estimate, images(0)).total, estimate)[0].norm().item()
@@ -138,27 +159,16 @@ def test_the_network_is_pushed_as_far_as_the_critic_doubts_its_estimate(resnet, 
 
 
 def test_repa_is_the_cosine_distance_of_the_projected_tokens_from_each_map():
-    torch.manual_seed(0)
-    stack = TokenStack((2, 2), width=8, embedding_width=4, depth=1, token_mixer="gate", dropout=0)
-    repa = RepaLoss(torch.nn.Sequential(stack), map_widths=(3, 5))
-    x = torch.randn(2, 8, 2, 2, requires_grad=True)
-
-    def distance(first_sign, second_sign):
-        first, second = repa.projector(stack(x, torch.ones(2, 4))).detach().split([3, 5], dim=1)
-        with torch.no_grad():
-            stack(-x, torch.ones(2, 4))  # as sampling does, which must not be listened to
-        return repa([7 * first_sign * first, second_sign * second])
-
-    assert [distance(*signs).item() for signs in ((1, 1), (1, -1), (-1, -1))] == pytest.approx([0, 1, 2], abs=1e-5)
+    assert [repa_against(lambda x: 7 * x), repa_against(torch.neg)] == pytest.approx([0, 2], abs=1e-5)
 
 
 def test_repa_averages_all_of_a_finer_map_under_each_token():
-    torch.manual_seed(0)
-    stack = TokenStack((2, 2), width=8, embedding_width=4, depth=1, token_mixer="gate", dropout=0)
-    repa = RepaLoss(torch.nn.Sequential(stack), map_widths=(3,))
-    in_corners = torch.zeros(2, 3, 8, 8)
-    in_corners[..., ::4, ::4] = repa.projector(stack(torch.randn(2, 8, 2, 2), torch.ones(2, 4))).detach()
-    assert repa([in_corners]).item() == pytest.approx(0, abs=1e-5)
+    def in_corners(projected):
+        finer = torch.zeros(*projected.shape[:2], 8, 8)
+        finer[..., ::4, ::4] = projected
+        return finer
+
+    assert repa_against(in_corners) == pytest.approx(0, abs=1e-5)
 
 
 def test_repa_alone_trains_the_network_up_to_its_tokens(tiny, losses):
@@ -315,7 +325,7 @@ def test_photographs_get_the_losses_by_default_and_a_resume_asks_for_the_same_re
     succeed("train --out run")
     settings = checkpoint("run")["settings"]
     assert set(hub) == {"abc123"} and min(settings[f"{name}_loss"] for name in ("feature", "critic", "repa")) > 0
-    assert settings.keys() >= PerceptualOptions.model_fields.keys() - {"perceptual"}
+    assert settings.keys() >= PerceptualOptions.model_fields.keys()
 
 
 def test_offline_a_new_run_says_so_in_one_line_and_trains_as_without_them(photographs, capsys):
@@ -323,7 +333,7 @@ def test_offline_a_new_run_says_so_in_one_line_and_trains_as_without_them(photog
     succeed(f"{train} --out offline")
     (line,) = capsys.readouterr().err.splitlines()
     assert "without the perceptual losses" in line
-    succeed(f"{train} --out off --feature-loss 0 --critic-loss 0")
+    succeed(f"{train} --out off --no-perceptual")
     assert not capsys.readouterr().err
     assert_same_run("offline", "off")
 
@@ -345,28 +355,17 @@ def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused)
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
-        *("--recipe tiny", "--network unet", "--objective flow", "--huber-delta 0", "--optimizer prodigy"),
-        *(
-            "--mixture-clusters 0",
-            "--no-mixture-first",
-            "--image-size 32",
-            "--channels 1",
-            "--no-perceptual",
-            "--image-size 96",
-        ),
-    ],
+    "flags", ["--recipe tiny", "--image-size 32", "--channels 1", "--no-perceptual", "--image-size 96"]
 )
-def test_the_default_gives_way_to_a_choice_and_downloads_nothing(photographs, hub, flags, capsys):
+def test_other_recipes_download_nothing(photographs, hub, flags, capsys):
     succeed(f"train --data {photographs} --steps 1 --dry-run {flags}")
     assert not hub and "feature loss" not in capsys.readouterr().out
 
 
-def test_the_defaults_can_be_asked_for_on_large_photographs_and_not_on_thumbnails(photographs, hub, capsys, refused):
+def test_the_defaults_can_be_asked_for_on_large_photographs(photographs, hub, capsys, refused):
     succeed(f"train --data {photographs} --steps 1 --dry-run --perceptual --image-size 100")
     assert "feature loss" in capsys.readouterr().out
-    for flags, cause in (("--image-size 16", "over 40 pixels"), ("--optimizer prodigy", "an adaptive optimizer")):
+    for flags, cause in (("--recipe tiny", "cannot go with --recipe"), ("--condition grayscale", "for colouring")):
         assert cause in refused(f"train --data {photographs} --steps 1 --perceptual {flags}")
 
 
@@ -408,11 +407,11 @@ def test_sampling_calls_the_network_only_for_its_few_steps(photographs, hub):
     model.network.register_forward_hook(lambda _, inputs, __: sigmas.append(inputs[1][0].item() / 1000))
     model.sample(1)
     first, last = (-model.mixture.handover).sigmoid().item(), model.spec.sampling.final_noise
-    assert first <= model.spec.mixture.until + 1e-6
+    assert first <= model.spec.mixture.mixture_until + 1e-6
     assert sigmas == pytest.approx(np.linspace(first, last, model.spec.sampling.sample_steps), abs=1e-5)
 
     for strength in (0.1, 0.4, 0.7):
-        of_mixture, levels = _levels(model, model.spec.sampling, strength)
+        of_mixture, levels = model.backbone.sampling_levels(model.objective, model.spec.sampling, strength)
         assert not of_mixture and 1 / (1 + math.exp(levels[0])) == pytest.approx(strength * first)
     assert model.spec.sampling_with(SamplingOptions(mixture_steps=0)).sample_steps == 50
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from ddpm_trainer.config.data import ImageOptions
-from ddpm_trainer.config.formulas import Budget
+from ddpm_trainer.config.formulas import sizes
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.networks import NetworkOptions
+from ddpm_trainer.config.recipe import values_of
 from ddpm_trainer.core.batch import ANY_CLASS, Condition
 from ddpm_trainer.networks.layers import NetworkShape
 from ddpm_trainer.weights.build import build_network
@@ -14,8 +15,8 @@ KINDS = ["unet", "ddpm-unet", "transformer"]
 def randomised(shape, **settings):
     torch.manual_seed(0)
     channels, height, width = shape
-    square = ImageOptions((max(height, width),) * 2, 3, "crop", "#ffffff")
-    spec = resolve_network(NetworkOptions(**settings), square, Budget.SHORT, on_cpu=True)
+    flat = values_of("plain", on_cpu=True) | {"image_size": [max(height, width)] * 2, "channels": 3} | settings
+    spec = Layer(sizes(Layer(flat), growth=1) | flat).section(NetworkOptions)
     network = build_network(spec, NetworkShape(channels, channels, height, width, classes=3))
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter, std=0.05)

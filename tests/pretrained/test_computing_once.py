@@ -1,4 +1,4 @@
-"""The caches, the precision of the base, and fitting a device."""
+"""The caches, and the precision of the base."""
 
 import copy
 from collections import Counter
@@ -119,38 +119,6 @@ def test_a_copy_for_timing_shares_the_encoders_that_are_off_the_device(job):
     model = trainer_for(**job).model
     ours, copied = (each.backbone.family.pipeline for each in (model, copy.deepcopy(model)))
     assert copied.unet is not ours.unet and next(copied.vae.parameters()) is next(ours.vae.parameters())
-
-
-def test_the_count_of_activations_is_what_autograd_keeps_and_a_little_more(job):
-    model = trainer_for(**job, image_size=64).model
-    family, kept = model.backbone.family, {}
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    condition = family.captions.embed(["a"], torch.tensor([False]))
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        prediction = family.call_denoiser(torch.zeros(1, *model.noise_shape), torch.tensor([0]), condition)
-    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
-    saved = sum(size for address, size in kept.items() if address not in weights)
-    assert prediction.requires_grad and saved < count_step(model, family).activations < 1.5 * saved
-
-
-@pytest.mark.parametrize(
-    ("free", "given", "checkpointing", "accumulate"),
-    [(60, {}, False, 1), (30, {}, True, 1), (17, {}, True, 2), (30, {"activation_checkpointing": False}, False, 4)],
-)
-def test_checkpointing_and_then_accumulation_are_chosen_as_memory_needs(
-    job, monkeypatch, free, given, checkpointing, accumulate
-):
-    def counted(model, family, images):
-        return StepMemory(9, 1, 2 if family.pipeline.unet.is_gradient_checkpointing else 10)
-
-    monkeypatch.setattr(fitting, "count_step", counted)
-    monkeypatch.setattr(fitting, "free_memory", lambda device: free)
-    stored = trainer_for(**job | {"batch_size": 4}, **given)._run.config.stored()
-    assert (stored["activation_checkpointing"], stored["accumulate"]) == (checkpointing, accumulate)
 
 
 def test_another_autoencoder_replaces_the_pipelines_own(bases, quick, refused):

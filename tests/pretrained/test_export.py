@@ -6,10 +6,11 @@ import torch
 
 from ddpm_trainer import load
 from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.recipe import own_values
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.diffusion.process import noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
-from ddpm_trainer.jobs.settings import resolve_model
 from ddpm_trainer.pretrained.convert import to_pipeline
 from ddpm_trainer.weights.build import build_model
 from tests.helpers import names, succeed
@@ -34,7 +35,9 @@ def ours(model, sampler, half_logsnrs, generator, clip=False):
 
 
 def test_the_ddpm_recipe_maps_weight_for_weight():
-    model = build_model(resolve_model(Layer(read_recipe("ddpm") | {"channels": 3}), base=None)).eval()
+    model = build_model(
+        ModelSpec.of(Layer(own_values("ddpm") | {"kind": "network", "channels": 3, "attention_stages": [1]}))
+    ).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.03)
     unet = to_pipeline(model).unet

@@ -11,6 +11,7 @@ from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.core import distributed
 from ddpm_trainer.data import transfer
 from ddpm_trainer.data.stream import FixedBatches
+from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.sampling import plan_samples, sample_all
 from tests.helpers import assert_identical, succeed, trainer_for, write_pictures
 
@@ -47,38 +48,25 @@ def plan(hundred, monkeypatch):
     return plan
 
 
-@pytest.mark.parametrize(
-    ("memory", "processes", "flags", "expected"),
-    [
-        (24 * GIB, 1, {}, 32),
-        (24 * GIB, 2, {}, 64),
-        (24 * GIB, 8, {}, 100),  # all of the images
-        (24 * GIB, 8, {"batch_size": 16}, 16),
-        (None, 4, {}, 32),
-        (None, 8, {"accumulate": 5}, 40),  # a default is never refused as too small
-    ],
-)
-def test_a_default_batch_grows_with_the_gpus(plan, capsys, memory, processes, flags, expected):
-    assert plan(memory, processes, widths="8,8", **flags)["batch_size"] == expected
-    is_announced = f"becomes {expected} on {processes} GPU(s)" in capsys.readouterr().out
-    assert is_announced == (expected in (64, 100))
-
-
-def test_a_default_batch_is_halved_until_it_fits(plan, monkeypatch):
-    monkeypatch.setattr(batch_size, "_BYTES_FOR_CUDA", 0)
-    sizes = {"widths": "8,8", "image_size": 32, "patch_size": 1}
-    roomy, tight, half = (plan(megabytes * 10**6, **sizes)["batch_size"] for megabytes in (100, 16, 8))
-    assert roomy == 32 and tight == 2 * half < 32
-    assert plan(8 * 10**6, **sizes, accumulate=2)["batch_size"] == tight
-    assert plan(8 * 10**6, **sizes, activation_checkpointing=True)["batch_size"] > half
+@pytest.mark.parametrize(("processes", "flags", "expected"), [(1, {}, 64), (8, {}, 64), (8, {"accumulate": 10}, 80)])
+def test_the_default_batch_is_the_same_on_any_layout_that_it_can_be_shared_out_on(plan, processes, flags, expected):
+    assert plan(None, processes, widths="8,8", **flags)["batch_size"] == expected
 
 
 @pytest.mark.parametrize(
-    ("gib", "steps", "width"),
-    [(3.8, 10**5, 64), (7.6, 10, 128), (7.6, 10**5, 128), (23.6, 10**4, 128), (23.6, 10**5, 192)],
+    ("room", "flags", "expected"), [(64, {}, 1), (20, {}, 4), (1, {}, 64), (20, {"accumulate": 2}, 2)]
 )
-def test_the_default_network_follows_the_card_and_the_length(plan, gib, steps, width):
-    assert plan(int(gib * GIB), steps=steps, batch_size=32)["widths"][0] == width
+def test_a_new_run_takes_the_fewest_micro_batches_that_fit_in_a_trial(plan, room, flags, expected):
+    def limit(module, inputs):
+        if isinstance(module, torch.nn.Conv2d) and len(inputs[0]) > room:
+            raise torch.OutOfMemoryError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(limit):
+        settings = plan(GIB, widths="8,8", **flags)
+        assert (settings["batch_size"], settings["accumulate"]) == (64, expected)
+        room = 0
+        with pytest.raises(TrainerError, match="smallest micro-batch"):
+            plan(GIB, widths="8,8")
 
 
 @pytest.mark.parametrize("memory", [10**9, 10**3], ids=["fits", "does not fit"])
@@ -108,10 +96,10 @@ def conditional(pictures, tmp_path_factory):
 @pytest.mark.parametrize(("interval", "sizes"), [((0, 1), {8}), ((0.3, 0.8), {4, 8})])
 def test_guidance_is_one_call_for_each_step(conditional, interval, sizes):
     model, calls = load(conditional), []
-    sampling = replace(model.spec.sampling, guidance=3, guidance_interval=interval, sample_steps=6)
+    sampling = model.spec.sampling.but(guidance=3, guidance_interval=interval, sample_steps=6)
     request = replace(plan_samples(model, 4, 0, sampling, ConditionRequest()), batch_size=4)
     expected = sample_all(model, request)
-    assert (expected - sample_all(model, replace(request, sampling=replace(sampling, guidance=1)))).abs().max() > 1e-3
+    assert (expected - sample_all(model, replace(request, sampling=sampling.but(guidance=1)))).abs().max() > 1e-3
     model.network.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
     with as_if_on_a_gpu():
         torch.testing.assert_close(sample_all(model, request), expected, atol=1e-5, rtol=0)

@@ -31,7 +31,7 @@ def test_the_stated_error_is_that_on_random_walks(ceiling):
         return averages
 
     kept, wanted = tracked(17, ceiling), tracked(power_for(0.15), 1)[-1]
-    factors, error = fit_factors(saves, log_decays(0, 500, UpdateOptions(ceiling, 17)), 0.15)
+    factors, error = fit_factors(saves, log_decays(0, 500, UpdateOptions(ema_decay=ceiling, ema_power=17)), 0.15)
     mixed = sum(a * walks[save - 1] + b * kept[save - 1] for save, (a, b) in zip(saves, factors, strict=True))
     assert np.std(mixed - wanted) / np.std(walks[-1] - wanted) == pytest.approx(error, rel=0.05)
     assert factors.sum() == pytest.approx(1) and error < 0.3
