@@ -1,13 +1,10 @@
 """What the benchmarks share. Every look into a trainer's private run is here."""
 
 import argparse
-import io
 import json
 import os
 import platform
 import re
-import subprocess
-import tarfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
@@ -19,16 +16,15 @@ from unittest import mock
 import torch
 
 from ddpm_trainer.config.given import from_flags
-from ddpm_trainer.core.batch import Batch, Condition
+from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.process import set_up_for_training
-from ddpm_trainer.diffusion.objectives import Predictor
 from ddpm_trainer.jobs.train import job_for
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.training import preparation
 from ddpm_trainer.training.run import Run
 from ddpm_trainer.training.trainer import Hook, Trainer
 
-_ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[1]
 _SIGNIFICANT_DIGITS = 4
 
 Row = dict[str, Any]
@@ -91,16 +87,6 @@ def as_in_training(device: str) -> AbstractContextManager[None]:
     return set_up_for_training(torch.device(device), threads=None, deterministic=False)
 
 
-def package_at(commit: str | None, work: Path) -> Path:
-    """Return a folder that holds the package as it was at that commit, or with None as it is now."""
-    folder = work / "commits" / commit if commit else _ROOT
-    if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", str(commit), "ddpm_trainer"], cwd=_ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
-    return folder
-
-
 def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:
     """Return the trainer that `ddpm-trainer train` builds from these flags. A flag that is None is left out."""
     return Trainer(job_for(from_flags(flags)), list(hooks))
@@ -123,11 +109,6 @@ def model_of(trainer: Trainer) -> DiffusionModel:
 def network_size(trainer: Trainer) -> int:
     """Return the number of parameters in the network."""
     return sum(parameter.numel() for parameter in model_of(trainer).network.parameters())
-
-
-def unconditional_predictor(model: DiffusionModel, count: int) -> Predictor:
-    """Return the model's backbone as a function of `count` noisy images and their levels."""
-    return model.predictor(Condition(), torch.zeros(count, dtype=torch.bool, device=model.device))
 
 
 def batch_size_of(trainer: Trainer) -> int:

@@ -17,16 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from benchmarks.common import (
-    first_batch,
-    hide_gpus,
-    model_of,
-    new_parser,
-    now,
-    seconds_in_steps,
-    trainer_for,
-    unconditional_predictor,
-)
+from benchmarks.common import first_batch, hide_gpus, model_of, new_parser, now, seconds_in_steps, trainer_for
 from benchmarks.race.sets import as_folder
 from ddpm_trainer import Hook, Trainer
 

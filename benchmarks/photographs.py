@@ -1,7 +1,6 @@
 """Train on a set of photographs by the real launcher, and score the samples. docs/photographs.md has the method.
 
     python -m benchmarks.photographs cats.zip --out results/cats -- --minutes 2
-    python -m benchmarks.photographs cats.zip --out results/cats-before --commit e5b411e -- --minutes 2
 
 The set needs a test split. What follows the -- goes to `train`. It writes grid.png and scores.json under --out.
 """
@@ -18,11 +17,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.common import new_parser, package_at
+from benchmarks.common import new_parser
 from benchmarks.photograph_scores import SAMPLES, score
 from benchmarks.race.sets import to_floats
 from ddpm_trainer.core.images import save_png, to_grid
 from ddpm_trainer.storage.run_folder import open_checkpoint
+from tests.helpers import ROOT
 
 _GRID_SHAPE = (4, 12)
 _KIB_IN_A_GIB = 2**20
@@ -41,18 +41,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser = new_parser(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--commit", help="train and sample with that version of this trainer")
     parser.add_argument("--count", type=int, default=SAMPLES, help="the number of samples")
     parser.add_argument("--features", default="dinov2")
     parser.add_argument("training", nargs="*", help="flags for `train`")
     flags = parser.parse_intermixed_args(arguments)
     data, out = flags.data.absolute(), flags.out.absolute()
-    package = package_at(flags.commit, out)
 
     launcher = ["accelerate.commands.launch", "--num_processes", 1, "-m", "ddpm_trainer"]
-    peak = run_module([*launcher, "train", "--data", data, "--out", out / "run", *flags.training], package)
-    shutil.rmtree(out / "samples", ignore_errors=True)  # an older --commit has no --overwrite
-    run_module(["ddpm_trainer", "sample", out / "run", "--count", flags.count, "--out", out / "samples"], package)
+    peak = run_module([*launcher, "train", "--data", data, "--out", out / "run", *flags.training], ROOT)
+    shutil.rmtree(out / "samples", ignore_errors=True)  # or an earlier scoring's would be counted too
+    run_module(["ddpm_trainer", "sample", out / "run", "--count", flags.count, "--out", out / "samples"], ROOT)
     samples = np.stack([np.asarray(Image.open(path)) for path in sorted(out.glob("samples/*.png"))])
     save_png(to_grid(to_floats(samples[: math.prod(_GRID_SHAPE)]), _GRID_SHAPE[1]), out / "grid.png")
 

@@ -18,7 +18,7 @@ _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 @contextmanager
 def as_if_on_a_gpu() -> Iterator[None]:
-    """Return a context in which the CPU takes a GPU's paths through the code, and --capture records a `Tape`."""
+    """Return a context in which the CPU does the little that a GPU does otherwise, and --capture records a `Tape`."""
     with (
         patch("ddpm_trainer.core.devices.GPU_TYPES", ("cuda", "cpu")),
         patch("ddpm_trainer.training.capture.CudaGraph", Tape),

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -20,11 +19,10 @@ from benchmarks.common import (
     machine_name,
     model_of,
     network_size,
-    package_at,
     run_of,
     trainer_for,
 )
-from benchmarks.flops import count_operations, peak_rate, seconds_for
+from benchmarks.gpu.flops import count_operations, peak_rate, seconds_for
 from benchmarks.gpu.quality import compare_quality, train_peer
 from benchmarks.gpu.trial import Trial, time_command, time_steps, train
 from benchmarks.race.sets import OwnImages
@@ -34,7 +32,6 @@ from ddpm_trainer.models.sampling import plan_samples, sample_all
 from ddpm_trainer.training.feeds import StreamFeed
 from ddpm_trainer.training.trainer import Hook, Trainer
 
-_RELEASE_1 = "e5b411e"
 _PRECISIONS = {"fp32": "no", "bf16": "bf16"}
 _PEER_MODULES = {"diffusers": "diffusers", "denoising-diffusion-pytorch": "denoising_diffusion_pytorch"}
 _GIB = 2**30
@@ -95,20 +92,6 @@ def _operations_for_an_example(trainer: Trainer) -> int:
     return count_operations(lambda: trainer.model(one)["loss"].backward())
 
 
-def release_1(trial: Trial, seconds: float) -> Iterator[Row]:
-    """Time release 1 at 64 px, on today's network and batch and without the perceptual losses, which it lacks."""
-    try:
-        package = package_at(_RELEASE_1, trial.work)
-    except (OSError, subprocess.CalledProcessError):
-        yield {"skipped": f"it needs commit {_RELEASE_1} in the git history"}
-        return
-    today: Mapping[str, Any] = run_of(trainer_for(trial.job(64, perceptual=False))).config.stored()
-    same = {key: today[key] for key in ("patch_size", "res_blocks", "depth", "token_mixer", "mixture_clusters")}
-    flags = trial.job(64, widths=",".join(map(str, today["widths"])), batch_size=today["batch_size"], **same)
-    each = time_command(trial, [], flags, package)
-    yield _speed(each, flags["batch_size"])
-
-
 def several_processes(trial: Trial, seconds: float) -> Iterator[Row]:
     """Time the default job at 64 px on all GPUs, by the real launcher."""
     count = 2 if trial.is_rehearsal else torch.cuda.device_count()
@@ -121,7 +104,7 @@ def several_processes(trial: Trial, seconds: float) -> Iterator[Row]:
     launcher = f"-m accelerate.commands.launch --multi_gpu --num_processes {count} --num_machines 1"
     launcher += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
     flags = trial.job(64, feature_loss=0, critic_loss=0)
-    each = time_command(trial, launcher.split(), flags, package_at(None, trial.work))
+    each = time_command(trial, launcher.split(), flags)
     batch_size = torch.load(f"{flags['out']}/model-last.pt")["settings"]["batch_size"]
     yield _speed(each, batch_size) | {"processes": count}
 
@@ -219,7 +202,6 @@ PARTS = [
     Part("captured against eager", captured_against_eager),
     Part("kill and resume eager", partial(kill_and_resume, capture=False), weight=2),
     Part("kill and resume captured", partial(kill_and_resume, capture=True), weight=2),
-    Part("release 1", release_1, weight=3),
     *_steps(64, ("bf16",), critic=True),
     *_steps(32),
     *_steps(128),

@@ -23,6 +23,7 @@ from benchmarks.rehearsal import as_if_on_a_gpu
 from benchmarks.synthetic import write_images
 from ddpm_trainer.training.capture import CHECKED_STEPS
 from ddpm_trainer.training.trainer import Hook, Trainer
+from tests.helpers import ROOT
 
 _POLL_SECONDS = 0.002
 
@@ -118,15 +119,15 @@ def time_steps(trial: Trial, flags: Mapping[str, Any]) -> tuple[Trainer, float]:
     return trainer, statistics.median(later - earlier for earlier, later in pairwise(times))
 
 
-def time_command(trial: Trial, launcher: Sequence[str], flags: Mapping[str, Any], package: Path) -> float:
-    """Run `train` beside that version of the package, and return the seconds of a step, by watching its log grow."""
+def time_command(trial: Trial, launcher: Sequence[str], flags: Mapping[str, Any]) -> float:
+    """Run `train` in a process of its own, and return the seconds of a step, by watching its log grow."""
     first, last = trial.settling_steps, trial.settling_steps + 5 * trial.timed_steps
     arguments = [f"--{key.replace('_', '-')}={value}" for key, value in {**flags, "stop_at_step": last + 1}.items()]
     command = [sys.executable, *launcher, "-m", "ddpm_trainer", "train", *arguments]
     log = Path(flags["out"], "metrics.jsonl")
     seen: dict[int, float] = {}
-    environment = os.environ | {"PYTHONPATH": str(package), "GLOO_SOCKET_IFNAME": "lo"}
-    with subprocess.Popen(command, cwd=package, env=environment) as process:
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, cwd=ROOT, env=environment) as process:
         while process.poll() is None:
             seen.setdefault(log.read_bytes().count(b"\n") if log.exists() else 0, time.perf_counter())
             time.sleep(_POLL_SECONDS)

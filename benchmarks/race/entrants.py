@@ -16,11 +16,12 @@ import torch
 from accelerate.utils import set_seed
 from PIL import Image
 
-from benchmarks.common import as_in_training, package_at
+from benchmarks.common import as_in_training
 from benchmarks.photograph_scores import SAMPLES
 from benchmarks.race.peers import PEERS
 from benchmarks.race.peers.base import EVALUATIONS, Stopwatch
 from benchmarks.race.sets import ImageSet, OwnImages, as_our_data, to_bytes
+from tests.helpers import ROOT
 
 OURS = "ddpm-trainer"
 USUAL_CORES = 2
@@ -44,8 +45,6 @@ class Entrant:
     """For a peer: further moments to score, in minutes."""
     sampler: str = "ddim"
     """For a peer."""
-    commit: str | None = None
-    """For an earlier version of this trainer."""
     trained_as: str | None = None
     """The name of the entrant whose run this one draws from, with the flags in `drawing`."""
     drawing: dict[str, Any] = field(default_factory=dict)
@@ -87,7 +86,7 @@ class Entrant:
         flags |= {} if "steps" in self.options else {"minutes": self.minutes}
         flags |= {"image_size": self.images.side} if isinstance(self.images, OwnImages) else {}
         began = time.perf_counter()
-        output = self._run(["accelerate.commands.launch", "-m", "ddpm_trainer", "train"], flags | self.options, work)
+        output = self._run(["accelerate.commands.launch", "-m", "ddpm_trainer", "train"], flags | self.options)
         whole = time.perf_counter() - began
         last = torch.load(max(run.glob("model-*.pt"), key=lambda path: path.stat().st_mtime))
         print(output)
@@ -97,11 +96,10 @@ class Entrant:
         facts |= {key: last["settings"].get(key) for key in _RECORDED_SETTINGS}
         torch.save(json.loads(json.dumps(facts)), folder / f"{self.minutes:g}.pt")
 
-    def _run(self, module: list[str], flags: dict[str, Any], work: Path) -> str:
-        """Run a Python module beside this entrant's version of the package, and return its output."""
-        source = package_at(self.commit, work)
+    def _run(self, module: list[str], flags: dict[str, Any]) -> str:
+        """Run a Python module beside the package, and return its output."""
         arguments = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
-        return subprocess.check_output([sys.executable, "-m", *module, *arguments], cwd=source, text=True)
+        return subprocess.check_output([sys.executable, "-m", *module, *arguments], cwd=ROOT, text=True)
 
     def draw(self, moment: float, work: Path, device: str) -> tuple[np.ndarray, dict[str, Any]]:
         """Return the samples, and what is known of the training behind them."""
@@ -114,7 +112,7 @@ class Entrant:
             flags = {"count": self.samples, "batch_size": group, "out": out}
             if not isinstance(self.images, OwnImages):  # on photographs we take our default, which is fewer
                 flags["steps"] = EVALUATIONS
-            self._run(["ddpm_trainer", "sample", str(run)], flags | {"seed": self.seed} | self.drawing, work)
+            self._run(["ddpm_trainer", "sample", str(run)], flags | {"seed": self.seed} | self.drawing)
             pictures = [np.asarray(Image.open(path)) for path in sorted(out.glob("*.png"))]
             return np.stack([np.atleast_3d(picture) for picture in pictures]), facts
         peer = PEERS[self.tool](self.images, self.options, device)

@@ -23,7 +23,7 @@ from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.own_network import OwnBackbone
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.storage.checkpoints import load_weights, settings_of, weights_of
-from ddpm_trainer.storage.choice import open_for_use
+from ddpm_trainer.storage.run_folder import open_for_use
 from ddpm_trainer.weights import load as builtin
 from ddpm_trainer.weights.build import compose_model
 from ddpm_trainer.weights.places import Whereabouts

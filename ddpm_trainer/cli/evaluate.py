@@ -7,12 +7,12 @@ from ddpm_trainer.cli.flags import parse_checked
 from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import (
     EvaluateOptions,
+    FeatureOptions,
     GuideOptions,
     OverwriteOptions,
     TrainingDataOptions,
     WeightOptions,
 )
-from ddpm_trainer.config.evaluation import FeatureOptions
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag

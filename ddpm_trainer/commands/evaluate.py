@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from ddpm_trainer.config.commands import (
+    FEWEST_TO_TRUST,
     EvaluateOptions,
+    FeatureOptions,
     GuideOptions,
     OverwriteOptions,
     TrainingDataOptions,
     WeightOptions,
 )
 from ddpm_trainer.config.data import ReadingOptions
-from ddpm_trainer.config.evaluation import FEWEST_TO_TRUST, FeatureOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
@@ -47,7 +48,7 @@ from ddpm_trainer.storage.checkpoints import settings_of
 from ddpm_trainer.storage.data_folders import warning_of_output_in_data
 from ddpm_trainer.storage.exports import EXPORT_NAME
 from ddpm_trainer.storage.run_folder import RunFolder
-from ddpm_trainer.storage.scores import weights_id
+from ddpm_trainer.storage.standing import weights_id
 from ddpm_trainer.storage.summary import summarise
 from ddpm_trainer.weights.load import PIPELINE_INDEX, LoadedModel
 from ddpm_trainer.weights.posthoc_ema import open_chosen

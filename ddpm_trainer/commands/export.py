@@ -19,15 +19,14 @@ from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import to_grid
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.evaluation.copying import is_watched
+from ddpm_trainer.evaluation.copies import is_watched
 from ddpm_trainer.export.card import Card, write_card
 from ddpm_trainer.export.formats import appearing_whole, refuse_a_used_folder, write_model
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import sample_grid
 from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.storage.checkpoints import MissingCheckpoint, despite_pruning
-from ddpm_trainer.storage.grids import step_of
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.layout import RunFiles, step_of
 from ddpm_trainer.storage.summary import Summary, summarise
 from ddpm_trainer.weights.load import LoadedModel
 

@@ -13,13 +13,12 @@ from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.evaluation.copying import is_watched, measure_copying
+from ddpm_trainer.evaluation.copies import is_watched, measure_copying
 from ddpm_trainer.evaluation.lineage import Lineage, NoTrainingData, lineage_of
 from ddpm_trainer.export.card import CopyNote
 from ddpm_trainer.jobs.first_guess import count_images_in_mixture
-from ddpm_trainer.storage.copying import COPYING_SHARE, last_share, not_seen_to_copy
 from ddpm_trainer.storage.layout import RunFiles
-from ddpm_trainer.storage.scores import are_of, read_scores
+from ddpm_trainer.storage.standing import COPYING_SHARE, are_of, last_share, not_seen_to_copy, read_scores
 from ddpm_trainer.weights.load import LoadedModel
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 

@@ -9,8 +9,8 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import fields_of
 from ddpm_trainer.core.console import duration
-from ddpm_trainer.storage.copying import is_copying, last_share
 from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.standing import is_copying, last_share
 from ddpm_trainer.storage.summary import Summary
 
 _TITLES = {"val/frechet": "Frechet distance", "val/loss": "held-out loss"}
@@ -83,7 +83,7 @@ def compare(summaries: Sequence[Summary]) -> str:
 
 
 def _differs(key: str, summaries: Sequence[Summary]) -> bool:
-    """Return whether runs differ in a setting. One that an older run did not store has its default there."""
+    """Return whether runs differ in a setting. One that a run does not store has its default there."""
     field = fields_of(TRAIN_SECTIONS).get(key)
     first, *others = (summary.settings.get(key, field and field.default) for summary in summaries)
     return any(other != first for other in others)

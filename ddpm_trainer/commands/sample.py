@@ -1,17 +1,18 @@
 """`ddpm-trainer sample`: a folder of pictures, shared out over the processes of a launch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import torch
 from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.commands.redrawing import draw_without_copies
 from ddpm_trainer.commands.sample_files import SampleFiles, as_png, sample_files
 from ddpm_trainer.commands.sample_inputs import write_outputs
 from ddpm_trainer.config.commands import (
@@ -27,25 +28,29 @@ from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.images import to_grid, to_picture
+from ddpm_trainer.core.images import to_grid, to_picture, to_pixels
 from ddpm_trainer.core.process import set_up_for_sampling
+from ddpm_trainer.core.randomness import Purpose, root_key
 from ddpm_trainer.data.images.picture import read_picture
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.lineage import Lineage, lineage_of
-from ddpm_trainer.export.noise import save_noise
+from ddpm_trainer.export.recurrence import save_noise
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.storage.checkpoints import settings_of
 from ddpm_trainer.storage.data_folders import warning_of_output_in_data
-from ddpm_trainer.weights.autoguidance import open_autoguidance
+from ddpm_trainer.weights.history import open_autoguidance
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 _FRAME_MILLISECONDS = 80
 _LAST_FRAME_MILLISECONDS = 1500
 _ENOUGH_FRAMES = 50
 _GRID, _GIF, _NOISE = "grid.png", "denoising.gif", "noise.npz"
+
+_MOST_TRIES = 50
+_SEEDS = 2**63
 
 
 def write_samples(flags: Layer, out: Path) -> None:
@@ -185,3 +190,29 @@ def _save_gif(frames: list[Image.Image], file: BinaryIO) -> None:
     durations = [*[_FRAME_MILLISECONDS] * len(rest), _LAST_FRAME_MILLISECONDS]
     duration = durations if rest else _LAST_FRAME_MILLISECONDS  # Pillow takes no list for a single frame
     first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, disposal=2)
+
+
+def draw_without_copies(
+    draw: Callable[[SampleRequest], list[Tensor]],
+    request: SampleRequest,
+    are_copies: Callable[[np.ndarray], np.ndarray],
+) -> tuple[list[Tensor], list[int]]:
+    """Return the frames of one batch, and the seed of each picture. `draw` gives the frames of a request.
+
+    A copy gives way to the picture of its index under the next seed of a fixed series. So a picture still depends only
+    on the seed and its index, and keeps its class or its prompt.
+    """
+    frames = draw(request)
+    seeds = np.full(len(frames[-1]), request.seed)
+    suspects = np.arange(len(seeds))
+    for attempt in range(1, _MOST_TRIES + 1):
+        suspects = suspects[are_copies(to_pixels(frames[-1])[suspects])]
+        if not len(suspects):
+            return frames, seeds.tolist()
+        seeds[suspects] = seed = root_key(request.seed, Purpose.REDRAW, attempt) % _SEEDS
+        places = torch.from_numpy(suspects)
+        for frame, other in zip(frames, draw(replace(request, seed=seed)), strict=True):
+            frame[places] = other[places]
+    raise TrainerError(
+        f"{_MOST_TRIES} tries at one picture gave only copies of training images. Sample from an earlier checkpoint."
+    )

@@ -17,8 +17,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import make_folder
-from ddpm_trainer.core.numbering import next_numbers
-from ddpm_trainer.core.outputs import Save, refuse_to_replace, write_beside, write_output
+from ddpm_trainer.core.outputs import Save, next_numbers, refuse_to_replace, write_beside, write_output
 
 _NUMBERED = re.compile(r"sample-(\d{6,18})\.png", re.IGNORECASE)  # some file systems ignore case
 

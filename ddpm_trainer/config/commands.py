@@ -1,13 +1,15 @@
-"""Settings of the commands besides `train`: `sample`, `evaluate`, `export`, `info` and `check-data`."""
+"""Settings of scoring, and of the commands besides `train`: `sample`, `evaluate`, `export`, `info` and `check-data`."""
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import AfterValidator, Field, NonNegativeFloat
 
 from ddpm_trainer.config.data import Side, Size
-from ddpm_trainer.config.evaluation import FEWEST_IMAGES
 from ddpm_trainer.config.launch import Threads
 from ddpm_trainer.config.section import MOST_IMAGES, MOST_SAMPLER_STEPS, OneOf, PathText, Section, Seed
+
+FEWEST_IMAGES = 4  # precision and recall need a third-nearest neighbour
+FEWEST_TO_TRUST = 100
 
 Count = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
 ScoredCount = Annotated[int, Field(ge=FEWEST_IMAGES, le=MOST_IMAGES)]
@@ -16,6 +18,26 @@ EmaLength = Annotated[float, Field(ge=0.001, le=0.28)]  # a little above that, t
 _VARIATION_STRENGTH = 0.6
 _WEIGHTS = OneOf("weights")
 _WEIGHT_WITH_A_NAMED_GUIDE = 2.0
+
+
+def _check_count(count: int) -> int:
+    if 0 < count < FEWEST_IMAGES:
+        raise ValueError(f"scores need at least {FEWEST_IMAGES} images")
+    return count
+
+
+class FeatureOptions(Section):
+    """Features for scores"""
+
+    features: str = "dinov2"
+    """dinov2, inception (the standard FID's network), or another DINOv2 model by name or path."""
+
+
+class MilestoneScoreOptions(Section):
+    """Scores during training"""
+
+    score_samples: Annotated[int, Field(ge=0, le=MOST_IMAGES), AfterValidator(_check_count)] = 0
+    """Score this many samples at each milestone; 0 is none. It is slow, so an estimate is printed."""
 
 
 class OverwriteOptions(Section):

@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS
 from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.layers import Layer
@@ -18,7 +19,6 @@ from ddpm_trainer.config.model import ModelSpec, usual_noise_shift
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.section import AUTO, DERIVED, TRANSIENT, FlatSettings, Section
-from ddpm_trainer.config.text import PREVIEW_PROMPTS
 from ddpm_trainer.config.update import UpdateOptions
 
 _OF_A_RECIPE = (DERIVED, TRANSIENT)

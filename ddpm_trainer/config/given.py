@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from ddpm_trainer.config.conditioning import ConditioningOptions
+from ddpm_trainer.config.commands import FeatureOptions, MilestoneScoreOptions
+from ddpm_trainer.config.conditioning import ConditioningOptions, TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.config.evaluation import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOptions, LoraOptions
 from ddpm_trainer.config.formulas import ScalingOptions
 from ddpm_trainer.config.inputs import InputOptions
@@ -29,7 +29,6 @@ from ddpm_trainer.config.section import (
     without,
 )
 from ddpm_trainer.config.suggestions import suggestion
-from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.config.toml import read_config
 from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.locations import absolute_data, is_hub_model
@@ -92,7 +91,7 @@ KEYWORDS = {
 def from_flags(flags: Mapping[str, Any], read: Callable[[Path], FlatSettings] = read_config) -> Layers:
     """Return three layers: any named recipe, the config file that the flags name, and the flags themselves.
 
-    For a file that may be an old run's, `read` must be `storage.migrate.read_any_config`, which is a layer above this.
+    For a file that a run may have written, `read` must be `storage.migrate.read_any_config`, a layer above this.
     """
     of_flags = Layer.checked(flags, TRAIN_SECTIONS)
     path = of_flags.section(RecipeOptions).config

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ddpm_trainer.config.conditioning import Conditioning, ConditioningOptions
+from ddpm_trainer.config.conditioning import Conditioning, ConditioningOptions, TextOptions
 from ddpm_trainer.config.data import ImageOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOptions, LoraOptions
 from ddpm_trainer.config.inputs import InputOptions
@@ -13,7 +13,6 @@ from ddpm_trainer.config.networks import Kind, KindOptions, MixtureOptions, Netw
 from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions, usual_sampling
 from ddpm_trainer.config.section import FlatSettings, Section, Sections, SectionT, without
-from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.core.locations import public_name
 from ddpm_trainer.errors import TrainerError
 

@@ -4,12 +4,11 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
 from ddpm_trainer.core.cpu import usable_cores
-from ddpm_trainer.core.spinning import yielding_to_other_processes
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # mallopt's parameters, from malloc.h
 _MIB = 2**20
@@ -39,7 +38,6 @@ def set_up_for_training(device: torch.device, threads: int | None, *, determinis
         switches.enter_context(using_threads(threads))
         if device.type == "cpu":
             switches.enter_context(_keeping_freed_memory())
-            switches.enter_context(yielding_to_other_processes())
         if device.type == "cuda":
             switches.enter_context(_fast_cuda_kernels(search=not deterministic))
         if deterministic:
@@ -50,7 +48,7 @@ def set_up_for_training(device: torch.device, threads: int | None, *, determinis
 @contextmanager
 def set_up_for_sampling(device: torch.device, threads: int | None) -> Iterator[None]:
     """Set the switches that `sample` and `evaluate` want. A search for kernels would take longer than it saves."""
-    on_device = _fast_cuda_kernels(search=False) if device.type == "cuda" else yielding_to_other_processes()
+    on_device = _fast_cuda_kernels(search=False) if device.type == "cuda" else nullcontext()
     with using_threads(threads), on_device:
         yield
 

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from ddpm_trainer.config.objectives import ObjectiveOptions, Prediction
 from ddpm_trainer.core.randomness import normal_quantile
-from ddpm_trainer.diffusion.process import Denoiser, alpha_sigma, clean_from, noisy_std
-from ddpm_trainer.diffusion.schedules import alpha_bars
+from ddpm_trainer.diffusion.process import Denoiser, alpha_bars, alpha_sigma, clean_from, noisy_std
 
 Predictor = Callable[[Tensor, Tensor], Tensor]
 """(noisy images, half log-SNRs) -> a prediction of the objective's target. Any condition is bound in beforehand."""

@@ -13,7 +13,7 @@ from ddpm_trainer.core.images import to_grid
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.evaluation.copies import Matches, Originals
-from ddpm_trainer.report.captions import enlarged, with_captions
+from ddpm_trainer.report.history import enlarged, with_captions
 
 _PAIRS_SHOWN = 24
 _SHEET_COLUMNS = 8

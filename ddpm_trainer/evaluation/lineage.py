@@ -20,8 +20,8 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.storage.checkpoints import Checkpoint, settings_of
 from ddpm_trainer.storage.lucidrains import is_foreign
+from ddpm_trainer.storage.resume import with_latest_places
 from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
-from ddpm_trainer.storage.stored_config import with_latest_places
 from ddpm_trainer.weights.load import LoadedModel
 
 Warn = Callable[[str], None]

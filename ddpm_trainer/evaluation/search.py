@@ -12,7 +12,7 @@ from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, sample_bytes
 from ddpm_trainer.models.sampling import Autoguidance, SampleRequest
-from ddpm_trainer.weights.autoguidance import open_autoguidance, open_guide
+from ddpm_trainer.weights.history import open_autoguidance, open_guide
 from ddpm_trainer.weights.load import LoadedModel
 from ddpm_trainer.weights.posthoc_ema import mix_ema_lengths
 

@@ -9,15 +9,14 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from ddpm_trainer.config.commands import CardOptions
-from ddpm_trainer.config.evaluation import FEWEST_TO_TRUST
+from ddpm_trainer.config.commands import FEWEST_TO_TRUST, CardOptions
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.console import duration
 from ddpm_trainer.core.images import save_png
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, is_dataset_name, is_hub_model
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.pretrained.export import base_name
-from ddpm_trainer.storage.copying import COPYING_SHARE
+from ddpm_trainer.storage.standing import COPYING_SHARE
 from ddpm_trainer.storage.summary import Summary
 
 _PICTURE_NAME = "samples.png"

@@ -1,9 +1,11 @@
 """Writing a model in one of the formats, into a folder that appears whole or not at all."""
 
+import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ddpm_trainer.config.inputs import Task
 from ddpm_trainer.config.model import ModelSpec
@@ -11,13 +13,14 @@ from ddpm_trainer.core.files import PARTIAL_SUFFIX, explaining_write_errors
 from ddpm_trainer.core.locations import is_hub_model, public_name
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.export.onnx_file import write_onnx
-from ddpm_trainer.export.origins import remove_origins
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.export import write_adapter, write_kohya, write_pipeline
 from ddpm_trainer.pretrained.families.base import EXPORT_FOLDER
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.storage.exports import EXPORT_NAME, write_export
 from ddpm_trainer.weights.places import remember_places_of
+
+_CONFIG_FILES = ("model_index.json", "*config.json")
 
 
 def write_model(model: DiffusionModel, kind: str, folder: Path) -> str:
@@ -96,3 +99,17 @@ _WRITERS: dict[str, Callable[[DiffusionModel, Path], str]] = {
     "onnx": write_onnx,
 }
 """Each writes into a folder, and returns the code that loads it."""
+
+
+def remove_origins(folder: Path) -> None:
+    """Rewrite the configs under a folder without the keys that hold a path. No loader needs them."""
+    for path in (path for pattern in _CONFIG_FILES for path in folder.rglob(pattern)):
+        config = json.loads(path.read_bytes(), object_hook=_without_origins)
+        path.write_bytes(json.dumps(config, indent=2).encode() + b"\n")
+
+
+def _without_origins(table: dict[str, Any]) -> dict[str, Any]:
+    def is_origin(key: str, value: object) -> bool:
+        return isinstance(value, str) and key.endswith(("name_or_path", "_file"))
+
+    return {key: value for key, value in table.items() if not is_origin(key, value)}

@@ -8,14 +8,15 @@ the next `noisy` is a sum of five images: this call's input and output, those of
 The weights are found by running the real sampler on one-hot vectors in place of images.
 """
 
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ddpm_trainer.core.randomness import Purpose
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.models.sampling import Model, SampleRequest, final_state
+from ddpm_trainer.models.sampling import Model, SampleRequest, final_state, noise_for
 
 # Each call has three entries in a vector.
 _NOISY, _CLEAN, _FRESH = range(3)
@@ -84,3 +85,17 @@ def recurrence_of(model: Model, request: SampleRequest) -> Recurrence:
         of_images = (now[_NOISY], now[_CLEAN], before[_NOISY], before[_CLEAN], now[_FRESH])
         calls.append(Call(half_logsnr, *of_images, fresh_step=fresh_steps[number] if now[_FRESH] else 0))
     return Recurrence(float(first[0, _FRESH]), calls)
+
+
+def save_noise(model: Model, request: SampleRequest, file: BinaryIO) -> None:
+    """Write an .npz file with "noise", and with "label" and "step_noise" if the graph would take them."""
+    indices = range(request.count)
+    shape = model.codec.encoded_shape((model.spec.image.channels, *(request.image_size or model.spec.image.image_size)))
+    tensors = {"noise": noise_for(request, indices, Purpose.NOISE, 0, shape)}
+    if (labels := request.condition_of(indices).class_ids) is not None:
+        tensors["label"] = labels
+    if steps := range(recurrence_of(model, request).noisy_steps):
+        of_steps = [noise_for(request, indices, Purpose.SAMPLER_NOISE, step, shape) for step in steps]
+        tensors["step_noise"] = torch.stack(of_steps)
+    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
+    np.savez(file, **arrays)

@@ -19,16 +19,15 @@ from ddpm_trainer.core.images import save_png, to_grid
 from ddpm_trainer.data.alignment import alignment, alignment_of
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import Examples
-from ddpm_trainer.evaluation.copies import Originals
-from ddpm_trainer.evaluation.copying import measure_copying
+from ddpm_trainer.evaluation.copies import Originals, measure_copying
 from ddpm_trainer.evaluation.features import Extractor
 from ddpm_trainer.evaluation.lineage import Lineage, bases_of
 from ddpm_trainer.evaluation.scoring import Scorer, choose_reference, plan_scored_samples, sample_bytes
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.storage.copying import is_copying
+from ddpm_trainer.storage.standing import is_copying
 from ddpm_trainer.training.callbacks.base import Callback, warning_of_failure
 from ddpm_trainer.training.run import Run
-from ddpm_trainer.weights.autoguidance import GUIDE_SHARE
+from ddpm_trainer.weights.history import GUIDE_SHARE
 
 _FIRST_SAMPLES = 32
 _LEAST_VARIETY = 0.65  # of the data's. Healthy runs on cats keep 0.78 or more, and collapsed ones 0.56 or less.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from ddpm_trainer.config.commands import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.data import ReadingOptions
-from ddpm_trainer.config.evaluation import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.recipe import RecipeOptions
@@ -15,15 +15,14 @@ from ddpm_trainer.config.section import without
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import FixedBatches
-from ddpm_trainer.evaluation.copies import Originals
-from ddpm_trainer.evaluation.copying import is_watched
+from ddpm_trainer.evaluation.copies import Originals, is_watched
 from ddpm_trainer.jobs.callbacks import KeepGuide, MilestoneScores, RealImages, SampleWatch
 from ddpm_trainer.jobs.data import MOST_VALIDATED
 from ddpm_trainer.jobs.first_guess import prepare_first_guess
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import sample_grid
 from ddpm_trainer.training.callbacks.base import Callback
-from ddpm_trainer.training.callbacks.grids import SampleGrids
+from ddpm_trainer.training.callbacks.standard import SampleGrids
 from ddpm_trainer.training.preparation import Job
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.weights.build import add_perceptual_losses

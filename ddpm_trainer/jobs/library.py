@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data import Dataset as TorchDataset
 
 from ddpm_trainer.config import formulas
-from ddpm_trainer.config.evaluation import MilestoneScoreOptions
+from ddpm_trainer.config.commands import MilestoneScoreOptions
 from ddpm_trainer.config.given import from_program
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers

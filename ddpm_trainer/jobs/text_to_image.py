@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import (
     CLIP_PROJECTIONS,
@@ -22,7 +23,6 @@ from ddpm_trainer.config.launch import LaunchOptions, named_precision
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.section import flag
-from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.data.captioned import CaptionedBatches
 from ddpm_trainer.data.columns import Column

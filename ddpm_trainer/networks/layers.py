@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ddpm_trainer.core.batch import ANY_CLASS, Condition
-from ddpm_trainer.core.devices import is_gpu
 
 LayerT = TypeVar("LayerT", nn.Linear, nn.Conv2d)
 
@@ -132,10 +131,9 @@ class Modulation(NamedTuple):
 def modulations(layers: Sequence[Any], embedding: Tensor, width: int) -> list[list[Modulation]]:
     """Return what each linear layer makes of the embedding, as one or more pairs of a scale and a shift.
 
-    On a GPU the layers are one product, since a launch takes longer than any of them. That rounds differently, and it
-    would bypass an adapter.
+    The layers are one product, since a launch takes longer than any of them, unless that would bypass an adapter.
     """
-    if len(layers) < 2 or not is_gpu(embedding.device) or any(type(layer) is not nn.Linear for layer in layers):
+    if len(layers) < 2 or any(type(layer) is not nn.Linear for layer in layers):
         outputs = [layer(embedding).split(width, dim=1) for layer in layers]
         return [[Modulation(1 + parts[i], parts[i + 1]) for i in range(0, len(parts), 2)] for parts in outputs]
     weight = torch.cat([layer.weight for layer in layers])
@@ -150,8 +148,7 @@ def modulated_norm(x: Tensor, modulation: Modulation, *, normalise: bool = True)
     """Return [n, ..., width] activations under a layer norm, scaled and shifted."""
     gain, shift = (vector.reshape(x.shape[0], *[1] * (x.ndim - 2), -1) for vector in modulation)
     x = F.layer_norm(x, x.shape[-1:]) if normalise else x
-    # addcmul saves a launch here, and costs two in the backward pass. Runs on a CPU depend on its rounding.
-    return x * gain + shift if is_gpu(x.device) else torch.addcmul(shift, x, gain)
+    return x * gain + shift  # addcmul would save a launch here, and cost two in the backward pass
 
 
 class Attention(nn.Module):

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.conditioning import ConditionRequest
-from ddpm_trainer.config.text import TextOptions
+from ddpm_trainer.config.conditioning import ConditionRequest, TextOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.models.conditioning import ConditionKind, SampleConditions
 from ddpm_trainer.pretrained.frozen import at_precision_of, visiting

@@ -10,8 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, has_critic
-from ddpm_trainer.storage.copying import COPYING_SHARE, is_copying, last_share
+from ddpm_trainer.storage.standing import COPYING_SHARE, CRITIC_ALLOWANCE, has_critic, is_copying, last_share
 
 Row = dict[str, Any]
 """One line of the log."""

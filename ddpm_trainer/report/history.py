@@ -1,19 +1,17 @@
 """A run's grids in the order of their steps, for the report's slider and as an animation."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from ddpm_trainer.core.outputs import write_output
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.report.captions import enlarged, with_captions
-from ddpm_trainer.storage.grids import step_of
-from ddpm_trainer.storage.headers import read_header
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.layout import RunFiles, step_of
 
 T = TypeVar("T")
 
@@ -22,6 +20,9 @@ _FRAME_MILLISECONDS = 400
 _LAST_FRAME_MILLISECONDS = 2000
 _ANIMATION_SIDE = 384  # pixels; a smaller grid is enlarged
 
+_BAND_HEIGHT = 22  # pixels
+_FONT_SIZE = 14
+
 
 class Grid(NamedTuple):
     """One grid of samples."""
@@ -29,7 +30,7 @@ class Grid(NamedTuple):
     path: Path
     picture: Image.Image
     step: int | None
-    """None for a grid of release 1 whose checkpoint is gone."""
+    """None if its file does not say."""
 
     @property
     def title(self) -> str:
@@ -49,13 +50,10 @@ def read_grids(files: RunFiles, most: int) -> list[Grid]:
 
 
 def _milestone_grids(files: RunFiles, most: int) -> Iterator[Grid]:
-    for number, path in spread(sorted(files.numbered("sample", "png").items()), most):
+    for _, path in spread(sorted(files.numbered("sample", "png").items()), most):
         with suppress(OSError):
             picture = _read(path)
-            step = step_of(picture)
-            with suppress(OSError, TrainerError):
-                step = step or read_header(files.milestone(number)).step
-            yield Grid(path, picture, step)
+            yield Grid(path, picture, step_of(picture))
 
 
 def _read(path: Path) -> Image.Image:
@@ -81,3 +79,20 @@ def spread(items: Sequence[T], most: int) -> Sequence[T]:
         return items
     last = len(items) - 1
     return [items[index * last // (most - 1)] for index in range(most)]
+
+
+def enlarged(picture: Image.Image, least_width: int) -> Image.Image:
+    """Return a picture at the least whole multiple of its size that is so wide, with its pixels kept sharp."""
+    factor = math.ceil(least_width / picture.width)
+    return picture.resize((factor * picture.width, factor * picture.height), Image.Resampling.NEAREST)
+
+
+def with_captions(picture: Image.Image, captions: Sequence[str]) -> Image.Image:
+    """Return an RGB picture under a band with a caption for each of its equal columns."""
+    sheet = Image.new("RGB", (picture.width, _BAND_HEIGHT + picture.height), "white")
+    with_alpha = picture.convert("RGBA")
+    sheet.paste(with_alpha, (0, _BAND_HEIGHT), mask=with_alpha)
+    for column, caption in enumerate(captions):
+        middle = ((column + 0.5) * picture.width / len(captions), _BAND_HEIGHT / 2)
+        ImageDraw.Draw(sheet).text(middle, caption, "black", anchor="mm", font_size=_FONT_SIZE)
+    return sheet

@@ -14,7 +14,7 @@ from ddpm_trainer.report.charts import FRAME, Chart, Points, chart
 from ddpm_trainer.report.curves import Curves, Row, copying_warning, overfitting_warning, read_curves
 from ddpm_trainer.report.history import read_grids, spread
 from ddpm_trainer.storage.layout import RunFiles
-from ddpm_trainer.storage.scores import read_scores
+from ddpm_trainer.storage.standing import read_scores
 
 _MOST_GRIDS = 16
 _LONGEST_SIDE = 512  # pixels; a larger grid is shrunk

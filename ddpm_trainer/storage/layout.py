@@ -1,7 +1,14 @@
-"""The names of the files in a run folder. This needs no torch, so `info` and the report can use it."""
+"""The names of the files in a run folder, and a grid's note of its step. `info` uses this, so it needs no torch."""
 
 import re
 from pathlib import Path
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from ddpm_trainer.core.files import atomic_write
+
+_STEP_KEY = "step"
 
 
 class RunFiles:
@@ -41,3 +48,16 @@ class RunFiles:
     def milestones(self) -> dict[int, Path]:
         """Return the milestones' checkpoints by number, highest first."""
         return self.numbered("model", "pt")
+
+
+def write_grid(grid: Image.Image, path: Path, step: int) -> None:
+    notes = PngInfo()
+    notes.add_text(_STEP_KEY, str(step))
+    with atomic_write(path) as file:
+        grid.save(file, "PNG", pnginfo=notes)
+
+
+def step_of(grid: Image.Image) -> int | None:
+    """Return the step of a grid that has been opened, if it notes one."""
+    text = str(grid.info.get(_STEP_KEY))
+    return int(text) if text.isdecimal() else None

@@ -1,19 +1,24 @@
 """Which milestone is the best, which ones `--keep` removes, and which outlive it."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ddpm_trainer.config.launch import OutputOptions
 from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.best import CRITIC_ALLOWANCE, LOWEST_LOSS, RANKED_MEASURES, find_best, has_critic
-from ddpm_trainer.storage.checkpoints import DamagedCheckpoint, RunMetadata, read_checkpoint
-from ddpm_trainer.storage.copying import worth_keeping
+from ddpm_trainer.storage.checkpoints import RunMetadata
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.resume import ResumePoint
 from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.storage.standing import (
+    CRITIC_ALLOWANCE,
+    LOWEST_LOSS,
+    RANKED_MEASURES,
+    find_best,
+    has_critic,
+    worth_keeping,
+)
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,6 @@ def last_healthy_before(resume: ResumePoint, folder: RunFolder) -> Saved | None:
         saved = Saved(**resume.last_healthy)
         is_there = saved.name != resume.path.name and (folder.path / saved.name).exists()
         return saved if is_there else None
-    if resume.has_unjudged_skips:  # release 1 noted no losses, so its skips are all that there is to go by
-        for number, path in folder.milestones().items():
-            with suppress(DamagedCheckpoint):
-                checkpoint = read_checkpoint(path)
-                if not checkpoint.get("run", {}).get("streak"):
-                    return Saved(path.name, checkpoint["step"], number)
     return None
 
 

@@ -13,15 +13,21 @@ from ddpm_trainer.config.objectives import is_auxiliary
 from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.best import Best, find_best
-from ddpm_trainer.storage.copying import Shares, is_copying, last_before_copying
 from ddpm_trainer.storage.divergence import read_divergence
 from ddpm_trainer.storage.headers import EXPORT_NAME, Header, read_export_settings, read_header
 from ddpm_trainer.storage.layout import RunFiles
-from ddpm_trainer.storage.log_search import LogSearch
-from ddpm_trainer.storage.metrics_log import Row
+from ddpm_trainer.storage.metrics_log import LogSearch, Row
 from ddpm_trainer.storage.migrate import read_run_config
-from ddpm_trainer.storage.scores import are_of, read_json, read_scores
+from ddpm_trainer.storage.standing import (
+    Best,
+    Shares,
+    are_of,
+    find_best,
+    is_copying,
+    last_before_copying,
+    read_json,
+    read_scores,
+)
 
 State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export"]
 

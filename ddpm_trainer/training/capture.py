@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ddpm_trainer.config.launch import LaunchOptions
+from ddpm_trainer.core.devices import is_gpu
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.training.feeds import MicroBatch
 from ddpm_trainer.training.metrics import StepTensors
@@ -44,6 +45,8 @@ def captured_if_asked(step: Step, launch: LaunchOptions, replica: Replica, updat
 
 
 def _obstacle(launch: LaunchOptions, updater: Updater) -> str | None:
+    if not is_gpu(updater.distributed.device):
+        return f"the device is {updater.distributed.device.type}"
     if updater.distributed.size > 1:
         return "there are several processes"
     if launch.accumulate > 1:

@@ -17,7 +17,7 @@ from ddpm_trainer.core.randomness import Purpose, root_key, seed_globals
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import to_plain
 from ddpm_trainer.training.feeds import Feed, MicroBatch
-from ddpm_trainer.training.signals import shielded
+from ddpm_trainer.training.stops import shielded
 
 
 def feed_for(loader: Iterable[Any], distributed: Distributed, accumulate: int, seed: int) -> Feed:

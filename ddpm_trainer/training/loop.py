@@ -9,14 +9,13 @@ from typing import Any
 from ddpm_trainer.training.capture import captured_if_asked
 from ddpm_trainer.training.decision import StopFlags, decide
 from ddpm_trainer.training.feeds import MicroBatch
-from ddpm_trainer.training.gradients import clip_grad_norm
 from ddpm_trainer.training.metrics import StepTensors, reduce_step
 from ddpm_trainer.training.outputs import Outputs
 from ddpm_trainer.training.replica import Replica
 from ddpm_trainer.training.run import Run
 from ddpm_trainer.training.schedule import learning_rates
 from ddpm_trainer.training.stops import Stops
-from ddpm_trainer.training.updaters import StepHooks, Updater, choose_updater
+from ddpm_trainer.training.updaters import StepHooks, Updater, choose_updater, clip_grad_norm
 
 
 def train_step(

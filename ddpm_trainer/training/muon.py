@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from ddpm_trainer.core.devices import is_gpu
-from ddpm_trainer.training.newton_schulz import orthogonalise, orthogonalise_together
+from ddpm_trainer.training.newton_schulz import orthogonalise_together
 
 _ADAMW_EPSILON = 1e-8
 _ADAMW_UPDATE_RMS = 0.2  # roughly (Liu et al., 2025, arXiv 2502.16982, equation 4)
@@ -31,7 +30,7 @@ class Muon(torch.optim.Optimizer):
     """An optimizer that updates `matrices` by Muon, and every other parameter by AdamW.
 
     The two share the learning rate and the weight decay, and Muon's momentum is the first of `betas`.
-    On a GPU it follows torch's fused optimizers: the learning rate may be a tensor, and so may `found_inf`.
+    It follows torch's fused optimizers: the learning rate may be a tensor, and so may `found_inf`.
     """
 
     found_inf: Tensor | None = None
@@ -64,9 +63,7 @@ class Muon(torch.optim.Optimizer):
                     matrices.append(parameter)
                 else:
                     others.append(parameter)
-            if matrices and is_gpu(matrices[0].device):
-                self._step_muon_in_few_launches(matrices, group)
-            elif matrices:
+            if matrices:
                 self._step_muon(matrices, group)
             if others:
                 self._step_adamw(others, group)
@@ -79,24 +76,10 @@ class Muon(torch.optim.Optimizer):
         return [self.state[parameter][name] for parameter in parameters]
 
     def _step_muon(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        """Move along the orthogonalised momentum, scaled to the root mean square of AdamW's updates."""
-        beta = group["betas"][0]
-        lr = group["lr"]
-        gradients = _gradients(parameters)
-        momenta = self._states(parameters, "momentum")
-        torch._foreach_lerp_(momenta, gradients, 1 - beta)
-        directions = torch._foreach_lerp(gradients, momenta, beta)  # Nesterov's look-ahead
-        if group["weight_decay"]:
-            torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
+        """Move along the orthogonalised momentum, scaled to the root mean square of AdamW's updates.
 
-        direction_of = dict(zip(parameters, directions, strict=True))
-        for shape, alike in _by_shape(parameters).items():  # a batched product costs far less than one for each tensor
-            stack = torch.stack([direction_of[parameter] for parameter in alike]).flatten(2).float()
-            updates = orthogonalise(stack).reshape(-1, *shape).unbind()
-            torch._foreach_add_(alike, updates, alpha=-lr * _scale(stack))
-
-    def _step_muon_in_few_launches(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        """Do what `_step_muon` does, in one buffer that holds the gradients, then the directions, then the updates."""
+        One buffer holds the gradients, then the directions, then the updates, which keeps the launches few.
+        """
         beta = group["betas"][0]
         by_shape = _by_shape(parameters)
         parameters = [parameter for alike in by_shape.values() for parameter in alike]

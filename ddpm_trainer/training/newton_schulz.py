@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ddpm_trainer.core.devices import is_ampere_or_later
+from ddpm_trainer.core.devices import is_ampere_or_later, is_gpu
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # a, b and c
 _ITERATIONS = 5
@@ -27,10 +27,15 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def orthogonalise_together(stacks: Sequence[Tensor], scales: Sequence[float]) -> None:
-    """Orthogonalise stacks of any shapes in place, and scale each, in few launches and in bf16 where that is native.
+    """Orthogonalise stacks of any shapes in place, and scale each.
 
-    Rows and columns of zeros stay zero in the iteration and change nothing else, so different shapes can share a batch.
+    A CPU is held up by the arithmetic, and a GPU by its launches. So there, different shapes share a batch, in bf16
+    where that is native. Rows and columns of zeros stay zero in the iteration, and change nothing else.
     """
+    if not is_gpu(stacks[0].device):
+        for stack, scale in zip(stacks, scales, strict=True):
+            torch.mul(orthogonalise(stack), scale, out=stack)
+        return
     wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
     dtype = torch.bfloat16 if is_ampere_or_later(wide[0].device) else wide[0].dtype
     for members, shape in _plan_batches(tuple(_Shape(*stack.shape) for stack in wide)):

@@ -24,8 +24,7 @@ from ddpm_trainer.training.outputs import Outputs
 from ddpm_trainer.training.preparation import Job, prepare_run
 from ddpm_trainer.training.replica import Replica
 from ddpm_trainer.training.run import Run
-from ddpm_trainer.training.signals import StopSignals
-from ddpm_trainer.training.stops import Stops
+from ddpm_trainer.training.stops import Stops, StopSignals
 
 _SIGNAL_EXIT_OFFSET = 128  # as a shell reports a process that a signal has ended
 

@@ -1,16 +1,23 @@
-"""Applying a step's gradient, unless the loss or the gradient is not finite on any process."""
+"""Clipping a step's gradient and applying it, unless the loss or the gradient is not finite on any process."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ddpm_trainer.core.devices import is_gpu
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.training.metrics import StepMetrics
 from ddpm_trainer.training.muon import Muon
 from ddpm_trainer.training.state import TrainState
+
+
+def clip_grad_norm(parameters: Sequence[nn.Parameter], max_norm: float) -> Tensor:
+    """Scale the gradients down to `max_norm`, or not at all if that is 0, and return their norm from before."""
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    if max_norm:
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
 
 
 class StepHooks(Protocol):
@@ -119,8 +126,8 @@ class MaskedUpdater(Updater):
 def obstacle_to_masking(state: TrainState, distributed: Distributed, hooks: StepHooks | None) -> str | None:
     """Return why each step must be read before its update, or None if it need not be."""
     optimizer = state.optimizer
-    if not is_gpu(distributed.device):
-        return f"the device is {distributed.device.type}"
+    if distributed.device.type == "mps":  # on which nobody has seen a fused optimizer skip a step
+        return "the device is mps"
     if hooks and hooks.watch_the_update:
         return "a hook has before_step or after_step"
     is_fused = all(group.get("fused") for group in optimizer.param_groups)

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
 
 from ddpm_trainer.config.inheritance import must_be_stretched
 from ddpm_trainer.config.model import ModelSpec
@@ -24,8 +27,7 @@ from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.mixture_residual import MixtureResidual
 from ddpm_trainer.models.perceptual import perceptual_terms
 from ddpm_trainer.networks.ddpm_unet import DdpmUNet
-from ddpm_trainer.networks.layers import Block, NetworkShape
-from ddpm_trainer.networks.resizing import resize_like
+from ddpm_trainer.networks.layers import Block, NetworkShape, SpatialGate, TokenStack
 from ddpm_trainer.networks.resnet import ResNetFeatures
 from ddpm_trainer.networks.transformer import Transformer
 from ddpm_trainer.networks.unet import UNet
@@ -36,6 +38,8 @@ from ddpm_trainer.pretrained.pipelines import build_fine_tune
 from ddpm_trainer.storage.checkpoints import load_weights
 
 _NETWORKS = {"unet": UNet, "ddpm-unet": DdpmUNet, "transformer": Transformer}
+
+Grid = tuple[int, int]
 
 
 def build_model(
@@ -126,3 +130,26 @@ def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
     weights = {name: tensor for name, tensor in base.state_dict().items() if not is_new(name)}
     weights |= {name: tensor for name, tensor in whole.state_dict().items() if is_new(name)}
     load_weights(whole, weights, f"With these settings, {model.spec.base.base}")
+
+
+@torch.no_grad()
+def resize_like(network: nn.Module, other: nn.Module) -> None:
+    """Stretch the weights that `network` has for each position over the tokens of `other`. The rest fit any size."""
+    for stack, wanted in zip(_stacks(network), _stacks(other), strict=True):
+        old, new = stack.grid, wanted.grid
+        stack.positions = nn.Parameter(_stretch(stack.positions.T, old, new).T.contiguous())
+        for gate in (module for module in stack.modules() if isinstance(module, SpatialGate)):
+            # [groups, to, from]. A token then sums over more others, each of which counts for less.
+            weights = _stretch(_stretch(gate.weights, old, new).mT, old, new).mT
+            gate.weights = nn.Parameter(weights.contiguous() * math.prod(old) / math.prod(new))
+        stack.grid = new
+
+
+def _stacks(network: nn.Module) -> list[TokenStack]:
+    return [module for module in network.modules() if isinstance(module, TokenStack)]
+
+
+def _stretch(values: Tensor, old: Grid, new: Grid) -> Tensor:
+    """Return [..., positions] values on another grid."""
+    maps = F.interpolate(values.reshape(-1, 1, *old), new, mode="bilinear", antialias=True)
+    return rearrange(maps, "n 1 h w -> n (h w)").unflatten(0, values.shape[:-1])

@@ -26,10 +26,8 @@ from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.pretrained.replacement_vae import replace_vae
 from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
-from ddpm_trainer.storage.choice import open_for_use
-from ddpm_trainer.storage.exports import EXPORT_NAME, read_export
-from ddpm_trainer.storage.hub import download_export
-from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.storage.exports import EXPORT_NAME, download_export, read_export
+from ddpm_trainer.storage.run_folder import RunFolder, open_for_use
 from ddpm_trainer.weights.build import build_model
 from ddpm_trainer.weights.places import UNSAID, Place, Wanted, Whereabouts
 

@@ -19,18 +19,12 @@ from benchmarks.race.summary import plot, tabulate
 from tests.helpers import ROOT, pixels, write_pictures
 
 ROWS = race.read_rows(ROOT / "benchmarks/race/results-cpu.jsonl")
-PHOTOGRAPH_ROWS = race.read_rows(ROOT / "benchmarks/race/results-photographs.jsonl")
 
 
-def test_the_docs_show_the_stored_results():
+def test_every_entrant_has_its_stored_results():
     assert {(row["key"], row["minutes"]) for row in ROWS} == {
         (entrant.key, moment) for entrant in read_entrants() for moment in entrant.moments
     }
-    assert tabulate(ROWS) in (ROOT / "docs/speed.md").read_text()
-
-
-def test_the_docs_show_the_stored_results_on_photographs():
-    assert PHOTOGRAPH_ROWS and tabulate(PHOTOGRAPH_ROWS) in (ROOT / "docs/speed.md").read_text()
 
 
 def made_up_row(name, tool, minutes, seconds, distance, **changes):

@@ -10,8 +10,7 @@ from threading import Barrier
 import pytest
 from PIL import Image
 
-from ddpm_trainer.core.numbering import next_numbers
-from ddpm_trainer.core.outputs import NameTaken, write_output
+from ddpm_trainer.core.outputs import NameTaken, next_numbers, write_output
 from tests.helpers import names, noise_picture, pixels, succeed
 
 NUMBERED = re.compile(r"(\d+)\.png")

@@ -49,7 +49,3 @@ def test_a_recipe_that_a_flag_overrules_does_not_disturb_the_stored_run():
 )
 def test_the_height_is_that_of_the_highest_layer_with_any_of_the_keys(keys, height):
     assert layers({"lr": 1, "steps": 1}, {"epochs": 1}, {"steps": 2}).height(*keys) == height
-
-
-def test_a_run_that_release_1_began_without_its_recipes_sizes_keeps_its_own():
-    assert layers(UNET, {"widths": [16, 16]}, {"network": "unet"}).merged.flat == UNET

@@ -56,7 +56,7 @@ def test_a_device_with_wrong_integers_or_no_kernels_is_refused(monkeypatch):
         ({}, "no", False, True, "no", False),
         ({}, "fp16", True, True, "fp16", False),
         ({"mixed_precision": "no"}, "bf16", True, True, "no", False),
-        ({}, "no", True, False, "no", False),  # a run of release 1, or a user's own module
+        ({}, "no", True, False, "no", False),  # a run that began on a CPU, or a user's own module
         ({"gpu_precision": "bf16"}, "no", True, False, "bf16", True),
         ({"gpu_precision": "bf16"}, "no", False, False, "no", True),  # moved to a CPU
         ({"gpu_precision": "bf16", "mixed_precision": "no"}, "no", True, False, "no", True),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ddpm_trainer import Hook, Trainer
-from ddpm_trainer.training.signals import StopSignals
+from ddpm_trainer.training.stops import StopSignals
 from tests.helpers import Regression, loader
 
 

@@ -9,8 +9,7 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow, build_objective
-from ddpm_trainer.diffusion.process import add_noise, alpha_sigma
-from ddpm_trainer.diffusion.schedules import alpha_bars
+from ddpm_trainer.diffusion.process import add_noise, alpha_bars, alpha_sigma
 
 CLEAN, EPSILON = torch.randn(2, 6, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 

@@ -11,9 +11,8 @@ from ddpm_trainer.config.sampling import SamplerName
 from ddpm_trainer.core.randomness import normal_quantile
 from ddpm_trainer.diffusion.guidance import apply_guidance, inpaint
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow
-from ddpm_trainer.diffusion.process import alpha_sigma, noisy_std
+from ddpm_trainer.diffusion.process import alpha_bars, alpha_sigma, noisy_std
 from ddpm_trainer.diffusion.samplers import build_sampler
-from ddpm_trainer.diffusion.schedules import alpha_bars
 
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]], dtype=torch.float64)
 FLOW = Flow(ObjectiveOptions(noise_shift=1, clamp_loss=False, huber_delta=0))

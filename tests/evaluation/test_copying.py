@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from ddpm_trainer import load
-from ddpm_trainer.storage.copying import COPYING_SHARE
+from ddpm_trainer.storage.standing import COPYING_SHARE
 from tests.helpers import checkpoint, names, pixels, rows, succeed
 from tests.scenes import scene
 

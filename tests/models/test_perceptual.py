@@ -228,7 +228,7 @@ def test_one_face_or_a_black_grid_is_warned_of_once(tiny, losses, monkeypatch, c
     random = np.random.default_rng(0)
     detail = random.integers(0, 100, (faces, 18, 20, 1))
     samples = brightness * (detail + random.integers(0, 150, (32, 1, 1, 3))).astype(np.uint8)
-    monkeypatch.setattr("ddpm_trainer.evaluation.copying.sample_bytes", lambda _, __, indices: samples[indices])
+    monkeypatch.setattr("ddpm_trainer.evaluation.copies.sample_bytes", lambda _, __, indices: samples[indices])
     tiny(f"--out run --steps 2 --save-every 1 --num-samples 1 {losses}")
     said = capsys.readouterr().err
     assert said.count("mode collapse") == warnings and "failed" not in said

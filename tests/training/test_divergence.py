@@ -1,7 +1,5 @@
 """A diverging run never costs a healthy checkpoint, and the next launch goes back to it."""
 
-import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -139,22 +137,6 @@ def test_without_hard_links_a_failed_save_still_leaves_the_run_where_it_was(monk
     train("run", steps=9, save_every=9)
     assert rows("run/set-aside/1")[0]["step"] == 4
     assert_same_run("whole", "run")
-
-
-def test_a_dead_run_of_release_1_goes_back_to_a_milestone_without_skips():
-    def dead(step):
-        return float("nan") if step > 12 else 1
-
-    with suppress(TrainerError):
-        train("new", dead, keep=None, save_every=5)
-    shutil.copytree("new", "run", ignore=shutil.ignore_patterns("diverged.json"))
-    for path in Path("run").glob("*.pt"):
-        entries = {key: value for key, value in checkpoint(path).items() if "health" not in key}
-        torch.save(entries | {"format_version": 1}, path)
-    with pytest.raises(TrainerError, match=r"goes back to run/model-2\.pt"):
-        train("run", dead)
-    train("run")
-    assert None not in column("run", "loss")
 
 
 def test_two_processes_stop_and_go_back_together():

@@ -32,16 +32,17 @@ def replays(gpu, monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize("precision", ["no", "fp16"])
-def test_masked_updates_follow_the_cpus_and_skip_the_same_steps(optimizer, precision, monkeypatch):
+def test_masked_updates_follow_those_that_read_each_loss_and_skip_the_same_steps(optimizer, precision, monkeypatch):
     def train(out):
         options = {"optimizer": optimizer, "weight_decay": 0.1, "lr": 0.01, "mixed_precision": precision}
         Trainer(Faulty({1, 8}), loader(), out=out, steps=12, ema_power=1, **options).train()
 
-    train("read")
+    with monkeypatch.context() as patch:
+        patch.setattr("ddpm_trainer.training.updaters.obstacle_to_masking", lambda *_: "this is the reference")
+        train("read")
     masked, admits = [], MaskedUpdater.admits
     monkeypatch.setattr(MaskedUpdater, "admits", lambda *given: masked.append(None) or admits(*given))
-    with as_if_on_a_gpu():
-        train("masked")
+    train("masked")
     assert len(masked) == 12
     for name in ("skipped", "lr", "ema_decay"):
         assert column("masked", name) == column("read", name)
@@ -57,7 +58,7 @@ def test_masked_updates_follow_the_cpus_and_skip_the_same_steps(optimizer, preci
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize("factor", [float("nan"), float("inf")])
-def test_a_masked_step_changes_no_bit(gpu, optimizer, factor):
+def test_a_masked_step_changes_no_bit(optimizer, factor):
     for out, stop in (("before", 3), ("after", 4)):
         options = {"optimizer": optimizer, "weight_decay": 0.1, "stop_at_step": stop}
         Trainer(Faulty({4}, factor), loader(), out=out, steps=9, **options).train()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from ddpm_trainer import load
 from ddpm_trainer.networks.layers import SpatialGate, TokenStack
-from ddpm_trainer.networks.resizing import resize_like
+from ddpm_trainer.weights.build import resize_like
 from tests.helpers import assert_same_run, checkpoint, succeed, write_pictures
 
 
