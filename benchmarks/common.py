@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.config.given import from_flags
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.process import set_up_for_training
@@ -22,7 +23,6 @@ from ddpm_trainer.jobs.train import job_for
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.training import preparation
 from ddpm_trainer.training.run import Run
-from ddpm_trainer.training.trainer import Hook, Trainer
 
 ROOT = Path(__file__).parents[1]
 _SIGNIFICANT_DIGITS = 4
@@ -89,7 +89,7 @@ def as_in_training(device: str) -> AbstractContextManager[None]:
 
 def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:
     """Return the trainer that `ddpm-trainer train` builds from these flags. A flag that is None is left out."""
-    return Trainer(job_for(from_flags(flags)), list(hooks))
+    return Trainer._of_job(job_for(from_flags(flags)), list(hooks))
 
 
 def at_pace(seconds_per_step: float) -> AbstractContextManager[object]:

@@ -121,7 +121,7 @@ def count_launches(flags: Mapping[str, Any], work: Path) -> tuple[int, Launches]
         for _ in range(2):  # the first makes the optimizer's state
             Launches.__init__(launches)
             with launches:
-                train_step(replica, updater, run.config.update.max_grad_norm, micro_batches, run.state.groups)
+                train_step(replica, updater, run.config.update.clip_grad, micro_batches, run.state.groups)
     return network_size(trainer), launches
 
 

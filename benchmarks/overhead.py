@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from benchmarks.common import first_batch, hide_gpus, model_of, new_parser, now, seconds_in_steps, trainer_for
 from benchmarks.race.sets import as_folder
 from ddpm_trainer import Hook, Trainer
+from ddpm_trainer.core.batch import Condition
 
 _UNTIMED_STEPS = 3  # at the start of each side's turn against the peer
 
@@ -47,7 +48,7 @@ class BareTwin(Hook):
         batch = first_batch(trainer)
         noisy = torch.randn_like(batch.images)
         half_logsnr = torch.rand(batch.global_size, device=model.device)
-        predict = unconditional_predictor(model, batch.global_size)
+        predict = model.predictor(Condition(), torch.zeros(batch.global_size, dtype=torch.bool, device=model.device))
         self._losses: dict[str, Callable[[], Tensor]] = {
             "strict": lambda: (predict(noisy, half_logsnr) - batch.images).square().mean(),
             "with noise and loss": lambda: model(batch)["loss"],

@@ -62,7 +62,7 @@ def train(data: Path, cache: Path, out: Path, steps: int) -> str:
     import torch._dynamo  # noqa: F401 - so that this import is not timed as part of the start
 
     from benchmarks.common import silenced, trainer_for
-    from ddpm_trainer.training.trainer import Hook, Trainer
+    from ddpm_trainer import Hook, Trainer
 
     class Gauge(Hook):
         """The time of each step, and the anonymous memory at the last. The mapped cache is the system's to drop."""

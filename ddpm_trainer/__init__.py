@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ddpm_trainer.api.diffusion import Diffusion, load
     from ddpm_trainer.api.images import Images
-    from ddpm_trainer.api.trainer import Trainer
+    from ddpm_trainer.api.trainer import Hook, Trainer
     from ddpm_trainer.errors import TrainerError
-    from ddpm_trainer.training.trainer import Hook
 
 __all__ = ["Diffusion", "Hook", "Images", "Trainer", "TrainerError", "load"]
 
 _HOMES = {
     "Diffusion": "api.diffusion",
-    "Hook": "training.trainer",
+    "Hook": "api.trainer",
     "Images": "api.images",
     "Trainer": "api.trainer",
     "TrainerError": "errors",

@@ -13,10 +13,10 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ddpm_trainer import Trainer
 from ddpm_trainer.cli.main import main
 from ddpm_trainer.config.given import from_flags
 from ddpm_trainer.jobs.train import job_for
-from ddpm_trainer.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,7 +31,7 @@ def succeed(command):
 
 def trainer_for(**flags):
     """The trainer that `ddpm-trainer train` would build from these flags."""
-    return Trainer(job_for(from_flags(flags)))
+    return Trainer._of_job(job_for(from_flags(flags)))
 
 
 def noise_picture(seed, size=(8, 8)):

@@ -27,10 +27,10 @@ from benchmarks.gpu.quality import compare_quality, train_peer
 from benchmarks.gpu.trial import Trial, time_command, time_steps, train
 from benchmarks.race.sets import OwnImages
 from benchmarks.synthetic import write_loss_network
+from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.models.sampling import plan_samples, sample_all
 from ddpm_trainer.training.feeds import StreamFeed
-from ddpm_trainer.training.trainer import Hook, Trainer
 
 _PRECISIONS = {"fp32": "no", "bf16": "bf16"}
 _PEER_MODULES = {"diffusers": "diffusers", "denoising-diffusion-pytorch": "denoising_diffusion_pytorch"}

@@ -49,9 +49,9 @@ COMMAND = Command(
 def run(arguments: Sequence[str]) -> None:
     request = from_flags(parse(COMMAND, arguments), read_any_config)
 
+    from ddpm_trainer.api.trainer import Trainer
     from ddpm_trainer.core.distributed import leaving_together
     from ddpm_trainer.jobs.train import job_for
-    from ddpm_trainer.training.trainer import Trainer
 
     with leaving_together():
-        Trainer(job_for(request)).train()
+        Trainer._of_job(job_for(request)).train()

@@ -26,8 +26,6 @@ _AS_GOOD_AS_NEVER = timedelta(days=20)
 _SIDE_CHANNELS: dict[object, Any] = {}
 """By the world's group. Nothing else may keep one, or `_close_side_channel` cannot end its threads."""
 
-T = TypeVar("T")
-
 
 class _Outcome(NamedTuple):
     """What came of work on the main process."""

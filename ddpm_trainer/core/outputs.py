@@ -2,6 +2,10 @@
 
 A command calls `refuse_to_replace` before its work, and `write_output` for each file. The second holds by itself, for a
 file that has appeared in between.
+
+New files are numbered after those in a folder. A command marks its numbers with an empty hidden file, and then looks
+again. Of two that chose the same numbers, at least one sees the other's mark and gives way. That needs no lock, which
+some file systems lack.
 """
 
 import os

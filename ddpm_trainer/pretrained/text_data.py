@@ -1,4 +1,7 @@
-"""The data of a text-to-image run: its buckets, its captions, and any class images."""
+"""The data of a text-to-image run: its buckets, its captions, and any class images.
+
+Those are DreamBooth's prior preservation (Ruiz et al., 2022, arXiv 2208.12242).
+"""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A run folder, and which checkpoint there is the newest."""
+"""A run folder, and which of its checkpoints to take: the newest good one, unless that has blown up or copies."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -13,7 +13,6 @@ import torch
 from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.config.given import from_flags
 from ddpm_trainer.jobs.train import job_for
-from ddpm_trainer.training import trainer
 from tests.helpers import ROOT, Regression, checkpoint, column, loader, succeed, write_pictures
 
 RELEASE_1 = ROOT / "tests/fixtures/release-1"
@@ -76,7 +75,7 @@ def test_a_live_run_is_called_so_and_goes_on(pictures, info):
 
     seen = []
     flags = {"recipe": "tiny", "data": pictures, "out": "run", "steps": 3, "save_every": 2, "keep": 1, "num_samples": 0}
-    trainer.Trainer(job_for(from_flags(flags)), [Asking()]).train()
+    Trainer._of_job(job_for(from_flags(flags)), [Asking()]).train()
     assert seen == [("running", step, None) for step in (1, 2, 3)]
 
 

@@ -47,7 +47,7 @@ def test_a_search_is_not_disturbed_by_pruning(paused, features, monkeypatch):
 
 
 @pytest.mark.parametrize("after", [False, True])
-@pytest.mark.parametrize(("module", "flags"), [(posthoc_ema, "--ema-length 0.1"), (autoguidance, "--autoguidance 2")])
+@pytest.mark.parametrize(("module", "flags"), [(posthoc_ema, "--ema-length 0.1"), (history, "--autoguidance 2")])
 def test_sampling_uses_what_pruning_has_left(paused, monkeypatch, module, flags, after):
     flags += " --count 1 --steps 2"
     for number in (2, 3):
