@@ -8,8 +8,9 @@ import pytest
 from huggingface_hub import constants
 
 from ddpm_trainer.cli.main import COMMANDS, module_of
+from ddpm_trainer.config.formulas import ScalingOptions
 from ddpm_trainer.config.section import flag
-from scripts.write_reference import PAGE, reference
+from scripts.write_reference import PAGE, RECIPES_PAGE, recipes_page, reference
 from tests.helpers import ROOT, noise_picture, succeed, trainer_for, write_pictures
 from tests.manual import blocks_of, follow
 from tests.pretrained import pipelines
@@ -56,6 +57,10 @@ def test_the_reference_is_what_the_settings_say():
     assert PAGE.read_text(encoding="utf-8") == reference(), "run: python scripts/write_reference.py"
 
 
+def test_the_table_of_recipes_is_what_their_files_say():
+    assert RECIPES_PAGE.read_text(encoding="utf-8") == recipes_page(), "run: python scripts/write_reference.py"
+
+
 def test_every_flag_that_a_page_gives_as_code_exists():
     known = {flag(key) for name in COMMANDS for key in module_of(name).COMMAND.fields()} | {"--help", "--help-all"}
     for page in PAGES:
@@ -72,8 +77,8 @@ def test_each_config_resolves_to_what_it_says(text):
     if "train_text_encoder" in config:
         flags |= {"from_": str(pipelines.text_to_image("base")), "instance_prompt": "a dog"}
     resolved = trainer_for(config="mine.toml", dry_run=True, **flags)._run.config
-    stored = resolved.to_flat()
-    said_outright = config.keys() - {"recipe", "data", "epochs", "phases"}
+    stored = resolved.stored()
+    said_outright = config.keys() - {"recipe", "data", "epochs", "phases", *ScalingOptions.model_fields}
     assert said_outright and all(stored[key] == config[key] for key in said_outright)
     # Four photographs are one batch, so an epoch is a step.
     lengths = [phase.get("steps") or phase["epochs"] for phase in config.get("phases", [config])]

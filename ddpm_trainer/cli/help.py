@@ -3,11 +3,14 @@
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from ddpm_trainer.config.section import DERIVED, PathText, Sections, flag
+from ddpm_trainer.config.recipe import RecipeOptions, recipe_names, values_of
+from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.section import DERIVED, FlatSettings, PathText, Sections, flag
 
 _WIDTH = 80
 _FLAG_COLUMN = 26
@@ -97,7 +100,7 @@ def full_help(command: Command) -> str:
     for heading, fields in command.flags().items():
         lines += ["", f"{heading}:"]
         for key, field in fields.items():
-            lines += _entry(form(key, field), meaning(field))
+            lines += _entry(form(key, field), meaning(command, key))
     return "\n".join(lines)
 
 
@@ -106,16 +109,28 @@ def form(key: str, field: FieldInfo) -> str:
     return f"{flag(key)}, {flag(f'no_{key}')}" if is_switch(field) else f"{flag(key)} {placeholder(key, field)}"
 
 
-def meaning(field: FieldInfo) -> str:
-    """Return a field's description, with its constant default unless that goes without saying."""
+def meaning(command: Command, key: str) -> str:
+    """Return a setting's description, with its default unless it names one itself or that goes without saying."""
+    field = command.fields()[key]
     text, default = " ".join(str(field.description).split()), field.default
+    if "Default" in text:
+        return text
     if isinstance(default, tuple):
         default = ",".join(map(str, default))
     if default is True:
         default = "on"
-    if default not in (None, "") and default is not False and "Default" not in text:
-        text += f" Default: {default}."
-    return text
+    if RecipeOptions in command.sections:
+        if any(is_set := [key in values for values in _all_recipes()]):
+            constant = "off" if default is False else default  # a constant of 0 may yet give way to a formula
+            default = f"the recipe's, or else {constant}" if constant and not all(is_set) else "the recipe's"
+    elif key in SamplingOptions.model_fields:
+        default = "the model's own"
+    return text if default in (None, "") or default is False else f"{text} Default: {default}."
+
+
+@cache
+def _all_recipes() -> list[FlatSettings]:
+    return [values_of(name, on_cpu=on_cpu) for name in recipe_names() for on_cpu in (True, False)]
 
 
 def placeholder(key: str, field: FieldInfo) -> str:

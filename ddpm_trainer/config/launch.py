@@ -87,7 +87,7 @@ class OutputOptions(Section):
     """Minutes between rolling saves to model-last.pt; 0 is never."""
     num_samples: Annotated[int, Field(ge=0, le=10_000)] = 25
     """Images in a grid; 0 is no grids, and no check for copies until `export`.
-    Default: 25, or to suit the classes or the prompts."""
+    Default: the recipe's, or else 25, or to suit the classes or the prompts."""
     sample_every: NonNegativeInt = 0
     """Steps between previews, which add to the milestones' grids; 0 is none."""
     wandb: str | None = None

@@ -48,7 +48,7 @@ class NetworkOptions(Section):
     token_mixer: Annotated[TokenMixer, FIXED, OUR_NETWORK, Needs("network", ("unet",))] = AUTO
     """unet: how tokens see one another."""
     attention_stages: Annotated[Stages, *_SIZE, Needs("network", ("ddpm-unet",))] = AUTO
-    """ddpm-unet: the stages with attention, counted from 0."""
+    """ddpm-unet: the stages with attention, counted from 0. Default: those of 12 to 23 pixels a side."""
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED, OUR_NETWORK] = 0.0
     """The share of activations dropped in each block."""
     activation_checkpointing: bool = False
@@ -68,7 +68,8 @@ class MixtureOptions(Section):
     mixture_clusters: Annotated[int, Field(ge=0, le=100_000), FIXED] = 0
     """The clusters of the Gaussian mixture; 0 is none."""
     mixture_first: Annotated[bool, FIXED, WITH_MIXTURE] = False
-    """Leave the highest noise to the mixture alone, and train the network on the rest."""
+    """Leave the highest noise to the mixture alone, and train the network on the rest. Default: on, unless there is a
+    --from or an input image."""
     mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, WITH_MIXTURE] = 1.0
     """With --mixture-first, the network takes over at this noise or lower."""
     mixture_screened: Annotated[bool, DERIVED, WITH_MIXTURE] = True

@@ -33,7 +33,7 @@ class ObjectiveOptions(Section):
     min_snr: Annotated[NonNegativeFloat, FIXED, _DDPM] = 0.0
     """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual, and 0 is off."""
     noise_shift: Annotated[PositiveFloat, FIXED, FLOW] = AUTO
-    """flow: multiply noise against signal by this."""
+    """flow: multiply noise against signal by this. Default: the recipe's, which grows with the image's side."""
     clamp_loss: Annotated[bool, FIXED, FLOW, IN_PIXELS] = False
     """flow: clamp the estimate of the clean image to the pixels' range in the loss too."""
     huber_delta: Annotated[NonNegativeFloat, FIXED, FLOW] = 0.0

@@ -67,7 +67,8 @@ class ScheduleOptions(Section):
     """Length and learning rate"""
 
     steps: Annotated[PositiveInt | None, _LENGTH] = None
-    """The length in optimizer updates. Default: 200 epochs, but 2,000 to 100,000 steps; 1,000 for the bundled set."""
+    """The length in optimizer updates. Default: the recipe's, or else 200 epochs, but 2,000 to 100,000 steps; 1,000
+    for the bundled set."""
     epochs: Annotated[Epochs | None, _LENGTH] = None
     """The length in epochs; fractions are allowed."""
     minutes: Annotated[Annotated[float, Field(gt=0, le=10**8)] | None, _LENGTH] = None
@@ -81,13 +82,13 @@ class ScheduleOptions(Section):
     batch_size: Annotated[Annotated[int, Field(gt=0, le=MOST_IMAGES)] | None, FIXED] = None
     """Examples per step, over all processes and micro-batches."""
     lr: Annotated[PositiveFloat | None, FOLLOWS_OPTIMIZER] = None
-    """The peak learning rate."""
+    """The peak learning rate. Default: the recipe's, or else by the optimizer and the network's width."""
     group_lr: Annotated[GroupRates | None, FOLLOWS_OPTIMIZER] = None
     """Peak rates of named parameter groups, as NAME=RATE,NAME=RATE."""
     lr_schedule: ScheduleName = "wsd"
     """wsd is warm-up, a stable rate, and linear decay over the second half."""
     warmup_steps: Annotated[NonNegativeInt | None, _WARMUP] = None
-    """Default: 3% of the run."""
+    """Default: the recipe's, or else 3% of the run."""
     warmup_epochs: Annotated[Annotated[float, Field(ge=0, le=10**12)] | None, _WARMUP] = None
     """The warm-up in epochs."""
     seed: Annotated[Seed, FIXED] = 0

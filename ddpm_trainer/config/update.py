@@ -45,7 +45,7 @@ class UpdateOptions(Section):
     own_optimizer: Annotated[str | None, Field(title="the optimizer"), FIXED, DERIVED] = None
     own_scheduler: Annotated[str | None, Field(title="the scheduler"), FIXED, DERIVED] = None
     betas: Annotated[Betas | None, FIXED, FOLLOWS_OPTIMIZER] = None
-    """Decay of the first and second moments, as B1,B2. Default: to suit the optimizer."""
+    """Decay of the first and second moments, as B1,B2. Default: the recipe's, or else to suit the optimizer."""
     weight_decay: Annotated[NonNegativeFloat, FIXED] = 0.0
     """Decoupled weight decay."""
     clip_grad: NonNegativeFloat = 1.0
