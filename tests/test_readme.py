@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted((ROOT / "docs")
 def readers_folder(tmp_path_factory):
     """What the pages take a reader to have, and tiny stand-ins for the models that they name."""
     folder = tmp_path_factory.mktemp("reader")
-    for name in ("photos", "rex", "sketches"):
+    for name in ("photos", "rex", "sketches", "boots"):
         write_pictures(folder / name, 8)
     for name in ("picture.png", "small.jpg", "old.png", "cat.jpg", "hole.png"):
         noise_picture(0).save(folder / name)
