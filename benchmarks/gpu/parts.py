@@ -103,7 +103,7 @@ def several_processes(trial: Trial, seconds: float) -> Iterator[Row]:
         port = probe.getsockname()[1]
     launcher = f"-m accelerate.commands.launch --multi_gpu --num_processes {count} --num_machines 1"
     launcher += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
-    flags = trial.job(64, feature_loss=0, critic_loss=0)
+    flags = trial.job(64, perceptual=False)
     each = time_command(trial, launcher.split(), flags)
     batch_size = torch.load(f"{flags['out']}/model-last.pt")["settings"]["batch_size"]
     yield _speed(each, batch_size) | {"processes": count}

@@ -85,7 +85,7 @@ class Budget(NamedTuple):
 
 
 def budget_of(settings: Layer, counts: Counts, batch_size: int) -> Budget:
-    """Return the budget, with steps counted at the recipe's `batch_size`, so that --batch-size changes no network."""
+    """Return the budget, with steps counted at this batch size."""
     scaling, schedule = settings.section(ScalingOptions), settings.section(ScheduleOptions)
     per_minute = scaling.examples_per_minute * _USUAL_SIDE / _diffused(settings).side
     phases: list[PhaseOptions] | list[ScheduleOptions] = schedule.phases or [schedule]
@@ -103,11 +103,14 @@ def length_for(settings: Layer) -> FlatSettings:
     return {} if settings.section(ReadingOptions).data else {"steps": _BUNDLED_STEPS}
 
 
-def new_network(settings: Layer, counts: Counts, budget: Budget) -> FlatSettings:
+def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettings:
     """Return the settings of one of our networks that starts from nothing."""
     scaling, image = settings.section(ScalingOptions), _diffused(settings)
     grain = 0.0 if settings.section(AutoencoderOptions).vae else scaling.grain
-    doublings = max(0, math.log2(budget.examples / counts.distinct / _EPOCHS_WITHOUT_REMEDIES))
+    # The network is sized at the recipe's batch, so that --batch-size leaves it alone. Copying follows the true epochs.
+    budget = budget_of(settings, counts, usual_batch)
+    seen = budget_of(settings, counts, settings.section(ScheduleOptions).batch_size or usual_batch).examples
+    doublings = max(0, math.log2(seen / counts.distinct / _EPOCHS_WITHOUT_REMEDIES))
     return sizes(settings, budget.growth) | {
         "mixture_clusters": clusters_for(counts, scaling.images_per_cluster),
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs

@@ -77,7 +77,9 @@ class Layer:
             return leader in self.flat and is_displaced(leader)
 
         def is_lost(need: Needs) -> bool:
-            return has_changed(need.leader) and not need.is_met_by(upper.flat.get(need.leader))
+            return (need.leader in upper.flat or has_changed(need.leader)) and not need.is_met_by(
+                upper.flat.get(need.leader)
+            )
 
         def is_displaced(key: str) -> bool:
             leaders = [mark.leader for mark in known[key].metadata if isinstance(mark, Follows)]
@@ -102,7 +104,8 @@ class Layer:
         """Raise for a typed setting that would be ignored. The `pending` settings may yet be filled in."""
         known = fields_of(sections)
         for key, need in self.unmet_needs(sections).items():
-            is_asked_for = typed.flat.get(key) and typed.flat[key] != known[key].default
+            value = typed.flat.get(key)
+            is_asked_for = value and (isinstance(value, str) or value != known[key].default)  # a number may be neutral
             if is_asked_for and (need.leader in self.flat or need.leader not in pending):
                 raise TrainerError(f"{flag(key)} {need}.")
 

@@ -22,6 +22,7 @@ LIBRARY = "library"
 """The recipe for a user's own network or module."""
 
 _DEVICES = ("cpu", "gpu")
+_WITH_A_RATE_OF_THEIR_OWN = ("critic_loss", "repa_loss")
 _FEWEST_IMAGES_FOR_A_MIXTURE = 100  # to train on, which a set of 128 still has after some are held out
 _LARGEST_SIDE_FOR_A_MIXTURE = 128  # of larger images, a basis of a bearable size says little
 _LARGEST_THUMBNAIL = 40  # of which the frozen network can make nothing
@@ -117,14 +118,15 @@ def with_recipe(options: Layers, name: str, counts: Counts, base: ModelSpec | No
     """Return a new run's options, which hold what was found in its data, over a recipe and its formulas."""
     values: FlatSettings = values_of(name, on_cpu=on_cpu) | {"recipe": name}
     defaults = (without(values, *OF_THE_MODEL) if base else values) | options.defaults.flat
-    if options.section(UpdateOptions).is_adaptive:  # each of these needs a learning rate of its own
-        defaults = without(defaults, "critic_loss", "repa_loss")
+    if options.section(UpdateOptions).is_adaptive:  # which has one step size for all groups
+        defaults = without(defaults, *_WITH_A_RATE_OF_THEIR_OWN)
+        named, *typed = options.given
+        options = replace(options, given=(Layer(without(named.flat, *_WITH_A_RATE_OF_THEIR_OWN)), *typed))
     options = replace(options, defaults=Layer(defaults))
     spec = ModelSpec(options.merged)
     if base is None and spec.kind == "network":
         options = replace(options, defaults=Layer(formulas.length_for(options.merged) | defaults))
-        budget = formulas.budget_of(options.merged, counts, values["batch_size"])
-        options = options.with_defaults(formulas.new_network(options.merged, counts, budget))
+        options = options.with_defaults(formulas.new_network(options.merged, counts, values["batch_size"]))
     elif base and base.mixture and must_be_stretched(base, spec.image.image_size):
         options = options.with_found({"mixture_screened": True})  # it is fitted again, to these images
         each = Layer(values_of("mixture", on_cpu=on_cpu)).section(ScalingOptions).images_per_cluster

@@ -87,7 +87,7 @@ def test_the_perceptual_losses_and_the_mixture_work_and_resume():
 def test_a_condition_is_the_third_argument(pictures):
     model, _ = train(Listening(), Images(pictures, class_conditional=True), "classes", steps=1)
     model.sample(1, label="odd", guidance=2, steps=1)
-    assert [labels[0].item() for labels in model.network.heard[-2:]] == [1, 2]  # its own, and then the hidden one
+    assert model.network.heard[-1].unique().tolist() == [1, 2]  # its own, and then the hidden one
 
     model, _ = train(Listening(), Images(pictures, condition="grayscale"), "inputs", steps=1)
     assert model.sample(1, input=torch.full((1, 8, 8), 0.8), steps=1).shape == (1, 3, 8, 8)
@@ -106,7 +106,7 @@ def test_a_condition_is_the_third_argument(pictures):
         (Small, {}, {}, "has been built"),
         (Small(), {}, {"flip": True}, "It belongs to Images()"),
         (Small(), {}, {"widths": [8]}, "Unknown setting widths in Diffusion()"),
-        (Small(), {}, {"prediction": "v"}, "belongs to --objective ddpm"),
+        (Small(), {}, {"prediction": "v"}, "needs --objective ddpm"),
         (Small(), {"resolution": 8}, {}, "Did you mean image_size?"),
     ],
 )

@@ -104,7 +104,7 @@ def test_the_weights_that_are_asked_for_are_sampled(tiny, weights, part, prefix)
         ("--negative-prompt sky", "does not read prompts"),
         ("--mask m.png", "needs --image"),
         ("--image gone.png", "gone.png cannot be opened"),
-        ("--eta 0.5", "belongs to --sampler ddim"),
+        ("--eta 0.5", "needs --sampler ddim"),
         ("--count 0", "greater than 0"),
     ],
 )

@@ -34,8 +34,8 @@ from tests.helpers import checkpoint, names, noise_picture, pixels, succeed, wri
         ("--batch-size 2 --accumulate 3", "too small"),
         ("--recipe tinny", "Did you mean tiny?"),
         ("--config missing.toml", "missing.toml"),
-        ("--prediction v", "belongs to --objective ddpm"),
-        ("--network transformer --res-blocks 2", "has no --res-blocks"),
+        ("--prediction v", "needs --objective ddpm"),
+        ("--network transformer --res-blocks 2", "--res-blocks needs --network unet or ddpm-unet"),
         ("--guidance 2", "needs a conditional model"),
         ("--lora-rank 4", "needs --from"),
         ("--instance-prompt x", "text-to-image"),
@@ -77,7 +77,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys):
 def test_data_with_no_length_gets_one_with_an_estimate(pictures, capsys, monkeypatch):
     monkeypatch.setattr("ddpm_trainer.training.calibration._MOST_SECONDS", 0.01)
     succeed(f"train --data {pictures} --dry-run")
-    assert "2000 steps of 32 examples, about" in capsys.readouterr().out
+    assert "2000 steps of 16 examples, about" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

@@ -16,7 +16,9 @@ def train(tmp_path_factory):
     return f"train --data {many} --batch-size 4 --num-samples 0"
 
 
-def test_the_network_grows_with_the_length_in_any_unit(train, capsys):
+def test_the_network_grows_with_the_length_in_any_unit(train, capsys, monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.training.preparation.time_steps", lambda *_: 1.0)
+
     def widths(length):
         succeed(f"{train} {length} --dry-run")
         return re.search(r"unet ([\d,]+),", capsys.readouterr().out)[1]

@@ -95,6 +95,12 @@ def test_another_objective_or_network_keeps_all_of_the_recipe_that_applies_to_it
     assert not ddpm_unet.keys() & {"mixture_clusters", "mixture_steps", "repa_loss"}
 
 
+@pytest.mark.parametrize("flags", [{}, {"recipe": "photo"}])
+def test_an_adaptive_optimizer_does_without_the_losses_that_need_a_rate_of_their_own(flags):
+    settings = resolved({"optimizer": "prodigy"} | flags)
+    assert settings["feature_loss"] and not settings["critic_loss"] and not settings["repa_loss"]
+
+
 def test_what_scales_with_the_length_has_no_cliff():
     runs = [resolved({"minutes": 1.1**power}, images=100) for power in range(60)]
     for shorter, longer in pairwise(runs):

@@ -14,6 +14,7 @@ from tests.helpers import assert_same_run, checkpoint, column, pixels, succeed, 
     [
         ({"epochs": 500}, (0, 0)),
         ({"epochs": 4000}, (0.12, 0.24)),
+        ({"steps": 8000}, (0.12, 0.24)),  # of 5 images each, whatever the recipe's batch is
         ({"minutes": 1}, (0.23, 0.3)),  # a guess of 136,000 examples, of 10 images
         ({"epochs": 4000, "dropout": 0, "augment": 0.05}, (0, 0.05)),
         ({"epochs": 4000, "condition": "grayscale"}, (0.12, 0)),

@@ -16,7 +16,9 @@ from tests.pretrained.pipelines import single_file, text_to_image
 STORED_IN_ANOTHER_FORM = {"epochs", "minutes", "warmup_epochs"}  # as steps
 ONLY_FOR_A_USERS_OPTIMIZER = {"own_optimizer", "own_scheduler"}
 ONLY_FROM_A_HUB = {"vae_revision"}
-CHECKED_WITH_A_LOSS_NETWORK = PerceptualOptions.model_fields.keys() - {"perceptual"}  # in test_perceptual.py
+CHECKED_WITH_A_LOSS_NETWORK = {
+    key for key in PerceptualOptions.model_fields if not key.endswith("_loss")
+}  # in test_perceptual.py
 
 
 def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, monkeypatch):

@@ -77,4 +77,4 @@ def test_the_default_precision_is_stored_and_does_not_reach_an_older_run(tiny, m
         capsys.readouterr()
         tiny(f"--out {out} --steps 2")
         assert f"precision {precision}" in capsys.readouterr().out
-        assert checkpoint(out)["settings"]["bf16_by_default"] == (out == "new")
+        assert checkpoint(out)["settings"]["gpu_precision"] == ("bf16" if out == "new" else "no")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ddpm_trainer.evaluation.scoring import Scorer
-from ddpm_trainer.weights import posthoc_ema
+from ddpm_trainer.weights import history, posthoc_ema
 from tests.helpers import pixels, succeed, write_pictures
 from tests.pretrained.pipelines import text_to_image
 

@@ -110,7 +110,7 @@ def test_an_image_that_a_gpu_has_no_room_to_decode_is_decoded_in_tiles(monkeypat
 
 
 def test_very_many_captions_are_cached_only_on_request(job, monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.jobs.data._MOST_CAPTIONS_CACHED_BY_DEFAULT", 3)
+    monkeypatch.setattr("ddpm_trainer.jobs.text_to_image._MOST_CAPTIONS_CACHED_BY_DEFAULT", 3)
     specs = [trainer_for(**job, **given, dry_run=True).model.spec for given in ({}, {"cache_text": True})]
     assert [spec.conditioning.text.cache_text for spec in specs] == [False, True]
 
