@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.config.data import LAST_READER_BY_FILE, ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import DataReader
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -51,7 +51,7 @@ class OwnImages:
     def reading(self) -> ReadingOptions:
         """As for the stored results: the set is known by its files, and its test split stays whole, twins and all."""
         size = (self.side, self.side)
-        return ReadingOptions(data=str(self.path), image_size=size, reader_version=LAST_READER_BY_FILE)
+        return ReadingOptions(data=str(self.path), image_size=size, splits_by_file=True)
 
 
 ImageSet = str | OwnImages

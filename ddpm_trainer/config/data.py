@@ -24,9 +24,6 @@ from ddpm_trainer.config.section import (
     split_commas,
 )
 
-FIRST_READER, LAST_READER_BY_FILE, NEWEST_READER = 1, 2, 3
-"""The versions of the rules by which files become examples. A run keeps the one that it began with."""
-
 NO_METADATA = "none"
 IN_PIXELS = Needs("latent_stride", (None,), "works on pixels, and cannot go with --vae")
 
@@ -156,19 +153,6 @@ class SourceOptions(Section):
     """What to take of a caption file that has several lines."""
     text_encoding: Annotated[str, AfterValidator(_parse_encoding)] | None = None
     """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
-    reader_version: Annotated[
-        int, Field(ge=FIRST_READER, le=NEWEST_READER, title="the version of the data's reader"), FIXED, DERIVED
-    ] = NEWEST_READER
-
-    @property
-    def is_first_reader(self) -> bool:
-        """Whether this is a run of release 1, which must get the very examples that it had, misread or not."""
-        return self.reader_version == FIRST_READER
-
-    @property
-    def splits_by_file(self) -> bool:
-        """Whether this run has ordered and split its images by their files' bytes, with no regard to groups."""
-        return self.reader_version <= LAST_READER_BY_FILE
 
 
 class ReadingOptions(SourceOptions, ImageOptions, _Location):
@@ -178,6 +162,8 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
     """Refuse damaged files instead of skipping them."""
     cache_dir: Annotated[PathText | None, TRANSIENT] = None
     """Where decoded images are kept. Default: $DDPM_TRAINER_CACHE, else your cache folder."""
+    splits_by_file: Annotated[bool, Field(title="how the images are ordered and split"), FIXED, DERIVED] = False
+    """Order and split the images by their files' bytes, with no regard to their pixels or their groups."""
 
     @property
     def source(self) -> SourceOptions:

@@ -109,7 +109,7 @@ class _Pass:
             (folder / "input_names").open("wb") as input_names,
             (folder / "group_cells").open("wb") as group_cells,
             ProgressBar("decoding", count, "file") as bar,
-            our_pillow_rules(long_png_text=not self._spec.is_first_reader),
+            our_pillow_rules(),
         ):
             for place, (entry, outcome) in enumerate(resize_in_parallel(all_entries(containers), self._target)):
                 if place == _WHOLES_MEASURED:
@@ -157,7 +157,7 @@ class _Pass:
             return Resized(self._latest, digest, (self._target.height, self._target.width), whole=whole)
 
         extent = outcome.args[0] if isinstance(outcome, OutOfRange) else getattr(outcome, "extent", None)
-        if extent and not self._spec.is_first_reader:
+        if extent:
             self._ranges_used.add((extent.kind, self._target.ranges.range_or_none(extent)))
             self.ranges.add(extent)
 

@@ -191,7 +191,7 @@ class _Source:
         before = self._findings.snapshot()  # decoding meets the same files again, and counts them
         one_pixel = Target(1, 1, 1, ranges=self._ranges)
         with (
-            our_pillow_rules(long_png_text=not self._spec.is_first_reader),
+            our_pillow_rules(),
             ProgressBar("reading sizes", count_entries(containers), "file") as bar,
         ):
             for entry in all_entries(containers):

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ddpm_trainer.config.data import DataSpec, ReadingOptions, SourceOptions, UsageOptions, resolve_held_out_share
+from ddpm_trainer.config.data import DataSpec, ReadingOptions, UsageOptions, resolve_held_out_share
 from ddpm_trainer.config.inputs import InputOptions, Task
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import SizeRule, open_store
@@ -98,13 +98,12 @@ class DataReader:
             raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
         classes = self._classes(store) if usage.class_conditional else ()
         inputs = inputs and settle_inputs(inputs, store, pairs, reading.fit)
-        source = reading.source
 
         def examples(store: Store, pairs: Pairs | None, chosen: np.ndarray) -> Examples:
             return Examples(store, chosen, classes, with_captions=with_captions, inputs=inputs, pairs=pairs)
 
         usable = _usable_rows(store, pairs)
-        is_held_out, share = self._split(store, usable, usage, source, has_inputs=inputs is not None)
+        is_held_out, share = self._split(store, usable, usage, reading, has_inputs=inputs is not None)
         training = examples(store, pairs, usable & ~is_held_out)
         fingerprint = _fingerprint(training)
         self.manifest.note_examples(training, role)
@@ -115,12 +114,12 @@ class DataReader:
             its_inputs = inputs and inputs.but(condition_data=inputs.val_condition_data)
             other, other_pairs = self._open(of_validation, its_inputs, "validation", value_ranges=store.value_ranges)
             is_held_out = _usable_rows(other, other_pairs)
-        if not source.splits_by_file:
+        if not reading.splits_by_file:
             leaks = self._leaks(training, fingerprint, other, reading.group_by)
             is_held_out = without_leaks(other, is_held_out, leaks, self.warn)
         held_out = examples(other, other_pairs, is_held_out)
 
-        reading = reading.but(data=reading.data and absolute_data(reading.data), metadata=source.metadata)
+        reading = reading.but(data=reading.data and absolute_data(reading.data), metadata=reading.source.metadata)
         val_data = usage.val_data and absolute_data(usage.val_data)
         spec = DataSpec(
             reading, usage.but(held_out=share, val_data=val_data, fingerprint=fingerprint, classes=classes), inputs
@@ -228,7 +227,7 @@ class DataReader:
         return tuple(store.classes)
 
     def _split(
-        self, store: Store, usable: np.ndarray, usage: UsageOptions, source: SourceOptions, *, has_inputs: bool
+        self, store: Store, usable: np.ndarray, usage: UsageOptions, reading: ReadingOptions, *, has_inputs: bool
     ) -> tuple[np.ndarray, float]:
         """Return which usable rows are held out, and the share that was chosen by hash beside the data's own split."""
         own_split = (
@@ -238,7 +237,7 @@ class DataReader:
             usage, int(usable.sum()), has_own_split=bool(own_split.any()), has_inputs=has_inputs
         )
         is_held_out, rest = own_split.copy(), usable & ~own_split
-        if source.splits_by_file:
+        if reading.splits_by_file:
             is_held_out[rest] = held_out_by_hash(store.digests[rest], share)
         else:
             is_held_out[rest] = held_out_groups(store.groups[rest], share)

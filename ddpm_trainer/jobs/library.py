@@ -33,6 +33,8 @@ from ddpm_trainer.training.preparation import Job
 from ddpm_trainer.training.run import RunContext
 
 _OF_A_MODULE = {"kind": "module"}
+# `Images` reads before it knows of the run, and so without these.
+_KEPT_ON_RESUME = ("splits_by_file", "use_images")
 
 
 class Call(NamedTuple):
@@ -96,7 +98,8 @@ def _open(call: Call, images: ReadImages, of_model: FlatSettings) -> tuple[RunCo
     dataset = images.dataset
     context = RunContext.open(call.out, request_for(dataset), call.accelerator)
     if resume := context.start.resume:
-        options = images.options.with_values_of(resume.settings.layer, ["reader_version"])
+        kept = [key for key in _KEPT_ON_RESUME if not images.options.is_given(key)]
+        options = images.options.with_values_of(resume.settings.layer, kept)
         dataset = read_dataset(options, DataReader(warn=lambda _: None, manifest=Manifest(resume.images)))
         request = request_for(dataset)
         context = replace(context, request=request, options=request.over(context.start.stored))

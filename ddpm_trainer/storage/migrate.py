@@ -11,7 +11,6 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from ddpm_trainer.config.data import FIRST_READER
 from ddpm_trainer.config.section import FlatSettings, without
 from ddpm_trainer.config.toml import FORMAT_VERSION, NewerFormat, read_toml
 
@@ -34,6 +33,16 @@ def _health_from_skips(checkpoint: Entries) -> Entries:
     """Release 1 noted no losses, so its skipped updates are all that is known of a run's health."""
     streak = checkpoint["run"].get("streak", 0)
     return {"health": {"high_streak": streak, "exploded_streak": streak}} | checkpoint
+
+
+def _reader_as_settings(settings: Entries) -> Entries:
+    """Release 1's reader, which had no number, trained on masks too. It and release 2's knew images by their files."""
+    reader, settings = settings.get("reader_version", 1), without(settings, "reader_version")
+    if "fingerprint" not in settings:
+        return settings
+    if reader == 1 and settings.get("use_images") != "listed":
+        settings["use_images"] = "all"
+    return settings | {"splits_by_file": reader in (1, 2)}
 
 
 def _mixture_unscreened(settings: Entries) -> Entries:
@@ -63,7 +72,7 @@ _OFF = {
 _OFF_FOR_TEXT = {"buckets": False, "cache_latents": False, "cache_text": False, "base_precision": "fp32"}
 
 _SETTINGS: Table = [
-    (2, _add("reader_version", FIRST_READER, beside="fingerprint")),
+    (2, _reader_as_settings),
     # Typed prompts and the data's captions shared this key, so none of them can be taken for public.
     (2, _rename("preview_prompts", "preview_captions", beside="base_fingerprint")),
     (2, _mixture_unscreened),

@@ -93,3 +93,10 @@ def test_every_public_signature_still_takes_what_it_took():
         assert [parameter for parameter in signatures[name] if parameter in before] == before, name
         added = [parameter for parameter in signatures[name] if parameter not in before]
         assert all("KEYWORD_ONLY" in parameter and "required" not in parameter for parameter in added), name
+
+
+@pytest.mark.parametrize("release", [1])
+def test_a_run_that_trained_on_a_mask_goes_on_with_it():
+    Path("pictures/odd/1.png").rename("pictures/odd/3_mask.png")
+    cases.train("classes", "runs/classes")
+    assert checkpoint("runs/classes")["step"] == cases.END

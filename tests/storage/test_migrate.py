@@ -22,11 +22,16 @@ def settings_in(run):
 
 
 @pytest.mark.parametrize(
-    ("run", "reader"),
-    [(RELEASE_1 / "runs/classes", 1), (RELEASE_1 / "runs/own-module", None), (RELEASE_2 / "runs/mixture", 2)],
+    ("run", "reading"),
+    [
+        (RELEASE_1 / "runs/classes", ["all", True, None]),
+        (RELEASE_1 / "runs/own-module", [None, None, None]),
+        (RELEASE_2 / "runs/mixture", ["auto", True, None]),
+    ],
 )
-def test_every_way_of_reading_a_run_gives_its_reader(run, reader):
-    assert [settings.get("reader_version") for settings in settings_in(run)] == [reader] * 4
+def test_every_way_of_reading_a_run_gives_its_reader_as_settings(run, reading):
+    for settings in settings_in(run):
+        assert [settings.get(key) for key in ("use_images", "splits_by_file", "reader_version")] == reading
 
 
 def test_the_prompts_of_an_old_run_or_export_count_as_captions():

@@ -62,7 +62,7 @@ def reads_heic() -> bool:
 
 
 @contextmanager
-def our_pillow_rules(*, long_png_text: bool = True) -> Iterator[None]:
+def our_pillow_rules() -> Iterator[None]:
     """Limit an image's pixels, refuse cut files and silence warnings, inside the block.
 
     Pillow's switches are global, and other libraries flip them.
@@ -70,8 +70,7 @@ def our_pillow_rules(*, long_png_text: bool = True) -> Iterator[None]:
     most_pixels_before = Image.MAX_IMAGE_PIXELS
     load_truncated_before = ImageFile.LOAD_TRUNCATED_IMAGES
     longest_text_before = PngImagePlugin.MAX_TEXT_CHUNK
-    if long_png_text:
-        PngImagePlugin.MAX_TEXT_CHUNK = _LONGEST_PNG_TEXT
+    PngImagePlugin.MAX_TEXT_CHUNK = _LONGEST_PNG_TEXT
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # it refuses at twice this
     ImageFile.LOAD_TRUNCATED_IMAGES = False
     try:

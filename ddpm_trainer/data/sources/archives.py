@@ -101,9 +101,9 @@ def _read_names_and_texts(
                 if len(names) == MOST_MEMBERS:
                     raise Unusable(f"is over the limit of {MOST_MEMBERS:,} members; split it into shards")
                 names.append(member.name)
-                if is_metadata(member.name, spec):
+                if is_metadata(member.name):
                     texts[member.name] = member.read(LARGEST_TABLE)
-                elif is_text(member.name, spec):
+                elif is_text(member.name):
                     is_large = LARGEST_SIDECAR < member.size <= room
                     texts[member.name] = member.read(member.size if is_large else LARGEST_SIDECAR)
                     room -= member.size if is_large else 0
@@ -133,7 +133,7 @@ def _zip_members(archive: zipfile.ZipFile, spec: SourceOptions, findings: Findin
     raw_names = list(map(_raw_name, files))
     in_a_code_page = dict.fromkeys(raw for raw in raw_names if not is_utf8(raw))
     code_page = spec.text_encoding or _ZIP_CODE_PAGE
-    if in_a_code_page and not spec.text_encoding and not spec.is_first_reader:
+    if in_a_code_page and not spec.text_encoding:
         code_page = guess_encoding(b"\n".join(in_a_code_page), DOS_CODE_PAGES)
 
     for info, raw in zip(files, raw_names, strict=True):

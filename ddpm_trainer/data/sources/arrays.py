@@ -17,7 +17,6 @@ import psutil
 from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
 from ddpm_trainer.data.machine_faults import MachineFault, raise_machine_fault
-from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.names import pick_column
 from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
 from ddpm_trainer.data.sources.stacks import container_of
@@ -87,7 +86,7 @@ def _read_npy(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
     labels_path = labels_beside(path)
     labels = decoded_labels(labels_path.name, np.load(labels_path).reshape(-1), spec, findings) if labels_path else None
     shape = np.load(path, mmap_mode="r").shape
-    is_one_grey = not labels_path and _is_one_grey_picture(shape, spec)
+    is_one_grey = not labels_path and _is_one_grey_picture(shape)
     is_one_colour = not labels_path and len(shape) == 3 and shape[0] == 3  # rather than three grey ones
     if is_one_grey:
         findings.tally("array(s) of two dimensions are each read as one grey image", name)
@@ -103,10 +102,8 @@ def _name_of(path: Path, prefix: str) -> str:
     return prefix.removesuffix("/") or path.name
 
 
-def _is_one_grey_picture(shape: tuple[int, ...], spec: SourceOptions) -> bool:
-    if len(shape) != 2 or spec.is_first_reader:
-        return False
-    return min(shape) >= _SHORTEST_SIDE and max(shape) <= _MOST_ELONGATION * min(shape)
+def _is_one_grey_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and min(shape) >= _SHORTEST_SIDE and max(shape) <= _MOST_ELONGATION * min(shape)
 
 
 def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
@@ -120,7 +117,7 @@ def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
     if spec.condition_column and of_inputs is None:
         raise Unusable(f"has no array {spec.condition_column} among {some_of(list(arrays))}")
     stacks = _npz_stacks({key: array for key, array in arrays.items() if key != of_inputs}, spec)
-    splits = {key: first_reader.split_of(key) if spec.is_first_reader else split_word(key) for key in stacks}
+    splits = {key: split_word(key) for key in stacks}
     findings.splits.update(splits.values())
     class_names = [str(each) for each in arrays.get("classes", ())]
 
@@ -157,14 +154,14 @@ def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceOptions) -> dict[str,
         if key is None:
             raise Unusable(f"has no array {spec.image_column} among {some_of(list(arrays))}")
         arrays = {key: arrays[key]}
-    elif not spec.is_first_reader and any(_LATENTS_KEY.search(key.lower()) for key in arrays):
+    elif any(_LATENTS_KEY.search(key.lower()) for key in arrays):
         arrays = {key: array for key, array in arrays.items() if not _LATENTS_KEY.search(key.lower())}
         if not any(array.ndim in (3, 4) for array in arrays.values()):
             raise Unusable("holds an autoencoder's latents, which are not pixels; give --data the images themselves")
 
     stacks = {key: array for key, array in arrays.items() if array.ndim in (3, 4)}
     if not stacks and not any(_LABELS_KEY.search(key.lower()) and array.ndim == 1 for key, array in arrays.items()):
-        stacks = {key: array[None] for key, array in arrays.items() if _is_one_grey_picture(array.shape, spec)}
+        stacks = {key: array[None] for key, array in arrays.items() if _is_one_grey_picture(array.shape)}
     if not stacks:
         raise Unusable("has no array of 3 or 4 dimensions")
     return stacks
@@ -185,12 +182,10 @@ def _load_npz(path: Path) -> dict[str, np.ndarray]:
 def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec: SourceOptions) -> np.ndarray | None:
     """Return the first array that is named like labels, has one for each image, and is of the images' split."""
 
-    def split_of(key: str) -> object:
-        if spec.is_first_reader:
-            return first_reader.split_of(key), "val" in key
+    def split_of(key: str) -> str:
         return "" if is_training(key) else split_word(key)[: len("val")]  # val and validation are one split
 
-    if spec.label_column and not spec.is_first_reader and (chosen := pick_column(arrays, spec.label_column)):
+    if spec.label_column and (chosen := pick_column(arrays, spec.label_column)):
         return arrays[chosen].reshape(-1)
     for key, array in arrays.items():
         if _LABELS_KEY.search(key.lower()) and array.size == count and split_of(key) == split_of(images_key):
@@ -206,8 +201,7 @@ def _read_idx_pair(path: Path, prefix: str, spec: SourceOptions, findings: Findi
     class_names = []
     if (classes_path := path.with_name("classes.txt")).exists():
         class_names = text_of(classes_path.name, classes_path.read_bytes(), spec, findings).strip().split("\n")
-    split = first_reader.split_of(path.name) if spec.is_first_reader else split_word(path.name)
-    held_out = side_of(split, spec) is Side.HELD_OUT
+    held_out = side_of(split_word(path.name), spec) is Side.HELD_OUT
     return [container_of(_read_idx(path), _name_of(path, prefix), prefix, labels, class_names, held_out=held_out)]
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ddpm_trainer.config.data import NO_METADATA, SourceOptions
 from ddpm_trainer.data.entries import Findings, Unusable, some_of, suffix_of
-from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.listing import read_file
 from ddpm_trainer.data.sources.metadata import Annotation, Table, read_metadata
 from ddpm_trainer.data.sources.names import FileIndex, is_paperwork, match_key
@@ -15,8 +14,7 @@ from ddpm_trainer.data.sources.splits import are_splits, has_both_sides, is_trai
 
 LARGEST_TABLE = 512 * 2**20  # bytes
 
-_METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.json")
-_PARQUET_METADATA = "metadata.parquet"
+_METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.json", "metadata.parquet")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".lst")
 _MOST_TABLES_TRIED = 100
 _LARGEST_TABLE_TRIED = 128 * 2**20  # bytes; COCO's captions are within it, and its outlines are not
@@ -26,17 +24,14 @@ _Rows = dict[str, Annotation]
 """What a table says, by the name of each image."""
 
 
-def is_metadata(name: str, spec: SourceOptions) -> bool:
+def is_metadata(name: str) -> bool:
     """Return whether the file's name declares it to be a table of labels and captions, such as metadata.csv."""
-    base = posixpath.basename(name).lower()
-    return base in _METADATA_NAMES or (base == _PARQUET_METADATA and not spec.is_first_reader)
+    return posixpath.basename(name).lower() in _METADATA_NAMES
 
 
-def is_text(name: str, spec: SourceOptions) -> bool:
+def is_text(name: str) -> bool:
     """Return whether the file may describe images, as a sidecar or as a table."""
-    suffix = suffix_of(name)
-    may_be_a_table = suffix in _TABLE_SUFFIXES and not spec.is_first_reader
-    return suffix in SIDECAR_SUFFIXES or may_be_a_table or is_metadata(name, spec)
+    return suffix_of(name) in SIDECAR_SUFFIXES + _TABLE_SUFFIXES or is_metadata(name)
 
 
 class Catalog:
@@ -67,10 +62,9 @@ class Catalog:
             self._read_chosen(self._spec.metadata, texts)
         else:
             for name in texts:
-                if is_metadata(name, self._spec):
+                if is_metadata(name):
                     self._read_declared(name, self._read)
-            if not self._spec.is_first_reader:
-                self._try(name for name in texts if name not in sidecars and not is_metadata(name, self._spec))
+            self._try(name for name in texts if name not in sidecars and not is_metadata(name))
         rows = self.found | self.declared
         self.companions = {name for row in rows.values() for name in row.companions} - rows.keys()
 
@@ -167,11 +161,8 @@ class Catalog:
 
     def _match(self, table: Table) -> tuple[_Rows, list[str]]:
         """Return a table's rows by the file that each describes, and the keys of those that describe none."""
-        if self._spec.is_first_reader:
-            files = first_reader.match_rows(table.rows, self._files)
-        else:
-            last_first = reversed(table.rows)  # so that of several rows for one file, the first stays
-            files = {key: file for key in last_first if (file := self._file_of(key, table))}
+        last_first = reversed(table.rows)  # so that of several rows for one file, the first stays
+        files = {key: file for key in last_first if (file := self._file_of(key, table))}
         rows = {file: table.rows[key] for key, file in files.items()}
         return rows, [key for key in table.rows if key not in files]
 

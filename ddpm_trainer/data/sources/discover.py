@@ -10,7 +10,6 @@ from pathlib import Path
 from ddpm_trainer.config.data import NO_METADATA, SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Container, Entry, Findings, Unusable, suffix_of
 from ddpm_trainer.data.images.value_ranges import ValueRanges
-from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.archives import ARCHIVE_ENDINGS, read_archive
 from ddpm_trainer.data.sources.arrays import is_idx_images, is_idx_labels, labels_beside, read_arrays
 from ddpm_trainer.data.sources.catalog import is_metadata, is_text
@@ -47,19 +46,19 @@ def read_containers(
     files: Iterable[File], spec: SourceOptions, ranges: ValueRanges, findings: Findings
 ) -> list[Container]:
     """Return a container of the loose files, and then those of the packed ones: archives, arrays and tables."""
-    loose, packed = _loose_and_packed(files, spec, findings)
+    loose, packed = _loose_and_packed(files, findings)
     loose_spec = spec
     if packed:
-        texts = {name: path for name, path in loose.items() if is_text(name, spec)}  # these are about the packed files
+        texts = {name: path for name, path in loose.items() if is_text(name)}  # these are about the packed files
         loose = {name: path for name, path in loose.items() if name not in texts and not is_idx_labels(name)}
         loose_spec = spec.but(metadata=NO_METADATA, use_images="all")
         spec = _with_table_beside(spec, texts, packed, findings)
     containers = [_read_loose(loose, loose_spec, findings), *_read_all_packed(packed, spec, findings)]
     tell_of_splits(spec, findings)
-    return as_bytes(containers, spec, ranges, findings)
+    return as_bytes(containers, ranges, findings)
 
 
-def _loose_and_packed(files: Iterable[File], spec: SourceOptions, findings: Findings) -> tuple[_Paths, _Paths]:
+def _loose_and_packed(files: Iterable[File], findings: Findings) -> tuple[_Paths, _Paths]:
     """Return the loose files and the packed files that are to be read. Loose images win over anything packed."""
     loose = {}
     packed = {}
@@ -75,7 +74,7 @@ def _loose_and_packed(files: Iterable[File], spec: SourceOptions, findings: Find
         return loose, packed
 
     for name, path in packed.items():
-        if is_metadata(name, spec):
+        if is_metadata(name):
             loose[name] = path
         elif suffix_of(name) in _ARRAY_SUFFIXES and _belongs_to_an_image(name, stems):
             findings.tally("array(s) named after an image are not read, as another program's cache", name)
@@ -122,7 +121,7 @@ def _read_loose(paths: _Paths, spec: SourceOptions, findings: Findings) -> Conta
 def _read_all_packed(packed: _Paths, spec: SourceOptions, findings: Findings) -> Iterator[Container]:
     label_files = {labels_beside(Path(path)) for path in packed.values()}
     names = [name for name, path in packed.items() if not _is_redundant(name, packed) and Path(path) not in label_files]
-    roles = first_reader.packed_roles(packed) if spec.is_first_reader else _packed_roles(names, spec, findings)
+    roles = _packed_roles(names, spec, findings)
     for name in names:
         label, split = roles[name]
         findings.splits.add(split)

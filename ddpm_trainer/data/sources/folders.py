@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, Entry, Findings, Unusable, suffix_of
-from ddpm_trainer.data.sources import first_reader
 from ddpm_trainer.data.sources.catalog import Catalog, is_text
 from ddpm_trainer.data.sources.companions import find_companions, tell_of_companions
 from ddpm_trainer.data.sources.metadata import Annotation
@@ -41,10 +40,10 @@ class Tree:
         self._findings = findings
         self._side_of = cache(partial(side_of, spec=spec))
 
-        texts = dict.fromkeys(name for name in names if is_text(name, spec))
+        texts = dict.fromkeys(name for name in names if is_text(name))
         files = [name for name in names if name not in texts]
         images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES] or files  # scrapers drop suffixes
-        passes_over = spec.use_images != "all" and not spec.is_first_reader
+        passes_over = spec.use_images != "all"
         companions = find_companions(images) if passes_over else set()
 
         self._sidecars = Sidecars(texts, read, spec, findings)
@@ -95,10 +94,7 @@ class Tree:
         )
 
     def _folder_roles(self, images: Collection[str]) -> dict[str, Role]:
-        folders = set(map(posixpath.dirname, images))
-        if self._spec.is_first_reader:
-            return first_reader.folder_roles(folders)
-        roles = folder_roles(folders, self._spec)
+        roles = folder_roles(set(map(posixpath.dirname, images)), self._spec)
         tell_of_lone_splits({role.label or "" for role in roles.values() if not role.split}, self._spec, self._findings)
         _tell_of_repeat_counts({role.label for role in roles.values() if role.label}, self._findings)
         return roles
@@ -125,9 +121,7 @@ class Tree:
 
     def _are_named_after_splits(self, images: Collection[str]) -> bool:
         """Return whether every file's own name has its split, as train_0001.jpg and test_0001.jpg have."""
-        if self._spec.is_first_reader or not self._spec.splits:
-            return False
-        if not all(split_word(posixpath.basename(name)) for name in images):
+        if not self._spec.splits or not all(split_word(posixpath.basename(name)) for name in images):
             return False
         if found := has_both_sides(map(posixpath.basename, images)):
             self._findings.notes.append("The files' names are taken to give their splits. --no-splits overrules.")

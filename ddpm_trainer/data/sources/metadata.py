@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -113,14 +112,12 @@ def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceOptio
     )
     try:
         rows = _records(name, content, files, spec, findings)
-        if not spec.is_first_reader:
-            first_rows = list(islice(rows, _ROWS_SAMPLED))
-            sample = [record for _, record in first_rows if isinstance(record, dict)]
-            table.header = list(dict.fromkeys(key for record in sample for key in record))
-            columns = _find_columns(table, sample, files, columns)
-            rows = chain(first_rows, rows)
-            _tell_of_guesses(name, columns, spec, findings)
-        _add_rows(table, rows, columns)
+        first_rows = list(islice(rows, _ROWS_SAMPLED))
+        sample = [record for _, record in first_rows if isinstance(record, dict)]
+        table.header = list(dict.fromkeys(key for record in sample for key in record))
+        columns = _find_columns(table, sample, files, columns)
+        _tell_of_guesses(name, columns, spec, findings)
+        _add_rows(table, chain(first_rows, rows), columns)
     except Unusable as error:
         table.faults.append((name, str(error)))
     return table
@@ -131,14 +128,13 @@ def _records(name: str, content: bytes, files: FileIndex, spec: SourceOptions, f
     if suffix_of(name) == ".parquet":
         return enumerate(_parquet_rows(content), start=1)
     text = records.without_padding(text_of(name, content, spec, findings))
-    if spec.is_first_reader and ".json" in name.lower():
-        return records.json_records(text, records.plain_rows)
     if suffix_of(name) in _JSON_SUFFIXES:
-        return records.json_records(text, partial(records.nested_rows, names_an_image=files.names_an_image))
+        return records.json_records(text, files.names_an_image)
 
     layout = records.layout_by_header(text, [plain_name(spec.image_column)] if spec.image_column else _FILE_COLUMNS)
-    if not layout and not spec.is_first_reader:
-        layout = records.layout_by_header(text, _ID_COLUMNS) or records.layout_by_content(text, files.names_an_image)
+    layout = (
+        layout or records.layout_by_header(text, _ID_COLUMNS) or records.layout_by_content(text, files.names_an_image)
+    )
     if not layout:
         raise Unusable("has no header row with a file_name column; --image-column names another")
     return records.delimited_records(text, layout)

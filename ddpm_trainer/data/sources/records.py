@@ -122,8 +122,8 @@ def _repeats(row: list[str], plain_header: list[str]) -> bool:
     return len(row) == len(plain_header) and all(plain_name(cell) == name for cell, name in pairs)
 
 
-def json_records(text: str, unfold: Callable[[Any], Iterable[Any]]) -> Records:
-    """Yield the objects that `unfold` finds in each JSON value. Values may be one to a line or spread over several.
+def json_records(text: str, names_an_image: NamesAnImage) -> Records:
+    """Yield the rows of each JSON value. Values may be one to a line or spread over several.
 
     After invalid JSON, reading goes on at the next line.
     """
@@ -140,20 +140,20 @@ def json_records(text: str, unfold: Callable[[Any], Iterable[Any]]) -> Records:
             line_end = text.find("\n", begin)
             position = line_end if line_end >= 0 else len(text)
             continue
-        for record in unfold(value):
+        for record in _nested_rows(value, names_an_image):
             yield line, record if isinstance(record, dict) else "is not a JSON object"
         line += text.count("\n", begin, position)
 
 
-def plain_rows(value: Any) -> list[Any]:
+def _plain_rows(value: Any) -> list[Any]:
     """Return the rows of a JSON value that is one row, or a list of them."""
     return value if isinstance(value, list) else [value]
 
 
-def nested_rows(value: Any, names_an_image: NamesAnImage) -> Iterable[Any]:
+def _nested_rows(value: Any, names_an_image: NamesAnImage) -> Iterable[Any]:
     """Return the rows of a JSON value in any of the usual shapes."""
     if not isinstance(value, dict):
-        return _rows_of(value, names_an_image) or plain_rows(value)
+        return _rows_of(value, names_an_image) or _plain_rows(value)
     if any(map(names_an_image, value.values())):
         return [value]
     if isinstance(value.get("images"), list) and isinstance(value.get("annotations"), list):
@@ -174,7 +174,7 @@ def _rows_of(value: Any, names_an_image: NamesAnImage) -> list[Any]:
         return [{"1": file} | (what if isinstance(what, dict) else {"2": what}) for file, what in value.items()]
     if not isinstance(value, list):
         return []
-    rows = [item if isinstance(item, dict) else _numbered(plain_rows(item)) for item in value]
+    rows = [item if isinstance(item, dict) else _numbered(_plain_rows(item)) for item in value]
     return rows if any(names_an_image(cell) for row in rows[:_ITEMS_SAMPLED] for cell in row.values()) else []
 
 

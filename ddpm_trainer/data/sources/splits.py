@@ -10,7 +10,7 @@ from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import Findings, some_of
 from ddpm_trainer.data.sources.names import tidy, words_of
 
-PLAIN_HELD_OUT = ("test", "val", "valid", "validation", "t10k")
+_PLAIN_HELD_OUT = ("test", "val", "valid", "validation", "t10k")
 
 _SPLIT_WORD = re.compile(
     r"(trainval|training|train|testing|test|validation|valid|val|evaluation|eval|dev|holdout|heldout|t10k)"
@@ -79,7 +79,7 @@ def tell_of_splits(spec: SourceOptions, findings: Findings) -> None:
                 findings.skipped.append((f"{flag} {name}", f"is not among the splits: {some_of(splits) or 'none'}"))
 
     by_side = {side: [split for split in splits if side_of(split, spec) is side] for side in Side}
-    if by_side[Side.LEFT_OUT] or not set(splits) <= {"train", *PLAIN_HELD_OUT}:
+    if by_side[Side.LEFT_OUT] or not set(splits) <= {"train", *_PLAIN_HELD_OUT}:
         sentences = " ".join(f"{side.value}: {some_of(names)}." for side, names in by_side.items() if names)
         findings.notes.append(f"Splits were found. {sentences} --train-split, --val-split or --no-splits overrules.")
 
@@ -152,7 +152,7 @@ def _take_split(path: list[str], splits_under: Mapping[tuple[str, ...], set[str]
 def _classes(paths: Mapping[str, list[str]], splits: Mapping[str, str], spec: SourceOptions) -> dict[str, str | None]:
     """Return each folder's class: the first segment in which the training folders differ."""
     training = {folder: path for folder, path in paths.items() if side_of(splits[folder], spec) is Side.TRAINING}
-    labels = {folder: tidy(path[0]) if path else None for folder, path in past_common_folders(training).items()}
+    labels = {folder: tidy(path[0]) if path else None for folder, path in _past_common_folders(training).items()}
     classes = set(labels.values()) - {None}
 
     domains = {_rest_of(splits[folder]) for folder in training if is_training(splits[folder])}
@@ -165,7 +165,7 @@ def _classes(paths: Mapping[str, list[str]], splits: Mapping[str, str], spec: So
     return labels
 
 
-def past_common_folders(paths: dict[str, list[str]]) -> dict[str, list[str]]:
+def _past_common_folders(paths: dict[str, list[str]]) -> dict[str, list[str]]:
     """Drop the leading segments that all the paths share, for as long as some path has more than one."""
     while any(len(path) > 1 for path in paths.values()):
         first_segments = {tuple(path[:1]) for path in paths.values()}

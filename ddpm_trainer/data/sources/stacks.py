@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable
-from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, customary_range, extent_of, to_bytes
+from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, extent_of, to_bytes
 
 _CHANNEL_COUNTS = (1, 3, 4)
 
@@ -34,12 +33,10 @@ def container_of(
     return Container(len(images), entries, class_names, name, extent_of(images))
 
 
-def as_bytes(
-    containers: list[Container], spec: SourceOptions, ranges: ValueRanges, findings: Findings
-) -> list[Container]:
+def as_bytes(containers: list[Container], ranges: ValueRanges, findings: Findings) -> list[Container]:
     """Return the containers with all their stacks scaled alike, so that a dark image or a dark file stays dark."""
     for container in containers:
-        if container.extent and not spec.is_first_reader:
+        if container.extent:
             ranges.add(container.extent)
 
     scaled = []
@@ -47,8 +44,7 @@ def as_bytes(
     for container in containers:
         try:
             if container.extent:
-                find_range = customary_range if spec.is_first_reader else ranges.range_of
-                container = _scaled(container, find_range(container.extent))
+                container = _scaled(container, ranges.range_of(container.extent))
             scaled.append(container)
         except Unusable as error:
             findings.skipped.append((container.name, str(error)))

@@ -100,7 +100,7 @@ def read_table(path: Path, prefix: str, spec: SourceOptions, findings: Findings)
                     cell = row.pop(image_column)
                     label, caption, split, *_, group = annotation_of(row, columns)
                     if sides[split] is not Side.LEFT_OUT:
-                        content = _content(cell, path, None if spec.is_first_reader else open_zip)
+                        content = _content(cell, path, open_zip)
                         held_out = sides[split] is Side.HELD_OUT
                         yield Entry(f"{prefix}{index}", content, label, caption, held_out, group=group)
             except table.errors as error:
@@ -125,7 +125,7 @@ def _image_column(schema: Any, name: str, spec: SourceOptions, findings: Finding
     if spec.image_column and not column:
         raise Unusable(f"has no column {spec.image_column} among its columns of images: {some_of(binary)}")
     if not column:
-        likely = [] if spec.is_first_reader else [each for each in binary if not _COMPANION_COLUMN.search(each)]
+        likely = [each for each in binary if not _COMPANION_COLUMN.search(each)]
         column = (likely or binary)[0]
     if len(binary) > 1 and not spec.image_column:
         others = some_of([each for each in binary if each != column])
@@ -136,7 +136,7 @@ def _image_column(schema: Any, name: str, spec: SourceOptions, findings: Finding
 
 def _splits(table: _Table, spec: SourceOptions) -> tuple[str | None, Counter[str]]:
     """Return the column of splits and the number of rows in each, or nothing if the table has no such column."""
-    column = None if spec.is_first_reader else pick_column(table.schema.names, None, SPLIT_COLUMNS)
+    column = pick_column(table.schema.names, None, SPLIT_COLUMNS)
     if column is None:
         return None, Counter()
     try:
@@ -165,7 +165,7 @@ def _class_names(schema: Any, label_column: str | None) -> list[str]:
     return feature.get("names", []) if isinstance(feature, dict) else []
 
 
-def _content(cell: Any, table_path: Path, open_zip: Callable[[str], zipfile.ZipFile] | None) -> bytes | Path | Unusable:
+def _content(cell: Any, table_path: Path, open_zip: Callable[[str], zipfile.ZipFile]) -> bytes | Path | Unusable:
     """Return the image in a cell, which is its encoded bytes or Hugging Face's {bytes, path}."""
     if not isinstance(cell, dict):
         return cell or Unusable("is empty")
@@ -173,7 +173,7 @@ def _content(cell: Any, table_path: Path, open_zip: Callable[[str], zipfile.ZipF
         return cell["bytes"]
     if not cell.get("path"):
         return Unusable("is empty")
-    if open_zip and (zipped := _IN_A_LOCAL_ZIP.fullmatch(cell["path"])):
+    if zipped := _IN_A_LOCAL_ZIP.fullmatch(cell["path"]):
         try:
             return read_zip_member(open_zip(zipped["archive"]), zipped["member"])
         except (OSError, zipfile.BadZipFile) as error:

@@ -7,7 +7,6 @@ import numpy as np
 from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.core.text import REPLACEMENT, UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
 from ddpm_trainer.data.entries import Findings
-from ddpm_trainer.data.sources import first_reader
 
 
 def needs_a_guess(content: bytes) -> bool:
@@ -28,7 +27,7 @@ def text_of(
 
     text = decode_text(content, encoding)
     is_damaged = REPLACEMENT in text and REPLACEMENT not in content.decode(encoding, errors="ignore")
-    if not is_damaged or spec.is_first_reader:
+    if not is_damaged:
         return text
     line = text.count("\n", 0, text.index(REPLACEMENT)) + 1
     reason = f"has bytes that are not {encoding.replace('_', '-')}; mend them, or give --text-encoding"
@@ -40,14 +39,10 @@ def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceOptions, fi
     """Return an array of labels with text in place of bytes."""
     if labels is None or labels.dtype.kind != "S":
         return labels
-    if spec.is_first_reader:
-        return np.char.decode(labels, UTF8, errors="replace")
     distinct, places = np.unique(labels, return_inverse=True)
     lines = b"\n".join(b" ".join(label.splitlines()) for label in distinct.tolist())
     return np.array(text_of(name, lines, spec, findings).split("\n"))[places]
 
 
 def _encoding_of(content: bytes, spec: SourceOptions, guess: Callable[[bytes], str]) -> str:
-    if spec.is_first_reader and not spec.text_encoding:
-        return first_reader.encoding_of(content)
     return marked_encoding(content) or spec.text_encoding or (guess(content) if needs_a_guess(content) else UTF8)
