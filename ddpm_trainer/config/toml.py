@@ -10,7 +10,7 @@ import tomli_w
 from ddpm_trainer.config.section import FlatSettings, key_for, without
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.files import atomic_write
-from ddpm_trainer.core.text import UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
+from ddpm_trainer.core.text import REPLACEMENT, UTF8, decode_text, encoding_of
 from ddpm_trainer.errors import TrainerError
 
 FORMAT_VERSION = 2
@@ -28,7 +28,7 @@ _KEPT_OR_NO_BREAK_SPACE = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|#.*)|\u00a0"
 
 
 class NewerFormat(TrainerError):
-    """A file from a later release. It is not damaged, so it must not be passed over or set aside."""
+    """A file in a newer format than ours. It is not damaged, so it must not be passed over or set aside."""
 
 
 def read_toml(path: Path) -> FlatSettings:
@@ -48,15 +48,18 @@ def read_toml(path: Path) -> FlatSettings:
 def _read_text(path: Path) -> str:
     """Return a file's text for the parser. TOML is UTF-8, but PowerShell and old editors save it otherwise."""
     content = path.read_bytes()
-    encoding = marked_encoding(content) or (UTF8 if is_utf8(content) else guess_encoding(content))
+    encoding = encoding_of(content)
     if encoding != UTF8:
         warn(f"{path} is not UTF-8, and is read as {encoding}. If that is wrong, save it as UTF-8.")
     text = decode_text(content, encoding).translate(_FROM_STAND_INS)
+    if text.count(REPLACEMENT) > content.decode(encoding, errors="ignore").count(REPLACEMENT):
+        line = text.count("\n", 0, text.index(REPLACEMENT)) + 1
+        raise TrainerError(f"{path}, line {line}, has bytes that are not text. Mend them, and save it as UTF-8.")
     return _KEPT_OR_NO_BREAK_SPACE.sub(lambda match: match[1] or " ", text)
 
 
 def read_config(path: Path) -> FlatSettings:
-    """Return a file's settings alone, as they stand. One that an earlier release may have written needs migrating."""
+    """Return a file's settings alone, as they stand. A run's config.toml is read through storage/migrate.py."""
     return without(read_toml(path), "format_version")
 
 

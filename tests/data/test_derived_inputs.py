@@ -84,7 +84,7 @@ def test_holes_reach_every_pixel_and_hide_what_is_under_them():
 
 def test_the_default_size_is_one_that_the_factor_divides():
     save(noise_picture(0, (70, 80)), "photos/a.png")
-    assert read(data="photos", condition="downscale:3").spec.image.image_size == (63, 63)
+    assert read(data="photos", condition="downscale:3").spec.reading.image_size == (63, 63)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ddpm_trainer.config.toml import read_config
+from ddpm_trainer.errors import TrainerError
 from tests.data.layouts import Reading, npz, write
 
 CAPTIONS = {
@@ -59,3 +61,14 @@ def test_labels_that_an_array_holds_as_bytes():
     labels = np.array(["café".encode("cp1252"), b"tea"])
     read = Reading(write("", {"a.npz": npz(images=np.zeros((2, 8, 8), np.uint8), labels=labels)}))
     assert list(read.labels.values()) == ["café", "tea"] and "cp1252" in read.notes
+
+
+@pytest.mark.parametrize("caption", ["crème", "été", "über", "niño pequeño", "Größe", "l\u2019œuf à 5 €"])
+def test_a_lone_western_word_is_not_taken_for_another_script(caption):
+    assert Reading(write("a.png", {"a.txt": caption.encode("cp1252")})).captions == {"a.png": caption}
+
+
+def test_a_config_with_a_stray_byte_is_refused_by_its_line():
+    Path("mine.toml").write_bytes("instance_prompt = 'crème'\ntrigger_word = 'sk".encode() + b"\xff'")
+    with pytest.raises(TrainerError, match="line 2, has bytes"):
+        read_config(Path("mine.toml"))

@@ -196,9 +196,9 @@ def test_a_given_range_holds_for_deep_inputs():
 
 def test_a_changed_input_changes_the_fingerprint():
     flags = two_folders()
-    before = read(**flags).spec.fingerprint
+    before = read(**flags).spec.usage.fingerprint
     save(noise_picture(99, (8, 12)), "maps/set/3.bmp")
-    assert read(**flags).spec.fingerprint != before
+    assert read(**flags).spec.usage.fingerprint != before
 
 
 def test_validation_data_has_inputs_of_its_own():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.core.text import DOS_CODE_PAGES, UTF8, guess_encoding, is_utf8
+from ddpm_trainer.core.text import DOS_CODE_PAGES, UTF8, encoding_of, is_utf8
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable
 from ddpm_trainer.data.machine_faults import raise_machine_fault
 from ddpm_trainer.data.sources.catalog import LARGEST_TABLE, is_metadata, is_text
@@ -26,7 +26,7 @@ ARCHIVE_ENDINGS = (".zip", ".cbz", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.
 
 _ZIP_SUFFIXES = (".zip", ".cbz")
 _ZIP_UTF8_FLAG = 0x800
-_ZIP_CODE_PAGE = "cp437"  # in which zipfile reads every name without that flag
+_EVERY_BYTE = "latin-1"  # it reads any name, and gives the same bytes back
 
 # RuntimeError is zipfile's word for a password or an unknown method, and KeyError tarfile's for a broken link.
 _FAULTS = (OSError, EOFError, RuntimeError, KeyError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
@@ -120,35 +120,32 @@ def _open_members(path: Path, spec: SourceOptions, findings: Findings) -> Iterat
     """Open a zip or tar archive, and yield an iterator over its files."""
     suffix = path.suffix.lower()
     if suffix in _ZIP_SUFFIXES:
-        with zipfile.ZipFile(path) as zipped:
-            yield _tidied(_zip_members(zipped, spec, findings))
+        with _open_zip(path, _encoding_of_names(path, spec, findings)) as zipped:
+            files = (info for info in zipped.infolist() if not info.is_dir())
+            yield _tidied(_Member(info.filename, info.file_size, partial(zipped.open, info)) for info in files)
     else:
         with tarfile.open(path) as tarred:
             yield _tidied(_tar_members(tarred, compressed=suffix != ".tar"))
 
 
-def _zip_members(archive: zipfile.ZipFile, spec: SourceOptions, findings: Findings) -> Iterator[_Member]:
-    """Yield the files of a zip. Many programs write UTF-8 names without the flag for it, and others a code page."""
-    files = [info for info in archive.infolist() if not info.is_dir()]
-    raw_names = list(map(_raw_name, files))
-    in_a_code_page = dict.fromkeys(raw for raw in raw_names if not is_utf8(raw))
-    code_page = spec.text_encoding or _ZIP_CODE_PAGE
-    if in_a_code_page and not spec.text_encoding:
-        code_page = guess_encoding(b"\n".join(in_a_code_page), DOS_CODE_PAGES)
-
-    for info, raw in zip(files, raw_names, strict=True):
-        name = raw.decode(code_page if raw in in_a_code_page else UTF8, errors="replace")
-        if raw in in_a_code_page:
-            advice = "If that garbles them, give --text-encoding."
-            findings.tally(f"name(s) in a zip are not UTF-8, and are read as {code_page}", name, advice)
-        yield _Member(name, info.file_size, partial(archive.open, info))
+def _encoding_of_names(path: Path, spec: SourceOptions, findings: Findings) -> str:
+    """Return the encoding of the names that a zip does not flag as UTF-8. Many programs leave the flag out."""
+    with zipfile.ZipFile(path, metadata_encoding=_EVERY_BYTE) as zipped:
+        names = [info.orig_filename for info in zipped.infolist() if not info.flag_bits & _ZIP_UTF8_FLAG]
+    written = [name.encode(_EVERY_BYTE) for name in names if not name.isascii()]
+    together = b"\n".join(written)
+    encoding = encoding_of(together, None if is_utf8(together) else spec.text_encoding, DOS_CODE_PAGES)
+    for name in written if encoding != UTF8 else ():
+        what = f"name(s) in a zip are not UTF-8, and are read as {encoding}"
+        findings.tally(what, name.decode(encoding, errors="replace"), "If that garbles them, give --text-encoding.")
+    return encoding
 
 
-def _raw_name(info: zipfile.ZipInfo) -> bytes:
-    """Return a member's name as bytes: UTF-8 if the zip says what it is, and else just as it is written there."""
-    written = info.filename.encode(_ZIP_CODE_PAGE, errors="ignore")
-    is_declared = info.flag_bits & _ZIP_UTF8_FLAG or len(written) < len(info.filename)  # by an extra field
-    return info.filename.encode() if is_declared else written
+def _open_zip(path: Path, encoding: str) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path, metadata_encoding=encoding)
+    except UnicodeDecodeError as error:
+        raise Unusable(f"has a name that is not {encoding}; give --text-encoding, or unpack it first") from error
 
 
 def _tar_members(archive: tarfile.TarFile, *, compressed: bool) -> Iterator[_Member]:

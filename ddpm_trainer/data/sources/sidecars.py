@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import islice
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.core.text import guess_encoding
+from ddpm_trainer.core.text import UNICODE, encoding_of, is_utf8
 from ddpm_trainer.data.entries import Findings, Unusable, suffix_of
 from ddpm_trainer.data.sources.metadata import Annotation, Columns, annotation_of
 from ddpm_trainer.data.sources.names import stem_of, tidy
-from ddpm_trainer.data.sources.texts import needs_a_guess, text_of
+from ddpm_trainer.data.sources.texts import text_of
 
 LARGEST_SIDECAR = 2**20  # bytes
 SIDECAR_SUFFIXES = (".txt", ".caption", ".cls", ".json")
@@ -77,13 +77,13 @@ class Sidecars:
         except Unusable as error:
             self._findings.skipped.append((name, str(error)))
             return ""
-        return text_of(name, content, self._spec, self._findings, lambda _: self._code_page)
+        return text_of(name, content, self._spec, self._findings, None if is_utf8(content) else self._code_page)
 
     @cached_property
     def _code_page(self) -> str:
         """The one guess for all the sidecars that are not UTF-8, since a single caption is too short to tell."""
-        contents = filter(needs_a_guess, self._contents())
-        return guess_encoding(b"\n".join(islice(contents, _MOST_FILES_TO_GUESS_FROM)))
+        contents = (content for content in self._contents() if encoding_of(content) not in UNICODE)
+        return encoding_of(b"\n".join(islice(contents, _MOST_FILES_TO_GUESS_FROM)))
 
     def _contents(self) -> Iterator[bytes]:
         for name in sorted(self._names.values()):

@@ -1,26 +1,20 @@
 """The text of captions and tables, with a word about every encoding but UTF-8."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.core.text import REPLACEMENT, UTF8, decode_text, guess_encoding, is_utf8, marked_encoding
+from ddpm_trainer.core.text import REPLACEMENT, UNICODE, UTF8, decode_text, encoding_of, is_utf8
 from ddpm_trainer.data.entries import Findings
 
 
-def needs_a_guess(content: bytes) -> bool:
-    """Return whether the bytes are in some code page, which they do not name."""
-    return not marked_encoding(content) and not is_utf8(content, allow_strays=True)
+def text_of(name: str, content: bytes, spec: SourceOptions, findings: Findings, code_page: str | None = None) -> str:
+    """Return the text of the file `name`. Bytes that its encoding does not have are a fault, and are left out.
 
-
-def text_of(
-    name: str, content: bytes, spec: SourceOptions, findings: Findings, guess: Callable[[bytes], str] = guess_encoding
-) -> str:
-    """Return the text of the file `name`. Bytes that its encoding does not have are a fault, and are left out."""
-    encoding = _encoding_of(content, spec, guess)
+    A `code_page` is one that has been detected from more text than this.
+    """
+    encoding = encoding_of(content, spec.text_encoding or code_page)
     if encoding not in (UTF8, spec.text_encoding):
-        advice = "" if marked_encoding(content) else "If that garbles them, give --text-encoding."
+        advice = "" if encoding in UNICODE else "If that garbles them, give --text-encoding."
         findings.tally(f"text file(s) are not UTF-8, and are read as {encoding}", name, advice)
     elif not encoding.startswith((UTF8, "utf-8")) and not content.isascii() and is_utf8(content):
         findings.tally(f"text file(s) look like UTF-8, but are read as --text-encoding {encoding}", name)
@@ -42,7 +36,3 @@ def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceOptions, fi
     distinct, places = np.unique(labels, return_inverse=True)
     lines = b"\n".join(b" ".join(label.splitlines()) for label in distinct.tolist())
     return np.array(text_of(name, lines, spec, findings).split("\n"))[places]
-
-
-def _encoding_of(content: bytes, spec: SourceOptions, guess: Callable[[bytes], str]) -> str:
-    return marked_encoding(content) or spec.text_encoding or (guess(content) if needs_a_guess(content) else UTF8)
