@@ -79,6 +79,7 @@ def _refuse_empty_range(ends: tuple[float, float]) -> tuple[float, float]:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+Encoding = Annotated[str, AfterValidator(_parse_encoding)]
 ValueRange = Annotated[tuple[float, float], BeforeValidator(_parse_range), AfterValidator(_refuse_empty_range)]
 Side = Annotated[int, Field(ge=1, le=_LARGEST_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
@@ -151,8 +152,26 @@ class SourceOptions(Section):
     column of the data's tables, or a regular expression for the part of their paths that they share."""
     caption_lines: Literal["join", "first"] = "join"
     """What to take of a caption file that has several lines."""
-    text_encoding: Annotated[str, AfterValidator(_parse_encoding)] | None = None
+    text_encoding: Encoding | None = None
     """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
+
+
+class Detected(Section):
+    """What the reader chose where `SourceOptions` left a choice open. None is for no choice, or for several.
+
+    It is kept apart from those settings, so that it never passes for the user's wish about other data.
+    """
+
+    text_encoding: Encoding | None = None
+    metadata: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    caption_column: str | None = None
+    splits: bool | None = None
+    train_split: Names | None = None
+    val_split: Names | None = None
+    value_ranges: dict[str, ValueRange] | None = None
+    """Black and white, for each kind of value that had to be scaled."""
 
 
 class ReadingOptions(SourceOptions, ImageOptions, _Location):
@@ -164,6 +183,7 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
     """Where decoded images are kept. Default: $DDPM_TRAINER_CACHE, else your cache folder."""
     splits_by_file: Annotated[bool, Field(title="how the images are ordered and split"), FIXED, DERIVED] = False
     """Order and split the images by their files' bytes, with no regard to their pixels or their groups."""
+    detected: Annotated[Detected | None, Field(title="what was detected in the data"), FIXED, DERIVED] = None
 
     @property
     def source(self) -> SourceOptions:
@@ -173,9 +193,16 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
             return source.but(metadata=str(Path(table).absolute()))
         return source
 
+    def as_detected(self) -> "ReadingOptions":
+        """Return these options with what was detected in place of each one that has its default."""
+        chosen = select(dict(self.detected or ()), SourceOptions)
+        defaults = SourceOptions()
+        is_open = {key for key in chosen if getattr(self, key) == getattr(defaults, key)}
+        return self.but(**{key: chosen[key] for key in is_open if chosen[key] is not None})
+
     def for_other_images(self) -> "ReadingOptions":
         """Return these options without the names that mean something only inside --data, for a second set of images."""
-        update: dict[str, Any] = {"train_split": None, "val_split": None, "hf_config": None}
+        update: dict[str, Any] = {"train_split": None, "val_split": None, "hf_config": None, "detected": None}
         if self.metadata != NO_METADATA:
             update["metadata"] = None
         if self.use_images == "listed":

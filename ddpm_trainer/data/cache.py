@@ -39,7 +39,7 @@ from ddpm_trainer.errors import TrainerError
 
 BUNDLED = Path(__file__).parent / "bundled"
 
-_DECODER_VERSION = 4  # raise it whenever the same files and settings would give another store
+_DECODER_VERSION = 5  # raise it whenever the same files and settings would give another store
 _HASH_DIGITS = 16
 
 

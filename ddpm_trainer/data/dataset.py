@@ -2,12 +2,19 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from ddpm_trainer.config.data import DataSpec, ReadingOptions, UsageOptions, resolve_held_out_share
+from ddpm_trainer.config.data import (
+    DataSpec,
+    Detected,
+    ReadingOptions,
+    UsageOptions,
+    resolve_held_out_share,
+)
 from ddpm_trainer.config.inputs import InputOptions, Task
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import SizeRule, open_store
@@ -17,6 +24,7 @@ from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.data.input_facts import settle_inputs
 from ddpm_trainer.data.inspection import near_twins
+from ddpm_trainer.data.machine_faults import MachineFault
 from ddpm_trainer.data.manifest import Manifest
 from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs
 from ddpm_trainer.data.sources.names import is_paperwork
@@ -85,11 +93,57 @@ class DataReader:
         inputs: InputOptions | None = None,
         role: str = "data",
     ) -> Dataset:
-        """Return the data of a run. Any `inputs` must have come through `check_inputs`. `role` is for the manifest."""
+        """Return the data of a run. Any `inputs` must have come through `check_inputs`. `role` is for the manifest.
+
+        A run keeps what was detected when it began. That overrules a guess that would now give it other examples.
+        """
+        read = partial(DataReader._dataset, usage=usage, with_captions=with_captions, inputs=inputs, role=role)
+        if not usage.fingerprint:
+            dataset = read(self, reading)
+            reading = dataset.spec.reading.but(detected=_detected_in(dataset))
+            return replace(dataset, spec=replace(dataset.spec, reading=reading))
+        if not (stored := reading.detected):
+            return read(self, reading)
+
+        def as_it_began() -> Dataset | None:
+            noted = dict(self.manifest.entries)
+            with suppress(TrainerError):
+                dataset = read(replace(self, warn=lambda _: None), reading, as_detected=True)
+                if _has_the_examples(dataset, usage):
+                    self.warn("The data is read as it was when the run began, by the table [detected] of config.toml.")
+                    return dataset
+            self.manifest.entries = noted
+            return None
+
+        # The open settings go first: their store is in the cache, and they follow data that has been rearranged.
+        try:
+            dataset = read(self, reading)
+        except TrainerError as error:
+            if isinstance(error, MachineFault) or not (earlier := as_it_began()):
+                raise
+            return earlier
+        now = _detected_in(dataset)
+        # A fingerprint knows an image by its file too, and so misses another range.
+        is_alike = _has_the_examples(dataset, usage) and now.value_ranges == stored.value_ranges
+        return dataset if is_alike or now == stored else as_it_began() or dataset
+
+    def _dataset(
+        self,
+        reading: ReadingOptions,
+        usage: UsageOptions,
+        *,
+        with_captions: bool,
+        inputs: InputOptions | None,
+        role: str,
+        as_detected: bool = False,
+    ) -> Dataset:
         # A stored fingerprint and --strict are each a question about every file.
         needs_all = self.keep_cache or reading.strict or usage.fingerprint is not None
         reading = reading_with_inputs(reading, inputs)
-        store, pairs = self._open(reading, inputs, role, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
+        if as_detected and reading.detected:
+            store, pairs = self._open(reading.as_detected(), inputs, role, value_ranges=reading.detected.value_ranges)
+        else:
+            store, pairs = self._open(reading, inputs, role, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
         if needs_all or len(store) <= _MOST_DECODED_IN_A_DRY_RUN:
             store = self.grouped(store, reading.group_by, role)
         height, width, channels = store.pixels.shape[1:]
@@ -246,6 +300,15 @@ class DataReader:
         if share and not is_held_out.any():
             self.warn(f"--held-out {share} holds out none of so few different images, so there is no validation")
         return is_held_out, share
+
+
+def _has_the_examples(dataset: Dataset, stored: UsageOptions) -> bool:
+    return (dataset.spec.usage.fingerprint, dataset.spec.usage.classes) == (stored.fingerprint, stored.classes)
+
+
+def _detected_in(dataset: Dataset) -> Detected:
+    store = dataset.training.store
+    return Detected(**store.findings.detected, value_ranges=store.value_ranges or None)
 
 
 def _completed(known: np.ndarray, found: np.ndarray) -> np.ndarray:

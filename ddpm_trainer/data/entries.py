@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,6 +101,7 @@ class Container:
 
 _Tallies = dict[tuple[str, str], tuple[int, str]]
 """A count and the first example, by what is counted and the advice about it."""
+_Snapshot = tuple[int, int, _Tallies, dict[str, Any]]
 
 
 @dataclass
@@ -115,29 +116,38 @@ class Findings:
     """What was guessed or passed over, each with the flag that overrules it."""
     splits: set[str] = field(default_factory=set)
     """The names of the splits that have been met."""
+    detected: dict[str, Any] = field(default_factory=dict)
+    """What was chosen, by the keys of `Detected`."""
     _tallies: _Tallies = field(default_factory=dict)
+
+    def detect(self, **choices: object) -> None:
+        """Note the choices that were made. One that differs between files becomes None: no setting can say it."""
+        for key, value in choices.items():
+            if value is not None:
+                self.detected[key] = value if self.detected.get(key, value) == value else None
 
     def tally(self, what: str, example: str, advice: str = "") -> None:
         """Count one more case for the note "<count> <what>, such as <the first example>. <advice>"."""
         count, first = self._tallies.get((what, advice), (0, example))
         self._tallies[what, advice] = count + 1, first
 
-    def snapshot(self) -> tuple[int, int, _Tallies]:
+    def snapshot(self) -> _Snapshot:
         """Return what `restore` needs to forget all the files that are found from now on."""
-        return len(self.skipped), len(self.ignored), dict(self._tallies)
+        return len(self.skipped), len(self.ignored), dict(self._tallies), dict(self.detected)
 
-    def restore(self, snapshot: tuple[int, int, _Tallies]) -> None:
-        skipped, ignored, self._tallies = snapshot
+    def restore(self, snapshot: _Snapshot) -> None:
+        skipped, ignored, self._tallies, self.detected = snapshot
         del self.skipped[skipped:], self.ignored[ignored:]
 
-    def summary(self) -> dict[str, list]:
+    def summary(self) -> dict[str, Any]:
         """Return what a store keeps, with the tallies as notes, and with nothing twice."""
         tallied = [
             f"{count:,} {what}, such as {example}. {advice}".strip()
             for (what, advice), (count, example) in self._tallies.items()
         ]
         notes = list(dict.fromkeys(self.notes + tallied))
-        return {"skipped": list(dict.fromkeys(self.skipped)), "ignored": self.ignored, "notes": notes}
+        skipped = list(dict.fromkeys(self.skipped))
+        return {"skipped": skipped, "ignored": self.ignored, "notes": notes, "detected": self.detected}
 
 
 def count_entries(containers: Sequence[Container]) -> int:

@@ -34,7 +34,7 @@ from ddpm_trainer.training.run import RunContext
 
 _OF_A_MODULE = {"kind": "module"}
 # `Images` reads before it knows of the run, and so without these.
-_KEPT_ON_RESUME = ("splits_by_file", "use_images")
+_KEPT_ON_RESUME = ("fingerprint", "classes", "detected", "splits_by_file", "use_images")
 
 
 class Call(NamedTuple):

@@ -135,6 +135,7 @@ def _encoding_of_names(path: Path, spec: SourceOptions, findings: Findings) -> s
     written = [name.encode(_EVERY_BYTE) for name in names if not name.isascii()]
     together = b"\n".join(written)
     encoding = encoding_of(together, None if is_utf8(together) else spec.text_encoding, DOS_CODE_PAGES)
+    findings.detect(text_encoding=None if encoding == UTF8 else encoding)
     for name in written if encoding != UTF8 else ():
         what = f"name(s) in a zip are not UTF-8, and are read as {encoding}"
         findings.tally(what, name.decode(encoding, errors="replace"), "If that garbles them, give --text-encoding.")

@@ -66,6 +66,8 @@ class Catalog:
                     self._read_declared(name, self._read)
             self._try(name for name in texts if name not in sidecars and not is_metadata(name))
         rows = self.found | self.declared
+        if self._files and not rows:
+            self._findings.detect(metadata=NO_METADATA)
         self.companions = {name for row in rows.values() for name in row.companions} - rows.keys()
 
     def _read_chosen(self, chosen: str, texts: Collection[str]) -> None:
@@ -90,6 +92,7 @@ class Catalog:
         self._findings.skipped += table.faults
         if any(row.split for row in rows.values()):
             self._findings.tally("table(s) have a column of splits", name, "--no-splits ignores it.")
+        self._findings.detect(metadata=posixpath.basename(name) if rows else None)
         self.declared |= rows
 
     def _try(self, names: Iterable[str]) -> None:
@@ -104,6 +107,7 @@ class Catalog:
                 rows = {name: row._replace(split=row.split or split) for name, row in rows.items()}
             self._tell_of_found(table, rows)
             if _what_is_in(rows.values()):
+                self._findings.detect(metadata=posixpath.basename(table.name))
                 for name, row in rows.items():
                     self.found[name] = _merged(self.found.get(name, row), row)
 

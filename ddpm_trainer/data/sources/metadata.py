@@ -117,6 +117,11 @@ def read_metadata(name: str, content: bytes, files: FileIndex, spec: SourceOptio
         table.header = list(dict.fromkeys(key for record in sample for key in record))
         columns = _find_columns(table, sample, files, columns)
         _tell_of_guesses(name, columns, spec, findings)
+        findings.detect(
+            image_column=pick_column(table.header, columns.file, _FILE_COLUMNS),
+            label_column=pick_column(table.header, columns.label, LABEL_COLUMNS),
+            caption_column=pick_column(table.header, columns.caption, CAPTION_COLUMNS),
+        )
         _add_rows(table, chain(first_rows, rows), columns)
     except Unusable as error:
         table.faults.append((name, str(error)))
@@ -131,9 +136,10 @@ def _records(name: str, content: bytes, files: FileIndex, spec: SourceOptions, f
     if suffix_of(name) in _JSON_SUFFIXES:
         return records.json_records(text, files.names_an_image)
 
-    layout = records.layout_by_header(text, [plain_name(spec.image_column)] if spec.image_column else _FILE_COLUMNS)
     layout = (
-        layout or records.layout_by_header(text, _ID_COLUMNS) or records.layout_by_content(text, files.names_an_image)
+        records.layout_by_header(text, [plain_name(spec.image_column)] if spec.image_column else _FILE_COLUMNS)
+        or records.layout_by_header(text, _ID_COLUMNS)
+        or records.layout_by_content(text, files.names_an_image)
     )
     if not layout:
         raise Unusable("has no header row with a file_name column; --image-column names another")

@@ -79,6 +79,9 @@ def tell_of_splits(spec: SourceOptions, findings: Findings) -> None:
                 findings.skipped.append((f"{flag} {name}", f"is not among the splits: {some_of(splits) or 'none'}"))
 
     by_side = {side: [split for split in splits if side_of(split, spec) is side] for side in Side}
+    findings.detect(
+        splits=bool(splits), train_split=by_side[Side.TRAINING] or None, val_split=by_side[Side.HELD_OUT] or None
+    )
     if by_side[Side.LEFT_OUT] or not set(splits) <= {"train", *_PLAIN_HELD_OUT}:
         sentences = " ".join(f"{side.value}: {some_of(names)}." for side, names in by_side.items() if names)
         findings.notes.append(f"Splits were found. {sentences} --train-split, --val-split or --no-splits overrules.")

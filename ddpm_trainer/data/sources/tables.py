@@ -79,6 +79,7 @@ def read_table(path: Path, prefix: str, spec: SourceOptions, findings: Findings)
     image_column = _image_column(table.schema, path.name, spec, findings)
     label_column = _annotation_column(table.schema, spec.label_column, LABEL_COLUMNS)
     caption_column = _annotation_column(table.schema, spec.caption_column, CAPTION_COLUMNS)
+    findings.detect(image_column=image_column, label_column=label_column, caption_column=caption_column)
     split_column, splits = _splits(table, spec)
     if split_column:
         findings.splits.update(splits)

@@ -13,6 +13,8 @@ def text_of(name: str, content: bytes, spec: SourceOptions, findings: Findings, 
     A `code_page` is one that has been detected from more text than this.
     """
     encoding = encoding_of(content, spec.text_encoding or code_page)
+    if encoding == UTF8 or encoding not in UNICODE:  # the others have a byte order mark
+        findings.detect(text_encoding=None if content.isascii() else encoding)
     if encoding not in (UTF8, spec.text_encoding):
         advice = "" if encoding in UNICODE else "If that garbles them, give --text-encoding."
         findings.tally(f"text file(s) are not UTF-8, and are read as {encoding}", name, advice)
