@@ -21,7 +21,7 @@ from benchmarks.common import new_parser, print_table, silenced
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data.cache import open_store
 from ddpm_trainer.data.dataset import DataReader
-from ddpm_trainer.data.likeness.edges import Thumbnails
+from ddpm_trainer.data.likeness.distance import Thumbnails
 from ddpm_trainer.data.likeness.search import Index
 
 _HELD_OUT_SHARE = 0.2

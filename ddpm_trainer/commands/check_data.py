@@ -14,12 +14,9 @@ from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.data.buckets import buckets_of
 from ddpm_trainer.data.cache import SizeRule, open_store
 from ddpm_trainer.data.dataset import DataReader
-from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
-from ddpm_trainer.data.images.resize import Cut
-from ddpm_trainer.data.input_facts import settle_inputs
-from ddpm_trainer.data.inspection import describe, describe_pairs
-from ddpm_trainer.data.pairs import cut_of_images, open_pairs, reading_with_inputs
-from ddpm_trainer.data.sheets import Shown, contact_sheet, dump_paths
+from ddpm_trainer.data.images.resize import Cut, bucket_sizes
+from ddpm_trainer.data.inspection import Shown, contact_sheet, describe, describe_pairs, dump_paths
+from ddpm_trainer.data.pairs import cut_of_images, open_pairs, reading_with_inputs, settle_inputs
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.errors import TrainerError

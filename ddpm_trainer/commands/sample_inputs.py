@@ -11,8 +11,13 @@ from ddpm_trainer.config.section import flag
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.outputs import refuse_to_replace, write_output
-from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, suffix_of
-from ddpm_trainer.data.machine_faults import MachineFault, explaining_machine_faults
+from ddpm_trainer.data.entries import (
+    IMAGE_SUFFIXES,
+    UNSUPPORTED_SUFFIXES,
+    MachineFault,
+    explaining_machine_faults,
+    suffix_of,
+)
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.sources.names import match_key, stem_of
 from ddpm_trainer.errors import TrainerError

@@ -1,11 +1,20 @@
-"""A store's images by aspect-ratio bucket."""
+"""A store's images by aspect-ratio bucket, and their order, which is a pure function of the seed and the step.
+
+In each epoch a bucket of n examples is shuffled, and dealt evenly into ceil(n / batch size) steps. The steps of all
+the buckets are then shuffled together. So each example is in exactly one step of an epoch. A step with fewer examples
+than rows takes its own examples again, each time with other noise, so that every process has its usual share.
+"""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 
-from ddpm_trainer.data.images.bucket_sizes import Size
+from ddpm_trainer.config.lengths import steps_in_epoch
+from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key
+from ddpm_trainer.data.images.resize import Size
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples
 
@@ -65,3 +74,26 @@ def scales_of(store: Store, fit: str = "crop") -> np.ndarray:
     """Return the factor by which each image was resized."""
     height, width = store.pixels.shape[1:3]
     return (np.maximum if fit == "crop" else np.minimum)(height / store.heights, width / store.widths)
+
+
+def epoch_length(counts: tuple[int, ...], batch_size: int) -> int:
+    """Return the steps in an epoch of buckets with these numbers of examples."""
+    return sum(steps_in_epoch(count, batch_size) for count in counts)
+
+
+def batch_of_step(seed: int, counts: tuple[int, ...], batch_size: int, step: int) -> tuple[int, np.ndarray]:
+    """Return the number of a step's bucket, and for each position of its global batch a place in that bucket."""
+    epoch, turn = divmod(step - 1, epoch_length(counts, batch_size))
+    bucket, places = _steps_of_epoch(seed, counts, batch_size, epoch)[turn]
+    return bucket, np.resize(places, batch_size)
+
+
+@lru_cache(maxsize=2)
+def _steps_of_epoch(seed: int, counts: tuple[int, ...], batch_size: int, epoch: int) -> list[tuple[int, np.ndarray]]:
+    key_of_steps, *keys = child_keys(root_key(seed, Purpose.ORDER, epoch), torch.arange(1 + len(counts))).tolist()
+    steps = [
+        (bucket, places)
+        for bucket, (count, key) in enumerate(zip(counts, keys, strict=True))
+        for places in np.array_split(permutation(key, count).numpy(), steps_in_epoch(count, batch_size))
+    ]
+    return [steps[index] for index in permutation(key_of_steps, len(steps))]

@@ -24,17 +24,22 @@ from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from ddpm_trainer.core.locations import is_dataset_name
 from ddpm_trainer.data.building import decoding_some, write_store
-from ddpm_trainer.data.checksums import is_as_written, write_checksums
-from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, all_entries, count_entries
+from ddpm_trainer.data.entries import (
+    Container,
+    Entry,
+    Findings,
+    Unusable,
+    all_entries,
+    count_entries,
+    explaining_machine_faults,
+)
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
 from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
 from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
-from ddpm_trainer.data.machine_faults import explaining_machine_faults
 from ddpm_trainer.data.private_cache import own_folder, private_folder
 from ddpm_trainer.data.sources.discover import read_containers
-from ddpm_trainer.data.sources.downloads import fetch
-from ddpm_trainer.data.sources.listing import File, list_files
-from ddpm_trainer.data.store import Store
+from ddpm_trainer.data.sources.listing import File, fetch, list_files
+from ddpm_trainer.data.store import Store, is_as_written, write_checksums
 from ddpm_trainer.errors import TrainerError
 
 BUNDLED = Path(__file__).parent / "bundled"

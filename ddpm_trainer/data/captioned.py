@@ -1,24 +1,30 @@
-"""The batches of a text-to-image run: images of one size at a time, with their captions and their framing."""
+"""The batches of a text-to-image run: images of one size at a time, with their captions and their framing.
 
+Captions follow the habits of Stable Diffusion's users: trigger words, shuffled tags and 10_name folders.
+"""
+
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.core.batch import Batch
-from ddpm_trainer.core.randomness import Purpose, child_keys, root_key
-from ddpm_trainer.data import bucket_order
-from ddpm_trainer.data.buckets import scales_of
-from ddpm_trainer.data.captions import shuffle_tags
-from ddpm_trainer.data.images.bucket_sizes import Size
-from ddpm_trainer.data.stream import Examples, example_indices
-from ddpm_trainer.data.transfer import send
+from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key
+from ddpm_trainer.data.buckets import batch_of_step, epoch_length, scales_of
+from ddpm_trainer.data.images.resize import Size
+from ddpm_trainer.data.stream import Examples, example_indices, send
+from ddpm_trainer.errors import TrainerError
 
 _CPU = torch.device("cpu")
+
+_MOST_REPEATS = 1000
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ class CaptionedStream:
         return sum(self._counts)
 
     def epoch_length(self, batch_size: int) -> int:
-        return bucket_order.epoch_length(self._counts, batch_size)
+        return epoch_length(self._counts, batch_size)
 
     def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch:
         bucket, indices = self._examples_at(seed, step, positions, batch_size)
@@ -93,7 +99,7 @@ class CaptionedStream:
         if len(self._buckets) == 1:  # a batch can then run on into the next epoch, as in any other run
             number, places = 0, example_indices(seed, len(self), (step - 1) * batch_size, batch_size)
         else:
-            number, places = bucket_order.batch_of_step(seed, self._counts, batch_size, step)
+            number, places = batch_of_step(seed, self._counts, batch_size, step)
         bucket = self._buckets[number]
         return bucket, bucket.epoch[places[positions.start : positions.stop]]
 
@@ -123,3 +129,44 @@ class CaptionedBatches:
             bucket, indices = self._buckets[number], np.array([self._chosen[place][1] for place in places])
             batch = bucket.examples.batch(indices, self._key, range(places[0], places[-1] + 1), count, _CPU)
             yield bucket.described(batch, indices)
+
+
+class RepeatFolder(NamedTuple):
+    """What the name of a folder such as 10_name says."""
+
+    repeats: int
+    caption: str
+
+
+def repeat_folder_of(name: str) -> RepeatFolder | None:
+    """Return the innermost such folder on an image's path, if there is one."""
+    for folder in reversed(PurePosixPath(name).parent.parts):
+        if match := re.fullmatch(r"([0-9]+)_(.*)", folder):
+            return RepeatFolder(int(match[1]), match[2].strip())
+    return None
+
+
+def checked_repeats(name: str) -> RepeatFolder:
+    """Return what an image's folders say of it. Outside such a folder, it is seen once."""
+    folder = repeat_folder_of(name) or RepeatFolder(1, "")
+    if not 1 <= folder.repeats <= _MOST_REPEATS:
+        raise TrainerError(
+            f"--folder-repeats would show {name} {folder.repeats:,} times an epoch, and takes 1 to {_MOST_REPEATS:,}. "
+            "Rename its folder."
+        )
+    return folder
+
+
+def with_trigger(caption: str, trigger: str | None) -> str:
+    """Return the caption with the trigger as its first tag, unless it has the trigger already."""
+    if trigger is None or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
+        return caption
+    return f"{trigger}, {caption}" if caption else trigger
+
+
+def shuffle_tags(caption: str, kept: int, key: int) -> str:
+    """Return the caption with all but the first `kept` of its tags in an order that depends on the key alone."""
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    rest = tags[kept:]
+    order = permutation(int(child_keys(torch.tensor(key), int(Purpose.CAPTION))), len(rest))
+    return ", ".join([*tags[:kept], *(rest[index] for index in order)])

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import explaining_write_errors
-from ddpm_trainer.data.mapping import map_file
+from ddpm_trainer.data.store import map_file
 from ddpm_trainer.errors import TrainerError
 
 _SLOT = 8  # bytes

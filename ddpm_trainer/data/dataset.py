@@ -18,15 +18,22 @@ from ddpm_trainer.config.data import (
 from ddpm_trainer.config.inputs import InputOptions, Task
 from ddpm_trainer.core.locations import absolute_data
 from ddpm_trainer.data.cache import SizeRule, open_store
-from ddpm_trainer.data.groups import group_names, groups_of, names_by, twins_of
-from ddpm_trainer.data.holding_out import have_twins_in, held_out_by_hash, held_out_groups, without_leaks
-from ddpm_trainer.data.images.bucket_sizes import Size
+from ddpm_trainer.data.entries import MachineFault
+from ddpm_trainer.data.groups import (
+    group_names,
+    groups_of,
+    have_twins_in,
+    held_out_by_hash,
+    held_out_groups,
+    names_by,
+    twins_of,
+    without_leaks,
+)
+from ddpm_trainer.data.images.resize import Size
 from ddpm_trainer.data.images.value_ranges import Range
-from ddpm_trainer.data.input_facts import settle_inputs
 from ddpm_trainer.data.inspection import near_twins
-from ddpm_trainer.data.machine_faults import MachineFault
 from ddpm_trainer.data.manifest import Manifest
-from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs
+from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs, settle_inputs
 from ddpm_trainer.data.sources.names import is_paperwork
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream

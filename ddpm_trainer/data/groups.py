@@ -1,6 +1,8 @@
-"""Which of a store's images belong together: near duplicates, and those of one patient, video or scene.
+"""Which of a store's images belong together, and which of those groups are held out.
 
-Such a set is labelled by the lowest digest in it, so names and order make no difference.
+A group is a set of near duplicates, or the images of one patient, video or scene. It is labelled by the lowest digest
+in it, so names and order make no difference. No group has images on both sides of the split, or the held-out loss
+would reward memorising.
 """
 
 import re
@@ -9,12 +11,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ddpm_trainer.data.columns import Column
-from ddpm_trainer.data.likeness.edges import Thumbnails
-from ddpm_trainer.data.likeness.twins import find_twins, first_of_linked
+from ddpm_trainer.data.likeness.distance import Thumbnails
+from ddpm_trainer.data.likeness.search import Index, find_twins, first_of_linked
 from ddpm_trainer.data.store import Store
+from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError
 
 _LIKENESS_VERSION = 1  # raise it whenever the same pixels would give other twins
+
+_HASH_RANGE = 2**32  # of the part of a label that decides
+_LARGEST_GROUP = 0.25  # of the images. Holding out a larger one would cost training too much.
 
 
 def twins_of(store: Store, *, keep: bool) -> np.ndarray:
@@ -83,3 +89,42 @@ def _lowest_digests(store: Store, numbers: np.ndarray) -> np.ndarray:
     lowest = np.full(len(store), np.iinfo(np.int64).max)
     np.minimum.at(lowest, numbers, store.digests)
     return lowest[numbers]
+
+
+def held_out_by_hash(labels: np.ndarray, share: float) -> np.ndarray:
+    """Return which labels fall in a share. An image therefore stays on its side when others are added."""
+    return labels % _HASH_RANGE < share * _HASH_RANGE
+
+
+def held_out_groups(groups: np.ndarray, share: float) -> np.ndarray:
+    """Return which images to hold out, from their groups' labels. A few large groups still spare one."""
+    labels, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    is_small = sizes <= max(1, max(share, _LARGEST_GROUP) * len(groups))
+    is_held_out = is_small & held_out_by_hash(labels, share)
+    if not is_held_out.any() and is_small.any() and share * len(groups) >= 1:
+        is_held_out[np.where(is_small, labels % _HASH_RANGE, _HASH_RANGE).argmin()] = True
+    return is_held_out[places]
+
+
+def have_twins_in(training: Examples, fingerprint: str, other: Store, *, keep: bool) -> np.ndarray:
+    """Return which images of another store are the same picture as one of the examples with that fingerprint."""
+
+    def search() -> np.ndarray:
+        found = np.isin(other.pixel_digests, training.store.pixel_digests[training.rows])
+        queries, _ = Index(Thumbnails(training.store.pixels, training.rows)).same_pictures(Thumbnails(other.pixels))
+        found[queries.numpy()] = True
+        return found
+
+    return once(other, f"twins-in-{fingerprint}", len(other), search, keep=keep).astype(bool)
+
+
+def without_leaks(store: Store, held_out: np.ndarray, leaks: np.ndarray, warn: Callable[[str], None]) -> np.ndarray:
+    """Return which rows are held out, without those that belong together with a training image."""
+    if (count := int((held_out & leaks).sum())) > 0:
+        example = store.names()[np.flatnonzero(held_out & leaks)[0]]
+        none_left = " None is left, so there is no validation." if count == held_out.sum() else ""
+        warn(
+            f"{count:,} of the {held_out.sum():,} held-out images, such as {example}, are left out of validation: each "
+            f"is a near duplicate of a training image, or in its group.{none_left}"
+        )
+    return held_out & ~leaks

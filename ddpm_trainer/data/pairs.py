@@ -1,4 +1,7 @@
-"""Pairs: finding the input of each of a store's images. They are matched by name, and never by order."""
+"""The inputs of a store's images: finding them, and what they show that sampling must know to read one alike.
+
+Pairs are matched by name, and never by order.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -196,3 +199,31 @@ def _doubts(images: Store, reading: ReadingOptions, options: InputOptions) -> li
     if {Path(place or "").name.lower() for place in (reading.data, options.condition_data)} == _UNPAIRED_FOLDERS:
         doubts.append("Folders named trainA and trainB usually hold unrelated pictures. Check that these are pairs.")
     return doubts
+
+
+def settle_inputs(options: InputOptions, images: Store, pairs: Pairs | None, fit: str) -> InputOptions:
+    """Return the options with what the data shows. What a stored run has found stays."""
+    channels = images.pixels.shape[3]
+    if options.task is Task.COLOUR and channels != 3:
+        raise TrainerError(f"--condition grayscale learns colours, and needs images of 3 channels, not {channels}.")
+    inputs = pairs.inputs if pairs else images
+    found = {
+        "condition_channels": 1 if options.task is Task.COLOUR else inputs.pixels.shape[3],
+        "condition_white": pairs.white() if pairs else WHITE,
+        "condition_ranges": inputs.value_ranges,
+        "condition_scale": _scale_of_crops(images, pairs) if options.crops else _scale_of_largest(inputs, fit),
+    }
+    return options.model_copy(update={key: value for key, value in found.items() if getattr(options, key) is None})
+
+
+def _scale_of_crops(images: Store, pairs: Pairs | None) -> float:
+    """Return the usual factor by which an input was brought to the size of its image."""
+    if pairs is None:
+        return 1.0
+    return float(np.median(images.heights[pairs.is_paired] / pairs.inputs.heights[pairs.rows[pairs.is_paired]]))
+
+
+def _scale_of_largest(inputs: Store, fit: str) -> float:
+    """Return the least factor by which an input was resized whole."""
+    height, width = inputs.pixels.shape[1:3]
+    return float((np.minimum if fit == "pad" else np.maximum)(height / inputs.heights, width / inputs.widths).min())

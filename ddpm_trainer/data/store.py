@@ -13,19 +13,25 @@ A store is a folder of these files, and of any further columns (columns.py):
 """
 
 import copy
+import hashlib
 import json
+from contextlib import suppress
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.images.value_ranges import Range
-from ddpm_trainer.data.mapping import map_file
+from ddpm_trainer.errors import TrainerError
 
 INDEX_COLUMNS = (
     "file_digest", "pixel_digest", "label", "held_out", "height", "width", "caption_end", "whole_height", "whole_width"
 )  # fmt: skip
+
+_CHECKSUMS = "checksums.json"
 
 
 class Store:
@@ -97,3 +103,65 @@ class Store:
 
 def _strings(lines: np.ndarray) -> list[str]:
     return [json.loads(line) for line in lines.tobytes().splitlines()]
+
+
+def map_file(path: Path, dtype: type) -> np.ndarray:
+    """Map a file read-only as a flat array, which gives an error if the file is cut short in mid-run.
+
+    Reading a plain map past the end of its file kills the process with SIGBUS, which Python cannot catch.
+    """
+    if not path.stat().st_size:  # an empty file cannot be mapped
+        return np.empty(0, dtype)
+    with path.open("rb") as file:
+        content = mmap(file.fileno(), 0, access=ACCESS_READ)
+    array = np.frombuffer(content, dtype, len(content) // np.dtype(dtype).itemsize).view(_Mapped)
+    array.source = path, content
+    return array
+
+
+class _Mapped(np.ndarray):
+    """An array that looks at its file's size whenever it is indexed. So do its views; copies are plain arrays."""
+
+    source: tuple[Path, mmap] | None
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self.source = getattr(parent, "source", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:  # noqa: FBT001, FBT002
+        return np.asarray(array) if array.ndim else array[()]
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.source:
+            _refuse_if_cut(*self.source)
+        part = super().__getitem__(key)
+        return np.asarray(part) if isinstance(part, _Mapped) and not np.may_share_memory(part, self) else part
+
+
+def _refuse_if_cut(path: Path, content: mmap) -> None:
+    with suppress(OSError):  # as when another machine has deleted it from a network disk
+        if content.size() >= len(content):
+            return
+    raise TrainerError(
+        f"The cache file {path} was cut short while in use. The same command builds it again and goes on."
+    )
+
+
+def write_checksums(folder: Path) -> None:
+    """Note the time and the hash of each file, since one that is written over would train a run on other pixels."""
+    noted = {path.name: (path.stat().st_mtime_ns, _hash_of(path)) for path in folder.iterdir()}
+    with atomic_write(folder / _CHECKSUMS) as file:
+        file.write(json.dumps(noted).encode())
+
+
+def is_as_written(folder: Path) -> bool:
+    """Return whether those files are unchanged. Only one with another time is read, so this is quick at any size."""
+    noted = json.loads((folder / _CHECKSUMS).read_bytes())
+    return all(
+        (folder / name).stat().st_mtime_ns == time or _hash_of(folder / name) == digest
+        for name, (time, digest) in noted.items()
+    )
+
+
+def _hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

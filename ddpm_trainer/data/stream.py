@@ -1,4 +1,4 @@
-"""From the store to batches. The endless training stream is a pure function of (seed, step, position)."""
+"""From the store to augmented batches on the device. The training stream is a pure function of seed, step and place."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -12,17 +12,18 @@ from torch import Tensor
 from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.batch import ANY_CLASS, Batch, Condition
+from ddpm_trainer.core.devices import SHARE_OF_MEMORY_FOR_DATA, is_gpu, memory_of
 from ddpm_trainer.core.images import from_bytes
 from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key, uniform
-from ddpm_trainer.data.augment import augment
 from ddpm_trainer.data.derived_inputs import with_derived_inputs
 from ddpm_trainer.data.images.picture import stretched
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
-from ddpm_trainer.data.transfer import Gatherer, send
 
 _CPU = torch.device("cpu")
 _AS_THEY_ARE = UsageOptions()
+
+_HEIGHT, _WIDTH = 2, 3  # the dimensions of [n, channels, height, width]
 
 
 class Examples:
@@ -202,3 +203,77 @@ def example_indices(seed: int, examples: int, first: int, count: int) -> np.ndar
 @lru_cache(maxsize=2)
 def _order(seed: int, examples: int, epoch: int) -> np.ndarray:
     return permutation(root_key(seed, Purpose.ORDER, epoch), examples).numpy()
+
+
+def augment(batch: Batch, spec: UsageOptions, host_keys: Tensor | None = None) -> Batch:
+    """Return the batch with each image mirrored and moved by its own key, and its input along with it.
+
+    `batch.precomputed` must hold each image's views along its second dimension: as it is, and for --flip mirrored.
+    `host_keys` are the batch's keys on the CPU, where hashing so few of them launches nothing.
+    """
+    if not spec.flip and not spec.shift:
+        return batch if batch.precomputed is None else batch._replace(precomputed=batch.precomputed[:, 0])
+    keys = batch.keys if host_keys is None else host_keys
+    quantiles = send(uniform(keys, Purpose.AUGMENT, [3]), batch.images.device)
+    is_mirrored = (quantiles[:, 0] < 0.5)[:, None, None, None]
+
+    def vary(images: Tensor) -> Tensor:
+        if spec.flip:
+            images = torch.where(is_mirrored, images.flip(_WIDTH), images)
+        return shift(images, quantiles[:, 1:], spec.shift) if spec.shift else images
+
+    inputs, views = batch.condition.input_images, batch.precomputed
+    return batch._replace(
+        images=vary(batch.images),
+        condition=batch.condition._replace(input_images=None if inputs is None else vary(inputs)),
+        precomputed=None if views is None else torch.where(is_mirrored, views[:, -1], views[:, 0]),
+    )
+
+
+def shift(images: Tensor, quantiles: Tensor, most: int) -> Tensor:
+    """Move each image down and across by up to `most` pixels each way, as [n, 2] quantiles in (0, 1) decide."""
+    down, across = _offsets(quantiles, most).unbind(1)
+    return _shift_along(_shift_along(images, down, _HEIGHT), across, _WIDTH)
+
+
+def _offsets(quantiles: Tensor, most: int) -> Tensor:
+    """Return whole numbers from -most to most, all equally likely, for quantiles in (0, 1)."""
+    return (quantiles * (2 * most + 1)).long().clamp(max=2 * most) - most
+
+
+def _shift_along(images: Tensor, offsets: Tensor, dimension: int) -> Tensor:
+    """Move each image by its offset along one dimension. What moves in at an edge repeats the edge."""
+    side = images.shape[dimension]
+    sources = (torch.arange(side, device=images.device) - offsets[:, None]).clamp(0, side - 1)  # [n, side]
+    shape = [len(images), 1, 1, 1]
+    shape[dimension] = side
+    return images.gather(dimension, sources.reshape(shape).expand_as(images))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a tensor on the device. A copy from pinned memory does not wait for the work that a GPU has queued."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Gatherer:
+    """Takes rows of arrays to a device. Arrays that fit on a GPU stay there, so that only row numbers are sent."""
+
+    def __init__(self, share_of_memory: float = SHARE_OF_MEMORY_FOR_DATA) -> None:
+        self._share_of_memory = share_of_memory
+        self._resident: dict[int, tuple[np.ndarray, Tensor]] = {}
+        """By the array's id, which stays its own while it is held here."""
+
+    def __call__(self, array: np.ndarray, rows: np.ndarray, device: torch.device) -> Tensor:
+        if is_gpu(device) and (whole := self._on_device(array, device)) is not None:
+            return whole.index_select(0, send(torch.from_numpy(rows.astype(np.int64)), device))
+        return send(torch.from_numpy(array[rows]), device)
+
+    def _on_device(self, array: np.ndarray, device: torch.device) -> Tensor | None:
+        if id(array) not in self._resident:
+            held = sum(other.nbytes for other, _ in self._resident.values())
+            if held + array.nbytes > self._share_of_memory * memory_of(device):
+                return None
+            self._resident[id(array)] = array, torch.tensor(array, device=device)
+        return self._resident[id(array)][1]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ddpm_trainer.data.likeness.edges import Thumbnails
+from ddpm_trainer.data.likeness.distance import Thumbnails
 from ddpm_trainer.data.likeness.search import Index
 from ddpm_trainer.data.stream import Examples
 

@@ -16,8 +16,8 @@ from ddpm_trainer.config.commands import EvaluateOptions
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.images import save_png, to_grid
-from ddpm_trainer.data.alignment import alignment, alignment_of
 from ddpm_trainer.data.dataset import Dataset
+from ddpm_trainer.data.inspection import alignment, alignment_of
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.evaluation.copying import measure_copying

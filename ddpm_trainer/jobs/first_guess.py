@@ -12,7 +12,7 @@ from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
-from ddpm_trainer.data.likeness.edges import Thumbnails
+from ddpm_trainer.data.likeness.distance import Thumbnails
 from ddpm_trainer.data.likeness.search import Index
 from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Screen
 from ddpm_trainer.errors import TrainerError

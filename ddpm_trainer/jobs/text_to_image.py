@@ -27,7 +27,7 @@ from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.data.captioned import CaptionedBatches
 from ddpm_trainer.data.columns import Column
 from ddpm_trainer.data.dataset import Dataset
-from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
+from ddpm_trainer.data.images.resize import bucket_sizes
 from ddpm_trainer.data.sources.folders import REPEAT_COUNTS_NOTE
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.jobs.data import MOST_VALIDATED, open_data, reader_for

@@ -16,8 +16,8 @@ from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.core.images import from_bytes, picture_of, to_bytes
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 from ddpm_trainer.data.images.decode import MOST_PIXELS
-from ddpm_trainer.data.images.label_maps import resampling_for
 from ddpm_trainer.data.images.picture import Picture, name_of, read_whole, stretched
+from ddpm_trainer.data.images.resize import resampling_for
 from ddpm_trainer.diffusion.tiling import Block, Window, blend, blocks
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.conditioning import keeping_the_input, of_inputs

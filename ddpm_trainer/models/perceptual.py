@@ -16,7 +16,7 @@ from torch.func import functional_call
 from ddpm_trainer.config.objectives import CRITIC, PROJECTOR, PerceptualOptions, is_auxiliary
 from ddpm_trainer.core.process import has_native_bf16
 from ddpm_trainer.core.randomness import Purpose, uniform
-from ddpm_trainer.data.augment import shift
+from ddpm_trainer.data.stream import shift
 from ddpm_trainer.models.losses import Judged, LossTerm, with_gradient_of
 from ddpm_trainer.networks.critic import Critic
 from ddpm_trainer.networks.layers import TokenStack

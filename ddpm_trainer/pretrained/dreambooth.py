@@ -7,7 +7,7 @@ import torch
 from ddpm_trainer.core.batch import Batch, Condition, Prior, Stream
 from ddpm_trainer.core.randomness import Purpose, root_key
 from ddpm_trainer.data.captioned import CaptionedStream
-from ddpm_trainer.data.images.bucket_sizes import Size
+from ddpm_trainer.data.images.resize import Size
 
 
 class WithClassImages:

@@ -10,8 +10,14 @@ from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.text import TextOptions
 from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, split_by_bucket
-from ddpm_trainer.data.captioned import Captioned, CaptionedStream
-from ddpm_trainer.data.captions import RepeatFolder, checked_repeats, repeat_folder_of, with_trigger
+from ddpm_trainer.data.captioned import (
+    Captioned,
+    CaptionedStream,
+    RepeatFolder,
+    checked_repeats,
+    repeat_folder_of,
+    with_trigger,
+)
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
-from ddpm_trainer.data.alignment import alignment
 from ddpm_trainer.data.dataset import DataReader
+from ddpm_trainer.data.inspection import alignment
 
 
 @pytest.mark.parametrize("share", [0, 0.2, 0.6])

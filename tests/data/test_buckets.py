@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from ddpm_trainer.data.bucket_order import batch_of_step, epoch_length
-from ddpm_trainer.data.captions import checked_repeats, shuffle_tags, with_trigger
-from ddpm_trainer.data.images.bucket_sizes import bucket_sizes, nearest_bucket
+from ddpm_trainer.data.buckets import batch_of_step, epoch_length
+from ddpm_trainer.data.captioned import checked_repeats, shuffle_tags, with_trigger
+from ddpm_trainer.data.images.resize import bucket_sizes, nearest_bucket
 from ddpm_trainer.errors import TrainerError
 from tests.helpers import noise_picture, pixels, succeed
 

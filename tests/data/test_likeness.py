@@ -12,11 +12,9 @@ from scipy.sparse.csgraph import connected_components
 from benchmarks.changed_copies import CHANGES, changed
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.data.cache import open_store
-from ddpm_trainer.data.likeness import twins
-from ddpm_trainer.data.likeness.distance import IDENTITY, distances
-from ddpm_trainer.data.likeness.edges import Thumbnails
-from ddpm_trainer.data.likeness.search import Index
-from ddpm_trainer.data.likeness.twins import find_twins, first_of_linked
+from ddpm_trainer.data.likeness import search
+from ddpm_trainer.data.likeness.distance import IDENTITY, Thumbnails, distances
+from ddpm_trainer.data.likeness.search import Index, find_twins, first_of_linked
 from tests.scenes import scene
 
 
@@ -99,8 +97,8 @@ def test_a_burst_of_any_length_is_one_set_of_twins_and_hides_no_copy(each):
 
 def test_a_large_set_is_searched_in_parts_whose_work_grows_as_the_set_does(monkeypatch):
     sizes = []
-    monkeypatch.setattr(twins, "LARGEST_PART", 50)
-    monkeypatch.setattr(twins, "Index", lambda part, describe: sizes.append(len(part)) or Index(part, describe))
+    monkeypatch.setattr(search, "LARGEST_PART", 50)
+    monkeypatch.setattr(search, "Index", lambda part, describe: sizes.append(len(part)) or Index(part, describe))
     firsts = find_twins(Thumbnails(with_twins(scenes(range(100)), 2)))
     assert max(sizes) <= 50 and sum(sizes) == 2 * 200
     assert (firsts // 2 == np.arange(200) // 2).all() and len(set(firsts)) <= 102

@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.core.batch import Batch, Condition
-from ddpm_trainer.data.augment import augment
 from ddpm_trainer.data.dataset import DataReader
-from ddpm_trainer.data.stream import example_indices
+from ddpm_trainer.data.stream import augment, example_indices
 from ddpm_trainer.training.schedule import split_batch
 from tests.helpers import assert_identical, column, write_pictures
 

@@ -9,7 +9,7 @@ from benchmarks.rehearsal import as_if_on_a_gpu
 from ddpm_trainer import load
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.core import distributed
-from ddpm_trainer.data import transfer
+from ddpm_trainer.data import stream
 from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.sampling import plan_samples, sample_all
@@ -76,14 +76,16 @@ def test_a_set_that_fits_stays_on_the_device_and_gives_the_same_batches(hundred,
         return next(feed.steps_after(13))[0].batch
 
     expected = batches()
-    sent, send = [], transfer.send
-    monkeypatch.setattr(transfer, "memory_of", lambda _: memory)
-    monkeypatch.setattr(transfer, "send", lambda tensor, device: sent.append(tensor.dtype) or send(tensor, device))
+    sent, send = [], stream.send
+    monkeypatch.setattr(stream, "memory_of", lambda _: memory)
+    monkeypatch.setattr(stream, "send", lambda tensor, device: sent.append(tensor.dtype) or send(tensor, device))
     with as_if_on_a_gpu():
         assert_identical(batches(), expected)
+        assert (torch.uint8 in sent) == (memory <= 10**3)
+        sent.clear()
         examples = trainer_for(data=hundred, recipe="tiny", out="unwritten")._run.feed._stream.examples
         next(iter(FixedBatches(examples.kept_on_the_host(), 2)))
-    assert sent[0] == (torch.int64 if memory > 10**3 else torch.uint8) and sent[-1] == torch.uint8
+    assert torch.uint8 in sent
 
 
 @pytest.fixture(scope="module")

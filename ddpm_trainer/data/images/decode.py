@@ -1,4 +1,4 @@
-"""Opening an image file of any common kind as a viewer would show it."""
+"""Opening an image file of any common kind as a viewer would show it, and naming the formats that are not read."""
 
 import io
 import multiprocessing
@@ -11,10 +11,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
-from ddpm_trainer.data.entries import Extent, Unusable, suffix_of
-from ddpm_trainer.data.images.foreign import HEAD_BYTES, foreign_format
+from ddpm_trainer.data.entries import Extent, Unusable, explaining_machine_faults, raise_machine_fault, suffix_of
 from ddpm_trainer.data.images.value_ranges import ValueRanges, extent_of, to_bytes
-from ddpm_trainer.data.machine_faults import explaining_machine_faults, raise_machine_fault
 from ddpm_trainer.errors import first_line
 
 MOST_PIXELS = 2**28  # 16,384 squared; the largest phone sensors have 200 million
@@ -32,6 +30,46 @@ _LONGEST_PNG_TEXT = 64 * 2**20  # bytes; an editor's history outgrows Pillow's l
 _DECODING_BYTES = 12  # for each pixel, about the most that a codec takes beside the image
 _GIANT_PIXELS = MOST_PIXELS // 4
 _one_giant_at_a_time = multiprocessing.Lock()
+
+HEAD_BYTES = 352
+"""As much of a file as it takes to tell."""
+
+_AS_PNG = "export the images as PNG"
+_AS_ARRAY = "save the images as .npy with numpy.save"
+_UNPACK = "unpack it first"
+
+# The offset of a signature, the signature, the format and the way on.
+_SIGNATURES = (
+    (128, b"DICM", "DICOM", _AS_PNG),
+    (344, b"n+1\0", "NIfTI", _AS_ARRAY),
+    (0, b"NRRD000", "NRRD", _AS_ARRAY),
+    (0, b"SIMPLE  =", "FITS", _AS_ARRAY),
+    (0, b"MATLAB ", "MATLAB", _AS_ARRAY),
+    (0, b"\x89HDF\r\n", "HDF5", _AS_ARRAY),
+    (0, b"CDF\x01", "NetCDF", _AS_ARRAY),
+    (16, b"\xde\xc0\xef\xbe", "LMDB", _AS_PNG),
+    (0, b"%PDF-", "PDF", _AS_PNG),
+    (4, b"ftyp", "video", "export its frames as PNG"),
+    (8, b"AVI ", "video", "export its frames as PNG"),
+    (0, b"\x1aE\xdf\xa3", "video", "export its frames as PNG"),
+    (0, b"7z\xbc\xaf", "7z", _UNPACK),
+    (0, b"Rar!", "RAR", _UNPACK),
+    *(
+        (0, bytes([0x80, protocol]), "Python pickle", f"for CIFAR-10 give --data cifar10, or else {_AS_ARRAY}")
+        for protocol in range(2, 6)
+    ),
+)
+
+# Those without a signature of their own, by how their names end.
+_ENDINGS = (
+    ((".dcm",), "DICOM", _AS_PNG),
+    ((".nii.gz",), "NIfTI", _AS_ARRAY),
+    ((".tfrecord", ".tfrecords", ".tfrec"), "TFRecord", _AS_PNG),
+    ((".pt", ".pth", ".safetensors"), "PyTorch tensor", _AS_ARRAY),
+    ((".xlsx", ".xls", ".ods"), "spreadsheet", "save it as CSV"),
+    ((".zip", ".tar", ".tar.gz", ".tgz", ".npy", ".npz", ".parquet"), "nested archive", _UNPACK),
+    ((".zst", ".lz4"), "Zstandard or LZ4", _UNPACK),
+)
 
 
 class NotAnImage(Unusable):
@@ -247,3 +285,11 @@ def _with_alpha(image: Image.Image, opaque: np.ndarray) -> Image.Image:
     """Add an alpha channel, from a boolean [height, width]."""
     alpha = Image.fromarray(opaque.astype(np.uint8) * 255)
     return Image.merge(f"{image.mode}A", [*image.split(), alpha])
+
+
+def foreign_format(name: str, head: bytes) -> tuple[str, str] | None:
+    """Return the format of a file that is no image of ours, and the way on, if its start or its name tells."""
+    for offset, signature, kind, way_on in _SIGNATURES:
+        if head.startswith(signature, offset):
+            return kind, way_on
+    return next(((kind, way_on) for endings, kind, way_on in _ENDINGS if name.lower().endswith(endings)), None)

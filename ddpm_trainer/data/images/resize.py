@@ -3,7 +3,7 @@
 import hashlib
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -13,12 +13,9 @@ from typing import IO, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms
 
-from ddpm_trainer.data.entries import Entry, Extent, Unusable
-from ddpm_trainer.data.images.bucket_sizes import Size, nearest_bucket
+from ddpm_trainer.data.entries import Entry, Extent, Unusable, raise_machine_fault
 from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
-from ddpm_trainer.data.images.label_maps import resampling_for
 from ddpm_trainer.data.images.value_ranges import ValueRanges
-from ddpm_trainer.data.machine_faults import raise_machine_fault
 
 # The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
@@ -33,6 +30,16 @@ _UPRIGHT = {
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 _OPAQUE = 255
 _REDUCING_GAP = 4  # Pillow first shrinks by a whole factor, which is quick, to no less than this many times the size
+
+Size = tuple[int, int]
+"""Height and width."""
+
+_USUAL_STEP = 64  # pixels, as Stable Diffusion's trainers have it
+_FEWEST_STEPS_IN_A_SIDE = 4
+_MOST_OBLONG = 4
+
+_MOST_COLOURS = 128
+_LEAST_FLAT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -289,3 +296,43 @@ def _to_pixels(image: Image.Image, target: Target) -> np.ndarray:
         image = canvas
     image = image.convert(_MODE_BY_CHANNELS[target.channels])
     return np.asarray(image).reshape(target.height, target.width, target.channels)
+
+
+def bucket_sizes(image_size: Size, multiple: int = 1) -> tuple[Size, ...]:
+    """Return `image_size`, and the largest sizes within its area, from the widest to the tallest.
+
+    Their sides are multiples of 64, or of a smaller power of 2 for images of under 256 px, and of `multiple`.
+    """
+    area = math.prod(image_size)
+    finest = 2 ** int(math.log2(max(1, math.isqrt(area) // _FEWEST_STEPS_IN_A_SIDE)))
+    step = math.lcm(min(_USUAL_STEP, finest), multiple)
+    shorter_sides = range(step, math.isqrt(area) + 1, step)
+    wide = [(side, area // side // step * step) for side in shorter_sides]
+    sizes = {size for short, long in wide if long <= _MOST_OBLONG * short for size in ((short, long), (long, short))}
+    of_other_shapes = [size for size in sizes if size[0] * image_size[1] != size[1] * image_size[0]]
+    return tuple(sorted([image_size, *of_other_shapes], key=_log_ratio))
+
+
+def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
+    """Return the bucket whose crop loses the least of an image."""
+    return min(buckets, key=lambda bucket: abs(_log_ratio(bucket) - _log_ratio(size)))
+
+
+def _log_ratio(size: Size) -> float:
+    return math.log(size[0] / size[1])
+
+
+def resampling_for(image: Image.Image, resize_filter: str) -> Image.Resampling:
+    """Return the filter of that name. "auto" is nearest for a label map, and bicubic for anything else."""
+    if resize_filter == "auto":
+        return Image.Resampling.NEAREST if is_label_map(image) else Image.Resampling.BICUBIC
+    return Image.Resampling[resize_filter.upper()]
+
+
+def is_label_map(image: Image.Image) -> bool:
+    """Return whether the image has few colours, and most pixels have the very colour of their neighbour."""
+    if image.getcolors(_MOST_COLOURS) is None:
+        return False
+    pixels = np.atleast_3d(np.asarray(image))
+    is_flat = (pixels[:, 1:] == pixels[:, :-1]).all(axis=2)
+    return bool(is_flat.sum() >= _LEAST_FLAT_SHARE * is_flat.size)

@@ -1,20 +1,25 @@
-"""Finding the pictures of a set that are the same as a given one.
+"""Finding the pictures of a set that are the same as a given one, and the near duplicates within a set.
 
 A cheap descriptor ranks the set, and the true distance is measured to a few pictures: the first, and ever fewer of the
 later ones. Different pictures lie at every distance, with no wide gap among them. So those that lie before a gap are
 the same picture, and the set itself says how near that is: far nearer for two pairs of trousers than for two cats.
+
+The search for near duplicates costs the square of a set's size. So a large set is cut into parts of like pictures,
+twice and in different ways, since a cut may fall between two twins.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddpm_trainer.data.likeness.distance import IDENTITY, distances, warped, without_margins
-from ddpm_trainer.data.likeness.edges import Thumbnails, blur, edges
+from ddpm_trainer.core.console import ProgressBar
+from ddpm_trainer.data.likeness.distance import IDENTITY, Thumbnails, blur, distances, edges, warped, without_margins
 
 # The least factor between the distances on the two sides of a gap. A whole kind of picture, such as boots without a
 # heel, also ends in a gap. So the factor grows with the number of pictures before it, to four times at the last.
@@ -40,6 +45,12 @@ _SHIFTS = torch.stack(
     [IDENTITY + _SHIFT * torch.tensor([[0, 0, x], [0, 0, y]]) for x, y in product((0, -1, 1), repeat=2)]
 )
 _UNMOVED = _SHIFTS[:1]
+
+LARGEST_PART = 8192
+
+_CUTTINGS = 2
+_SKETCH_SIZE = 64
+_AT_ONCE = 1024
 
 
 class Describer:
@@ -171,3 +182,53 @@ class Index:
         tops = torch.where(scores == best.gather(1, groups), torch.arange(scores.shape[1]), 0)
         likest = torch.zeros_like(best, dtype=torch.int64).scatter_reduce_(1, groups, tops, "amax")
         return likest.gather(1, best.topk(int(ranks[-1]) + 1).indices[:, ranks])
+
+
+def find_twins(thumbnails: Thumbnails) -> np.ndarray:
+    """Return for each picture the place of the first that is the same, directly or by way of others."""
+    count = len(thumbnails)
+    describe = Describer(thumbnails)
+    parts = [torch.arange(count)] if count <= LARGEST_PART else list(_parts(thumbnails, describe))
+    links: list[tuple[int, int]] = []
+    with ProgressBar("looking for near duplicates", sum(map(len, parts)), "image") as bar:
+        for part in filter(lambda part: len(part) > 1, parts):
+            its_thumbnails = thumbnails[part]
+            index = Index(its_thumbnails, describe)
+            for places in torch.arange(len(part)).split(_AT_ONCE):
+                queries, found = index.same_pictures(its_thumbnails[places], own_places=places)
+                links += zip(part[places[queries]].tolist(), part[found].tolist(), strict=True)
+                bar.advance(len(places))
+    return first_of_linked(count, links)
+
+
+def _parts(thumbnails: Thumbnails, describe: Describer) -> Iterator[Tensor]:
+    """Yield the places in each part, halving the set along the line between two pictures until the parts are small."""
+    generator = torch.Generator().manual_seed(0)
+    projection = torch.randn(describe.size, _SKETCH_SIZE, generator=generator)
+    blocks = (thumbnails[places] for places in torch.arange(len(thumbnails)).split(_AT_ONCE))
+    sketches = torch.cat([(describe(block) + describe(block.flip(2))) @ projection for block in blocks])
+
+    pending = [torch.arange(len(thumbnails))] * _CUTTINGS
+    while pending:
+        places = pending.pop()
+        if len(places) <= LARGEST_PART:
+            yield places
+        else:
+            one, other = sketches[places[torch.randint(len(places), [2], generator=generator)]]
+            pending += places[(sketches[places] @ (one - other)).argsort(stable=True)].chunk(2)
+
+
+def first_of_linked(count: int, links: Iterable[tuple[int, int]]) -> np.ndarray:
+    """Return for each of `count` places the lowest that a chain of links leads to, by union-find."""
+    parents = list(range(count))
+
+    def root(place: int) -> int:
+        while parents[place] != place:
+            parents[place] = parents[parents[place]]
+            place = parents[place]
+        return place
+
+    for link in links:
+        lower, higher = sorted(map(root, link))
+        parents[higher] = lower
+    return np.array([root(place) for place in range(count)], np.int64)

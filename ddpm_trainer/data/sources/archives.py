@@ -12,12 +12,10 @@ from typing import IO, NamedTuple
 
 from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.core.text import DOS_CODE_PAGES, UTF8, encoding_of, is_utf8
-from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable
-from ddpm_trainer.data.machine_faults import raise_machine_fault
-from ddpm_trainer.data.sources.catalog import LARGEST_TABLE, is_metadata, is_text
+from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, raise_machine_fault
+from ddpm_trainer.data.sources.catalog import LARGEST_SIDECAR, LARGEST_TABLE, is_metadata, is_text
 from ddpm_trainer.data.sources.folders import Tree
 from ddpm_trainer.data.sources.listing import is_clutter
-from ddpm_trainer.data.sources.sidecars import LARGEST_SIDECAR
 from ddpm_trainer.errors import first_line
 
 LARGEST_MEMBER = 512 * 2**20  # bytes

@@ -11,7 +11,7 @@ from ddpm_trainer.config.data import NO_METADATA, SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Container, Entry, Findings, Unusable, suffix_of
 from ddpm_trainer.data.images.value_ranges import ValueRanges
 from ddpm_trainer.data.sources.archives import ARCHIVE_ENDINGS, read_archive
-from ddpm_trainer.data.sources.arrays import is_idx_images, is_idx_labels, labels_beside, read_arrays
+from ddpm_trainer.data.sources.arrays import as_bytes, is_idx_images, is_idx_labels, labels_beside, read_arrays
 from ddpm_trainer.data.sources.catalog import is_metadata, is_text
 from ddpm_trainer.data.sources.folders import Tree
 from ddpm_trainer.data.sources.listing import File, read_file
@@ -26,7 +26,6 @@ from ddpm_trainer.data.sources.splits import (
     tell_of_lone_splits,
     tell_of_splits,
 )
-from ddpm_trainer.data.sources.stacks import as_bytes
 from ddpm_trainer.data.sources.tables import NoImages, read_table
 
 _TABLE_SUFFIXES = (".parquet", ".arrow")

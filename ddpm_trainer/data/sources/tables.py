@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
-from ddpm_trainer.data.machine_faults import raise_machine_fault
+from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, raise_machine_fault, some_of
 from ddpm_trainer.data.sources.archives import read_zip_member
 from ddpm_trainer.data.sources.metadata import (
     CAPTION_COLUMNS,
