@@ -17,11 +17,11 @@ def test_the_public_names_are_these():
     assert names == ["Diffusion", "Hook", "Images", "Trainer", "TrainerError", "load"]
 
 
-def test_only_config_and_storage_look_into_flat_settings():
+def test_only_the_packages_that_settle_or_store_settings_look_into_flat_settings():
     readers = {
         path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py") if re.search(r"\.flat\b", path.read_text())
     }
-    assert readers == {"config", "storage"}
+    assert readers == {"config", "jobs", "storage"}
 
 
 @pytest.mark.parametrize("command", ["train", "sample", "check-data", "evaluate", "export", "info"])

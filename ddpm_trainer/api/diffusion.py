@@ -1,7 +1,6 @@
 """`Diffusion`: our objectives, losses and samplers around a user's network. `load` can take such a network too."""
 
 import os
-from collections.abc import Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ddpm_trainer.api.images import Images
-from ddpm_trainer.config.data import DataSpec
-from ddpm_trainer.config.given import TRAIN_SECTIONS, checked_keywords
-from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.given import own_model
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.console import warn
-from ddpm_trainer.core.locations import absolute_model
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.codecs import Identity
 from ddpm_trainer.models.conditioning import build_conditioner
@@ -39,7 +35,7 @@ class Diffusion(DiffusionModel):
     def __init__(self, network: nn.Module, data: Any, **settings: Any) -> None:
         _refuse_other_things(network)
         images = data if isinstance(data, Images) else Images(data)
-        model = _around(network, _spec_of(settings, type(network).__name__, images._read.dataset.spec))
+        model = _around(network, own_model(settings, type(network).__name__, images._read.dataset.spec))
         super().__init__(model.spec, model.backbone, model.objective, model.codec, model.conditioner)
         self._images = images
 
@@ -82,15 +78,6 @@ def load(
     model = _around(network, ModelSpec.of(settings))
     load_weights(model, without_auxiliaries(weights_of(checkpoint, ema=ema)), path)
     return model.eval().to(device)
-
-
-def _spec_of(keywords: Mapping[str, Any], network_name: str, data: DataSpec) -> ModelSpec:
-    given = checked_keywords(keywords, "Diffusion").flat
-    if "loss_network" in given:
-        given["loss_network"] = absolute_model(given["loss_network"])
-    spec = ModelSpec.of(Layer(given | data.stored() | {"kind": "own-network", "own_network": network_name}))
-    spec.settings.refuse_meaningless(Layer(given), TRAIN_SECTIONS)
-    return spec
 
 
 def _refuse_other_things(network: object) -> None:

@@ -24,9 +24,6 @@ from ddpm_trainer.config.section import (
     split_commas,
 )
 
-FIRST_READER, LAST_READER_BY_FILE, NEWEST_READER = 1, 2, 3
-"""The versions of the rules by which files become examples. A run keeps the one that it began with."""
-
 NO_METADATA = "none"
 IN_PIXELS = Needs("latent_stride", (None,), "works on pixels, and cannot go with --vae")
 
@@ -82,6 +79,7 @@ def _refuse_empty_range(ends: tuple[float, float]) -> tuple[float, float]:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+Encoding = Annotated[str, AfterValidator(_parse_encoding)]
 ValueRange = Annotated[tuple[float, float], BeforeValidator(_parse_range), AfterValidator(_refuse_empty_range)]
 Side = Annotated[int, Field(ge=1, le=_LARGEST_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
@@ -154,21 +152,26 @@ class SourceOptions(Section):
     column of the data's tables, or a regular expression for the part of their paths that they share."""
     caption_lines: Literal["join", "first"] = "join"
     """What to take of a caption file that has several lines."""
-    text_encoding: Annotated[str, AfterValidator(_parse_encoding)] | None = None
+    text_encoding: Encoding | None = None
     """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
-    reader_version: Annotated[
-        int, Field(ge=FIRST_READER, le=NEWEST_READER, title="the version of the data's reader"), FIXED, DERIVED
-    ] = NEWEST_READER
 
-    @property
-    def is_first_reader(self) -> bool:
-        """Whether this is a run of release 1, which must get the very examples that it had, misread or not."""
-        return self.reader_version == FIRST_READER
 
-    @property
-    def splits_by_file(self) -> bool:
-        """Whether this run has ordered and split its images by their files' bytes, with no regard to groups."""
-        return self.reader_version <= LAST_READER_BY_FILE
+class Detected(Section):
+    """What the reader chose where `SourceOptions` left a choice open. None is for no choice, or for several.
+
+    It is kept apart from those settings, so that it never passes for the user's wish about other data.
+    """
+
+    text_encoding: Encoding | None = None
+    metadata: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    caption_column: str | None = None
+    splits: bool | None = None
+    train_split: Names | None = None
+    val_split: Names | None = None
+    value_ranges: dict[str, ValueRange] | None = None
+    """Black and white, for each kind of value that had to be scaled."""
 
 
 class ReadingOptions(SourceOptions, ImageOptions, _Location):
@@ -178,6 +181,9 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
     """Refuse damaged files instead of skipping them."""
     cache_dir: Annotated[PathText | None, TRANSIENT] = None
     """Where decoded images are kept. Default: $DDPM_TRAINER_CACHE, else your cache folder."""
+    splits_by_file: Annotated[bool, Field(title="how the images are ordered and split"), FIXED, DERIVED] = False
+    """Order and split the images by their files' bytes, with no regard to their pixels or their groups."""
+    detected: Annotated[Detected | None, Field(title="what was detected in the data"), FIXED, DERIVED] = None
 
     @property
     def source(self) -> SourceOptions:
@@ -187,9 +193,16 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
             return source.but(metadata=str(Path(table).absolute()))
         return source
 
+    def as_detected(self) -> "ReadingOptions":
+        """Return these options with what was detected in place of each one that has its default."""
+        chosen = select(dict(self.detected or ()), SourceOptions)
+        defaults = SourceOptions()
+        is_open = {key for key in chosen if getattr(self, key) == getattr(defaults, key)}
+        return self.but(**{key: chosen[key] for key in is_open if chosen[key] is not None})
+
     def for_other_images(self) -> "ReadingOptions":
         """Return these options without the names that mean something only inside --data, for a second set of images."""
-        update: dict[str, Any] = {"train_split": None, "val_split": None, "hf_config": None}
+        update: dict[str, Any] = {"train_split": None, "val_split": None, "hf_config": None, "detected": None}
         if self.metadata != NO_METADATA:
             update["metadata"] = None
         if self.use_images == "listed":

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 from ddpm_trainer.config.commands import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.conditioning import ConditioningOptions, TextOptions
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import DataSpec, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOptions, LoraOptions
 from ddpm_trainer.config.formulas import ScalingOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import LaunchOptions, OutputOptions
 from ddpm_trainer.config.layers import Layer, Layers
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.networks import KindOptions, MixtureOptions, NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.recipe import RecipeOptions, own_values
@@ -31,7 +32,8 @@ from ddpm_trainer.config.section import (
 from ddpm_trainer.config.suggestions import suggestion
 from ddpm_trainer.config.toml import read_config
 from ddpm_trainer.config.update import UpdateOptions
-from ddpm_trainer.core.locations import absolute_data, is_hub_model
+from ddpm_trainer.core.files import replace
+from ddpm_trainer.core.locations import absolute_data, absolute_model, is_hub_model
 from ddpm_trainer.errors import TrainerError
 
 
@@ -71,6 +73,9 @@ TRAIN_SECTIONS: Sections = (
 
 _DATA_KEYS = ("data", "val_data", "class_data", "condition_data", "val_condition_data")
 _MODEL_KEYS = ("from_", "loss_network", "vae")
+
+_SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
+_SET_BY_A_SCHEDULER = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs")
 
 
 def _keywords(*sections: type[Section], but: tuple[str, ...] = ()) -> list[str]:
@@ -126,3 +131,33 @@ def checked_keywords(keywords: Mapping[str, Any], caller: str) -> Layer:
 def from_program(*layers: Layer) -> Layers:
     """Return what a program asks for, which is never a recipe."""
     return Layers(TRAIN_SECTIONS, (Layer(), *layers))
+
+
+def with_user_optimizer(options: Layers, rates: Mapping[str, float], *, has_scheduler: bool) -> Layers:
+    """Return the options with the settings that a user's optimizer amounts to: its own `rates`, held constant.
+
+    They join the highest layer, under what that says itself. Settings that would have no effect are refused.
+    """
+    *lower, highest = options.given
+    overruled = (*_SET_BY_AN_OPTIMIZER, *(_SET_BY_A_SCHEDULER if has_scheduler else ()))
+    if ignored := [key for key in overruled if key in highest.flat]:
+        raise TrainerError(f"{ignored[0]} would be ignored: with your own optimizer or scheduler, set it there.")
+
+    implied: FlatSettings = {"lr_schedule": "constant"}
+    if "warmup_epochs" not in highest.flat:
+        implied["warmup_steps"] = 0
+    if "lr" not in highest.flat:
+        implied["lr"] = next(iter(rates.values())) or 1.0  # a peak must be above zero
+        if len(rates) > 1:
+            implied["group_lr"] = dict(rates)
+    return replace(options, given=(*lower, Layer(implied | highest.flat)))
+
+
+def own_model(keywords: Mapping[str, Any], network_name: str, data: DataSpec) -> ModelSpec:
+    """Return the model that the keywords of `Diffusion` describe, around a user's network."""
+    given = checked_keywords(keywords, "Diffusion").flat
+    if "loss_network" in given:
+        given["loss_network"] = absolute_model(given["loss_network"])
+    spec = ModelSpec.of(Layer(given | data.stored() | {"kind": "own-network", "own_network": network_name}))
+    spec.settings.refuse_meaningless(Layer(given), TRAIN_SECTIONS)
+    return spec

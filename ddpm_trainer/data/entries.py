@@ -1,11 +1,19 @@
-"""The types that every kind of source comes down to: containers of entries, and findings about them."""
+"""The types that every kind of source comes down to: containers of entries, findings about them, and faults.
 
+A skipped file stays skipped in the cache, and changes what a run trains on. So only the file itself may be the reason,
+and never a passing trouble of the machine.
+"""
+
+import errno
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from ddpm_trainer.errors import TrainerError
 
 _MOST_NAMED = 12  # in one sentence
 
@@ -45,6 +53,13 @@ IMAGE_SUFFIXES = frozenset(
 UNSUPPORTED_SUFFIXES = frozenset(
     [".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2", ".jxl", ".svg", ".eps", ".exr", ".hdr", ".xcf"]
 )
+
+# A damaged header can lead to a seek that is invalid or too far.
+_OF_THE_FILE = {
+    *(errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG),
+    *(errno.ENXIO, errno.EILSEQ, errno.EINVAL, errno.EOVERFLOW, errno.EFBIG),
+}
+_SIGNS_OF_NO_MEMORY = ("out of memory", "memory allocation", "can't allocate memory")  # of the codecs, and of torch
 
 
 class Unusable(Exception):
@@ -101,6 +116,7 @@ class Container:
 
 _Tallies = dict[tuple[str, str], tuple[int, str]]
 """A count and the first example, by what is counted and the advice about it."""
+_Snapshot = tuple[int, int, _Tallies, dict[str, Any]]
 
 
 @dataclass
@@ -115,29 +131,38 @@ class Findings:
     """What was guessed or passed over, each with the flag that overrules it."""
     splits: set[str] = field(default_factory=set)
     """The names of the splits that have been met."""
+    detected: dict[str, Any] = field(default_factory=dict)
+    """What was chosen, by the keys of `Detected`."""
     _tallies: _Tallies = field(default_factory=dict)
+
+    def detect(self, **choices: object) -> None:
+        """Note the choices that were made. One that differs between files becomes None: no setting can say it."""
+        for key, value in choices.items():
+            if value is not None:
+                self.detected[key] = value if self.detected.get(key, value) == value else None
 
     def tally(self, what: str, example: str, advice: str = "") -> None:
         """Count one more case for the note "<count> <what>, such as <the first example>. <advice>"."""
         count, first = self._tallies.get((what, advice), (0, example))
         self._tallies[what, advice] = count + 1, first
 
-    def snapshot(self) -> tuple[int, int, _Tallies]:
+    def snapshot(self) -> _Snapshot:
         """Return what `restore` needs to forget all the files that are found from now on."""
-        return len(self.skipped), len(self.ignored), dict(self._tallies)
+        return len(self.skipped), len(self.ignored), dict(self._tallies), dict(self.detected)
 
-    def restore(self, snapshot: tuple[int, int, _Tallies]) -> None:
-        skipped, ignored, self._tallies = snapshot
+    def restore(self, snapshot: _Snapshot) -> None:
+        skipped, ignored, self._tallies, self.detected = snapshot
         del self.skipped[skipped:], self.ignored[ignored:]
 
-    def summary(self) -> dict[str, list]:
+    def summary(self) -> dict[str, Any]:
         """Return what a store keeps, with the tallies as notes, and with nothing twice."""
         tallied = [
             f"{count:,} {what}, such as {example}. {advice}".strip()
             for (what, advice), (count, example) in self._tallies.items()
         ]
         notes = list(dict.fromkeys(self.notes + tallied))
-        return {"skipped": list(dict.fromkeys(self.skipped)), "ignored": self.ignored, "notes": notes}
+        skipped = list(dict.fromkeys(self.skipped))
+        return {"skipped": skipped, "ignored": self.ignored, "notes": notes, "detected": self.detected}
 
 
 def count_entries(containers: Sequence[Container]) -> int:
@@ -159,3 +184,40 @@ def some_of(names: Sequence[str]) -> str:
     """Return the first few names, for a sentence."""
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
+
+
+class MachineFault(TrainerError):
+    """A file could not be read just now, through no fault of its own."""
+
+
+def raise_machine_fault(error: BaseException, name: object) -> None:
+    """Raise a `MachineFault` if the machine caused this error in reading `name`. Call it before blaming the file."""
+    cause: BaseException | None = error
+    while cause:  # libraries answer an OSError with an error of their own
+        if isinstance(cause, MachineFault):
+            raise cause from None
+        if _is_lack_of_memory(cause):
+            raise MachineFault(
+                f"Out of memory at {name}. Free some memory and run the same command again, or move that away."
+            ) from error
+        if isinstance(cause, OSError) and cause.errno is not None and cause.errno not in _OF_THE_FILE:
+            raise MachineFault(
+                f"Cannot read {name}: {cause.strerror}. Mend that and run the same command again, or move that away."
+            ) from error
+        cause = cause.__cause__ or cause.__context__
+
+
+@contextmanager
+def explaining_machine_faults(name: object) -> Iterator[None]:
+    """Turn the machine's troubles inside the block into a `MachineFault`, and let all other errors pass."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        raise_machine_fault(error, name)
+        raise
+
+
+def _is_lack_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _SIGNS_OF_NO_MEMORY)

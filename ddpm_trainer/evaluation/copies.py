@@ -10,7 +10,7 @@ import torch
 
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.console import ProgressBar
-from ddpm_trainer.data.likeness.edges import Thumbnails
+from ddpm_trainer.data.likeness.distance import Thumbnails
 from ddpm_trainer.data.likeness.search import Index
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.evaluation.scoring import plan_scored_samples, sample_bytes

@@ -16,10 +16,16 @@ from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.core.batch import Batch, Condition, Prior, Stream
 from ddpm_trainer.core.randomness import Purpose, root_key
 from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, split_by_bucket
-from ddpm_trainer.data.captioned import Captioned, CaptionedStream
-from ddpm_trainer.data.captions import RepeatFolder, checked_repeats, repeat_folder_of, with_trigger
+from ddpm_trainer.data.captioned import (
+    Captioned,
+    CaptionedStream,
+    RepeatFolder,
+    checked_repeats,
+    repeat_folder_of,
+    with_trigger,
+)
 from ddpm_trainer.data.dataset import DataReader, Dataset
-from ddpm_trainer.data.images.bucket_sizes import Size
+from ddpm_trainer.data.images.resize import Size
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError
 

@@ -53,7 +53,9 @@ def _obstacle(launch: LaunchOptions, updater: Updater) -> str | None:
         return "a graph cannot seed dropout anew for each micro-batch of --accumulate"
     if launch.mixed_precision == "fp16":
         return "fp16 needs a scaler"
-    return obstacle_to_masking(updater.state, updater.distributed, updater.hooks)
+    if updater.hooks:
+        return "a hook has before_step or after_step"
+    return obstacle_to_masking(updater.state, updater.distributed)
 
 
 class CudaGraph:

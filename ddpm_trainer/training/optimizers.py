@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.schedule import ScheduleSpec
-from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.training.muon import Muon, hidden_matrices
@@ -20,8 +17,6 @@ from ddpm_trainer.training.muon import Muon, hidden_matrices
 Groups = dict[str, list[nn.Parameter]]
 
 _SMALLEST_USUAL_ADAPTIVE_RATE = 0.1
-_SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
-_SET_BY_A_SCHEDULER = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs")
 _AUXILIARY_BETAS = (0.0, 0.99)
 
 
@@ -64,26 +59,7 @@ class UserOptimizer:
         self.scheduler, self.scheduler_name = scheduler, type(scheduler).__name__ if scheduler else None
         # As torch's schedulers do, note the first rate in the group: an earlier launch may have left a decayed one.
         rates = [float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups]
-        self._initial_rates = dict(zip(groups_of(optimizer, model), rates, strict=True))
-
-    def laid_over(self, options: Layers) -> Layers:
-        """Return the options with the settings that this optimizer amounts to: its own rates, held constant.
-
-        They join the highest layer, under what that says itself. Settings that would have no effect are refused.
-        """
-        *lower, highest = options.given
-        overruled = (*_SET_BY_AN_OPTIMIZER, *(_SET_BY_A_SCHEDULER if self.scheduler else ()))
-        if ignored := [key for key in overruled if key in highest.flat]:
-            raise TrainerError(f"{ignored[0]} would be ignored: with your own optimizer or scheduler, set it there.")
-
-        implied: FlatSettings = {"lr_schedule": "constant"}
-        if "warmup_epochs" not in highest.flat:
-            implied["warmup_steps"] = 0
-        if "lr" not in highest.flat:
-            implied["lr"] = next(iter(self._initial_rates.values())) or 1.0  # a peak must be above zero
-            if len(self._initial_rates) > 1:
-                implied["group_lr"] = self._initial_rates
-        return replace(options, given=(*lower, Layer(implied | highest.flat)))
+        self.initial_rates = dict(zip(groups_of(optimizer, model), rates, strict=True))
 
 
 def build_optimizer(spec: UpdateOptions, model: nn.Module, groups: Groups, auxiliaries: Collection[str]) -> Optimizer:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddpm_trainer.config.given import with_user_optimizer
 from ddpm_trainer.config.launch import LaunchOptions, OutputOptions
 from ddpm_trainer.config.layers import UNSET, Layer, Layers
 from ddpm_trainer.config.lengths import ScheduleFacts, has_length, resolve_schedule
@@ -69,8 +70,9 @@ class Job:
 def prepare_run(job: Job) -> Run:
     """Resolve the config, build the optimizer and the feed, and load the checkpoint that the launch starts from."""
     context = job.context
-    if job.user_optimizer:
-        context = replace(context, options=job.user_optimizer.laid_over(context.options))
+    if own := job.user_optimizer:
+        options = with_user_optimizer(context.options, own.initial_rates, has_scheduler=own.scheduler is not None)
+        context = replace(context, options=options)
     options, distributed, resume = context.options, context.distributed, context.start.resume
     context.refuse_given_changes()
     launch = options.section(LaunchOptions).resolved(

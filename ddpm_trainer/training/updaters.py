@@ -38,7 +38,7 @@ class Updater:
     def __init__(self, state: TrainState, distributed: Distributed, hooks: StepHooks | None = None) -> None:
         self.state = state
         self.distributed = distributed
-        self.hooks = hooks
+        self.hooks = hooks if hooks and hooks.watch_the_update else None
 
     def begin_step(self, step: int, rates: Mapping[str, float]) -> None:
         """Enter a step with these learning rates."""
@@ -80,24 +80,26 @@ class MaskedUpdater(Updater):
     All that differs between steps is in tensors at fixed addresses, so the launches can be replayed from a CUDA graph.
     """
 
-    def __init__(self, state: TrainState, distributed: Distributed) -> None:
-        super().__init__(state, distributed)
+    def __init__(self, state: TrainState, distributed: Distributed, hooks: StepHooks | None = None) -> None:
+        super().__init__(state, distributed, hooks)
         self._rates = [torch.zeros((), device=distributed.device) for _ in state.optimizer.param_groups]
         self._ema_weight = torch.zeros((), device=distributed.device)
 
     def begin_step(self, step: int, rates: Mapping[str, float]) -> None:
         super().begin_step(step, rates)
-        for rate, group in zip(self._rates, self.state.optimizer.param_groups, strict=True):
-            rate.fill_(group["lr"])
+        self._fill_rates()
         if self.state.ema is not None:
             self._ema_weight.fill_(1 - self.state.ema.next_decay())
 
     def admits(self, loss: Tensor, grad_norm: Tensor) -> bool:
         self._is_skipped = self._found_inf(loss, grad_norm)
-        return True
+        return not (self.hooks and self._is_skipped)  # a hook must miss a skipped update, so then the value is read
 
     def step_optimizer(self) -> None:
         """Step with the rates as tensors. They are put in only for the call, so that a checkpoint holds numbers."""
+        if self.hooks:
+            self.hooks.before_step()
+            self._fill_rates()  # which it may have changed
         optimizer = self.state.optimizer
         groups = optimizer.param_groups
         is_capturing = self.distributed.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -112,6 +114,12 @@ class MaskedUpdater(Updater):
             optimizer.param_groups = groups
             del vars(optimizer)["found_inf"]
         self.state.zero_grad()
+        if self.hooks:
+            self.hooks.after_step()
+
+    def _fill_rates(self) -> None:
+        for rate, group in zip(self._rates, self.state.optimizer.param_groups, strict=True):
+            rate.fill_(group["lr"])
 
     def update_ema(self) -> None:
         if self.state.ema is not None:
@@ -123,13 +131,11 @@ class MaskedUpdater(Updater):
             self.state.ema.count_update()
 
 
-def obstacle_to_masking(state: TrainState, distributed: Distributed, hooks: StepHooks | None) -> str | None:
+def obstacle_to_masking(state: TrainState, distributed: Distributed) -> str | None:
     """Return why each step must be read before its update, or None if it need not be."""
     optimizer = state.optimizer
     if distributed.device.type == "mps":  # on which nobody has seen a fused optimizer skip a step
         return "the device is mps"
-    if hooks and hooks.watch_the_update:
-        return "a hook has before_step or after_step"
     is_fused = all(group.get("fused") for group in optimizer.param_groups)
     if type(optimizer) not in (Muon, torch.optim.AdamW) or not is_fused:
         return "the optimizer is neither muon nor a fused adamw"
@@ -138,6 +144,6 @@ def obstacle_to_masking(state: TrainState, distributed: Distributed, hooks: Step
 
 def choose_updater(state: TrainState, distributed: Distributed, hooks: StepHooks | None = None) -> Updater:
     """Return the updater that never waits, wherever it can be used."""
-    if obstacle_to_masking(state, distributed, hooks):
+    if obstacle_to_masking(state, distributed):
         return Updater(state, distributed, hooks)
-    return MaskedUpdater(state, distributed)
+    return MaskedUpdater(state, distributed, hooks)

@@ -14,7 +14,7 @@ from tests.helpers import pixels, trainer_for, write_pictures
 from tests.pretrained.pipelines import single_file, text_to_image
 
 STORED_IN_ANOTHER_FORM = {"epochs", "minutes", "warmup_epochs"}  # as steps
-ONLY_FOR_A_USERS_OPTIMIZER = {"own_optimizer", "own_scheduler"}
+ONLY_FOR_A_PROGRAM = {"own_optimizer", "own_scheduler", "own_network"}
 ONLY_FROM_A_HUB = {"vae_revision"}
 CHECKED_WITH_A_LOSS_NETWORK = {
     key for key in PerceptualOptions.model_fields if not key.endswith("_loss")
@@ -41,6 +41,8 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
         {"steps": 1, "network": "ddpm-unet", "widths": "8", "objective": "ddpm", "val_data": str(pictures)},
         {"steps": 1, "from_": str(base), "lora_rank": 1, "lora_targets": "to_q", **text},
         {"steps": 1, "from_": "base.safetensors", "base_config": str(base), "from_lora": "lora.safetensors", **habits},
+        {"steps": 1, "from_": str(base), "trigger_word": "a", "shuffle_tags": True, "lora_rank": 1},
+        {"steps": 1, "recipe": "tiny", "mixture_clusters": 2},
         {"steps": 1, "recipe": "tiny", "vae": str(base), **pairs},
         {"steps": 1, "recipe": "tiny", "condition": "grayscale", "largest_side": 8},
     ]
@@ -49,6 +51,5 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
         stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.stored().keys()
     lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}
     assert (
-        lasting - stored
-        == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_USERS_OPTIMIZER | CHECKED_WITH_A_LOSS_NETWORK | ONLY_FROM_A_HUB
+        lasting - stored == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_PROGRAM | CHECKED_WITH_A_LOSS_NETWORK | ONLY_FROM_A_HUB
     )

@@ -18,7 +18,7 @@ from ddpm_trainer.storage.standing import COPYING_SHARE
 from tests.helpers import checkpoint, names, pixels, rows, succeed
 from tests.scenes import scene
 
-JOB = "--widths 16,32 --batch-size 16 --dropout 0 --augment 0 --num-samples 1 --sample-steps 4"
+JOB = "--widths 16,32 --lr 0.012 --batch-size 16 --dropout 0 --augment 0 --num-samples 1 --sample-steps 4"
 
 
 def write_scenes(folder, seeds):

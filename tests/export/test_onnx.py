@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -33,7 +32,7 @@ def as_pixels(images):
 @pytest.mark.parametrize("sampler", get_args(SamplerName))
 def test_the_table_of_each_sampler_does_what_the_sampler_does(sampler):
     model = load(FIXTURES / "runs/transformer")
-    sampling = replace(model.spec.sampling, sampler=sampler, sample_steps=5)
+    sampling = model.spec.sampling.but(sampler=sampler, sample_steps=5)
     request = plan_samples(model, 1, 0, sampling, ConditionRequest())
     first, *fresh = torch.randn(6, 1, 1, 2, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

@@ -94,7 +94,7 @@ def test_a_run_keeps_its_commit_when_the_hub_moves_on(tiny):
     tiny(f"--from someone/moving@{first} --out pinned --steps 2")
     assert_same_run("run", "pinned")
     assert checkpoint("run")["settings"]["base"] == f"someone/moving@{first}"
-    assert open_base("someone/moving@main").spec.location == f"someone/moving@{second}"
+    assert open_base("someone/moving@main").spec.base == f"someone/moving@{second}"
 
 
 def test_a_changed_noise_schedule_is_not_resumed_on(tiny, refused):

@@ -184,7 +184,7 @@ def test_the_next_batch_is_made_before_the_step_is_read(gpu, tiny, monkeypatch):
     events, batch_at, reduce_step = [], TrainingStream.batch_at, loop.reduce_step
     monkeypatch.setattr(TrainingStream, "batch_at", lambda *given: events.append(given[2]) or batch_at(*given))
     monkeypatch.setattr(loop, "reduce_step", lambda *given: events.append("read") or reduce_step(*given))
-    tiny("--out run --steps 2")
+    tiny("--out run --steps 2 --accumulate 1")  # which spares the trial of memory
     assert events == [1, 2, "read", 3, "read"]
 
 

@@ -1,4 +1,4 @@
-"""Stacks of images in .npy, .npz and IDX files."""
+"""Stacks of images in .npy, .npz and IDX files, of any layout and range of values, as entries of bytes."""
 
 import gzip
 import math
@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,11 @@ import numpy as np
 import psutil
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, some_of
-from ddpm_trainer.data.machine_faults import MachineFault, raise_machine_fault
-from ddpm_trainer.data.sources import first_reader
+from ddpm_trainer.data.entries import Container, Entry, Findings, MachineFault, Unusable, raise_machine_fault, some_of
+from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, extent_of, to_bytes
 from ddpm_trainer.data.sources.names import pick_column
+from ddpm_trainer.data.sources.records import decoded_labels, text_of
 from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
-from ddpm_trainer.data.sources.stacks import container_of
-from ddpm_trainer.data.sources.texts import decoded_labels, text_of
 from ddpm_trainer.errors import first_line
 
 _FAULTS = (OSError, ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error)
@@ -47,6 +45,8 @@ _LABEL_SPELLINGS = (
     (r"\bX(?=[_.])", "y"),
     (r"\bX(?=[_.])", "Y"),
 )
+
+_CHANNEL_COUNTS = (1, 3, 4)
 
 
 def is_idx_images(name: str) -> bool:
@@ -87,7 +87,7 @@ def _read_npy(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
     labels_path = labels_beside(path)
     labels = decoded_labels(labels_path.name, np.load(labels_path).reshape(-1), spec, findings) if labels_path else None
     shape = np.load(path, mmap_mode="r").shape
-    is_one_grey = not labels_path and _is_one_grey_picture(shape, spec)
+    is_one_grey = not labels_path and _is_one_grey_picture(shape)
     is_one_colour = not labels_path and len(shape) == 3 and shape[0] == 3  # rather than three grey ones
     if is_one_grey:
         findings.tally("array(s) of two dimensions are each read as one grey image", name)
@@ -103,10 +103,8 @@ def _name_of(path: Path, prefix: str) -> str:
     return prefix.removesuffix("/") or path.name
 
 
-def _is_one_grey_picture(shape: tuple[int, ...], spec: SourceOptions) -> bool:
-    if len(shape) != 2 or spec.is_first_reader:
-        return False
-    return min(shape) >= _SHORTEST_SIDE and max(shape) <= _MOST_ELONGATION * min(shape)
+def _is_one_grey_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and min(shape) >= _SHORTEST_SIDE and max(shape) <= _MOST_ELONGATION * min(shape)
 
 
 def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
@@ -120,7 +118,7 @@ def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
     if spec.condition_column and of_inputs is None:
         raise Unusable(f"has no array {spec.condition_column} among {some_of(list(arrays))}")
     stacks = _npz_stacks({key: array for key, array in arrays.items() if key != of_inputs}, spec)
-    splits = {key: first_reader.split_of(key) if spec.is_first_reader else split_word(key) for key in stacks}
+    splits = {key: split_word(key) for key in stacks}
     findings.splits.update(splits.values())
     class_names = [str(each) for each in arrays.get("classes", ())]
 
@@ -157,14 +155,14 @@ def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceOptions) -> dict[str,
         if key is None:
             raise Unusable(f"has no array {spec.image_column} among {some_of(list(arrays))}")
         arrays = {key: arrays[key]}
-    elif not spec.is_first_reader and any(_LATENTS_KEY.search(key.lower()) for key in arrays):
+    elif any(_LATENTS_KEY.search(key.lower()) for key in arrays):
         arrays = {key: array for key, array in arrays.items() if not _LATENTS_KEY.search(key.lower())}
         if not any(array.ndim in (3, 4) for array in arrays.values()):
             raise Unusable("holds an autoencoder's latents, which are not pixels; give --data the images themselves")
 
     stacks = {key: array for key, array in arrays.items() if array.ndim in (3, 4)}
     if not stacks and not any(_LABELS_KEY.search(key.lower()) and array.ndim == 1 for key, array in arrays.items()):
-        stacks = {key: array[None] for key, array in arrays.items() if _is_one_grey_picture(array.shape, spec)}
+        stacks = {key: array[None] for key, array in arrays.items() if _is_one_grey_picture(array.shape)}
     if not stacks:
         raise Unusable("has no array of 3 or 4 dimensions")
     return stacks
@@ -185,12 +183,10 @@ def _load_npz(path: Path) -> dict[str, np.ndarray]:
 def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec: SourceOptions) -> np.ndarray | None:
     """Return the first array that is named like labels, has one for each image, and is of the images' split."""
 
-    def split_of(key: str) -> object:
-        if spec.is_first_reader:
-            return first_reader.split_of(key), "val" in key
+    def split_of(key: str) -> str:
         return "" if is_training(key) else split_word(key)[: len("val")]  # val and validation are one split
 
-    if spec.label_column and not spec.is_first_reader and (chosen := pick_column(arrays, spec.label_column)):
+    if spec.label_column and (chosen := pick_column(arrays, spec.label_column)):
         return arrays[chosen].reshape(-1)
     for key, array in arrays.items():
         if _LABELS_KEY.search(key.lower()) and array.size == count and split_of(key) == split_of(images_key):
@@ -206,8 +202,7 @@ def _read_idx_pair(path: Path, prefix: str, spec: SourceOptions, findings: Findi
     class_names = []
     if (classes_path := path.with_name("classes.txt")).exists():
         class_names = text_of(classes_path.name, classes_path.read_bytes(), spec, findings).strip().split("\n")
-    split = first_reader.split_of(path.name) if spec.is_first_reader else split_word(path.name)
-    held_out = side_of(split, spec) is Side.HELD_OUT
+    held_out = side_of(split_word(path.name), spec) is Side.HELD_OUT
     return [container_of(_read_idx(path), _name_of(path, prefix), prefix, labels, class_names, held_out=held_out)]
 
 
@@ -236,3 +231,76 @@ def _check_fits_in_memory(path: Path, size: int) -> None:
             f"{path} unpacks to {size / 2**30:.1f} GiB, which is over half of the free memory. Free some, or save the "
             "images as .npy, which is read in place."
         )
+
+
+def container_of(
+    images: np.ndarray,
+    name: str,
+    prefix: str,
+    labels: np.ndarray | None,
+    class_names: Sequence[str] = (),
+    *,
+    held_out: bool = False,
+) -> Container:
+    """Return the stack in the file `name`, with its values as they are. `as_bytes` scales them."""
+    images = _channels_last(images)
+    if labels is not None and len(labels) != len(images):
+        raise Unusable(f"has {len(images)} images and {len(labels)} labels")
+
+    def entries() -> Iterator[Entry]:
+        for index, image in enumerate(np.asarray(images)):
+            label = None if labels is None else _label_text(labels[index].item(), class_names)
+            yield Entry(f"{prefix}{index}", image, label, held_out=held_out)
+
+    return Container(len(images), entries, class_names, name, extent_of(images))
+
+
+def as_bytes(containers: list[Container], ranges: ValueRanges, findings: Findings) -> list[Container]:
+    """Return the containers with all their stacks scaled alike, so that a dark image or a dark file stays dark."""
+    for container in containers:
+        if container.extent:
+            ranges.add(container.extent)
+
+    scaled = []
+    refused = set()
+    for container in containers:
+        try:
+            if container.extent:
+                container = _scaled(container, ranges.range_of(container.extent))
+            scaled.append(container)
+        except Unusable as error:
+            findings.skipped.append((container.name, str(error)))
+            refused.add(container.name)
+    return [container for container in scaled if container.name not in refused]  # a file is skipped whole
+
+
+def _scaled(container: Container, black_and_white: Range) -> Container:
+    def entries() -> Iterator[Entry]:
+        for entry in container.entries():
+            yield entry._replace(content=to_bytes(np.asarray(entry.content), *black_and_white))
+
+    return replace(container, entries=entries)
+
+
+def _label_text(value: str | float, class_names: Sequence[str]) -> str:
+    """Return a label as text. A number stands for the class name at that place, if there is one."""
+    if isinstance(value, str):
+        return value
+    if 0 <= value < len(class_names):
+        return class_names[int(value)]
+    return f"{value:.12g}"
+
+
+def _channels_last(array: np.ndarray) -> np.ndarray:
+    """Return a view of the images as [n, height, width, channels]."""
+    if array.size and array.ndim == 3:
+        is_one_image = array.shape[2] in _CHANNEL_COUNTS  # or else a stack of grey ones
+        return array[None] if is_one_image else array[..., None]
+    if array.size and array.ndim == 4:
+        if array.shape[3] in _CHANNEL_COUNTS:
+            return array
+        if array.shape[1] in _CHANNEL_COUNTS:
+            return array.transpose(0, 2, 3, 1)
+    raise Unusable(
+        f"has shape {list(array.shape)}; images are [n, H, W], [n, H, W, C] or [n, C, H, W], C being 1, 3 or 4"
+    )

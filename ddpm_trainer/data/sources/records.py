@@ -1,4 +1,4 @@
-"""The rows of a text table, as people, spreadsheets and data sets' makers write them. It knows nothing of labels."""
+"""The text of captions and tables, and a table's rows, as people, spreadsheets and data sets' makers write them."""
 
 import csv
 import io
@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ddpm_trainer.data.entries import Unusable
+import numpy as np
+
+from ddpm_trainer.config.data import SourceOptions
+from ddpm_trainer.core.text import REPLACEMENT, UNICODE, UTF8, decode_text, encoding_of, is_utf8
+from ddpm_trainer.data.entries import Findings, Unusable
 from ddpm_trainer.data.sources.names import pick_column, plain_name
 
 Record = dict[str, Any]
@@ -122,8 +126,8 @@ def _repeats(row: list[str], plain_header: list[str]) -> bool:
     return len(row) == len(plain_header) and all(plain_name(cell) == name for cell, name in pairs)
 
 
-def json_records(text: str, unfold: Callable[[Any], Iterable[Any]]) -> Records:
-    """Yield the objects that `unfold` finds in each JSON value. Values may be one to a line or spread over several.
+def json_records(text: str, names_an_image: NamesAnImage) -> Records:
+    """Yield the rows of each JSON value. Values may be one to a line or spread over several.
 
     After invalid JSON, reading goes on at the next line.
     """
@@ -140,20 +144,20 @@ def json_records(text: str, unfold: Callable[[Any], Iterable[Any]]) -> Records:
             line_end = text.find("\n", begin)
             position = line_end if line_end >= 0 else len(text)
             continue
-        for record in unfold(value):
+        for record in _nested_rows(value, names_an_image):
             yield line, record if isinstance(record, dict) else "is not a JSON object"
         line += text.count("\n", begin, position)
 
 
-def plain_rows(value: Any) -> list[Any]:
+def _plain_rows(value: Any) -> list[Any]:
     """Return the rows of a JSON value that is one row, or a list of them."""
     return value if isinstance(value, list) else [value]
 
 
-def nested_rows(value: Any, names_an_image: NamesAnImage) -> Iterable[Any]:
+def _nested_rows(value: Any, names_an_image: NamesAnImage) -> Iterable[Any]:
     """Return the rows of a JSON value in any of the usual shapes."""
     if not isinstance(value, dict):
-        return _rows_of(value, names_an_image) or plain_rows(value)
+        return _rows_of(value, names_an_image) or _plain_rows(value)
     if any(map(names_an_image, value.values())):
         return [value]
     if isinstance(value.get("images"), list) and isinstance(value.get("annotations"), list):
@@ -174,7 +178,7 @@ def _rows_of(value: Any, names_an_image: NamesAnImage) -> list[Any]:
         return [{"1": file} | (what if isinstance(what, dict) else {"2": what}) for file, what in value.items()]
     if not isinstance(value, list):
         return []
-    rows = [item if isinstance(item, dict) else _numbered(plain_rows(item)) for item in value]
+    rows = [item if isinstance(item, dict) else _numbered(_plain_rows(item)) for item in value]
     return rows if any(names_an_image(cell) for row in rows[:_ITEMS_SAMPLED] for cell in row.values()) else []
 
 
@@ -190,3 +194,36 @@ def _coco_rows(images: list[Any], annotations: list[Any]) -> list[Record]:
         for image in images
         if isinstance(image, dict)
     ]
+
+
+def text_of(name: str, content: bytes, spec: SourceOptions, findings: Findings, code_page: str | None = None) -> str:
+    """Return the text of the file `name`. Bytes that its encoding does not have are a fault, and are left out.
+
+    A `code_page` is one that has been detected from more text than this.
+    """
+    encoding = encoding_of(content, spec.text_encoding or code_page)
+    if encoding == UTF8 or encoding not in UNICODE:  # the others have a byte order mark
+        findings.detect(text_encoding=None if content.isascii() else encoding)
+    if encoding not in (UTF8, spec.text_encoding):
+        advice = "" if encoding in UNICODE else "If that garbles them, give --text-encoding."
+        findings.tally(f"text file(s) are not UTF-8, and are read as {encoding}", name, advice)
+    elif not encoding.startswith((UTF8, "utf-8")) and not content.isascii() and is_utf8(content):
+        findings.tally(f"text file(s) look like UTF-8, but are read as --text-encoding {encoding}", name)
+
+    text = decode_text(content, encoding)
+    is_damaged = REPLACEMENT in text and REPLACEMENT not in content.decode(encoding, errors="ignore")
+    if not is_damaged:
+        return text
+    line = text.count("\n", 0, text.index(REPLACEMENT)) + 1
+    reason = f"has bytes that are not {encoding.replace('_', '-')}; mend them, or give --text-encoding"
+    findings.skipped.append((f"{name}, line {line}", reason))
+    return text.replace(REPLACEMENT, "")
+
+
+def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceOptions, findings: Findings) -> np.ndarray | None:
+    """Return an array of labels with text in place of bytes."""
+    if labels is None or labels.dtype.kind != "S":
+        return labels
+    distinct, places = np.unique(labels, return_inverse=True)
+    lines = b"\n".join(b" ".join(label.splitlines()) for label in distinct.tolist())
+    return np.array(text_of(name, lines, spec, findings).split("\n"))[places]
