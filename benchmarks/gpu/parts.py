@@ -161,7 +161,7 @@ def sampling(trial: Trial, seconds: float) -> Iterator[Row]:
     model = model_of(trainer_for(trial.job(64, perceptual=False, class_conditional=True))).eval()
     for name, precision in _PRECISIONS.items():
         for guidance in (1.0, 2.0):
-            spec = replace(model.spec.sampling, guidance=guidance)
+            spec = model.spec.sampling.but(guidance=guidance)
             request = plan_samples(model, 1, 0, spec, ConditionRequest())
             count = 2 if trial.is_rehearsal else request.batch_size
             request = replace(request, count=count, batch_size=count, precision=precision)

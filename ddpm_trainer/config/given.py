@@ -1,6 +1,7 @@
 """What a launch asks for, as layers: the flags of `ddpm-trainer train`, or the keywords of the Python API."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,7 +33,6 @@ from ddpm_trainer.config.section import (
 from ddpm_trainer.config.suggestions import suggestion
 from ddpm_trainer.config.toml import read_config
 from ddpm_trainer.config.update import UpdateOptions
-from ddpm_trainer.core.files import replace
 from ddpm_trainer.core.locations import absolute_data, absolute_model, is_hub_model
 from ddpm_trainer.errors import TrainerError
 

@@ -29,7 +29,7 @@ def test_a_single_file_has_the_weights_of_its_pipeline(bases, family):
     pipelines.single_file(bases[family], family, "base.safetensors")
     configs = shutil.copytree(bases[family], "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     of_file, of_folder = open_base("base.safetensors", configs).spec, open_base(str(bases[family])).spec
-    assert (of_file.fingerprint, of_file.schedule) == (of_folder.fingerprint, of_folder.schedule)
+    assert (of_file.base_fingerprint, of_file.base_schedule) == (of_folder.base_fingerprint, of_folder.base_schedule)
 
 
 def test_a_half_precision_file_finds_its_configs_on_the_hub_and_trains_resumes_and_samples(bases, quick):

@@ -28,11 +28,12 @@ def test_the_denoiser_gets_the_stock_pipelines_arguments_and_draws_its_picture(b
     their_calls, our_calls = record_calls(pipeline.unet), record_calls(model.network)
     assert stock.difference(stock.theirs(pipeline), stock.ours(model)) < stock.ROUNDING
 
-    both, (wanted, negative) = their_calls[0], our_calls[:2]  # they guide in one call, with the negative first
-    assert both.keys() == wanted.keys() and ("time_ids" in both) == (family == "sdxl")
-    assert both.pop("timestep") == wanted["timestep"][0] == 999
-    for name, tensor in both.items():
-        torch.testing.assert_close(tensor, torch.cat([negative[name][:1], wanted[name][:1]]), atol=1e-5, rtol=1e-5)
+    theirs, ours = their_calls[0], our_calls[0]  # both guide in one call, and they have the negative first
+    assert theirs.keys() == ours.keys() and ("time_ids" in theirs) == (family == "sdxl")
+    assert theirs.pop("timestep") == ours["timestep"][0] == 999
+    for name, tensor in theirs.items():
+        wanted, negative = ours[name].chunk(2)
+        torch.testing.assert_close(tensor, torch.cat([negative[:1], wanted[:1]]), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("family", pipelines.FAMILIES)
