@@ -119,7 +119,8 @@ def _check_a_new_network(context: RunContext, counts: Counts, spec: ModelSpec) -
                 "Give more --widths, a larger --patch-size, or --token-mixer attention."
             )
     if context.distributed.on_cpu and side > _LARGEST_QUICK_SIDE and not spec.conditioning.inputs:
-        _, budget = _budget(context.options, counts, on_cpu=True)
+        settings, _ = _budget(context.options, counts, on_cpu=True)
+        budget = formulas.budget_of(settings, counts, settings.flat["batch_size"])
         if budget.examples < _FEWEST_EXAMPLES_AT_A_LARGE_SIZE:
             context.distributed.warn(
                 f"This run sees only about {float(f'{budget.examples:.2g}'):,.0f} examples, which is too few for this "

@@ -25,7 +25,7 @@ def test_out_of_memory_names_a_setting_that_works(tiny, refused, pictures, monke
     failing_above(monkeypatch, 2, torch.OutOfMemoryError("CUDA out of memory."))
     flags = f"--batch-size 10 --out run {length}"
     with as_if_on_a_gpu():
-        assert "Give --accumulate 8," in refused(f"train --recipe tiny --data {pictures} {flags}")
+        assert "Give --accumulate 8," in refused(f"train --recipe tiny --data {pictures} {flags} --accumulate 1")
     tiny(f"{flags} --accumulate 8")
 
 

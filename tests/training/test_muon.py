@@ -37,7 +37,8 @@ def test_padding_stacks_into_shared_batches_changes_only_rounding(allowance, mon
     torch.manual_seed(0)
     stacks = [torch.randn(shape).double() for shape in [(2, 8, 72), (1, 24, 8), (3, 16, 16), (1, 3, 16), (2, 16, 24)]]
     expected = [(1 + index) * orthogonalise(stack) for index, stack in enumerate(stacks)]
-    orthogonalise_together(stacks, [1, 2, 3, 4, 5])
+    with as_if_on_a_gpu():
+        orthogonalise_together(stacks, [1, 2, 3, 4, 5])
     torch.testing.assert_close(stacks, expected)
 
 
@@ -46,7 +47,8 @@ def test_in_bf16_small_and_large_matrices_of_one_batch_both_come_out_right(monke
     torch.manual_seed(0)
     stacks = [1e-6 * torch.randn(2, 8, 72), 1e3 * torch.randn(1, 24, 8)]
     expected = [orthogonalise(stack) for stack in stacks]
-    orthogonalise_together(stacks, [1, 1])
+    with as_if_on_a_gpu():
+        orthogonalise_together(stacks, [1, 1])
     for found, exact in zip(stacks, expected, strict=True):
         assert found.dtype == torch.float32 and 1e-3 < (found - exact).norm() / exact.norm() < 0.1
 

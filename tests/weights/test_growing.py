@@ -53,7 +53,7 @@ def test_a_run_goes_on_at_a_larger_size_from_its_weights_and_resumes_without_its
 def test_the_mixture_is_fitted_again_and_the_noise_follows_the_size(capsys):
     train = f"train --data {write_pictures('many', 150)} --batch-size 2 --num-samples 0 --steps 1 --held-out 0"
     succeed(f"{train} --out base --noise-shift 1.5")
-    succeed(f"{train} --out new --image-size 96 --no-perceptual")
+    succeed(f"{train} --out new --image-size 96 --recipe mixture")
     succeed(f"{train} --out grown --image-size 96 --from base")
     torch.testing.assert_close(load("grown").mixture.mean, load("new").mixture.mean)
     assert "will decide layout" not in capsys.readouterr().err
