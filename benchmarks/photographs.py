@@ -17,12 +17,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.common import new_parser
+from benchmarks.common import ROOT, new_parser
 from benchmarks.photograph_scores import SAMPLES, score
 from benchmarks.race.sets import to_floats
 from ddpm_trainer.core.images import save_png, to_grid
 from ddpm_trainer.storage.run_folder import open_checkpoint
-from tests.helpers import ROOT
 
 _GRID_SHAPE = (4, 12)
 _KIB_IN_A_GIB = 2**20

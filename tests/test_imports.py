@@ -36,3 +36,8 @@ main({[command, flag]})
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
     assert answer in result.stdout + result.stderr
     assert result.stdout.splitlines()[-1] == "False"
+
+
+def test_no_benchmark_imports_the_tests():
+    sources = {path.name: path.read_text() for path in (PACKAGE.parent / "benchmarks").rglob("*.py")}
+    assert sources and [name for name, text in sources.items() if re.search(r"(from|import) tests\b", text)] == []

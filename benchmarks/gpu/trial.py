@@ -18,12 +18,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.common import run_of, trainer_for
+from benchmarks.common import ROOT, run_of, trainer_for
 from benchmarks.rehearsal import as_if_on_a_gpu
 from benchmarks.synthetic import write_images
 from ddpm_trainer import Hook, Trainer
 from ddpm_trainer.training.capture import CHECKED_STEPS
-from tests.helpers import ROOT
 
 _POLL_SECONDS = 0.002
 

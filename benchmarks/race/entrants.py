@@ -16,12 +16,11 @@ import torch
 from accelerate.utils import set_seed
 from PIL import Image
 
-from benchmarks.common import as_in_training
+from benchmarks.common import ROOT, as_in_training
 from benchmarks.photograph_scores import SAMPLES
 from benchmarks.race.peers import PEERS
 from benchmarks.race.peers.base import EVALUATIONS, Stopwatch
 from benchmarks.race.sets import ImageSet, OwnImages, as_our_data, to_bytes
-from tests.helpers import ROOT
 
 OURS = "ddpm-trainer"
 USUAL_CORES = 2
