@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -21,7 +20,6 @@ from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.jobs.train import job_for
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.training import preparation
 from ddpm_trainer.training.run import Run
 
 ROOT = Path(__file__).parents[1]
@@ -90,11 +88,6 @@ def as_in_training(device: str) -> AbstractContextManager[None]:
 def trainer_for(flags: Mapping[str, Any], hooks: Iterable[Hook] = ()) -> Trainer:
     """Return the trainer that `ddpm-trainer train` builds from these flags. A flag that is None is left out."""
     return Trainer._of_job(job_for(from_flags(flags)), list(hooks))
-
-
-def at_pace(seconds_per_step: float) -> AbstractContextManager[object]:
-    """Return a context in which a new trainer turns its minutes into steps at that pace, and does not time itself."""
-    return mock.patch.object(preparation, "time_steps", return_value=seconds_per_step)
 
 
 def run_of(trainer: Trainer) -> Run:

@@ -46,11 +46,11 @@ from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.report.page import write_report
 from ddpm_trainer.storage.checkpoints import settings_of
 from ddpm_trainer.storage.data_folders import warning_of_output_in_data
-from ddpm_trainer.storage.exports import EXPORT_NAME
+from ddpm_trainer.storage.exports import EXPORT_NAME, PIPELINE_INDEX
 from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.storage.standing import weights_id
 from ddpm_trainer.storage.summary import summarise
-from ddpm_trainer.weights.load import PIPELINE_INDEX, LoadedModel
+from ddpm_trainer.weights.load import LoadedModel
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 _SCORES, _TABLE, _SHEET = _FILES = "scores.json", "copies.csv", "copies.png"
@@ -232,7 +232,7 @@ class _Evaluation:
         """Return the share of a fine-tune's samples that copy an image of an earlier run, if there are such images."""
         bases = bases_of(spec, self._data.cache_dir)
         if not bases.is_whole:
-            self._distributed.warn(f"The images of the model's base were not searched. {bases.lost or ''}".strip())
+            self._distributed.warn(f"{bases.caveat} {bases.lost or ''}".strip())
         found = [Originals(dataset.training).are_copies(samples) for dataset in bases.datasets]
         return {"base_copies": float(np.any(found, axis=0).mean())} if found else {}
 

@@ -90,8 +90,7 @@ def _measure(opened: LoadedModel, lineage: Lineage, held: int | None) -> Checked
     found = measure_copying(model, training, lineage.are_copies, _FIRST_SAMPLES, is_suspected=any(shares))
     model.cpu()
     bases, counted = lineage.bases, f"{found.are_copies.sum()} of {len(found.samples)}"
-    unsearched = "" if bases.is_whole else " The images of the model's base were not searched."
-    say(f"{opened.location}: {counted} samples are copies of training images.{unsearched}")
+    say(f"{opened.location}: {counted} samples are copies of training images.{bases.caveat}")
     if held == 0 and model.spec.mixture:
         model = model.with_spec(model.spec.but(mixture_screened=True))
     note = CopyNote(found.share, len(found.samples), searched_the_bases=bases.is_whole, in_mixture=held)

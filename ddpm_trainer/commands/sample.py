@@ -112,7 +112,7 @@ def _draw(
         *distributed.share_out("drawing", request.batches(), sample_and_save), strict=True
     )
     if lineage:
-        unsearched = "" if lineage.bases.is_whole else " The images of the model's base were not searched."
+        unsearched = lineage.bases.caveat
         distributed.say(f"{sum(replaced)} image(s) were copies of training images, and were replaced.{unsearched}")
     if distributed.is_main:
         grids = [_to_grid(torch.cat(batches), request) for batches in zip(*frames_of_batches, strict=True)]

@@ -81,6 +81,11 @@ class Bases:
     lost: str | None = None
     """Why not, if that base is a run. Any other has been published, and the images of a run may well be private."""
 
+    @property
+    def caveat(self) -> str:
+        """A sentence to put after a count of copies, with a space before it, or "" if every base was searched."""
+        return "" if self.is_whole else " The images of the model's base were not searched."
+
     def other_than(self, own: Dataset) -> list[Originals]:
         different = {dataset.spec.usage.fingerprint: dataset for dataset in self.datasets}
         return [Originals(dataset.training) for key, dataset in different.items() if key != own.spec.usage.fingerprint]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ddpm_trainer.config import formulas
-from ddpm_trainer.config.formulas import Budget, Counts
+from ddpm_trainer.config.formulas import Counts
 from ddpm_trainer.config.inheritance import refuse_unlike_its_base
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
@@ -119,7 +119,7 @@ def _check_a_new_network(context: RunContext, counts: Counts, spec: ModelSpec) -
                 "Give more --widths, a larger --patch-size, or --token-mixer attention."
             )
     if context.distributed.on_cpu and side > _LARGEST_QUICK_SIDE and not spec.conditioning.inputs:
-        settings, _ = _budget(context.options, counts, on_cpu=True)
+        settings = context.options.merged
         budget = formulas.budget_of(settings, counts, settings.flat["batch_size"])
         if budget.examples < _FEWEST_EXAMPLES_AT_A_LARGE_SIZE:
             context.distributed.warn(
@@ -135,7 +135,9 @@ def _warn_if_outgrown(context: RunContext, counts: Counts, spec: ModelSpec) -> N
         return
 
     def wider(options: Layers) -> list[int] | None:
-        settings, budget = _budget(options, counts, on_cpu=context.distributed.on_cpu)
+        values = values_of(str(options.section(RecipeOptions).recipe), on_cpu=context.distributed.on_cpu)
+        settings = Layer(values | options.merged.flat)
+        budget = formulas.budget_of(settings, counts, values["batch_size"])
         *smaller, now = (formulas.sizes(settings, n / 4)["widths"] for n in range(4, round(4 * budget.growth) + 1))
         return now if list(spec.network.widths) in smaller and list(spec.network.widths) != now else None
 
@@ -144,10 +146,3 @@ def _warn_if_outgrown(context: RunContext, counts: Counts, spec: ModelSpec) -> N
             f"This run keeps the network that was sized for its first length. A new run of this length gets "
             f"--widths {','.join(map(str, widths))}; for that, choose another --out."
         )
-
-
-def _budget(options: Layers, counts: Counts, *, on_cpu: bool) -> tuple[Layer, Budget]:
-    """Return the settings over those of the run's recipe, and what their length comes to."""
-    values = values_of(str(options.section(RecipeOptions).recipe), on_cpu=on_cpu)
-    settings = Layer(values | options.merged.flat)
-    return settings, formulas.budget_of(settings, counts, values["batch_size"])

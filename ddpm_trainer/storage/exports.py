@@ -18,7 +18,7 @@ from ddpm_trainer.storage.headers import EXPORT_KEY, EXPORT_NAME, read_export_se
 
 __all__ = ["EXPORT_NAME", "read_export", "write_export"]
 
-_PIPELINE_INDEX = "model_index.json"
+PIPELINE_INDEX = "model_index.json"
 
 
 def write_export(path: Path, spec: ModelSpec, weights: Mapping[str, Tensor]) -> None:
@@ -38,7 +38,7 @@ def download_export(name: str, revision: str | None) -> Path | None:
     hub_logging.set_verbosity_error()  # offline, it would print two lines for each of its tries
     try:
         try:
-            hf_hub_download(name, _PIPELINE_INDEX, revision=revision)
+            hf_hub_download(name, PIPELINE_INDEX, revision=revision)
         except EntryNotFoundError:  # not there, or offline and not in the cache
             return Path(hf_hub_download(name, EXPORT_NAME, revision=revision))
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client

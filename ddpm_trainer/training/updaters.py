@@ -53,10 +53,13 @@ class Updater:
         """Step the optimizer between the hooks, and clear the gradients."""
         if self.hooks:
             self.hooks.before_step()
-        self.state.optimizer.step()
+        self._step()
         self.state.zero_grad()
         if self.hooks:
             self.hooks.after_step()
+
+    def _step(self) -> None:
+        self.state.optimizer.step()
 
     def update_ema(self) -> None:
         if self.state.ema is not None:  # only the main process keeps one
@@ -95,11 +98,10 @@ class MaskedUpdater(Updater):
         self._is_skipped = self._found_inf(loss, grad_norm)
         return not (self.hooks and self._is_skipped)  # a hook must miss a skipped update, so then the value is read
 
-    def step_optimizer(self) -> None:
+    def _step(self) -> None:
         """Step with the rates as tensors. They are put in only for the call, so that a checkpoint holds numbers."""
         if self.hooks:
-            self.hooks.before_step()
-            self._fill_rates()  # which it may have changed
+            self._fill_rates()  # which one may have changed
         optimizer = self.state.optimizer
         groups = optimizer.param_groups
         is_capturing = self.distributed.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -113,9 +115,6 @@ class MaskedUpdater(Updater):
         finally:
             optimizer.param_groups = groups
             del vars(optimizer)["found_inf"]
-        self.state.zero_grad()
-        if self.hooks:
-            self.hooks.after_step()
 
     def _fill_rates(self) -> None:
         for rate, group in zip(self._rates, self.state.optimizer.param_groups, strict=True):

@@ -26,12 +26,10 @@ from ddpm_trainer.pretrained.placement import ready_to_sample
 from ddpm_trainer.pretrained.replacement_vae import replace_vae
 from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
-from ddpm_trainer.storage.exports import EXPORT_NAME, download_export, read_export
+from ddpm_trainer.storage.exports import EXPORT_NAME, PIPELINE_INDEX, download_export, read_export
 from ddpm_trainer.storage.run_folder import RunFolder, open_for_use
 from ddpm_trainer.weights.build import build_model
 from ddpm_trainer.weights.places import UNSAID, Place, Wanted, Whereabouts
-
-PIPELINE_INDEX = "model_index.json"
 
 _EXPORT_MARK = "ddpm_trainer"  # in the metadata of our own .safetensors files
 _FINGERPRINT_DIGITS = 32
