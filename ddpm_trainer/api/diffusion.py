@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from ddpm_trainer.api.images import Images
 from ddpm_trainer.config.given import own_model
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.core.console import warn
+from ddpm_trainer.core.randomness import keeping_globals
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.codecs import Identity
 from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.own_network import OwnBackbone
 from ddpm_trainer.models.perceptual import without_auxiliaries
+from ddpm_trainer.pretrained.pipelines import ready_to_sample
 from ddpm_trainer.storage.checkpoints import load_weights, settings_of, weights_of
 from ddpm_trainer.storage.run_folder import open_for_use
-from ddpm_trainer.weights import load as builtin
 from ddpm_trainer.weights.build import compose_model
+from ddpm_trainer.weights.load import open_model
 from ddpm_trainer.weights.places import Whereabouts
 
 
@@ -65,13 +66,13 @@ def load(
     """
     base, base_config, vae = (os.fspath(place) if place else None for place in (base, base_config, vae))
     if network is None:
-        return builtin.load(source, ema=ema, device=device, where=Whereabouts(base, base_config, vae))
+        with keeping_globals():  # building a network draws weights
+            opened = open_model(os.fspath(source), ema=ema, where=Whereabouts(base, base_config, vae))
+            return ready_to_sample(opened.model, device)
     if base or base_config or vae:
         raise TrainerError("A run of Diffusion has no base model and no autoencoder, so give only its network.")
     _refuse_other_things(network)
-    (path, checkpoint), warnings = open_for_use(Path(source).expanduser())
-    for warning in warnings:
-        warn(warning)
+    path, checkpoint = open_for_use(Path(source).expanduser())
     settings = settings_of(checkpoint)
     if ModelSpec(settings).kind != "own-network":
         raise TrainerError(f"{path} was not trained by Diffusion, so it takes no network.")

@@ -12,7 +12,7 @@ from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.outputs import refuse_to_replace
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.report.history import write_animation
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.summary import summarise
 
 COMMAND = Command(
@@ -45,7 +45,7 @@ def run(arguments: Sequence[str]) -> None:
         warn(str(warning))
 
     if options.gif:
-        write_animation(RunFiles(summaries[0].path), Path(options.gif), overwrite=overwrite)
+        write_animation(RunFolder(summaries[0].path), Path(options.gif), overwrite=overwrite)
     if options.json_:
         say(json.dumps(as_json(summaries[0]) if is_one else list(map(as_json, summaries)), indent=2))
     else:

@@ -42,12 +42,11 @@ from ddpm_trainer.evaluation.fidelity import compare_with_truth
 from ddpm_trainer.evaluation.lineage import NoTrainingData, bases_of, has_captions, reading_of, training_data_of
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, choose_reference, plan_scored_samples, some_rows
 from ddpm_trainer.evaluation.search import Trials, best
-from ddpm_trainer.pretrained.placement import ready_to_sample
+from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX, ready_to_sample
 from ddpm_trainer.report.page import write_report
 from ddpm_trainer.storage.checkpoints import settings_of
-from ddpm_trainer.storage.data_folders import warning_of_output_in_data
-from ddpm_trainer.storage.exports import EXPORT_NAME, PIPELINE_INDEX
-from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.storage.exports import EXPORT_NAME
+from ddpm_trainer.storage.layout import RunFolder, warning_of_output_in_data
 from ddpm_trainer.storage.standing import weights_id
 from ddpm_trainer.storage.summary import summarise
 from ddpm_trainer.weights.load import LoadedModel

@@ -24,9 +24,9 @@ from ddpm_trainer.export.card import Card, write_card
 from ddpm_trainer.export.formats import appearing_whole, refuse_a_used_folder, write_model
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import sample_grid
-from ddpm_trainer.pretrained.placement import ready_to_sample
+from ddpm_trainer.pretrained.pipelines import ready_to_sample
 from ddpm_trainer.storage.checkpoints import MissingCheckpoint, despite_pruning
-from ddpm_trainer.storage.layout import RunFiles, step_of
+from ddpm_trainer.storage.layout import RunFolder, step_of
 from ddpm_trainer.storage.summary import Summary, summarise
 from ddpm_trainer.weights.load import LoadedModel
 
@@ -105,7 +105,7 @@ def _picture(checked: Checked, training: Summary | None, *, pictures: bool | Non
 def _grid_of(training: Summary) -> Image.Image | None:
     """Return the grid that training sampled from this checkpoint, if it is there."""
     assert training.saved is not None
-    path = RunFiles(training.path.parent).grid(training.saved.run.get("milestone", 0))
+    path = RunFolder(training.path.parent).grid(training.saved.run.get("milestone", 0))
     with suppress(OSError), Image.open(path, formats=["PNG"]) as grid:
         return grid.copy() if step_of(grid) == training.step else None
     return None

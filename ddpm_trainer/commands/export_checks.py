@@ -17,7 +17,7 @@ from ddpm_trainer.evaluation.copies import is_watched, measure_copying
 from ddpm_trainer.evaluation.lineage import Lineage, NoTrainingData, lineage_of
 from ddpm_trainer.export.card import CopyNote
 from ddpm_trainer.jobs.first_guess import count_images_in_mixture
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.standing import COPYING_SHARE, are_of, last_share, not_seen_to_copy, read_scores
 from ddpm_trainer.weights.load import LoadedModel
 from ddpm_trainer.weights.posthoc_ema import open_chosen
@@ -79,7 +79,7 @@ def _candidates(opened: LoadedModel, flags: Layer) -> Iterator[LoadedModel]:
     yield opened
     if opened.checkpoint and _may_go_back(opened, flags):
         record, path = opened.checkpoint["run"], Path(opened.location)
-        earlier = not_seen_to_copy(RunFiles(path.parent), record["copies"], record["milestone"], record["guide"])
+        earlier = not_seen_to_copy(RunFolder(path.parent), record["copies"], record["milestone"], record["guide"])
         yield from (_open(str(other), flags) for other in earlier.values() if other != path)
 
 
@@ -142,7 +142,7 @@ def _recorded(opened: LoadedModel, flags: Layer) -> CopyNote:
     """Return the higher of the shares that training and `evaluate` have found for these weights."""
     if opened.checkpoint is None:
         return CopyNote()
-    step, record, files = opened.checkpoint["step"], opened.checkpoint["run"], RunFiles(Path(opened.location).parent)
+    step, record, files = opened.checkpoint["step"], opened.checkpoint["run"], RunFolder(Path(opened.location).parent)
     scores = read_scores(files)
     shares = [scores.get("copies"), scores.get("base_copies")] if are_of(scores, step, record) else []
     if Path(opened.location).name not in (files.rolling_save.name, files.healthy_save.name):

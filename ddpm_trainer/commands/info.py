@@ -9,7 +9,7 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import fields_of
 from ddpm_trainer.core.console import duration
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.standing import is_copying, last_share
 from ddpm_trainer.storage.summary import Summary
 
@@ -49,7 +49,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
 
 def describe(summary: Summary) -> str:
     """Return a line for each thing that is known of one run."""
-    report = RunFiles(summary.path).report
+    report = RunFolder(summary.path).report
     by_script = summary.needs_own_code and summary.state not in ("running", "export")
     lines = {
         "Run": f"{summary.path} ({summary.state})",

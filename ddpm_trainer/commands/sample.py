@@ -38,9 +38,9 @@ from ddpm_trainer.export.recurrence import save_noise
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
-from ddpm_trainer.pretrained.placement import ready_to_sample
+from ddpm_trainer.pretrained.pipelines import ready_to_sample
 from ddpm_trainer.storage.checkpoints import settings_of
-from ddpm_trainer.storage.data_folders import warning_of_output_in_data
+from ddpm_trainer.storage.layout import warning_of_output_in_data
 from ddpm_trainer.weights.history import open_autoguidance
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 

@@ -71,7 +71,7 @@ TRAIN_SECTIONS: Sections = (
 )
 """The settings of `ddpm-trainer train`, in the order of its help."""
 
-_DATA_KEYS = ("data", "val_data", "class_data", "condition_data", "val_condition_data")
+DATA_KEYS = ("data", "val_data", "class_data", "condition_data", "val_condition_data")
 _MODEL_KEYS = ("from_", "loss_network", "vae")
 
 _SET_BY_AN_OPTIMIZER = ("betas", "weight_decay")
@@ -113,7 +113,7 @@ def _portable(layer: Layer) -> Layer:
     of_the_data = fields_of((InputOptions, AutoencoderOptions, TextOptions, MixtureOptions))
     recorded += [key for key, field in of_the_data.items() if DERIVED in field.metadata]
     flat = without(layer.flat, *recorded, "base")
-    flat |= {key: absolute_data(flat[key]) for key in _DATA_KEYS if key in flat}
+    flat |= {key: absolute_data(flat[key]) for key in DATA_KEYS if key in flat}
     flat |= {key: str(Path(flat[key]).absolute()) for key in _MODEL_KEYS if key in flat and not is_hub_model(flat[key])}
     return Layer(flat)
 

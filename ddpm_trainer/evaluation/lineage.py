@@ -18,10 +18,10 @@ from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.manifest import Manifest
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import Originals
-from ddpm_trainer.storage.checkpoints import Checkpoint, settings_of
-from ddpm_trainer.storage.lucidrains import is_foreign
+from ddpm_trainer.storage.checkpoints import Checkpoint, is_foreign, settings_of
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.resume import with_latest_places
-from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
+from ddpm_trainer.storage.run_folder import open_checkpoint
 from ddpm_trainer.weights.load import LoadedModel
 
 Warn = Callable[[str], None]

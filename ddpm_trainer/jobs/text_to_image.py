@@ -35,12 +35,11 @@ from ddpm_trainer.jobs.diffusion import diffusion_job
 from ddpm_trainer.jobs.latents import Encoder
 from ddpm_trainer.jobs.settings import refuse_early, resolve_model
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.pretrained.autoencoders import replace_vae
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
-from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
-from ddpm_trainer.pretrained.frozen import visiting
+from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion, visiting
 from ddpm_trainer.pretrained.kohya import LoraFile, load_adapters, read_lora_file
-from ddpm_trainer.pretrained.placement import precision_for, set_precision
-from ddpm_trainer.pretrained.replacement_vae import replace_vae
+from ddpm_trainer.pretrained.pipelines import precision_for, set_precision
 from ddpm_trainer.pretrained.text_data import TextData, read_text_data
 from ddpm_trainer.training.preparation import Job
 from ddpm_trainer.training.run import RunContext

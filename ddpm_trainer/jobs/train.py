@@ -20,7 +20,8 @@ from ddpm_trainer.jobs.latents import find_autoencoder, with_latents
 from ddpm_trainer.jobs.settings import refuse_early, resolve_model
 from ddpm_trainer.jobs.text_to_image import text_to_image_job
 from ddpm_trainer.storage.checkpoints import settings_of
-from ddpm_trainer.storage.run_folder import RunFolder, open_checkpoint
+from ddpm_trainer.storage.layout import RunFolder
+from ddpm_trainer.storage.run_folder import open_checkpoint
 from ddpm_trainer.training.preparation import Job
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.weights.build import build_model

@@ -1,22 +1,32 @@
-"""Finding a diffusers autoencoder, on a hub or in a folder."""
+"""Finding a diffusers autoencoder, on a hub or in a folder, and putting one in the place of a pipeline's own."""
 
+import copy
 import hashlib
 import json
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
-from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.core.hub import import_quietly, model_file
+from ddpm_trainer.core.locations import public_name
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
+from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 
 _CLASSES = ("AutoencoderKL", "AutoencoderTiny")
 _CONFIGS = ("config.json", "vae/config.json")  # by itself, or as a part of a pipeline
 _FINGERPRINT_DIGITS = 32
+_OF_THE_LATENTS = ("in_channels", "latent_channels", "scaling_factor")
+# For a model card. `from_single_file` would give any file the scaling factor of Stable Diffusion 1.
+_LOAD_FILE = "from safetensors.torch import load_file\npipeline.vae.load_state_dict(load_file({!r}))\n"
+_LOAD_LDM_FILE = (
+    "from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint\n"
+    "from safetensors.torch import load_file\n"
+    "pipeline.vae.load_state_dict(convert_ldm_vae_checkpoint(load_file({!r}), pipeline.vae.config))\n"
+)
 
 
 class FoundAutoencoder(NamedTuple):
@@ -36,17 +46,16 @@ class FoundAutoencoder(NamedTuple):
 
 def open_autoencoder(location: str, revision: str | None = None, fingerprint: str | None = None) -> FoundAutoencoder:
     """Return the autoencoder at a location. With a `fingerprint`, refuse any other weights than those."""
-    diffusers = import_extra("diffusers", "pretrained")
-    diffusers.utils.logging.disable_progress_bar()
-    diffusers.utils.logging.set_verbosity_error()
-    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks`")  # diffusers' own call, which no user can mend
+    diffusers = import_quietly("diffusers")
     try:
-        config, subfolder, revision = _find_config(location, revision)
+        name, path, revision = model_file(location, *_CONFIGS, revision=revision)
+        config, subfolder = json.loads(path.read_bytes()), name.rpartition("/")[0]
         if (class_name := config.get("_class_name")) not in _CLASSES:
             raise ValueError(f"it is a {class_name or 'model of another library'}, not an {' or an '.join(_CLASSES)}")
         network = getattr(diffusers, class_name).from_pretrained(location, subfolder=subfolder, revision=revision)
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client
-        raise TrainerError(f"Cannot load the autoencoder {location}: {first_line(error)}") from error
+        advice = " Give a diffusers folder, or a hub's name while online." if isinstance(error, OSError) else ""
+        raise TrainerError(f"Cannot load the autoencoder {location}: {first_line(error)}{advice}") from error
     return checked_autoencoder(network, location, revision, fingerprint)._replace(subfolder=subfolder)
 
 
@@ -63,15 +72,41 @@ def checked_autoencoder(network: Any, location: str, revision: str | None, finge
     return FoundAutoencoder(network, AutoencoderOptions(vae=location, vae_revision=revision, vae_fingerprint=found))
 
 
-def _find_config(location: str, revision: str | None) -> tuple[dict[str, Any], str, str | None]:
-    """Return the config, the subfolder that it is in, and a hub's commit."""
-    on_a_hub = is_hub_model(location)
-    for name in _CONFIGS:
-        try:
-            path = Path(hf_hub_download(location, name, revision=revision)) if on_a_hub else Path(location, name)
-            config = json.loads(path.read_bytes())
-        except (EntryNotFoundError, FileNotFoundError, NotADirectoryError):
-            continue
-        commit = path.parents[name.count("/")].name  # the hub's cache keeps each file in snapshots/<commit>/
-        return config, name.rpartition("/")[0], commit if on_a_hub else None
-    raise FileNotFoundError("no config.json was found there. Give a diffusers folder, or a hub's name while online.")
+def replace_vae(family: StableDiffusion, wanted: AutoencoderOptions) -> AutoencoderOptions:
+    """Give the pipeline another autoencoder for its latents, and return which that is. Any fingerprint must match."""
+    location, revision, fingerprint = wanted.vae, wanted.vae_revision, wanted.vae_fingerprint
+    own = family.pipeline.vae
+    name = public_name(location)
+    if Path(location).is_file():
+        network, had_ldm_names = _from_single_file(Path(location), own)
+        found = checked_autoencoder(network, location, None, fingerprint)
+        code = (_LOAD_LDM_FILE if had_ldm_names else _LOAD_FILE).format(name)
+    else:
+        found = open_autoencoder(location, revision, fingerprint)
+        code = f"pipeline.vae = pipeline.vae.from_pretrained({name!r}, subfolder={found.subfolder!r})\n"
+
+    theirs = {"class": type(own).__name__, "stride": family.stride, **{key: own.config[key] for key in _OF_THE_LATENTS}}
+    its = {"class": type(found.network).__name__, "stride": found.stride, **found.network.config}
+    if key := next((key for key in theirs if its[key] != theirs[key]), None):
+        raise TrainerError(
+            f"--vae {location} is for other latents: its {key} is {its[key]}, and the base's {theirs[key]}."
+        )
+    family.pipeline.vae = found.network
+    family.adjusting_code += code
+    family.replacement_vae = found.options.but(vae=location)
+    return family.replacement_vae
+
+
+def _from_single_file(path: Path, own: Any) -> tuple[Any, bool]:
+    """Return an autoencoder of the base's layout with a file's weights, and whether those had the original names."""
+    convert = import_extra("diffusers.loaders.single_file_utils", "pretrained").convert_ldm_vae_checkpoint
+    network = copy.deepcopy(own)
+    try:
+        tensors = load_file(path)
+        has_ldm_names = tensors.keys() != own.state_dict().keys()
+        network.load_state_dict(convert(tensors, own.config) if has_ldm_names else tensors)
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise TrainerError(
+            f"--vae {path} is not a .safetensors autoencoder of the base's layout: {first_line(error)}"
+        ) from error
+    return network, has_ldm_names

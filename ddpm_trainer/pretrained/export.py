@@ -10,7 +10,7 @@ from ddpm_trainer.pretrained.convert import to_pipeline
 from ddpm_trainer.pretrained.families.base import EXPORT_FOLDER, Family, PipelineBackbone
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.kohya import write_lora_file
-from ddpm_trainer.pretrained.placement import set_precision
+from ddpm_trainer.pretrained.pipelines import set_precision
 
 KOHYA_NAME = "lora.safetensors"
 

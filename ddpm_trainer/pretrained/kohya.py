@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.pretrained.adapters import ADAPTER, adapted_layers, ending_of
+from ddpm_trainer.pretrained.families.base import ADAPTER, adapted_layers
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.families.stable_diffusion_xl import StableDiffusionXL
+from ddpm_trainer.pretrained.lora import ending_of
 from ddpm_trainer.pretrained.single_file import read_header
 
 _DOWN, _UP, _ALPHA = "lora_down.weight", "lora_up.weight", "alpha"

@@ -1,5 +1,6 @@
 """Low-rank adapters (Hu et al., 2021, arXiv 2106.09685), through peft."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,7 @@ from torch import nn
 from ddpm_trainer.config.fine_tuning import CLIP_PROJECTIONS, LoraOptions
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.pretrained.adapters import adapted_layers, ending_of
-from ddpm_trainer.pretrained.families.base import PipelineBackbone
+from ddpm_trainer.pretrained.families.base import PipelineBackbone, adapted_layers
 
 _ATTENTION_PROJECTIONS = (
     *("to_q", "to_k", "to_v", "to_out.0"),  # diffusers
@@ -63,3 +63,8 @@ def merge_lora(model: DiffusionModel) -> DiffusionModel:
     for module in model.groups().values():
         module.requires_grad_()
     return model.with_spec(model.spec.but(lora_rank=None))
+
+
+def ending_of(path: str) -> str:
+    """Return the last word of a layer's path, with any number after it, as in to_out.0."""
+    return re.findall(r"\w+(?:\.\d+)?", path)[-1]

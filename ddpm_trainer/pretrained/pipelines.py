@@ -1,25 +1,29 @@
-"""Loading a diffusers pipeline as one of our models."""
+"""Loading a diffusers pipeline as one of our models, and the precision in which its frozen weights are kept."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 
+from ddpm_trainer.config.fine_tuning import BasePrecision
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.core.devices import is_ampere_or_later
+from ddpm_trainer.core.hub import import_quietly
 from ddpm_trainer.core.locations import is_hub_model, split_revision
 from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.pretrained.autoencoders import replace_vae
 from ddpm_trainer.pretrained.families.base import Family, PipelineBackbone
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.families.stable_diffusion_xl import StableDiffusionXL
 from ddpm_trainer.pretrained.families.unconditional import Unconditional
-from ddpm_trainer.pretrained.replacement_vae import replace_vae
 from ddpm_trainer.pretrained.single_file import load_single_file
 
 FAMILIES: tuple[type[Family], ...] = (Unconditional, StableDiffusion, StableDiffusionXL)
+PIPELINE_INDEX = "model_index.json"
+DTYPES: dict[BasePrecision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def load_pipeline(source: str, config: str | None = None) -> DiffusionModel:
@@ -29,10 +33,7 @@ def load_pipeline(source: str, config: str | None = None) -> DiffusionModel:
     Weights that are stored in half precision stay so.
     """
     for library in ("diffusers", "transformers"):
-        logging = import_extra(library, "pretrained").utils.logging
-        logging.disable_progress_bar()
-        logging.set_verbosity(logging.CRITICAL)  # they log as errors what they go on to mend, or to raise
-    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks`")  # diffusers' own call, which no user can mend
+        import_quietly(library)
     try:
         if Path(source).is_file():
             family = load_single_file(Path(source), config and _config_folder(config))
@@ -72,7 +73,7 @@ def _config_folder(config: str) -> str:
     if is_hub_model(config):
         name, revision = split_revision(config)
         return snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.txt"])
-    if not Path(config, "model_index.json").is_file():
+    if not Path(config, PIPELINE_INDEX).is_file():
         raise TrainerError(f"--base-config must be a diffusers pipeline, and {config} has no model_index.json.")
     return config
 
@@ -110,3 +111,31 @@ def _compose(family: Family, spec: ModelSpec) -> DiffusionModel:
         raise TrainerError("--min-snr would give no weight to this model's last timestep, which is pure noise.")
     objective = Ddpm(alpha_bar, spec.objective.prediction, spec.objective.min_snr)
     return DiffusionModel(spec, PipelineBackbone(family), objective, family.codec(spec), family.conditioner(spec))
+
+
+def precision_for(device: torch.device, mixed_precision: str | None = None) -> BasePrecision:
+    """Return the precision that suits Stable Diffusion's frozen weights on a device, under any that the user named."""
+    if device.type != "cuda" or mixed_precision == "no":
+        return "fp32"  # most CPUs only emulate the others
+    if mixed_precision:
+        return "fp16" if mixed_precision == "fp16" else "bf16"
+    return "bf16" if is_ampere_or_later(device) else "fp16"
+
+
+def set_precision(family: Family, precision: BasePrecision) -> None:
+    """Put the frozen weights of the denoiser and the text encoders in this precision, and the others in fp32.
+
+    The autoencoder is always in fp32, since SDXL's overflows in fp16.
+    """
+    for module in (family.pipeline.unet, *family.text_encoders.values()):
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPES[precision])
+
+
+def ready_to_sample(model: DiffusionModel, device: torch.device | str) -> DiffusionModel:
+    """Return a loaded model on the device. Stable Diffusion gets the precision that suits it there."""
+    if isinstance(model.backbone, PipelineBackbone) and (family := model.backbone.family).text_encoders:
+        dtype = DTYPES[precision_for(torch.device(device))]
+        for module in (family.pipeline.unet, *family.text_encoders.values()):
+            module.to(dtype)
+    return model.to(device)

@@ -1,19 +1,12 @@
 """A bounded summary of metrics.jsonl, at any length of run."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import pairwise
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ddpm_trainer.storage.metrics_log import LogSearch, Row
 from ddpm_trainer.storage.standing import COPYING_SHARE, CRITIC_ALLOWANCE, has_critic, is_copying, last_share
-
-Row = dict[str, Any]
-"""One line of the log."""
 
 _POINTS = 250
 _ROWS_PER_POINT = 40
@@ -32,47 +25,8 @@ class Curves(NamedTuple):
 
 def read_curves(path: Path) -> Curves:
     """Summarise the log at `path`, which may be missing or empty."""
-    if not path.exists() or not path.stat().st_size:
-        return Curves([], [])
-    with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as log:
-        return Curves(_training_rows(log), _validation_rows(log))
-
-
-def _training_rows(log: mmap) -> list[Row]:
-    """Cut the log into equal stretches of bytes, and return the mean of the first rows of each."""
-    starts = sorted({_line_start(log, len(log) * point // _POINTS) for point in range(_POINTS)})
-    means = []
-    for begin, end in pairwise([*starts, len(log)]):
-        rows = list(_read_rows(log, begin, end, most=_ROWS_PER_POINT))
-        if rows:
-            means.append(_mean(rows))
-    return means
-
-
-def _validation_rows(log: mmap) -> list[Row]:
-    """Return every row that has a "val/" key, without parsing the others."""
-    rows: list[Row] = []
-    position = 0
-    while (found := log.find(b'"val/', position)) >= 0:
-        rows += _read_rows(log, _line_start(log, found), len(log), most=1)
-        position = log.tell()
-    return rows
-
-
-def _line_start(log: mmap, position: int) -> int:
-    """Return where the line begins that holds the byte at `position`."""
-    return log.rfind(b"\n", 0, position) + 1
-
-
-def _read_rows(log: mmap, begin: int, end: int, most: int) -> Iterator[Row]:
-    """Yield up to `most` of the rows that start between two positions."""
-    log.seek(begin)
-    for _ in range(most):
-        if log.tell() < end:
-            with suppress(ValueError, TypeError, KeyError):  # a row may be half written, or another program's
-                row = json.loads(log.readline())
-                if isinstance(row["step"], int):
-                    yield {key: value for key, value in row.items() if isinstance(value, int | float | None)}
+    with LogSearch(path) as log:
+        return Curves(list(map(_mean, log.stretches(_POINTS, _ROWS_PER_POINT))), log.validated())
 
 
 def _mean(rows: list[Row]) -> Row:

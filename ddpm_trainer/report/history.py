@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from ddpm_trainer.core.outputs import write_output
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.layout import RunFiles, step_of
+from ddpm_trainer.storage.layout import RunFolder, step_of
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Grid(NamedTuple):
         return self.path.name if self.step is None else f"step {self.step:,}"
 
 
-def read_grids(files: RunFiles, most: int) -> list[Grid]:
+def read_grids(files: RunFolder, most: int) -> list[Grid]:
     """Return up to `most` of the milestones' grids and the previews, evenly spread, the oldest first."""
     milestones = list(_milestone_grids(files, most))
     previews = []
@@ -49,7 +49,7 @@ def read_grids(files: RunFiles, most: int) -> list[Grid]:
     return list(spread(grids, most))
 
 
-def _milestone_grids(files: RunFiles, most: int) -> Iterator[Grid]:
+def _milestone_grids(files: RunFolder, most: int) -> Iterator[Grid]:
     for _, path in spread(sorted(files.numbered("sample", "png").items()), most):
         with suppress(OSError):
             picture = _read(path)
@@ -61,7 +61,7 @@ def _read(path: Path) -> Image.Image:
         return picture.copy()
 
 
-def write_animation(files: RunFiles, path: Path, *, overwrite: bool) -> None:
+def write_animation(files: RunFolder, path: Path, *, overwrite: bool) -> None:
     """Write the grids as a GIF, each under its step."""
     grids = read_grids(files, _MOST_FRAMES)
     if not grids:

@@ -11,9 +11,10 @@ from PIL import Image
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.report.charts import FRAME, Chart, Points, chart
-from ddpm_trainer.report.curves import Curves, Row, copying_warning, overfitting_warning, read_curves
+from ddpm_trainer.report.curves import Curves, copying_warning, overfitting_warning, read_curves
 from ddpm_trainer.report.history import read_grids, spread
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.layout import RunFolder
+from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.standing import read_scores
 
 _MOST_GRIDS = 16
@@ -35,7 +36,7 @@ _TEMPLATES = Environment(
 )
 
 
-def write_report(folder: RunFiles, settings: Mapping[str, object], step: int, held_out_since: int = 0) -> str | None:
+def write_report(folder: RunFolder, settings: Mapping[str, object], step: int, held_out_since: int = 0) -> str | None:
     """Write the run's report.html, and return the page's warning about the held-out loss, if it has one."""
     curves = read_curves(folder.log)
     warning = overfitting_warning(curves, held_out_since)
@@ -102,7 +103,7 @@ def _loss_by_noise(row: Row) -> Points:
     return points
 
 
-def _real_images(folder: RunFiles) -> str | None:
+def _real_images(folder: RunFolder) -> str | None:
     """Return the grid of real images as a data: URL, if the run has one."""
     with suppress(OSError), Image.open(folder.real_images, formats=["PNG"]) as grid:
         return data_url(grid)
@@ -119,7 +120,7 @@ def data_url(grid: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _scores(folder: RunFiles) -> dict[str, object]:
+def _scores(folder: RunFolder) -> dict[str, object]:
     """Return the last evaluation's scores, or none if they cannot be read."""
     scores = read_scores(folder)
     best_guided = scores.pop("best_guided", {})

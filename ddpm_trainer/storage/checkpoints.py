@@ -1,24 +1,30 @@
-"""Checkpoint files: written whole or not at all, verified when read, and unable to run code. See docs/format.md."""
+"""Checkpoint files: written whole or not at all, verified when read, and unable to run code. See docs/format.md.
+
+torch is imported only where tensors are handled, so that `info` does not wait for it.
+"""
 
 import errno
+import pickle
 import uuid
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.toml import FORMAT_VERSION
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.storage.migrate import migrate_checkpoint
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 T = TypeVar("T")
 
@@ -94,13 +100,18 @@ class RunMetadata:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    import torch
+
     plain = to_plain(checkpoint) | {"format_version": FORMAT_VERSION}
     with atomic_write(path) as file:
         torch.save(plain, file)
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Return a verified checkpoint in today's format, with its tensors on the CPU."""
+def read_checkpoint(path: Path, *, shapes_only: bool = False) -> Checkpoint:
+    """Return a verified checkpoint in today's format, with its tensors on the CPU.
+
+    With `shapes_only`, each tensor is its shape, and is not verified. That takes milliseconds at any size of model.
+    """
     try:
         file = path.open("rb")
     except OSError as error:
@@ -108,7 +119,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise kind(f"Cannot read {path}: {error.strerror}.") from error
     with file:
         try:
-            checkpoint = _load_verified(file)
+            checkpoint = _load_shapes(file) if shapes_only else _load_verified(file)
         except MemoryError:
             raise
         except Exception as error:  # the kind depends on which byte is wrong
@@ -121,6 +132,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _load_verified(file: IO[bytes]) -> Any:
+    import torch
+
     # torch.load checks no checksums, and it reads a member that is flagged as a folder as stray memory.
     archive = zipfile.ZipFile(file)
     if archive.testzip() or any(member.external_attr & _FOLDER_ATTRIBUTE for member in archive.infolist()):
@@ -129,12 +142,35 @@ def _load_verified(file: IO[bytes]) -> Any:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
+def _load_shapes(file: IO[bytes]) -> Any:
+    archive = zipfile.ZipFile(file)
+    (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+    return _ShapesOnly(archive.open(name)).load()
+
+
+class _ShapesOnly(pickle.Unpickler):
+    """Reads torch's pickle with each tensor as its shape. No name in the file is imported, so none can be run."""
+
+    def persistent_load(self, storage: Any) -> None:
+        return None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name.startswith("_rebuild_tensor"):
+            return lambda storage, offset, shape, *_: tuple(shape)
+        return OrderedDict if name == "OrderedDict" else lambda *_: None
+
+
 def _explain(error: Exception, path: Path) -> TrainerError:
     """Return the error to raise for a failed load. Trouble with the machine may pass, and is not damage."""
     if getattr(error, "errno", None) in (errno.EIO, errno.ESTALE) or "can't allocate" in str(error):
         return TrainerError(f"Cannot read {path}: {first_line(error)}.")
     reason = "it holds more than tensors and plain values" if "eights only" in str(error) else first_line(error)
     return DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({reason}).")
+
+
+def is_foreign(checkpoint: Checkpoint) -> bool:
+    """Return whether denoising-diffusion-pytorch wrote the checkpoint."""
+    return "format_version" not in checkpoint
 
 
 def settings_of(checkpoint: Checkpoint) -> Layer:
@@ -147,7 +183,9 @@ def to_plain(value: Any) -> Any:
 
     Anything else would save without complaint and fail at resume.
     """
-    if isinstance(value, Tensor):
+    import torch
+
+    if isinstance(value, torch.Tensor):
         return value.detach().cpu()
     if isinstance(value, np.generic):
         return value.item()
@@ -172,18 +210,18 @@ def from_plain(value: Any) -> Any:
     return type(value)(map(from_plain, value)) if type(value) in (list, tuple) else value
 
 
-def weights_of(checkpoint: Checkpoint, *, ema: bool) -> dict[str, Tensor]:
+def weights_of(checkpoint: Checkpoint, *, ema: bool) -> dict[str, "Tensor"]:
     """Return the model's state: the live one, or with the EMA in place of the tensors that it covers."""
     return checkpoint["model"] | (ema_weights_of(checkpoint) if ema else {})
 
 
-def ema_weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def ema_weights_of(checkpoint: Checkpoint) -> dict[str, "Tensor"]:
     """Return the EMA of each trainable tensor, under the model's name for it."""
     state = checkpoint["ema"]
     return {key.removeprefix(_EMA_PREFIX): tensor for key, tensor in state.items() if key.startswith(_EMA_PREFIX)}
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any], source: object) -> None:
+def load_weights(model: "nn.Module", weights: Mapping[str, Any], source: object) -> None:
     """Load a model's whole state, with one line about a mismatch in place of torch's pages."""
     own = model.state_dict()
     faults = [f"it lacks {key}" for key in own if key not in weights]
@@ -191,7 +229,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], source: object) -
     faults += [
         f"{key} is {list(weights[key].shape)} there and {list(tensor.shape)} here"
         for key, tensor in own.items()
-        if key in weights and isinstance(tensor, Tensor) and weights[key].shape != tensor.shape
+        if key in weights and hasattr(tensor, "shape") and weights[key].shape != tensor.shape
     ]
     if faults:
         more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""

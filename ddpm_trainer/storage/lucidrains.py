@@ -11,11 +11,6 @@ from ddpm_trainer.storage.checkpoints import Checkpoint, RunMetadata
 _THEIR_EMA_DECAY = 0.995  # their default; the file does not say
 
 
-def is_foreign(checkpoint: Checkpoint) -> bool:
-    """Return whether that trainer wrote the checkpoint."""
-    return "format_version" not in checkpoint
-
-
 def adopt(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     """Return their checkpoint with settings and metadata. Their Adam is AdamW without decay, at a constant rate."""
     group = checkpoint["opt"]["param_groups"][0]

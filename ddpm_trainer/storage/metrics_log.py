@@ -1,11 +1,13 @@
-"""metrics.jsonl, a row for each step: appending to it, cutting it back, and finding rows from its end."""
+"""metrics.jsonl, a row for each step: appending to it, cutting it back, and finding rows without reading it all."""
 
 import json
 import math
 import os
+import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice, pairwise
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from typing import Any
 from ddpm_trainer.core.files import atomic_write, explaining_write_errors
 
 Row = dict[str, Any]
+
+_LINE_END = re.compile(rb"\n")
 
 
 def with_nulls(row: Row) -> Row:
@@ -102,10 +106,24 @@ class LogSearch:
     def row_of(self, step: int) -> Row:
         return self._row_at(self._content.rfind(b'{"step": %d,' % step))
 
+    def validated(self) -> list[Row]:
+        """Return every row that has a "val/" key, without parsing the others."""
+        return self._rows_at(re.finditer(rb'"val/.*', self._content))
+
+    def stretches(self, count: int, most: int) -> list[list[Row]]:
+        """Cut the log into equal stretches of bytes, and return the first `most` rows of each that has any."""
+        size = len(self._content)
+        starts = sorted({self._content.rfind(b"\n", 0, size * part // count) + 1 for part in range(count)})
+        stretches = (islice(_LINE_END.finditer(self._content, *ends), most) for ends in pairwise([*starts, size]))
+        return list(filter(None, map(self._rows_at, stretches)))
+
+    def _rows_at(self, matches: Iterable[re.Match[bytes]]) -> list[Row]:
+        return [row for match in matches if (row := self._row_at(match.start()))]
+
     def _row_at(self, position: int) -> Row:
-        """Return the row of the line that holds a position. It is empty at -1, and if the line is torn."""
+        """Return the row of the line that holds a position. It is empty at -1, and if the line is torn or not ours."""
         begin, end = self._content.rfind(b"\n", 0, position) + 1, self._content.find(b"\n", position)
         with suppress(ValueError, TypeError, KeyError):
             if position >= 0 and isinstance((row := json.loads(self._content[begin:end]))["step"], int):
-                return row
+                return {key: value for key, value in row.items() if isinstance(value, int | float | None)}
         return {}

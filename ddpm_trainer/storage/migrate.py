@@ -1,6 +1,6 @@
 """Bringing what an earlier release stored up to today's format, as it is read. No file is changed.
 
-Checkpoints, their headers, a run's config.toml and an export's header all come through here, so that other modules
+Checkpoints, a run's config.toml and an export's header all come through here, so that other modules
 know only today's keys. This needs no torch, since `info` uses it.
 
 To add a key, add a line to its table, with the first format version that always has it.
@@ -95,7 +95,7 @@ _CHECKPOINT: Table = [
     (2, _health_from_skips),
     (2, _add("images", {})),
 ]
-"""Of a checkpoint's own keys. A header comes this way too, with a shape in place of each tensor."""
+"""Of a checkpoint's own keys. It may have a shape in place of each tensor."""
 
 
 def migrate_checkpoint(checkpoint: Entries, path: Path) -> Entries:

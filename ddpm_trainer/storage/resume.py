@@ -14,12 +14,12 @@ from ddpm_trainer.config.run import SavedSettings
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, Sections, fields_of, select
 from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, settings_of
-from ddpm_trainer.storage.data_folders import refuse_run_folder_in_data
-from ddpm_trainer.storage.divergence import STEERING_KEYS, Divergence
-from ddpm_trainer.storage.lucidrains import adopt, is_foreign
+from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, is_foreign, settings_of
+from ddpm_trainer.storage.layout import RunFolder, refuse_run_folder_in_data
+from ddpm_trainer.storage.lucidrains import adopt
 from ddpm_trainer.storage.migrate import read_run_config
-from ddpm_trainer.storage.run_folder import Loaded, RunFolder, open_checkpoint
+from ddpm_trainer.storage.run_folder import Loaded, find_newest, open_checkpoint
+from ddpm_trainer.storage.standing import STEERING_KEYS, Divergence
 
 Listing = list[tuple[str, int]]
 """The names of a folder's checkpoints, with their times."""
@@ -85,7 +85,7 @@ def find_start(folder: RunFolder, options: Layers) -> Start:
     if folder.path.exists() and not folder.path.is_dir():
         raise TrainerError(f"The run folder {folder.path} is a file. Choose another --out.")
     listing = list_checkpoints(folder)
-    search = folder.find_newest()
+    search = find_newest(folder)
     start = Start(listing, list(search.damaged))
     if request := options.section(LaunchOptions).resume:
         start.resume = _go_back(request, folder, search.newest, options.merged_given, start)
@@ -131,7 +131,7 @@ def _go_back(request: str, folder: RunFolder, newest: Loaded | None, given: Laye
     # Going back with other values of these is a new request, where the same command again is a requeued job.
     steering = {key: given.flat[key] for key in STEERING_KEYS if key in given.flat}
     origin = json.dumps([request if is_number else str(path.resolve()), steering], sort_keys=True)
-    if newest and newest.checkpoint.get("run", {}).get("origin") == origin:
+    if newest and newest.run.get("origin") == origin:
         start.warnings.append(f"This run has already gone back to {path}, so it goes on from its newest save.")
         return ResumePoint(newest)
 

@@ -8,9 +8,10 @@ from ddpm_trainer.config.launch import OutputOptions
 from ddpm_trainer.core.files import remove, replace
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import RunMetadata
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.resume import ResumePoint
-from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.storage.run_folder import find_newest
 from ddpm_trainer.storage.standing import (
     CRITIC_ALLOWANCE,
     LOWEST_LOSS,
@@ -55,10 +56,9 @@ def note_best(metadata: RunMetadata, row: Row, milestone: int) -> None:
 def best_milestone(run: Path) -> Path:
     """Return the file of a run folder's best milestone."""
     folder = RunFolder(run)
-    if not run.is_dir() or (newest := folder.find_newest().newest) is None:
+    if not run.is_dir() or (newest := find_newest(folder).newest) is None:
         raise TrainerError(f"--best chooses among the checkpoints of a run folder, and {run} is not one.")
-    record = newest.checkpoint.get("run", {})
-    best = find_best(folder, record.get("best", {}), record.get("guide"))
+    best = find_best(folder, newest.run.get("best", {}), newest.run.get("guide"))
     if best is None:
         raise TrainerError(f"--best needs a milestone with a held-out loss, and {run} has none. See --held-out.")
     if best.checkpoint is None:

@@ -1,13 +1,17 @@
-"""How a run's milestones stand: which is best, which copy, and whose the scores are. It needs no torch."""
+"""How a run's checkpoints stand: which is best, which copy, which was healthy last, and whose the scores are."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.config.run import RunConfig
+from ddpm_trainer.config.section import FlatSettings
+from ddpm_trainer.core.files import atomic_write
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.migrate import migrate_scores
 
 RANKED_MEASURES = {"val/frechet": "Frechet distance", "val/loss": "held-out loss"}
@@ -30,6 +34,10 @@ Shares = Mapping[int, float]
 """The share of copies at each milestone that was checked, by its number."""
 
 _ID_DIGITS = 12
+LONGEST_SPIKE = 2
+"""The most bad steps in a row that are put down to their batches, and not to the weights."""
+STEERING_KEYS = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs", "clip_grad")
+"""The settings that decide how far an update moves the weights."""
 
 
 def has_critic(row: Mapping[str, object]) -> bool:
@@ -47,7 +55,7 @@ class Best(NamedTuple):
     """None if --keep has removed it."""
 
 
-def find_best(files: RunFiles, best: Mapping[str, Sequence[float]], guide: int | None) -> Best | None:
+def find_best(files: RunFolder, best: Mapping[str, Sequence[float]], guide: int | None) -> Best | None:
     """Return the best milestone, from a checkpoint's best [value, milestone] by measure and its guide's number."""
     for measure in RANKED_MEASURES:
         if measure in best:
@@ -73,14 +81,14 @@ def worth_keeping(shares: Shares) -> set[int]:
     return {max(numbers) for numbers in (clean, [number for number in clean if not shares[number]]) if numbers}
 
 
-def not_seen_to_copy(files: RunFiles, shares: Shares, last: int, guide: int) -> dict[int, Path]:
+def not_seen_to_copy(files: RunFolder, shares: Shares, last: int, guide: int) -> dict[int, Path]:
     """Return the milestones up to number `last` that are still there and were not seen to copy, the latest first."""
     paths = ({guide: files.guide} if guide and files.guide.exists() else {}) | files.milestones()
     numbers = [number for number in paths if number <= last and shares.get(number, 0) < COPYING_SHARE]
     return {number: paths[number] for number in sorted(numbers, reverse=True)}
 
 
-def last_before_copying(files: RunFiles, shares: Shares, guide: int) -> Path | None:
+def last_before_copying(files: RunFolder, shares: Shares, guide: int) -> Path | None:
     """Return the latest milestone that was checked, does not copy, and is still there."""
     paths = not_seen_to_copy(files, shares, max(shares), guide)
     return next((path for number, path in paths.items() if number in shares), None)
@@ -91,7 +99,7 @@ def weights_id(step: int, record: Mapping[str, Any]) -> str:
     return hashlib.sha256(f"{record['id']}/{step}/{record['seconds']!r}".encode()).hexdigest()[:_ID_DIGITS]
 
 
-def read_scores(files: RunFiles) -> dict[str, Any]:
+def read_scores(files: RunFolder) -> dict[str, Any]:
     return migrate_scores(read_json(files.scores))
 
 
@@ -108,3 +116,29 @@ def read_json(path: Path) -> dict[str, Any]:
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
     return {}
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """diverged.json: the note that a diverged launch leaves, which sends the next one back to a healthy checkpoint."""
+
+    step: int
+    healthy: str | None
+    """The name of the last healthy checkpoint, or None if there is none."""
+    steering: FlatSettings
+    """The values that it diverged with, which the next launch does not inherit."""
+
+
+def write_divergence(path: Path, step: int, healthy: str | None, config: RunConfig) -> None:
+    steering = {key: value for key, value in config.stored().items() if key in STEERING_KEYS}
+    with atomic_write(path) as file:
+        file.write(json.dumps(asdict(Divergence(step, healthy, steering))).encode() + b"\n")
+
+
+def read_divergence(path: Path) -> Divergence | None:
+    """Return the note, or None if there is none. A file of that name with anything else in it is not one."""
+    try:
+        note = json.loads(path.read_bytes())
+        return Divergence(int(note["step"]), note["healthy"] and Path(note["healthy"]).name, dict(note["steering"]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None

@@ -11,13 +11,13 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import is_auxiliary
 from ddpm_trainer.config.section import FlatSettings
-from ddpm_trainer.config.toml import NewerFormat
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.storage.divergence import read_divergence
-from ddpm_trainer.storage.headers import EXPORT_NAME, Header, read_export_settings, read_header
-from ddpm_trainer.storage.layout import RunFiles
+from ddpm_trainer.storage.checkpoints import ema_weights_of, read_checkpoint
+from ddpm_trainer.storage.exports import EXPORT_NAME, read_export_settings
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.metrics_log import LogSearch, Row
 from ddpm_trainer.storage.migrate import read_run_config
+from ddpm_trainer.storage.run_folder import Loaded, find_newest
 from ddpm_trainer.storage.standing import (
     Best,
     Shares,
@@ -32,7 +32,6 @@ from ddpm_trainer.storage.standing import (
 State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export"]
 
 _ROWS_AVERAGED = 100
-_TRIES_BESIDE_PRUNING = 10
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,8 @@ class Summary:
     """The number that train, without those that only training needs."""
     step: int | None = None
     """The last that was taken, which may be past the last that was saved."""
-    saved: Header | None = None
-    """The checkpoint that the run goes on from."""
+    saved: Loaded | None = None
+    """The checkpoint that the run goes on from, with shapes in place of its tensors."""
     loss: float | None = None
     """The mean over the last steps."""
     held_out: Row = field(default_factory=dict)
@@ -84,7 +83,7 @@ class Summary:
         """The last milestone that does not copy, if the run has begun to."""
         if not (self.saved and is_copying(self.copies)):
             return None
-        return last_before_copying(RunFiles(self.saved.path.parent), self.copies, self.saved.run["guide"])
+        return last_before_copying(RunFolder(self.saved.path.parent), self.copies, self.saved.run["guide"])
 
     @property
     def needs_own_code(self) -> bool:
@@ -94,42 +93,39 @@ class Summary:
 
 def summarise(path: Path) -> Summary:
     """Return what is at a path. Nothing is written, and a run may be training there."""
-    files = RunFiles(path)
+    files = RunFolder(path)
     if not path.exists():
         raise TrainerError(f"There is no run folder or checkpoint at {path.absolute()}.")
     export = path if path.suffix == ".safetensors" else path / EXPORT_NAME
     if export.is_file():
         return Summary(path, "export", read_export_settings(export))
-    return _of_run(files) if path.is_dir() else _of_checkpoint(read_header(path))
+    return _of_run(files) if path.is_dir() else _of_checkpoint(Loaded(path, read_checkpoint(path, shapes_only=True)))
 
 
-def _of_checkpoint(header: Header) -> Summary:
+def _of_checkpoint(saved: Loaded) -> Summary:
     """Return a checkpoint's summary, with what the run folder around it says of that step."""
-    files = RunFiles(header.path.parent)
-    summary = Summary(header.path, "checkpoint", header.settings, step=header.step, saved=header)
-    summary = replace(summary, parameters=_parameters(header))
+    files = RunFolder(saved.path.parent)
+    summary = Summary(saved.path, "checkpoint", saved.settings, step=saved.step, saved=saved)
+    summary = replace(summary, parameters=_parameters(saved))
     config = _own_config(files, [])
-    if not config or config.get("fingerprint") != header.settings.get("fingerprint"):
+    if not config or config.get("fingerprint") != saved.settings.get("fingerprint"):
         return summary
     with LogSearch(files.log) as log:
-        row = log.row_of(header.step)
+        row = log.row_of(saved.step)
     scores = read_scores(files)
     return replace(
         summary,
         images=read_json(files.data_notes).get("images"),
         held_out=row if any(key.startswith("val/") for key in row) else {},
-        scores=scores if are_of(scores, header.step, header.run) else {},
+        scores=scores if are_of(scores, saved.step, saved.run) else {},
     )
 
 
-def _of_run(files: RunFiles) -> Summary:
-    warnings: list[str] = []
+def _of_run(files: RunFolder) -> Summary:
     is_running = _is_locked(files)  # first, so that a run which ends meanwhile is not taken for a paused one
-    divergence = read_divergence(files.divergence)
-    saved = _newest(files, warnings)
-    if divergence:
-        warnings.append(f"The run diverged at step {divergence.step}.")
-        saved = _readable(files.path / divergence.healthy, warnings) if divergence.healthy else None
+    search = find_newest(files, shapes_only=True)
+    divergence, warnings = search.divergence, search.reasons
+    saved = None if divergence and not divergence.healthy else search.newest
     config = _own_config(files, warnings)
     if saved is None and not config:
         raise TrainerError(next(iter(warnings), f"{files.path.absolute()} holds no run: it has no checkpoint."))
@@ -158,7 +154,7 @@ def _of_run(files: RunFiles) -> Summary:
     return replace(summary, state="finished") if saved and saved.step == summary.total_steps else summary
 
 
-def _is_locked(files: RunFiles) -> bool:
+def _is_locked(files: RunFolder) -> bool:
     """Return whether a job holds the folder. One that starts just now waits far longer than this look takes."""
     try:
         if files.lock.exists():
@@ -169,31 +165,7 @@ def _is_locked(files: RunFiles) -> bool:
     return False
 
 
-def _newest(files: RunFiles, warnings: list[str]) -> Header | None:
-    """Return the checkpoint with the highest step, of the last readable milestone and the rolling saves."""
-    for _ in range(_TRIES_BESIDE_PRUNING):
-        warnings.clear()
-        milestones = files.milestones()
-        last = next(filter(None, (_readable(path, warnings) for path in milestones.values())), None)
-        rolling = [_readable(path, warnings) for path in (files.rolling_save, files.healthy_save)]
-        if files.milestones() == milestones:
-            break
-    return max(filter(None, [last, *rolling]), key=lambda header: header.step, default=None)
-
-
-def _readable(path: Path, warnings: list[str]) -> Header | None:
-    try:
-        return read_header(path)
-    except FileNotFoundError:
-        return None
-    except NewerFormat:
-        raise
-    except TrainerError as error:
-        warnings.append(str(error))
-        return None
-
-
-def _own_config(files: RunFiles, warnings: list[str]) -> FlatSettings:
+def _own_config(files: RunFolder, warnings: list[str]) -> FlatSettings:
     try:
         config = read_run_config(files.config) if files.config.exists() else None
     except TrainerError as error:
@@ -202,8 +174,8 @@ def _own_config(files: RunFiles, warnings: list[str]) -> FlatSettings:
     return config or {}
 
 
-def _parameters(header: Header) -> int:
+def _parameters(saved: Loaded) -> int:
     # In a user's own module, a part with an auxiliary's name is a part like any other.
-    has_auxiliaries = header.settings.get("critic_loss") or header.settings.get("repa_loss")
-    shapes = [shape for name, shape in header.trained.items() if not (has_auxiliaries and is_auxiliary(name))]
-    return sum(map(math.prod, shapes))
+    has_auxiliaries = saved.settings.get("critic_loss") or saved.settings.get("repa_loss")
+    shapes = ema_weights_of(saved.checkpoint)
+    return sum(math.prod(shape) for name, shape in shapes.items() if not (has_auxiliaries and is_auxiliary(name)))

@@ -14,9 +14,9 @@ from ddpm_trainer.config.toml import write_config
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, explaining_write_errors, make_folder, sync_folder
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.metrics_log import LogSearch, cut_after
 from ddpm_trainer.storage.resume import Start
-from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.storage.standing import read_scores
 
 _SECONDS_FOR_A_DYING_JOB = 6

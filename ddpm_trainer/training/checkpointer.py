@@ -13,9 +13,9 @@ from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.files import explaining_write_errors, give_second_name, remove
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.checkpoints import write_checkpoint
-from ddpm_trainer.storage.divergence import LONGEST_SPIKE, write_divergence
 from ddpm_trainer.storage.metrics_log import MetricsLog
 from ddpm_trainer.storage.retention import Saved, last_healthy_before, prune
+from ddpm_trainer.storage.standing import LONGEST_SPIKE, write_divergence
 from ddpm_trainer.training.run import Run
 
 

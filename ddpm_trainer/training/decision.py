@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ddpm_trainer.config.run import RunConfig
-from ddpm_trainer.storage.divergence import LONGEST_SPIKE
+from ddpm_trainer.storage.standing import LONGEST_SPIKE
 from ddpm_trainer.training.health import Streaks
 from ddpm_trainer.training.schedule import is_milestone
 

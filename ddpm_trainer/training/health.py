@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ddpm_trainer.storage.divergence import LONGEST_SPIKE
+from ddpm_trainer.storage.standing import LONGEST_SPIKE
 
 _SETTLING_STEPS = 10  # in which high losses are learnt too, since nothing is known of the noise yet
 _RECENCY = 2  # the n-th loss joins the averages with a weight of this over n + 1, so it counts in proportion to n

@@ -21,9 +21,9 @@ from ddpm_trainer.core.batch import Stream
 from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.storage.checkpoints import to_plain
-from ddpm_trainer.storage.divergence import STEERING_KEYS
 from ddpm_trainer.storage.lucidrains import drop_frozen
 from ddpm_trainer.storage.resume import ResumePoint
+from ddpm_trainer.storage.standing import STEERING_KEYS
 from ddpm_trainer.training.calibration import seconds_to_spend, time_steps
 from ddpm_trainer.training.callbacks.base import Callback
 from ddpm_trainer.training.ema import PowerEma

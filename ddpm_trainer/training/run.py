@@ -13,8 +13,8 @@ from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import explaining_denied_access
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.resume import Start, find_start
-from ddpm_trainer.storage.run_folder import RunFolder
 from ddpm_trainer.training.feeds import Feed
 from ddpm_trainer.training.state import TrainState
 

@@ -9,7 +9,7 @@ from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Autoguidance
-from ddpm_trainer.pretrained.placement import ready_to_sample
+from ddpm_trainer.pretrained.pipelines import ready_to_sample
 from ddpm_trainer.storage.checkpoints import (
     Checkpoint,
     DamagedCheckpoint,
@@ -18,7 +18,7 @@ from ddpm_trainer.storage.checkpoints import (
     read_checkpoint,
     settings_of,
 )
-from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.weights.load import LoadedModel, open_model
 from ddpm_trainer.weights.places import Whereabouts
 

@@ -1,37 +1,34 @@
 """Loading a model from a run, a checkpoint, an export or a diffusers pipeline."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.core.console import warn
+from ddpm_trainer.core.hub import model_file
 from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revision
-from ddpm_trainer.core.randomness import keeping_globals
-from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.perceptual import without_auxiliaries
-from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder
+from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder, replace_vae
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.lora import merge_lora
-from ddpm_trainer.pretrained.pipelines import load_pipeline
-from ddpm_trainer.pretrained.placement import ready_to_sample
-from ddpm_trainer.pretrained.replacement_vae import replace_vae
+from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX, load_pipeline
 from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
-from ddpm_trainer.storage.exports import EXPORT_NAME, PIPELINE_INDEX, download_export, read_export
-from ddpm_trainer.storage.run_folder import RunFolder, open_for_use
+from ddpm_trainer.storage.exports import EXPORT_KEY, EXPORT_NAME, read_export_settings
+from ddpm_trainer.storage.layout import RunFolder
+from ddpm_trainer.storage.run_folder import open_for_use
 from ddpm_trainer.weights.build import build_model
 from ddpm_trainer.weights.places import UNSAID, Place, Wanted, Whereabouts
 
-_EXPORT_MARK = "ddpm_trainer"  # in the metadata of our own .safetensors files
 _FINGERPRINT_DIGITS = 32
 
 
@@ -53,22 +50,14 @@ class Base(NamedTuple):
     """What its run remembers of its images, if it is a checkpoint."""
 
 
-def load(
-    source: str | os.PathLike[str], *, ema: bool = True, device: str | torch.device = "cpu", where: Whereabouts = UNSAID
-) -> DiffusionModel:
-    """Return a model to call `sample` on. `ema=False` takes a checkpoint's live weights in place of their EMA."""
-    with keeping_globals():  # building a network draws weights
-        return ready_to_sample(open_model(os.fspath(source), ema=ema, where=where).model, device)
-
-
 def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) -> LoadedModel:
     """Return the model at a source, on the CPU and in evaluation mode."""
     path = Path(source).expanduser().absolute()
     if path.suffix == ".ckpt" and path.is_file():
         raise TrainerError(f"{path} is a pickle, which can run code as it loads. Use the model's .safetensors file.")
-    if is_hub_model(source) and (downloaded := download_export(*split_revision(source))):
+    if is_hub_model(source) and (downloaded := _download_export(*split_revision(source))):
         source, path = str(downloaded), downloaded
-    is_single_file = path.suffix == ".safetensors" and _EXPORT_MARK not in read_header(path).metadata
+    is_single_file = path.suffix == ".safetensors" and EXPORT_KEY not in read_header(path).metadata
     if is_single_file or is_hub_model(source) or (path / PIPELINE_INDEX).exists():
         _refuse_needless_places(where, source, needs_base=False, needs_vae=False)
         model = load_pipeline(source if is_hub_model(source) else str(path), where.base_config)
@@ -79,11 +68,9 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
 
     checkpoint = None
     if path.suffix == ".safetensors":
-        settings, weights = read_export(path)
+        settings, weights = Layer(read_export_settings(path)), load_file(path)
     else:
-        (path, checkpoint), warnings = open_for_use(path)
-        for warning in warnings:
-            warn(warning)
+        path, checkpoint = open_for_use(path)
         settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))
     spec = ModelSpec(settings)
     if not spec.is_built_in:
@@ -102,6 +89,17 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
     model = build_model(spec, base.model if base else None, autoencoder=autoencoder)
     load_weights(model, weights, path)
     return LoadedModel(model.eval(), str(path), checkpoint)
+
+
+def _download_export(name: str, revision: str | None) -> Path | None:
+    """Return the export's file in the hub's cache, or None if the name is that of a diffusers pipeline."""
+    try:
+        found, path, _ = model_file(name, PIPELINE_INDEX, EXPORT_NAME, revision=revision)
+    except OSError as error:
+        raise TrainerError(
+            f"Cannot load {name}: there is no {Path(name).absolute()}, and from the Hub: {first_line(error)}"
+        ) from error
+    return path if found == EXPORT_NAME else None
 
 
 def open_base(source: str, config: str | None = None, vae: str | None = None) -> Base:

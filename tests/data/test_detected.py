@@ -11,7 +11,7 @@ from ddpm_trainer import Images, Trainer
 from ddpm_trainer.cli.main import main
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import DataReader
-from ddpm_trainer.storage.headers import read_export_settings
+from ddpm_trainer.storage.exports import read_export_settings
 from tests.data.layouts import npy, picture, ramp, write
 from tests.helpers import checkpoint, rows, succeed
 

@@ -10,8 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from ddpm_trainer.report.curves import Curves, overfitting_warning, read_curves
 from ddpm_trainer.report.history import read_grids
 from ddpm_trainer.report.page import write_report
-from ddpm_trainer.storage.layout import write_grid
-from ddpm_trainer.storage.run_folder import RunFolder
+from ddpm_trainer.storage.layout import RunFolder, write_grid
 from tests.helpers import noise_picture, pixels, rows, succeed, write_pictures
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\">"

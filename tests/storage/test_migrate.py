@@ -7,7 +7,7 @@ import pytest
 
 from ddpm_trainer.config.toml import FORMAT_VERSION
 from ddpm_trainer.storage.checkpoints import read_checkpoint
-from ddpm_trainer.storage.headers import read_export_settings, read_header
+from ddpm_trainer.storage.exports import read_export_settings
 from ddpm_trainer.storage.migrate import migrate_checkpoint, read_any_config, read_run_config
 from tests.helpers import ROOT, checkpoint, succeed, write_pictures
 
@@ -18,7 +18,7 @@ CAPTIONS = ["sks, square", "sks, wide c", "sks, wide b", "sks, tall"]
 def settings_in(run):
     saved, config = run / "model-1.pt", run / "config.toml"
     of_config = [read_run_config(config), read_any_config(config)]
-    return [read_checkpoint(saved)["settings"], read_header(saved).settings, *of_config]
+    return [read_checkpoint(saved)["settings"], read_checkpoint(saved, shapes_only=True)["settings"], *of_config]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from ddpm_trainer.config.layers import Layer
@@ -18,7 +20,6 @@ from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.backbones import Backbone, NoisyImages
 from ddpm_trainer.models.codecs import Codec
 from ddpm_trainer.models.conditioning import Conditioner
-from ddpm_trainer.pretrained.frozen import at_precision_of
 
 PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "sample": "clean", "v_prediction": "v"}
 """Our name for each of diffusers' prediction types."""
@@ -33,6 +34,8 @@ _SCHEDULE_KEYS = (
     *("rescale_betas_zero_snr", "prediction_type"),
 )
 _HASH_DIGITS = 16
+ADAPTER = "default"
+"""peft's name for a layer's only adapter."""
 
 
 class Family(ABC):
@@ -173,3 +176,16 @@ def _check_layout(source: str, pipeline: Any, schedule: dict[str, Any], added_co
     }
     if faults := [fault for fault, is_found in checks.items() if is_found]:
         raise TrainerError(f"{source} {faults[0]}, and that layout is not supported.")
+
+
+def adapted_layers(module: nn.Module) -> dict[str, Any]:
+    """Return the layers whose adapters train, by their paths in the module."""
+    kind = import_extra("peft.tuners.lora", "pretrained").LoraLayer
+    layers = {path: layer for path, layer in module.named_modules() if isinstance(layer, kind)}
+    return {path: layer for path, layer in layers.items() if layer.lora_A[ADAPTER].weight.requires_grad}
+
+
+def at_precision_of(module: nn.Module) -> AbstractContextManager[Any]:
+    """Return a context in which a module whose own weights are in half precision takes fp32 inputs and adapters."""
+    weight = next(module.parameters())
+    return nullcontext() if weight.dtype == torch.float32 else torch.autocast(weight.device.type, weight.dtype)
