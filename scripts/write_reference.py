@@ -9,8 +9,8 @@ import json
 import re
 from pathlib import Path
 
+from ddpm_trainer.cli.commands import COMMANDS
 from ddpm_trainer.cli.help import Command, form, meaning
-from ddpm_trainer.cli.main import COMMANDS, module_of
 from ddpm_trainer.config.given import KEYWORDS
 from ddpm_trainer.config.recipe import COMMON, FOLDER, LIBRARY, recipe_names
 from ddpm_trainer.config.section import FIXED, FlatSettings, flag, without
@@ -46,7 +46,7 @@ resumes. The last column also names the class of [the Python API](library.md) th
 def reference() -> str:
     opening = _OPENING.format(commands=", ".join(f"[`{name}`](#{name})" for name in COMMANDS))
     first_with: dict[tuple[str, str], str] = {}
-    return "\n".join([opening, *(_section(module_of(name).COMMAND, first_with) for name in COMMANDS)])
+    return "\n".join([opening, *(_section(COMMANDS[name], first_with) for name in COMMANDS)])
 
 
 def recipes_page() -> str:
@@ -68,7 +68,7 @@ def _as_toml(values: FlatSettings) -> str:
 
 def _section(command: Command, first_with: dict[tuple[str, str], str]) -> str:
     """Return a command's part of the page. `first_with` gains the command for each flag and meaning that is new."""
-    lines = [f"## {command.name}", "", " ".join(str(command.description).split())]
+    lines = [f"## {command.name}", "", " ".join(str(command.run.__doc__).split())]
     if positional := command.positional:
         lines += ["", f"Its first argument is {_cell(positional.help)}."]
     is_train = command.name == "train"

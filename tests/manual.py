@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.cli.main import main, module_of
+from ddpm_trainer.cli.commands import COMMANDS
+from ddpm_trainer.cli.main import main, parse
 from tests.api.networks import Small
 from tests.helpers import ROOT
 
@@ -41,7 +41,7 @@ def _run(words, features):
     """Run one of our own commands. A launcher is left out, and a program with a test of its own need only exist."""
     match words:
         case ["ddpm-trainer", command, *arguments]:
-            parse(module_of(command).COMMAND, arguments)  # as it is written
+            parse(COMMANDS[command], arguments)  # as it is written
             assert main([command, *_shrunk(command, arguments, features)]) == 0, words
         case _ if "train.py" in words:
             _run(["ddpm-trainer", "train", *words[words.index("train.py") + 1 :]], features)

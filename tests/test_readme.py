@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from ddpm_trainer.cli.main import COMMANDS, module_of
+from ddpm_trainer.cli.commands import COMMANDS
 from ddpm_trainer.config.formulas import ScalingOptions
 from ddpm_trainer.config.section import flag
 from scripts.write_reference import PAGE, RECIPES_PAGE, recipes_page, reference
@@ -62,7 +62,7 @@ def test_the_table_of_recipes_is_what_their_files_say():
 
 
 def test_every_flag_that_a_page_gives_as_code_exists():
-    known = {flag(key) for name in COMMANDS for key in module_of(name).COMMAND.fields()} | {"--help", "--help-all"}
+    known = {flag(key) for name in COMMANDS for key in COMMANDS[name].fields()} | {"--help", "--help-all"}
     for page in PAGES:
         named = re.findall(r"`(--[a-z][a-z0-9-]*[a-z0-9])[` ]", page.read_text())
         ours = [name for name in named if page.name not in ("speed.md", "gpu.md")]  # those name benchmarks' flags too

@@ -1,13 +1,14 @@
 """The two helps of a command: one screen of examples and everyday flags, and every flag."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.recipe import RecipeOptions, recipe_names, values_of
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import DERIVED, FlatSettings, PathText, Sections, flag
@@ -55,7 +56,10 @@ class Command:
     """What a command takes, and what its help says."""
 
     name: str
-    description: str | None
+    summary: str
+    """Its line in the list of commands."""
+    run: Callable[[Layer], None]
+    """Takes the checked flags. Its docstring is the command's description."""
     sections: Sections
     examples: tuple[str, ...]
     """What follows the command's name."""
@@ -164,7 +168,7 @@ def _opening(command: Command) -> list[str]:
     positional = command.positional
     argument = f" {positional.key.upper()}{'...' * positional.is_repeated}" if positional else ""
     lines = [f"usage: {command.program}{argument} [FLAGS]", ""]
-    lines += textwrap.wrap(" ".join(str(command.description).split()), _WIDTH, break_on_hyphens=False)
+    lines += textwrap.wrap(" ".join(str(command.run.__doc__).split()), _WIDTH, break_on_hyphens=False)
     lines += ["", "Examples:", *(f"  {command.program} {example}".rstrip() for example in command.examples)]
     return [*lines, "", *_entry(positional.key.upper(), positional.help)] if positional else lines
 

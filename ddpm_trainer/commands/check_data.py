@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from ddpm_trainer.config.commands import PictureOptions
+from ddpm_trainer.config.commands import OverwriteOptions, PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.locations import is_dataset_name
@@ -22,17 +23,11 @@ from ddpm_trainer.data.store import Store
 from ddpm_trainer.errors import TrainerError
 
 
-def check_data(
-    reading: ReadingOptions,
-    pictures: PictureOptions,
-    input_options: InputOptions | None = None,
-    *,
-    overwrite: bool = False,
-) -> None:
+def check_data(flags: Layer) -> None:
     """Print what the data holds, and write any pictures of it. In those, an image has its input on its left."""
-    inputs = check_inputs(
-        input_options or InputOptions(), has_column=bool(reading.condition_column), has_val_data=False, in_latents=False
-    )
+    reading, pictures = flags.section(ReadingOptions), flags.section(PictureOptions)
+    overwrite, has_column = flags.section(OverwriteOptions).overwrite, bool(reading.condition_column)
+    inputs = check_inputs(flags.section(InputOptions), has_column=has_column, has_val_data=False, in_latents=False)
     data = Path(str(reading.data))
     for path in filter(None, (pictures.dump, pictures.sheet)):
         folders = filter(None, (reading.data, inputs.condition_data if inputs else None))

@@ -3,6 +3,7 @@
 import glob
 import itertools
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
+from ddpm_trainer.core.console import say
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import make_folder, remove
 from ddpm_trainer.core.locations import is_hub_model
@@ -76,8 +78,8 @@ class _Scored:
     """The run folder that they came from."""
 
 
-def evaluate(flags: Layer) -> Result | None:
-    """Write the scores and the search for copies. Return the scores on the main process; the others help to sample."""
+def evaluate(flags: Layer) -> None:
+    """Write the scores and the search for copies, and print them on the main process. The others help to sample."""
     options, overwrite = flags.section(EvaluateOptions), flags.section(OverwriteOptions).overwrite
     distributed = Distributed(LaunchOptions().timeout, device_type=flags.section(DeviceOptions).device)
     if out := options.out:
@@ -85,7 +87,8 @@ def evaluate(flags: Layer) -> Result | None:
     with set_up_for_sampling(distributed.device, options.threads):
         evaluation = _Evaluation(flags, distributed)
         scored = evaluation.of_model() if _is_model(options.run) else evaluation.of_images()
-        return _conclude(scored, options, distributed, overwrite=overwrite) if distributed.is_main else None
+        if distributed.is_main:
+            _print(_conclude(scored, options, distributed, overwrite=overwrite))
 
 
 def _is_model(source: str) -> bool:
@@ -277,3 +280,31 @@ class _Evaluation:
         return self._reader.examples(
             location, reading, classes, with_captions=has_captions(spec), inputs=inputs
         ), location
+
+
+def _print(result: Result) -> None:
+    for name, value in result.items():
+        if name not in ("trials", "best_guided"):
+            say(f"{name:18}{_as_text(value)}")
+    if trials := result.get("trials"):
+        _print_trials(trials)
+
+
+def _print_trials(trials: Sequence[Mapping[str, Any]]) -> None:
+    say("\nThose scores are of the best trial without autoguidance. A length of - is the checkpoint's own weights.")
+    _print_row(trials[0].keys())
+    for trial in trials:
+        _print_row(trial.values())
+    winner = min(trials, key=lambda trial: trial["frechet"])
+    flags = [f"{flag(key)} {winner[key]:g}" for key in ("ema_length", "autoguidance") if winner[key] not in (None, 1)]
+    say(f"The lowest distance is with {' '.join(flags) or 'neither flag'}.")
+
+
+def _print_row(cells: Iterable[object]) -> None:
+    say("".join(f"{_as_text(cell):14}" for cell in cells).rstrip())
+
+
+def _as_text(value: object) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

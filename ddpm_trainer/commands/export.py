@@ -1,5 +1,6 @@
 """`ddpm-trainer export`: a run's weights for other tools, with a card that is true of them."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +52,8 @@ def export_run(flags: Layer, out: Path) -> None:
         picture = _picture(checked, training if is_as_in_grids else None, pictures=about.pictures)
         card = Card(about, _provenance(checked.opened, weights), training, checked.note, picture)
         write_card(card, model.spec, options.format, snippet, folder)
+    upload = shlex.join(["hf", "upload", "OWNER/NAME", str(options.out)])
+    say(f"Wrote {options.out}; its README.md shows how to load it. To share it on the Hugging Face Hub: {upload}")
 
 
 def _open(flags: Layer) -> tuple[Checked, Summary | None]:

@@ -1,24 +1,56 @@
 """`ddpm-trainer info`: a run in a few lines, in JSON, or in a table beside others."""
 
+import json
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from ddpm_trainer.config.commands import InfoOptions, OverwriteOptions
 from ddpm_trainer.config.given import TRAIN_SECTIONS
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import fields_of
-from ddpm_trainer.core.console import duration
+from ddpm_trainer.core.console import duration, say, warn
+from ddpm_trainer.core.outputs import refuse_to_replace
+from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.report.history import write_animation
 from ddpm_trainer.storage.layout import RunFolder
-from ddpm_trainer.storage.standing import is_copying, last_share
-from ddpm_trainer.storage.summary import Summary
+from ddpm_trainer.storage.standing import RANKED_MEASURES, is_copying, last_share
+from ddpm_trainer.storage.summary import Summary, summarise
 
-_TITLES = {"val/frechet": "Frechet distance", "val/loss": "held-out loss"}
 _SCORES = ("psnr", "ssim", "distance", "frechet", "kid", "precision", "recall", "copies")
 _DATA_KEYS = ("image_size", "channels", "classes", "condition", "condition_data")
 _MODEL_KEYS = ("objective", "widths", "vae", "base", "lora_rank", "sampler", "sample_steps")
 _LONGEST_CELL = 40
 _HASH_DIGITS_SHOWN = 8
+
+
+def tell(flags: Layer) -> None:
+    """Print what is known of each run, and write any animation."""
+    options, overwrite = flags.section(InfoOptions), flags.section(OverwriteOptions).overwrite
+    is_one = len(options.run) == 1
+    if options.gif and not (is_one and options.gif.lower().endswith(".gif")):
+        raise TrainerError("--gif takes one run folder, and a file name that ends in .gif.")
+    if options.gif:
+        refuse_to_replace([Path(options.gif)], overwrite=overwrite)
+    summaries, faults = [], []
+    for path in options.run:
+        try:
+            summaries.append(summarise(Path(path)))
+        except TrainerError as error:  # results/* may well take in a folder that is no run
+            faults.append(error)
+    if not summaries:
+        raise faults[0]
+    for warning in (*faults, *(warning for summary in summaries for warning in summary.warnings)):
+        warn(str(warning))
+
+    if options.gif:
+        write_animation(RunFolder(summaries[0].path), Path(options.gif), overwrite=overwrite)
+    if options.json_:
+        say(json.dumps(as_json(summaries[0]) if is_one else list(map(as_json, summaries)), indent=2))
+    else:
+        say(describe(summaries[0]) if is_one else compare(summaries))
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -97,7 +129,7 @@ def _outcomes(summary: Summary) -> dict[str, object]:
         "time": summary.seconds and duration(summary.seconds),
         "parameters": summary.parameters,
         "loss": summary.loss,
-        **{title: summary.held_out.get(key) for key, title in _TITLES.items()},
+        **{title: summary.held_out.get(key) for key, title in RANKED_MEASURES.items()},
         "best": best and (best.checkpoint.name if best.checkpoint else "removed"),
         "copies in training": last_share(summary.copies),
         **{key: scores.get(key) for key in _SCORES},
@@ -166,7 +198,7 @@ def _progress(summary: Summary) -> str | None:
 
 def _losses(summary: Summary) -> str:
     phrases = [] if summary.loss is None else [f"{summary.loss:.4g} over the last steps"]
-    for key, title in _TITLES.items():
+    for key, title in RANKED_MEASURES.items():
         if summary.held_out.get(key) is not None:
             phrases.append(f"{title} {summary.held_out[key]:.4g} at step {summary.held_out['step']:,}")
     return "; ".join(phrases)
@@ -175,7 +207,7 @@ def _losses(summary: Summary) -> str:
 def _best(summary: Summary) -> str | None:
     if best := summary.best:
         place = best.checkpoint or f"milestone {best.milestone}, which is no longer kept"
-        return f"{place}, with a {_TITLES[best.measure]} of {best.value:.4g}"
+        return f"{place}, with a {RANKED_MEASURES[best.measure]} of {best.value:.4g}"
     is_run = summary.saved and summary.state != "checkpoint"
     return "unknown, as no milestone has been judged on held-out images" if is_run else None
 

@@ -93,12 +93,12 @@ KEYWORDS = {
 """What each class of the Python API takes. Each keyword is a flag of `train`, with underscores."""
 
 
-def from_flags(flags: Mapping[str, Any], read: Callable[[Path], FlatSettings] = read_config) -> Layers:
+def from_flags(flags: Layer | Mapping[str, Any], read: Callable[[Path], FlatSettings] = read_config) -> Layers:
     """Return three layers: any named recipe, the config file that the flags name, and the flags themselves.
 
     For a file that a run may have written, `read` must be `storage.migrate.read_any_config`, a layer above this.
     """
-    of_flags = Layer.checked(flags, TRAIN_SECTIONS)
+    of_flags = flags if isinstance(flags, Layer) else Layer.checked(flags, TRAIN_SECTIONS)
     path = of_flags.section(RecipeOptions).config
     config = Layer.checked(without(read(Path(path)), "config"), TRAIN_SECTIONS, path) if path else Layer()
     name = config.under(of_flags, TRAIN_SECTIONS).section(RecipeOptions).recipe

@@ -179,14 +179,6 @@ def explaining_lost_peers() -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def leaving_together() -> Iterator[None]:
-    """Close the process group after a whole command. After a failure it stays, since closing could wait on others."""
-    yield
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 def broadcast(value: T, group: Any) -> T:
     """Return the main process's value on every process.
 

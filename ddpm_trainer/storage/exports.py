@@ -1,4 +1,4 @@
-"""The file of `export --format safetensors`: a model's tensors with its settings. Reading those needs no torch."""
+"""The file of `export --format safetensors`: a model's tensors with its settings. The settings are read without torch."""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.config.toml import FORMAT_VERSION
@@ -24,6 +25,13 @@ def write_export(path: Path, spec: ModelSpec, weights: Mapping[str, Any]) -> Non
     description = json.dumps({"format_version": FORMAT_VERSION, "settings": spec.exported()})
     tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
     path.write_bytes(save(tensors, {EXPORT_KEY: description, "format": "pt"}))
+
+
+def read_export(path: Path) -> tuple[Layer, dict[str, Any]]:
+    """Return an export's settings and its weights."""
+    from safetensors.torch import load_file
+
+    return Layer(read_export_settings(path)), load_file(path)
 
 
 def read_export_settings(path: Path) -> FlatSettings:

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
-from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.hub import model_file
 from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revision
@@ -23,7 +21,7 @@ from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX, load_pipeline
 from ddpm_trainer.pretrained.single_file import read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
-from ddpm_trainer.storage.exports import EXPORT_KEY, EXPORT_NAME, read_export_settings
+from ddpm_trainer.storage.exports import EXPORT_KEY, EXPORT_NAME, read_export
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.run_folder import open_for_use
 from ddpm_trainer.weights.build import build_model
@@ -68,7 +66,7 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
 
     checkpoint = None
     if path.suffix == ".safetensors":
-        settings, weights = Layer(read_export_settings(path)), load_file(path)
+        settings, weights = read_export(path)
     else:
         path, checkpoint = open_for_use(path)
         settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))

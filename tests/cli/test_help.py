@@ -3,8 +3,8 @@ import shlex
 import pytest
 
 from ddpm_trainer import Trainer, TrainerError
-from ddpm_trainer.cli.flags import parse
-from ddpm_trainer.cli.main import COMMANDS, module_of
+from ddpm_trainer.cli.commands import COMMANDS
+from ddpm_trainer.cli.main import parse
 from tests.helpers import Regression, loader, run
 
 
@@ -19,7 +19,7 @@ def test_the_short_help_fits_a_screen_and_its_examples_parse(name, capsys):
     lines = help_of(f"{name} --help", capsys).splitlines()
     assert len(lines) <= 50 and max(map(len, lines)) <= 80
     examples = [shlex.split(line)[2:] for line in lines if line.startswith(f"  ddpm-trainer {name} ")]
-    assert examples and all(parse(module_of(name).COMMAND, example) for example in examples)
+    assert examples and all(parse(COMMANDS[name], example) for example in examples)
 
 
 @pytest.mark.parametrize(
