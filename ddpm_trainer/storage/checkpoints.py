@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from torch import nn
 
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.toml import FORMAT_VERSION

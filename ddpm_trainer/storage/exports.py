@@ -1,4 +1,4 @@
-"""The file of `export --format safetensors`: a model's tensors with its settings. The settings are read without torch."""
+"""The file of `export --format safetensors`: a model's tensors, and its settings, which need no torch to read."""
 
 import json
 from collections.abc import Mapping
