@@ -1,6 +1,6 @@
 """Failures that the user can mend, which the command line prints without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -17,6 +17,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the nearest choice, with a space before it, or "" if none is near."""
     nearest = get_close_matches(word, list(choices), n=1, cutoff=_LEAST_SIMILARITY)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def some_of(names: Sequence[str], most: int = 12, separator: str = ", ") -> str:
+    """Return the first few names, for a sentence."""
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def first_line(error: BaseException) -> str:

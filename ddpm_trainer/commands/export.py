@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from einops import rearrange
 from PIL import Image
 
 from ddpm_trainer.commands.export_checks import Checked, open_checked
@@ -17,7 +15,7 @@ from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.images import to_grid
+from ddpm_trainer.core.images import from_pixels, to_grid
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import is_watched
@@ -92,7 +90,7 @@ def _picture(checked: Checked, training: Summary | None, *, pictures: bool | Non
     model = checked.opened.model
     conditioning = model.spec.conditioning
     if not pictures and checked.new_samples is not None and len(checked.new_samples):
-        return to_grid(rearrange(torch.from_numpy(checked.new_samples[:_PICTURES]), "n h w c -> n c h w") / 255)
+        return to_grid(from_pixels(checked.new_samples[:_PICTURES]))
     if not pictures and checked.note.share != 0 and (checked.note.share or is_watched(model.spec)):
         say("The card has no picture, since it might show a training image. --pictures puts one in.")
         return None

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -39,13 +38,13 @@ from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.pipelines import ready_to_sample
+from ddpm_trainer.report.history import as_gif
 from ddpm_trainer.storage.checkpoints import settings_of
 from ddpm_trainer.storage.layout import warning_of_output_in_data
 from ddpm_trainer.weights.history import open_autoguidance
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 _FRAME_MILLISECONDS = 80
-_LAST_FRAME_MILLISECONDS = 1500
 _ENOUGH_FRAMES = 50
 _GRID, _GIF, _NOISE = "grid.png", "denoising.gif", "noise.npz"
 
@@ -119,7 +118,7 @@ def _draw(
         if options.grid:
             extras.append(files.write_extra(_GRID, noted(grids[-1])))
         if options.gif:
-            extras.append(files.write_extra(_GIF, partial(_save_gif, grids)))
+            extras.append(files.write_extra(_GIF, as_gif(grids, _FRAME_MILLISECONDS)))
     return extras
 
 
@@ -183,13 +182,6 @@ def _to_grid(images: Tensor, request: SampleRequest) -> Image.Image:
     in_rows = rearrange(torch.cat([images, blanks]), "(across down) c h w -> (down across) c h w", down=rows)
     has_fixed_rows = rows > 1 or request.interpolate_to is not None
     return to_grid(in_rows, columns if has_fixed_rows else None)
-
-
-def _save_gif(frames: list[Image.Image], file: BinaryIO) -> None:
-    first, *rest = frames
-    durations = [*[_FRAME_MILLISECONDS] * len(rest), _LAST_FRAME_MILLISECONDS]
-    duration = durations if rest else _LAST_FRAME_MILLISECONDS  # Pillow takes no list for a single frame
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, disposal=2)
 
 
 def draw_without_copies(

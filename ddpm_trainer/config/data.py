@@ -162,6 +162,8 @@ class Detected(Section):
     It is kept apart from those settings, so that it never passes for the user's wish about other data.
     """
 
+    use_images: Literal["auto", "all"] | None = None
+    """all if no picture was passed over."""
     text_encoding: Encoding | None = None
     metadata: str | None = None
     image_column: str | None = None

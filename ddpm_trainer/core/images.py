@@ -32,6 +32,11 @@ def to_pixels(images: Tensor) -> np.ndarray:
     return rearrange((255 * images.cpu()).round().clamp(0, 255).to(torch.uint8), "n c h w -> n h w c").numpy()
 
 
+def from_pixels(pixels: np.ndarray) -> Tensor:
+    """Convert uint8 [n, height, width, channels] to [n, channels, height, width] in 0..1."""
+    return rearrange(torch.from_numpy(pixels), "n h w c -> n c h w") / 255
+
+
 def luma(images: Tensor) -> Tensor:
     """Return the grey of [n, 3 or 4, height, width], as one channel."""
     return sum((weight * images[:, [channel]] for channel, weight in enumerate(_LUMA)), images.new_zeros(()))

@@ -1,7 +1,8 @@
-"""Between bytes and text: finding an encoding, decoding, and encoding what has no encoding."""
+"""Between bytes and text: finding an encoding, decoding, encoding what has no encoding, and naming by a hash."""
 
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from charset_normalizer import from_bytes
 
@@ -49,3 +50,16 @@ def decode_text(content: bytes, encoding: str) -> str:
 def encode_text(text: str) -> bytes:
     """Return UTF-8, with a question mark for each lone surrogate, such as those in a file name that is not UTF-8."""
     return text.encode(errors="replace")
+
+
+def hash_of_bytes(parts: Iterable[bytes | memoryview], digits: int = 32) -> str:
+    """Return the first hexadecimal digits of SHA-256. Runs store these as fingerprints, so they must never change."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:digits]
+
+
+def hash_of(value: object, digits: int = 32) -> str:
+    """Return such a hash of a value's repr."""
+    return hash_of_bytes([ascii(value).encode()], digits)

@@ -1,15 +1,14 @@
 """Writing a store: decoding every entry, and noting what that shows about the data."""
 
-import hashlib
 import json
 import math
 import os
-import shutil
 from array import array
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import BinaryIO
 
 import numpy as np
 
@@ -18,11 +17,11 @@ from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.data.entries import Container, Entry, Findings, NotDecoded, all_entries, count_entries
 from ddpm_trainer.data.images.decode import ForeignFormat, NotAnImage, our_pillow_rules
-from ddpm_trainer.data.images.resize import Resized, Target, first_63_bits
+from ddpm_trainer.data.images.resize import Resized, Target, digest_of
 from ddpm_trainer.data.images.value_ranges import OutOfRange, Range
 from ddpm_trainer.data.images.workers import Outcome, resize_in_parallel
+from ddpm_trainer.data.private_cache import check_free_space
 from ddpm_trainer.data.store import INDEX_COLUMNS
-from ddpm_trainer.errors import TrainerError
 
 NEARLY_BLACK = 32  # of 255
 NEARLY_BLACK_NOTE = "Every image is nearly black"
@@ -38,7 +37,7 @@ def write_store(
 ) -> None:
     """Decode every entry into a store in `folder`. What cannot be decoded is added to `findings`."""
     image_bytes = target.height * target.width * target.channels + _BYTES_BESIDE_AN_IMAGE
-    _check_free_space(folder, count_entries(containers) * image_bytes, "--image-size")
+    check_free_space(folder, count_entries(containers) * image_bytes, "--image-size")
     before = findings.snapshot()
     decoding = _Pass(target, spec, findings)
     index, found_classes = decoding.write(folder, containers)
@@ -61,23 +60,20 @@ def write_store(
         "value_ranges": {kind: ends for kind, ends in decoding.ranges.settled().items() if ends},
         "findings": findings.summary(),
     }
-    _write_synced(folder / "index", index.tobytes())
-    _write_synced(folder / "summary.json", json.dumps(summary).encode())
+    for name, content in (("index", index.tobytes()), ("summary.json", json.dumps(summary).encode())):
+        with _synced(folder / name) as file:
+            file.write(content)
 
 
 def decoding_some(containers: list[Container], most: int) -> list[Container]:
     """Return the containers with the content of only about `most` image files, spread evenly. Arrays are cheap."""
     stride = math.ceil(count_entries(containers) / most)
 
-    def thinned(container: Container) -> Container:
-        def entries() -> Iterator[Entry]:
-            for place, entry in enumerate(container.entries()):
-                is_spared = place % stride and entry.expected and isinstance(entry.content, Path | bytes)
-                yield entry._replace(content=NotDecoded()) if is_spared else entry
+    def thinned(place: int, entry: Entry) -> Entry:
+        is_spared = place % stride and entry.expected and isinstance(entry.content, Path | bytes)
+        return entry._replace(content=NotDecoded()) if is_spared else entry
 
-        return replace(container, entries=entries)
-
-    return list(map(thinned, containers)) if stride > 1 else containers
+    return [container.with_each(thinned) for container in containers] if stride > 1 else containers
 
 
 class _Pass:
@@ -101,20 +97,15 @@ class _Pass:
         index = array("q")
         numbers: dict[str, int] = {}
         count = count_entries(containers)
-        with (
-            (folder / "pixels").open("wb") as pixels,
-            (folder / "wholes").open("wb") as wholes,
-            (folder / "captions").open("wb") as captions,
-            (folder / "names").open("wb") as names,
-            (folder / "input_names").open("wb") as input_names,
-            (folder / "group_cells").open("wb") as group_cells,
-            ProgressBar("decoding", count, "file") as bar,
-            our_pillow_rules(),
-        ):
+        with ExitStack() as opened, ProgressBar("decoding", count, "file") as bar, our_pillow_rules():
+            pixels, wholes, captions, names, input_names, group_cells = (
+                opened.enter_context(_synced(folder / name))
+                for name in ("pixels", "wholes", "captions", "names", "input_names", "group_cells")
+            )
             for place, (entry, outcome) in enumerate(resize_in_parallel(all_entries(containers), self._target)):
                 if place == _WHOLES_MEASURED:
                     remedy = "--image-size" if self._target.cut.buckets else "--largest-side"
-                    _check_free_space(folder, wholes.tell() / place * (count - place), remedy)
+                    check_free_space(folder, wholes.tell() / place * (count - place), remedy)
                 if image := self._image_of(entry, outcome):
                     whole = np.empty((0, 0)) if image.whole is None else image.whole
                     pixels.write(image.pixels.tobytes())
@@ -130,8 +121,6 @@ class _Pass:
                     index.extend((image.digest, _pixel_digest(outcome, image), label, entry.held_out, *sizes))
                 if image or entry.expected:
                     bar.advance()
-            for file in (pixels, wholes, captions, names, input_names, group_cells):
-                _sync(file)
         return np.frombuffer(index, np.int64).reshape(-1, len(INDEX_COLUMNS)), list(numbers)
 
     def used_other_ranges(self) -> bool:
@@ -152,7 +141,7 @@ class _Pass:
         if isinstance(outcome, NotDecoded):
             what = "image(s) are only counted in this dry run, so the numbers here are estimates"
             self._findings.tally(what, entry.name, "`ddpm-trainer check-data` decodes all, and caches them.")
-            digest = first_63_bits(hashlib.sha256(ascii(entry.name).encode()).digest())
+            digest = digest_of(ascii(entry.name).encode())
             whole = self._latest if self._target.cut.whole or self._target.cut.buckets else None
             return Resized(self._latest, digest, (self._target.height, self._target.width), whole=whole)
 
@@ -199,32 +188,20 @@ def _pixel_digest(outcome: Outcome, image: Resized) -> int:
     """Return a hash of all that the model may see of an image. One that a dry run only counts keeps its name's."""
     if isinstance(outcome, NotDecoded):
         return image.digest
-    return first_63_bits(hashlib.sha256((image.pixels if image.whole is None else image.whole).tobytes()).digest())
-
-
-def _check_free_space(folder: Path, needed: float, remedy: str) -> None:
-    """Refuse to go on with a store that the disk cannot hold. `remedy` is the flag that makes it smaller."""
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise TrainerError(
-            f"The decoded images need {needed / 1e9:.3g} GB, and {folder.parent} has {free / 1e9:.3g} GB free. "
-            f"Choose another --cache-dir, or a smaller {remedy}."
-        )
+    return digest_of((image.pixels if image.whole is None else image.whole).tobytes())
 
 
 def _line_of(name: str) -> bytes:
     return json.dumps(name).encode() + b"\n"
 
 
-def _write_synced(path: Path, content: bytes) -> None:
+@contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    """Yield a new file, which is on the disk when the block ends."""
     with path.open("wb") as file:
-        file.write(content)
-        _sync(file)
-
-
-def _sync(file: IO[Any]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _in_order(names: list[str], given_order: list[str]) -> list[str]:

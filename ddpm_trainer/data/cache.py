@@ -1,7 +1,6 @@
 """Decode once: finding the store for some data and preprocessing, and building it if there is none."""
 
 import errno
-import hashlib
 import json
 import math
 import os
@@ -23,10 +22,10 @@ from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from ddpm_trainer.core.locations import is_dataset_name
+from ddpm_trainer.core.text import hash_of, hash_of_bytes
 from ddpm_trainer.data.building import decoding_some, write_store
 from ddpm_trainer.data.entries import (
     Container,
-    Entry,
     Findings,
     Unusable,
     all_entries,
@@ -124,7 +123,7 @@ class _DryRun(NamedTuple):
 
 def _hash(*things: object) -> str:
     """Return a short hash of the things' reprs."""
-    return hashlib.sha256(ascii(things).encode()).hexdigest()[:_HASH_DIGITS]
+    return hash_of(things, _HASH_DIGITS)
 
 
 class _Source:
@@ -153,11 +152,10 @@ class _Source:
 
     def _hash_state(self) -> str:
         """Return a hash that changes with any of the files, and with the decoder."""
-        state = hashlib.sha256(ascii((_DECODER_VERSION, reads_heic())).encode())
         table = self._spec.metadata or ""
-        for file in chain(self._files(), list_files(table) if Path(table).is_absolute() else ()):
-            state.update(ascii((file.name, file.stamp, file.fault)).encode())
-        return state.hexdigest()[:_HASH_DIGITS]
+        files = chain(self._files(), list_files(table) if Path(table).is_absolute() else ())
+        states = chain([(_DECODER_VERSION, reads_heic())], ((file.name, file.stamp, file.fault) for file in files))
+        return hash_of_bytes((ascii(state).encode() for state in states), _HASH_DIGITS)
 
     def _files(self) -> Iterable[File]:
         if not is_dataset_name(self._location):
@@ -229,7 +227,10 @@ class _Source:
             if (store := _cached_store(path)) is not None:
                 return store
             if frames:
-                self._containers = [_with_frames(container, frames) for container in self._containers]
+                self._containers = [
+                    container.with_each(lambda _, entry: entry._replace(frame=frames.get(entry.name)))
+                    for container in self._containers
+                ]
             if self._dry_run:
                 self._write_store(self._dry_run.scratch, target)
                 return Store(self._dry_run.scratch)
@@ -293,13 +294,6 @@ def _cached_store(path: Path) -> Store | None:
         if is_as_written(path):
             return Store(path)
     return None
-
-
-def _with_frames(container: Container, frames: Mapping[str, tuple[int, int]]) -> Container:
-    def entries() -> Iterator[Entry]:
-        return (entry._replace(frame=frames.get(entry.name)) for entry in container.entries())
-
-    return replace(container, entries=entries)
 
 
 def _subject_of(path: Path) -> str:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -14,8 +13,8 @@ from filelock import FileLock
 
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import explaining_write_errors
+from ddpm_trainer.data.private_cache import check_free_space
 from ddpm_trainer.data.store import map_file
-from ddpm_trainer.errors import TrainerError
 
 _SLOT = 8  # bytes
 _BACKDATED = 4 * 10**9  # nanoseconds: more than a tick of any file system's clock, so that a later write shows
@@ -88,7 +87,7 @@ class Column:
             _open_to_change(self._checksums) as checksums,
             ProgressBar(title, count, "image", done) if title else nullcontext() as bar,
         ):
-            self._check_free_space(self._size - self._path.stat().st_size)
+            check_free_space(self._path.parent, self._size - self._path.stat().st_size)
             _write_at(checksums, 0, bytes(_SLOT))
             for rows in chunks:
                 content = compute(rows).astype(np.float32).tobytes()
@@ -100,14 +99,6 @@ class Column:
                 earlier = self._path.stat().st_mtime_ns - _BACKDATED
                 os.utime(self._path, ns=(earlier, earlier))
             _write_at(checksums, 0, _time_of(self._path.stat()))
-
-    def _check_free_space(self, needed: int) -> None:
-        free = shutil.disk_usage(self._path.parent).free
-        if needed > free:
-            raise TrainerError(
-                f"The cache needs {needed / 1e9:.3g} GB more, and {self._path.parent.parent} has {free / 1e9:.3g} GB "
-                "free. Choose another --cache-dir."
-            )
 
 
 def _open_to_change(path: Path) -> BinaryIO:

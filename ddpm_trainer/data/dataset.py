@@ -1,6 +1,5 @@
 """A run's data: the images that train, those held out, and a fingerprint of the former."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,7 @@ from ddpm_trainer.config.data import (
 )
 from ddpm_trainer.config.inputs import InputOptions, Task
 from ddpm_trainer.core.locations import absolute_data
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.data.cache import SizeRule, open_store
 from ddpm_trainer.data.entries import MachineFault
 from ddpm_trainer.data.groups import (
@@ -41,7 +41,6 @@ from ddpm_trainer.errors import TrainerError
 
 _FAULTS_SHOWN = 20
 _MOST_DECODED_IN_A_DRY_RUN = 2000
-_FINGERPRINT_DIGITS = 32
 
 
 @dataclass(frozen=True)
@@ -339,11 +338,9 @@ def _first_of(faults: Sequence[str]) -> str:
 
 def _fingerprint(examples: Examples) -> str:
     """Return a hash of what the model is shown: not of names, places or times, nor of unused labels and captions."""
-    digest = hashlib.sha256(examples.store.digests[examples.rows].astype("<i8").tobytes())
-    digest.update(examples.class_ids(examples.rows).astype("<i8").tobytes())
+    rows = examples.rows
+    numbers = [examples.store.digests[rows], examples.class_ids(rows)]
     if examples.pairs:
-        digest.update(examples.input_digests(examples.rows).astype("<i8").tobytes())
-    if examples.with_captions:
-        for caption in examples.captions(examples.rows):
-            digest.update(caption.encode() + b"\0")
-    return digest.hexdigest()[:_FINGERPRINT_DIGITS]
+        numbers.append(examples.input_digests(rows))
+    captions = [caption.encode() + b"\0" for caption in examples.captions(rows)] if examples.with_captions else []
+    return hash_of_bytes([*(each.astype("<i8").tobytes() for each in numbers), *captions])

@@ -7,15 +7,14 @@ and never a passing trouble of the machine.
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddpm_trainer.errors import TrainerError
-
-_MOST_NAMED = 12  # in one sentence
+from ddpm_trainer.errors import TrainerError, first_line
 
 IMAGE_SUFFIXES = frozenset(
     [
@@ -113,6 +112,10 @@ class Container:
     extent: Extent | None = None
     """Of an array whose values are yet to be scaled to bytes."""
 
+    def with_each(self, change: Callable[[int, Entry], Entry]) -> "Container":
+        """Return this container with each entry changed as it is read. `change` also gets the entry's place."""
+        return replace(self, entries=lambda: starmap(change, enumerate(self.entries())))
+
 
 _Tallies = dict[tuple[str, str], tuple[int, str]]
 """A count and the first example, by what is counted and the advice about it."""
@@ -180,12 +183,6 @@ def suffix_of(name: str) -> str:
     return f".{suffix.lower()}" if dot and "/" not in suffix else ""
 
 
-def some_of(names: Sequence[str]) -> str:
-    """Return the first few names, for a sentence."""
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
 class MachineFault(TrainerError):
     """A file could not be read just now, through no fault of its own."""
 
@@ -215,6 +212,16 @@ def explaining_machine_faults(name: object) -> Iterator[None]:
     except (MemoryError, OSError, RuntimeError) as error:
         raise_machine_fault(error, name)
         raise
+
+
+@contextmanager
+def blaming_the_file(name: object, reason: str, errors: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
+    """Turn these errors inside the block into an `Unusable` with that reason, unless the machine has caused them."""
+    try:
+        yield
+    except errors as error:
+        raise_machine_fault(error, name)
+        raise Unusable(f"{reason}: {getattr(error, 'strerror', None) or first_line(error)}") from error
 
 
 def _is_lack_of_memory(error: BaseException) -> bool:

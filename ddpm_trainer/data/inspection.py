@@ -1,6 +1,5 @@
 """What a set of images is like: the report and the pictures of `check-data`, and how well the images are aligned."""
 
-import hashlib
 import os
 import re
 import unicodedata
@@ -17,11 +16,12 @@ from torch import Tensor
 
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.images import as_channels, picture_of, to_bytes
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, scales_of
-from ddpm_trainer.data.entries import some_of
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream
+from ddpm_trainer.errors import some_of
 
 _MOST_SHOWN = 10  # of a list that may be long
 _MOST_DUPLICATE_SETS_SHOWN = 50
@@ -156,8 +156,7 @@ def _sets(labels: np.ndarray) -> list[list[int]]:
 
 
 def _named(rows: list[int], names: list[str], separator: str) -> str:
-    more = f" and {len(rows) - _MOST_SHOWN:,} more" if len(rows) > _MOST_SHOWN else ""
-    return separator.join(names[row] for row in rows[:_MOST_SHOWN]) + more
+    return some_of([names[row] for row in rows], _MOST_SHOWN, separator)
 
 
 class Shown:
@@ -220,8 +219,7 @@ def _shortened(path: Path) -> Path:
     if len(encoded) <= _LONGEST_FILE_NAME:
         return path
     start = os.fsdecode(encoded[:_NAME_BYTES_KEPT])
-    digest = hashlib.sha256(encoded).hexdigest()[:_NAME_HASH_DIGITS]
-    return path.with_name(f"{start}-{digest}.png")
+    return path.with_name(f"{start}-{hash_of_bytes([encoded], _NAME_HASH_DIGITS)}.png")
 
 
 def alignment(stream: TrainingStream) -> float:

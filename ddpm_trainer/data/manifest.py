@@ -5,7 +5,6 @@ otherwise, makes it another one. It then keeps its digest and its group, and wit
 side of the split.
 """
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping
@@ -14,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpm_trainer.data.images.resize import first_63_bits
+from ddpm_trainer.data.images.resize import digest_of
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples
+from ddpm_trainer.errors import some_of
 
 _FILE, _PIXELS, _DIGEST, _TWINS, _GROUP = range(5)
 _UNKNOWN = -1
@@ -73,7 +73,8 @@ class Manifest:
         now = _examples_in({key: table.numpy() for key, table in self.entries.items()}, role)
         gone, new = _without_match(before, now), _without_match(now, before)
         kinds = {"altered": gone & new, "added": new - gone, "removed": gone - new}
-        return "; ".join(f"{len(names):,} {kind}: {_some_of(names)}" for kind, names in kinds.items() if names)
+        found = {kind: sorted(names) for kind, names in kinds.items() if names}
+        return "; ".join(f"{len(names):,} {kind}: {some_of(names, _MOST_NAMED)}" for kind, names in found.items())
 
     def _known(self, store: Store, role: str) -> np.ndarray:
         """Return the earlier launch's row for each image, or a row of -1."""
@@ -88,7 +89,7 @@ class Manifest:
 
 
 def _hash_of(text: str) -> int:
-    return first_63_bits(hashlib.sha256(ascii(text).encode()).digest())
+    return digest_of(ascii(text).encode())
 
 
 def _examples_in(entries: Mapping[str, np.ndarray], role: str) -> list[tuple[str, int]]:
@@ -105,7 +106,3 @@ def _without_match(these: list[tuple[str, int]], those: list[tuple[str, int]]) -
         if renamed[shown] < 0:
             names.add(name)
     return names
-
-
-def _some_of(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")

@@ -16,11 +16,10 @@ from ddpm_trainer.config.data import NO_METADATA, ReadingOptions
 from ddpm_trainer.config.inputs import WHITE, InputOptions, Task
 from ddpm_trainer.data.building import NEARLY_BLACK, NEARLY_BLACK_NOTE
 from ddpm_trainer.data.cache import open_store
-from ddpm_trainer.data.entries import some_of
 from ddpm_trainer.data.images.resize import Cut
 from ddpm_trainer.data.sources.names import match_key, stem_of
 from ddpm_trainer.data.store import Store
-from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.errors import TrainerError, some_of
 
 NO_INPUT = -1
 

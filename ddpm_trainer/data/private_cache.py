@@ -3,6 +3,7 @@
 import getpass
 import os
 import re
+import shutil
 import stat
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from ddpm_trainer.core.console import warn
 from ddpm_trainer.core.locations import TORCHVISION_DATASETS
+from ddpm_trainer.errors import TrainerError
 
 _OF_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
@@ -42,6 +44,15 @@ def private_folder(cache_dir: Path) -> Path:
         _warn_once(f"Other users can read the cache in {folder}. For private images, choose another --cache-dir.")
     _take_in_strays(cache_dir, folder)
     return folder
+
+
+def check_free_space(store: Path, needed: float, remedy: str = "") -> None:
+    """Refuse to write more bytes into a store than its disk has free. `remedy` is a flag that makes them fewer."""
+    if needed > (free := shutil.disk_usage(store).free):
+        raise TrainerError(
+            f"The cache needs {needed / 1e9:.3g} GB more, and {store.parent} has {free / 1e9:.3g} GB free. "
+            f"Choose another --cache-dir{remedy and f', or a smaller {remedy}'}."
+        )
 
 
 def _take_in_strays(cache_dir: Path, folder: Path) -> None:

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
-import torch
-from einops import rearrange
 
-from ddpm_trainer.core.images import to_grid
+from ddpm_trainer.core.images import from_pixels, to_grid
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.evaluation.copies import Matches, Originals
@@ -64,7 +62,7 @@ class CopyReport:
         suspects = np.argsort(-self._matches.gaps, kind="stable")[:_PAIRS_SHOWN]
         real = self._originals.examples.store.pixels[self._matches.rows[suspects]]
         pairs = np.stack([self._samples[suspects], real], axis=1)
-        tiles = rearrange(torch.from_numpy(pairs), "n two h w c -> (n two) c h w") / 255
+        tiles = from_pixels(np.concatenate(pairs))
         captions = ["sample", "real"] * min(len(pairs), _SHEET_COLUMNS // 2)
         sheet = enlarged(to_grid(tiles, columns=len(captions)), _LEAST_CAPTION_WIDTH * len(captions))
         with_captions(sheet, captions).save(file, "PNG")

@@ -1,9 +1,9 @@
 """Pretrained networks that turn images into features. Images are uint8 [n, height, width, channels]."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import atomic_write, explaining_write_errors, make_folder
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.data.private_cache import private_folder
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
@@ -25,10 +26,14 @@ _DINOV2_SIDE = 224
 _RESIZING = "bicubic, in 8 bits"  # for the cache, which may hold features that were resized otherwise
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
-_HASH_DIGITS = 32  # in the name of a cached file
 
 _Forward = Callable[[np.ndarray], Tensor]
 """RGB images -> features [n, dimensions]."""
+
+
+def in_batches(array: np.ndarray) -> list[np.ndarray]:
+    """Cut images, or their rows, into what goes through the network at a time."""
+    return np.array_split(array, math.ceil(len(array) / BATCH))
 
 
 class Extractor:
@@ -67,7 +72,7 @@ class Extractor:
 
     def of_stored(self, pixels: np.ndarray, rows: np.ndarray, cache: Path) -> Tensor:
         """Return the features of `pixels[rows]`, computed once and then kept in the cache folder."""
-        batches = np.array_split(rows, math.ceil(len(rows) / BATCH))
+        batches = in_batches(rows)
         with explaining_write_errors(cache):
             path = private_folder(cache) / "features" / f"{self._hash(pixels, batches)}.npy"
         with suppress(OSError, ValueError, EOFError):
@@ -80,12 +85,9 @@ class Extractor:
 
     def _hash(self, pixels: np.ndarray, batches: list[np.ndarray]) -> str:
         """Hash all that the features depend on: the sizes, the network's weights and the pixels."""
-        digest = hashlib.sha256(repr((*pixels.shape[1:], self._side, _RESIZING)).encode())
-        for parameter in self._network.parameters():
-            digest.update(parameter.detach().cpu().numpy().tobytes())
-        for batch in batches:
-            digest.update(pixels[batch].tobytes())
-        return digest.hexdigest()[:_HASH_DIGITS]
+        sizes = repr((*pixels.shape[1:], self._side, _RESIZING)).encode()
+        weights = (parameter.detach().cpu().numpy().tobytes() for parameter in self._network.parameters())
+        return hash_of_bytes(chain([sizes], weights, (pixels[batch].tobytes() for batch in batches)))
 
 
 def _load_dinov2(name: str, side: int) -> tuple[torch.nn.Module, _Forward]:

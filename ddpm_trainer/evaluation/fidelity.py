@@ -1,7 +1,5 @@
 """How close each output of an image-to-image model is to its truth. Images are uint8 [n, height, width, channels]."""
 
-import math
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,7 +10,7 @@ from ddpm_trainer.config.inputs import WHITE
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.images import as_channels, to_bytes
 from ddpm_trainer.data.stream import Examples, FixedBatches
-from ddpm_trainer.evaluation.features import BATCH, Extractor
+from ddpm_trainer.evaluation.features import Extractor, in_batches
 
 _LEAST_SQUARED_ERROR = 1 / 12  # that of rounding to 8 bits, which keeps a perfect image's PSNR finite
 
@@ -29,20 +27,16 @@ def compare_with_truth(outputs: np.ndarray, examples: Examples, extractor: Extra
     baseline = np.concatenate([_without_a_model(batch) for batch in FixedBatches(examples, count)])
 
     def features(images: np.ndarray) -> Tensor:
-        return extractor.of(_batches(images), count)
+        return extractor.of(in_batches(images), count)
 
     true_features = features(truth)
     scores = {}
     for prefix, images in (("", outputs), ("baseline_", baseline)):
-        batches = list(zip(_batches(images), _batches(truth), strict=True))
+        batches = list(zip(in_batches(images), in_batches(truth), strict=True))
         scores[f"{prefix}psnr"] = float(torch.cat([psnr(*pair) for pair in batches]).mean())
         scores[f"{prefix}ssim"] = float(torch.cat([ssim(*pair) for pair in batches]).mean())
         scores[f"{prefix}distance"] = float((features(images) - true_features).norm(dim=1).mean())
     return scores
-
-
-def _batches(images: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(images, math.ceil(len(images) / BATCH))
 
 
 def _without_a_model(batch: Batch) -> np.ndarray:

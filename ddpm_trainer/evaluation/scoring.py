@@ -1,6 +1,5 @@
 """Scoring samples against real images."""
 
-import math
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,7 @@ from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import Examples, FixedBatches
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.evaluation.features import BATCH, Extractor
+from ddpm_trainer.evaluation.features import Extractor, in_batches
 from ddpm_trainer.evaluation.metrics import compare
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import SampleRequest, plan_samples, sample_batch
@@ -37,7 +36,7 @@ class Scorer:
         return self.extractor.of_stored(self._pixels, self.reference_rows, self._cache)
 
     def score(self, samples: np.ndarray) -> Scores:
-        return self.score_batches(np.array_split(samples, math.ceil(len(samples) / BATCH)), len(samples))
+        return self.score_batches(in_batches(samples), len(samples))
 
     def score_batches(self, batches: Iterable[np.ndarray], count: int) -> Scores:
         """Score `count` samples as they come, without keeping them."""

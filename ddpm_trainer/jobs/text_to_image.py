@@ -1,6 +1,5 @@
 """The job of fine-tuning Stable Diffusion: its settings, its captions and buckets, and what is computed once."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +22,7 @@ from ddpm_trainer.config.launch import LaunchOptions, named_precision
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.data.captioned import CaptionedBatches
 from ddpm_trainer.data.columns import Column
 from ddpm_trainer.data.dataset import Dataset
@@ -47,7 +47,6 @@ from ddpm_trainer.weights.load import Base
 
 _VALIDATION_BATCH = 2
 _MOST_CAPTIONS_CACHED = 10_000  # 6 GB for SDXL
-_HASH_DIGITS = 16
 _CAPTION_SHOWN = 40  # characters
 _CACHES = ("cache_latents", "cache_text")
 
@@ -99,10 +98,9 @@ def _obstacles_to_caching(data: TextData) -> dict[str, str]:
 
 def _with_what_is_possible(options: Layers, precision: BasePrecision) -> Layers:
     """Return the options with buckets unless something rules them out. `precision` suits the device."""
-    given = options.merged_given
-    height, width = given.section(ReadingOptions).image_size or (1, 1)
+    height, width = options.merged_given.section(ReadingOptions).image_size or (1, 1)
     # Class images would have to be cropped and encoded once for each bucket.
-    chose_one_size = height != width or "fit" in given.flat or "class_data" in given.flat
+    chose_one_size = height != width or options.is_given("fit") or options.is_given("class_data")
     return options.with_defaults({"buckets": not chose_one_size, "base_precision": precision})
 
 
@@ -119,11 +117,11 @@ def _with_precision_of_base(options: Layers) -> Layers:
 
 def _with_settings_of(file: LoraFile, options: Layers) -> Layers:
     """Return the options over those of --from-lora. A run may have a higher rank or more layers, but not less."""
-    lora, trains_text = options.section(LoraOptions), options.merged_given.flat.get("train_text_encoder")
+    lora, trains_text = options.section(LoraOptions), options.merged_given.section(TextOptions).train_text_encoder
     rank = file.widest.rank
     if (lora.lora_rank or rank) < rank:
         raise TrainerError(f"The file of --from-lora has rank {rank}, so --lora-rank cannot be lower.")
-    if file.adapts_text and trains_text is False:
+    if file.adapts_text and options.is_given("train_text_encoder") and not trains_text:
         raise TrainerError(
             "The file of --from-lora adapts the text encoder, so --no-train-text-encoder would lose that."
         )
@@ -208,18 +206,13 @@ def _cache_text(
     context: RunContext, model: DiffusionModel, family: StableDiffusion, data: TextData
 ) -> Callable[[str], Condition | None]:
     """Put the embeddings of every caption and of the empty prompt into the store, and return how to look one up."""
-    assert model.spec.base is not None
+    base = model.spec.base
+    assert base is not None
     texts = list(dict.fromkeys(["", *data.captions]))
     none_dropped = torch.zeros(1, dtype=torch.bool, device=context.distributed.device)
     # All that the embeddings depend on. The tokens stand for the texts and the tokenizers.
     tokens = [rows.tolist() for rows in family.captions.tokenize(texts)]
-    inputs = (
-        model.spec.base.base_fingerprint,
-        model.spec.base.base_precision,
-        family.empty_prompt_is_zeros,
-        tokens,
-    )
-    name = hashlib.sha256(ascii(inputs).encode()).hexdigest()[:_HASH_DIGITS]
+    name = hash_of((base.base_fingerprint, base.base_precision, family.empty_prompt_is_zeros, tokens), digits=16)
 
     def embed(text: str) -> dict[str, torch.Tensor]:
         fields = family.captions.embed([text], none_dropped)._asdict()  # alone, so that no other affects its rounding

@@ -1,7 +1,6 @@
 """Finding a diffusers autoencoder, on a hub or in a folder, and putting one in the place of a pipeline's own."""
 
 import copy
-import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +12,12 @@ from safetensors.torch import load_file
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.core.hub import import_quietly, model_file
 from ddpm_trainer.core.locations import public_name
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 
 _CLASSES = ("AutoencoderKL", "AutoencoderTiny")
 _CONFIGS = ("config.json", "vae/config.json")  # by itself, or as a part of a pipeline
-_FINGERPRINT_DIGITS = 32
 _OF_THE_LATENTS = ("in_channels", "latent_channels", "scaling_factor")
 # For a model card. `from_single_file` would give any file the scaling factor of Stable Diffusion 1.
 _LOAD_FILE = "from safetensors.torch import load_file\npipeline.vae.load_state_dict(load_file({!r}))\n"
@@ -63,10 +62,7 @@ def checked_autoencoder(network: Any, location: str, revision: str | None, finge
     """Return a network that has been loaded, frozen. With a `fingerprint`, refuse any other weights than those."""
     network.to(torch.float32).eval().requires_grad_(requires_grad=False)
 
-    digest = hashlib.sha256()
-    for _, tensor in sorted(network.state_dict().items()):
-        digest.update(tensor.contiguous().numpy().data)
-    found = digest.hexdigest()[:_FINGERPRINT_DIGITS]
+    found = hash_of_bytes(tensor.contiguous().numpy().data for _, tensor in sorted(network.state_dict().items()))
     if fingerprint not in (None, found):
         raise TrainerError(f"{location} is not the autoencoder that this model was trained with (--vae).")
     return FoundAutoencoder(network, AutoencoderOptions(vae=location, vae_revision=revision, vae_fingerprint=found))

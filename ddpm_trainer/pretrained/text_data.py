@@ -3,7 +3,6 @@
 Those are DreamBooth's prior preservation (Ruiz et al., 2022, arXiv 2208.12242).
 """
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,6 +14,7 @@ from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.core.batch import Batch, Condition, Prior, Stream
 from ddpm_trainer.core.randomness import Purpose, root_key
+from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, split_by_bucket
 from ddpm_trainer.data.captioned import (
     Captioned,
@@ -30,7 +30,6 @@ from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError
 
 _PRIOR_KEYS = {"class_data", "class_prompt", "prior_weight"}
-_FINGERPRINT_DIGITS = 32
 
 
 class WithClassImages:
@@ -112,8 +111,7 @@ def read_text_data(dataset: Dataset, text: TextOptions, reading: ReadingOptions,
 
     found = text.with_previews_from(everything.captions)
     if text.folder_repeats:
-        digest = hashlib.sha256(ascii((everything.repeats, everything.captions)).encode())
-        found = found.but(repeats_fingerprint=digest.hexdigest()[:_FINGERPRINT_DIGITS])
+        found = found.but(repeats_fingerprint=hash_of((everything.repeats, everything.captions)))
     data = TextData(found, dataset.spec.usage, training, held_out, class_images=())
     if _PRIOR_KEYS & text.model_fields_set:
         return _with_class_images(data, reading.but(channels=dataset.spec.reading.channels), reader)

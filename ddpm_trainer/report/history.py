@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image, ImageDraw
 
-from ddpm_trainer.core.outputs import write_output
+from ddpm_trainer.core.outputs import Save, write_output
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.layout import RunFolder, step_of
 
@@ -67,10 +67,16 @@ def write_animation(files: RunFolder, path: Path, *, overwrite: bool) -> None:
     if not grids:
         raise TrainerError(f"{files.path} has no grids of samples to animate.")
     size = enlarged(grids[-1].picture, _ANIMATION_SIDE).size  # the others differ if --num-samples was changed
-    first, *rest = (with_captions(grid.picture.resize(size, Image.Resampling.NEAREST), [grid.title]) for grid in grids)
-    durations = [*[_FRAME_MILLISECONDS] * len(rest), _LAST_FRAME_MILLISECONDS]
-    save = partial(first.save, format="GIF", save_all=True, append_images=rest, loop=0)
-    write_output(path, partial(save, duration=durations if rest else 0), overwrite=overwrite)
+    frames = [with_captions(grid.picture.resize(size, Image.Resampling.NEAREST), [grid.title]) for grid in grids]
+    write_output(path, as_gif(frames, _FRAME_MILLISECONDS), overwrite=overwrite)
+
+
+def as_gif(frames: Sequence[Image.Image], milliseconds: int) -> Save:
+    """Return how to write an endless animation, which dwells on its last frame."""
+    first, *rest = frames
+    durations = [*[milliseconds] * len(rest), _LAST_FRAME_MILLISECONDS]
+    duration = durations if rest else _LAST_FRAME_MILLISECONDS  # Pillow takes no list for a single frame
+    return partial(first.save, format="GIF", save_all=True, append_images=rest, duration=duration, loop=0, disposal=2)
 
 
 def spread(items: Sequence[T], most: int) -> Sequence[T]:

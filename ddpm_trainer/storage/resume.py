@@ -13,7 +13,7 @@ from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.run import SavedSettings
 from ddpm_trainer.config.section import DERIVED, FIXED, TRANSIENT, Sections, fields_of, select
 from ddpm_trainer.config.toml import NewerFormat
-from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.errors import TrainerError, some_of
 from ddpm_trainer.storage.checkpoints import Checkpoint, from_plain, is_foreign, settings_of
 from ddpm_trainer.storage.layout import RunFolder, refuse_run_folder_in_data
 from ddpm_trainer.storage.lucidrains import adopt
@@ -163,8 +163,7 @@ def completed(config: Layer, saved: Layer, sections: Sections, warnings: list[st
     merged = Layers(sections, given=(config,), stored=saved).merged
     fields = fields_of(sections)
     if lost := [key for key in merged.flat if key not in config.flat and DERIVED not in fields[key].metadata]:
-        more = f" and {len(lost) - _MOST_KEYS_SHOWN} more" if len(lost) > _MOST_KEYS_SHOWN else ""
-        warnings.append(f"config.toml lacks {', '.join(lost[:_MOST_KEYS_SHOWN])}{more}; the checkpoint's values hold.")
+        warnings.append(f"config.toml lacks {some_of(lost, _MOST_KEYS_SHOWN)}; the checkpoint's values hold.")
     return merged
 
 

@@ -1,6 +1,5 @@
 """How a run's checkpoints stand: which is best, which copy, which was healthy last, and whose the scores are."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from ddpm_trainer.config.run import RunConfig
 from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.files import atomic_write
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.migrate import migrate_scores
 
@@ -33,7 +33,6 @@ COPYING_SHARE = 0.04
 Shares = Mapping[int, float]
 """The share of copies at each milestone that was checked, by its number."""
 
-_ID_DIGITS = 12
 LONGEST_SPIKE = 2
 """The most bad steps in a row that are put down to their batches, and not to the weights."""
 STEERING_KEYS = ("lr", "group_lr", "lr_schedule", "warmup_steps", "warmup_epochs", "clip_grad")
@@ -96,7 +95,7 @@ def last_before_copying(files: RunFolder, shares: Shares, guide: int) -> Path | 
 
 def weights_id(step: int, record: Mapping[str, Any]) -> str:
     """Return a name for a checkpoint's weights, from its `run` entry. No two ways to a step take the very same time."""
-    return hashlib.sha256(f"{record['id']}/{step}/{record['seconds']!r}".encode()).hexdigest()[:_ID_DIGITS]
+    return hash_of_bytes([f"{record['id']}/{step}/{record['seconds']!r}".encode()], digits=12)
 
 
 def read_scores(files: RunFolder) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Loading a model from a run, a checkpoint, an export or a diffusers pipeline."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.hub import model_file
 from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revision
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.perceptual import without_auxiliaries
@@ -26,8 +26,6 @@ from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.run_folder import open_for_use
 from ddpm_trainer.weights.build import build_model
 from ddpm_trainer.weights.places import UNSAID, Place, Wanted, Whereabouts
-
-_FINGERPRINT_DIGITS = 32
 
 
 class LoadedModel(NamedTuple):
@@ -104,11 +102,9 @@ def open_base(source: str, config: str | None = None, vae: str | None = None) ->
     """Return the model at a source as a base, with a fingerprint of its weights. Its own --vae may now be at `vae`."""
     opened = open_model(source, where=Whereabouts(base_config=config, vae=vae, is_a_hint=True))
     model = merge_lora(opened.model)
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(parameter.detach().float().contiguous().numpy().data)
+    fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
-    found = {"base": opened.location, "base_fingerprint": digest.hexdigest()[:_FINGERPRINT_DIGITS]}
+    found = {"base": opened.location, "base_fingerprint": fingerprint}
     spec = FineTuningOptions().but(from_=source, base_schedule=schedule, base_config=config, **found)
     return Base(model, spec, opened.checkpoint["images"] if opened.checkpoint else {})
 

@@ -3,7 +3,6 @@
 A run has their paths. An export has only their names, so this machine notes where it has seen them, by fingerprint.
 """
 
-import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.locations import absolute_model, is_bare_name
+from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.private_cache import own_folder, private_folder
 from ddpm_trainer.errors import TrainerError
@@ -22,7 +22,6 @@ from ddpm_trainer.storage.exports import EXPORT_NAME
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 8  # for one fingerprint
-_NAME_DIGITS = 32
 
 
 class Place(NamedTuple):
@@ -120,5 +119,4 @@ def _recall(fingerprint: str) -> list[Place]:
 
 def _note_of(fingerprint: str) -> Path:
     # The fingerprint is text from someone else's file, so it cannot be a file's name as it is.
-    name = hashlib.sha256(ascii(fingerprint).encode()).hexdigest()[:_NAME_DIGITS]
-    return own_folder(default_cache_dir()) / "places" / name
+    return own_folder(default_cache_dir()) / "places" / hash_of(fingerprint)

@@ -1,5 +1,6 @@
 """A run stores what the reader detected, so that another guess in a later version does not strand it."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -12,12 +13,17 @@ from ddpm_trainer.cli.main import main
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.storage.exports import read_export_settings
-from tests.data.layouts import npy, picture, ramp, write
+from tests.data.layouts import npy, npz, picture, ramp, write
 from tests.helpers import checkpoint, rows, succeed
 
 TRAIN = "train --data data --recipe tiny --steps 2 --batch-size 2 --num-samples 0 --cache-dir cache"
 TABLE = "file,label,class\na.png,crème,x\nb.png,thé,x\nc.png,thé,y\n"
 SOURCES = "ddpm_trainer.data.sources"
+
+
+def noise(seed):
+    return np.random.default_rng(seed).integers(0, 256, (2, 8, 8, 3), np.uint8)
+
 
 # The pictures, the other files, and a later version's guess.
 GUESSES = {
@@ -35,6 +41,12 @@ GUESSES = {
             f"{SOURCES}.splits._splits_among",
             lambda siblings, spec, declared: siblings & set(spec.train_split or ()) and siblings,
         ),
+    ),
+    "masks": ("cat/a.png cat/a_x.png dog/b.png", {}, (f"{SOURCES}.folders.find_companions", lambda _: {"cat/a_x.png"})),
+    "arrays": (
+        "",
+        {"set.npz": npz(images=noise(0), other=noise(1), labels=[0, 1])},
+        (f"{SOURCES}.arrays._IMAGES_KEY", re.compile("other")),
     ),
     "range": (
         "",

@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms
 
-from ddpm_trainer.data.entries import Entry, Extent, Unusable, raise_machine_fault
+from ddpm_trainer.data.entries import Entry, Extent, Unusable, blaming_the_file
 from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
 from ddpm_trainer.data.images.value_ranges import ValueRanges
 
@@ -100,7 +100,7 @@ def resize_entry(entry: Entry, target: Target) -> Resized:
 
 def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
     height, width, channels = array.shape
-    digest = first_63_bits(hashlib.sha256(array.tobytes()).digest())
+    digest = digest_of(array.tobytes())
     lost_transparency = channels == 4 and target.channels != 4 and bool(array[..., 3].min() < _OPAQUE)
     has_the_shape = array.shape == (target.height, target.width, target.channels)
     if has_the_shape and _is_plain(entry, target) and not target.cut.buckets:
@@ -122,7 +122,7 @@ def _resize_file(entry: Entry, target: Target) -> Resized:
         orientation = orientation_of(image)
 
         file.seek(0)
-        digest = first_63_bits(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
+        digest = digest_of(file)
         resized = _resize_image(_Decoded(eight_bit, orientation, image.info.get("icc_profile"), digest), entry, target)
     if was_drafted:
         resized = resized._replace(source_size=(width, height) if is_on_its_side(orientation) else (height, width))
@@ -227,18 +227,16 @@ def _open_content(entry: Entry) -> Iterator[IO[bytes]]:
     """Yield an entry's content as a binary file, or raise `Unusable`."""
     if isinstance(entry.content, Unusable):
         raise entry.content
-    try:
+    with blaming_the_file(entry.name, "cannot be opened"):
         file = entry.content.open("rb") if isinstance(entry.content, Path) else io.BytesIO(bytes(entry.content))
-    except OSError as error:
-        raise_machine_fault(error, entry.name)
-        raise Unusable(f"cannot be opened: {error.strerror}") from error
     with file:
         yield file
 
 
-def first_63_bits(digest: bytes) -> int:
-    """Shorten a hash to an int64 that is not negative."""
-    return int.from_bytes(digest[:8]) >> 1
+def digest_of(content: bytes | IO[bytes]) -> int:
+    """Return the first 63 bits of the hash of some bytes or of a file, as an int64 that is not negative."""
+    hashed = hashlib.sha256(content) if isinstance(content, bytes) else hashlib.file_digest(content, "sha256")  # type: ignore[call-overload]
+    return int.from_bytes(hashed.digest()[:8]) >> 1
 
 
 def _resize_upright(image: Image.Image, target: Target, orientation: int, resample: Image.Resampling) -> Image.Image:

@@ -12,10 +12,9 @@ from functools import cache
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
-from ddpm_trainer.core.images import as_channels
+from ddpm_trainer.core.images import as_channels, from_pixels
 
 SIDE = 32
 
@@ -59,7 +58,7 @@ class Thumbnails:
 
 
 def _thumbnails(pixels: np.ndarray) -> Tensor:
-    images = rearrange(torch.from_numpy(pixels), "n h w c -> n c h w") / 255
+    images = from_pixels(pixels)
     grey = as_channels(images, 1)
     if images.shape[1] == 4:
         grey = 1 + (grey - 1) * images[:, 3:]

@@ -15,7 +15,7 @@ from ddpm_trainer.core.text import DOS_CODE_PAGES, UTF8, encoding_of, is_utf8
 from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, raise_machine_fault
 from ddpm_trainer.data.sources.catalog import LARGEST_SIDECAR, LARGEST_TABLE, is_metadata, is_text
 from ddpm_trainer.data.sources.folders import Tree
-from ddpm_trainer.data.sources.listing import is_clutter
+from ddpm_trainer.data.sources.listing import is_clutter, over_the_limit
 from ddpm_trainer.errors import first_line
 
 LARGEST_MEMBER = 512 * 2**20  # bytes
@@ -47,7 +47,7 @@ class _Member(NamedTuple):
             raise_machine_fault(error, self.name)
             return Unusable(f"cannot be read from the archive: {first_line(error)}")
         if max(self.size, len(content)) > limit:
-            return _over(limit)
+            return over_the_limit(limit)
         return content
 
 
@@ -63,7 +63,7 @@ def read_archive(path: Path, prefix: str, spec: SourceOptions, findings: Finding
         if isinstance(content, Unusable):
             raise content
         if len(content) > limit:
-            raise _over(limit)
+            raise over_the_limit(limit)
         return content
 
     tree = Tree(names, read_text, spec, findings)
@@ -80,10 +80,6 @@ def read_archive(path: Path, prefix: str, spec: SourceOptions, findings: Finding
 def read_zip_member(archive: zipfile.ZipFile, name: str) -> bytes | Unusable:
     """Return the content of one member, or the reason why not."""
     return _Member(name, 0, partial(archive.open, name)).read()
-
-
-def _over(limit: int) -> Unusable:
-    return Unusable(f"is over the limit of {limit // 2**20} MiB")
 
 
 def _read_names_and_texts(

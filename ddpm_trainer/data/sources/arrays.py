@@ -15,12 +15,12 @@ import numpy as np
 import psutil
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.data.entries import Container, Entry, Findings, MachineFault, Unusable, raise_machine_fault, some_of
+from ddpm_trainer.data.entries import Container, Entry, Findings, MachineFault, Unusable, blaming_the_file
 from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, extent_of, to_bytes
 from ddpm_trainer.data.sources.names import pick_column
 from ddpm_trainer.data.sources.records import decoded_labels, text_of
 from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
-from ddpm_trainer.errors import first_line
+from ddpm_trainer.errors import some_of
 
 _FAULTS = (OSError, ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error)
 
@@ -61,15 +61,12 @@ def is_idx_labels(name: str) -> bool:
 
 def read_arrays(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
     """Return a container for each stack of images in the file, with `prefix` before the entries' names."""
-    try:
+    with blaming_the_file(path, "cannot be read as an array", _FAULTS):
         if is_idx_images(path.name):
             return _read_idx_pair(path, prefix, spec, findings)
         if path.suffix.lower() == ".npy":
             return [_read_npy(path, prefix, spec, findings)]
         return _read_npz(path, prefix, spec, findings)
-    except _FAULTS as error:
-        raise_machine_fault(error, path)
-        raise Unusable(f"cannot be read as an array: {first_line(error)}") from error
 
 
 def labels_beside(path: Path) -> Path | None:
@@ -130,7 +127,9 @@ def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
             if key not in image_keys:
                 findings.tally("array(s) are not read", f"{key} in {name}", "--image-column names the one to read.")
                 continue
-            labels = decoded_labels(name, _npz_labels(arrays, key, len(stacks[key]), spec), spec, findings)
+            of_labels = _npz_labels(arrays, key, len(stacks[key]), spec)
+            findings.detect(image_column=key, label_column=of_labels)
+            labels = decoded_labels(name, arrays[of_labels].reshape(-1), spec, findings) if of_labels else None
             held_out = side is Side.HELD_OUT
             container = container_of(stacks[key], name, f"{prefix}{key}/", labels, class_names, held_out=held_out)
             if of_inputs and len(arrays[of_inputs]) != len(stacks[key]):
@@ -141,11 +140,7 @@ def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
 
 def _with_inputs(container: Container, prefix: str) -> Container:
     """Return a stack whose images each have the same row of another stack as their input."""
-
-    def entries() -> Iterator[Entry]:
-        return (entry._replace(input_name=f"{prefix}{row}") for row, entry in enumerate(container.entries()))
-
-    return replace(container, entries=entries)
+    return container.with_each(lambda row, entry: entry._replace(input_name=f"{prefix}{row}"))
 
 
 def _npz_stacks(arrays: dict[str, np.ndarray], spec: SourceOptions) -> dict[str, np.ndarray]:
@@ -180,17 +175,17 @@ def _load_npz(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec: SourceOptions) -> np.ndarray | None:
-    """Return the first array that is named like labels, has one for each image, and is of the images' split."""
+def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec: SourceOptions) -> str | None:
+    """Return the first key that is named like labels, has one for each image, and is of the images' split."""
 
     def split_of(key: str) -> str:
         return "" if is_training(key) else split_word(key)[: len("val")]  # val and validation are one split
 
     if spec.label_column and (chosen := pick_column(arrays, spec.label_column)):
-        return arrays[chosen].reshape(-1)
+        return chosen
     for key, array in arrays.items():
         if _LABELS_KEY.search(key.lower()) and array.size == count and split_of(key) == split_of(images_key):
-            return array.reshape(-1)
+            return key
     return None
 
 
@@ -274,12 +269,8 @@ def as_bytes(containers: list[Container], ranges: ValueRanges, findings: Finding
     return [container for container in scaled if container.name not in refused]  # a file is skipped whole
 
 
-def _scaled(container: Container, black_and_white: Range) -> Container:
-    def entries() -> Iterator[Entry]:
-        for entry in container.entries():
-            yield entry._replace(content=to_bytes(np.asarray(entry.content), *black_and_white))
-
-    return replace(container, entries=entries)
+def _scaled(container: Container, ends: Range) -> Container:
+    return container.with_each(lambda _, entry: entry._replace(content=to_bytes(np.asarray(entry.content), *ends)))
 
 
 def _label_text(value: str | float, class_names: Sequence[str]) -> str:

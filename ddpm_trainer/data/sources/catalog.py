@@ -10,12 +10,13 @@ from pathlib import Path
 
 from ddpm_trainer.config.data import NO_METADATA, SourceOptions
 from ddpm_trainer.core.text import UNICODE, encoding_of, is_utf8
-from ddpm_trainer.data.entries import Findings, Unusable, some_of, suffix_of
+from ddpm_trainer.data.entries import Findings, Unusable, suffix_of
 from ddpm_trainer.data.sources.listing import read_file
 from ddpm_trainer.data.sources.metadata import Annotation, Columns, Table, annotation_of, read_metadata
 from ddpm_trainer.data.sources.names import FileIndex, is_paperwork, match_key, stem_of, tidy
 from ddpm_trainer.data.sources.records import text_of
 from ddpm_trainer.data.sources.splits import are_splits, has_both_sides, is_training, split_word
+from ddpm_trainer.errors import some_of
 
 LARGEST_SIDECAR = 2**20  # bytes
 SIDECAR_SUFFIXES = (".txt", ".caption", ".cls", ".json")

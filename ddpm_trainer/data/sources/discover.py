@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -169,13 +168,10 @@ def _is_redundant(name: str, packed: _Paths) -> bool:
 def _in_role(container: Container, label: str | None, *, held_out: bool) -> Container:
     """Return the container with a label for the entries that have none, and with all held out if it is."""
 
-    def entries() -> Iterator[Entry]:
-        for entry in container.entries():
-            yield entry._replace(
-                label=label if entry.label is None else entry.label, held_out=entry.held_out or held_out
-            )
+    def in_role(_: int, entry: Entry) -> Entry:
+        return entry._replace(label=label if entry.label is None else entry.label, held_out=entry.held_out or held_out)
 
-    return replace(container, entries=entries) if label or held_out else container
+    return container.with_each(in_role) if label or held_out else container
 
 
 def _read_packed(name: str, path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:

@@ -68,6 +68,8 @@ class Tree:
             companions = (companions - chosen) | self._catalog.companions
             images = [name for name in images if name not in companions]
             tell_of_companions(companions, images, findings)
+            if images and spec.use_images == "auto":
+                findings.detect(use_images="auto" if companions else "all")
         unlisted = {name for name in images if name not in listed} if spec.use_images == "listed" else set()
         images = [name for name in images if name not in unlisted]
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from ddpm_trainer.core.files import atomic_write, make_folder
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, TORCHVISION_DATASETS
-from ddpm_trainer.data.entries import Unusable, raise_machine_fault
+from ddpm_trainer.data.entries import Unusable, blaming_the_file, raise_machine_fault
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 
 _CLUTTER = {
@@ -66,13 +66,14 @@ def list_files(location: str) -> Iterator[File]:
 
 def read_file(path: str, limit: int) -> bytes:
     """Return the content of a file of up to `limit` bytes, or raise `Unusable`."""
-    try:
+    with blaming_the_file(path, "cannot be opened"):
         if Path(path).stat().st_size > limit:
-            raise Unusable(f"is over the limit of {limit // 2**20} MiB")
+            raise over_the_limit(limit)
         return Path(path).read_bytes()
-    except OSError as error:
-        raise_machine_fault(error, path)
-        raise Unusable(f"cannot be opened: {error.strerror}") from error
+
+
+def over_the_limit(limit: int) -> Unusable:
+    return Unusable(f"is over the limit of {limit // 2**20} MiB")
 
 
 def _list_pattern(pattern: str) -> Iterator[File]:

@@ -10,11 +10,11 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Findings, Unusable, some_of, suffix_of
+from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Findings, Unusable, suffix_of
 from ddpm_trainer.data.sources import records
 from ddpm_trainer.data.sources.names import FileIndex, match_key, pick_column, plain_name, tidy
 from ddpm_trainer.data.sources.records import Record, Records, text_of
-from ddpm_trainer.errors import TrainerError, first_line, import_extra
+from ddpm_trainer.errors import TrainerError, first_line, import_extra, some_of
 
 # The usual names of columns, the best first, as `plain_name` spells them.
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "cls", "finelabel")

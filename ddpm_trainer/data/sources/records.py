@@ -220,9 +220,9 @@ def text_of(name: str, content: bytes, spec: SourceOptions, findings: Findings, 
     return text.replace(REPLACEMENT, "")
 
 
-def decoded_labels(name: str, labels: np.ndarray | None, spec: SourceOptions, findings: Findings) -> np.ndarray | None:
+def decoded_labels(name: str, labels: np.ndarray, spec: SourceOptions, findings: Findings) -> np.ndarray:
     """Return an array of labels with text in place of bytes."""
-    if labels is None or labels.dtype.kind != "S":
+    if labels.dtype.kind != "S":
         return labels
     distinct, places = np.unique(labels, return_inverse=True)
     lines = b"\n".join(b" ".join(label.splitlines()) for label in distinct.tolist())

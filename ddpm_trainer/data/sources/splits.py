@@ -7,8 +7,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.data.entries import Findings, some_of
+from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.sources.names import tidy, words_of
+from ddpm_trainer.errors import some_of
 
 _PLAIN_HELD_OUT = ("test", "val", "valid", "validation", "t10k")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpm_trainer.config.data import SourceOptions
-from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, raise_machine_fault, some_of
+from ddpm_trainer.data.entries import Container, Entry, Findings, Unusable, blaming_the_file, raise_machine_fault
 from ddpm_trainer.data.sources.archives import read_zip_member
 from ddpm_trainer.data.sources.metadata import (
     CAPTION_COLUMNS,
@@ -23,7 +23,7 @@ from ddpm_trainer.data.sources.metadata import (
 )
 from ddpm_trainer.data.sources.names import pick_column
 from ddpm_trainer.data.sources.splits import Side, are_splits, side_of, split_word
-from ddpm_trainer.errors import first_line, import_extra
+from ddpm_trainer.errors import first_line, import_extra, some_of
 
 _ROWS_AT_ONCE = 64
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
@@ -45,16 +45,13 @@ class _Table:
         self._is_parquet = path.suffix.lower() == ".parquet"
         self.errors = (OSError, self._arrow.ArrowException)
         """What reading a damaged file raises."""
-        try:
+        with blaming_the_file(path, "cannot be read as a table", self.errors):
             if self._is_parquet:
                 self.schema = self._parquet.read_schema(path)
                 self.count = self._parquet.read_metadata(path).num_rows
             else:
                 self.schema = self._open_stream().schema
                 self.count = sum(batch.num_rows for batch in self._batches(self.schema.names))
-        except self.errors as error:
-            raise_machine_fault(error, path)
-            raise Unusable(f"cannot be read as a table: {first_line(error)}") from error
 
     def rows(self, wanted: list[str]) -> Iterator[dict[str, Any]]:
         """Yield each row, with only the `wanted` columns."""
@@ -139,11 +136,8 @@ def _splits(table: _Table, spec: SourceOptions) -> tuple[str | None, Counter[str
     column = pick_column(table.schema.names, None, SPLIT_COLUMNS)
     if column is None:
         return None, Counter()
-    try:
+    with blaming_the_file(table.path, "cannot be read as a table", table.errors):
         counts = Counter(split_in(column, row[column]) for row in table.rows([column]))
-    except table.errors as error:
-        raise_machine_fault(error, table.path)
-        raise Unusable(f"cannot be read as a table: {first_line(error)}") from error
     # One shard may hold nothing but test rows.
     is_about_splits = are_splits(counts, spec) or (spec.splits and all(map(split_word, counts)))
     return (column, counts) if is_about_splits else (None, Counter())

@@ -1,7 +1,6 @@
 """What the adapter of a family of diffusers pipelines provides, and the backbone that all of them share."""
 
 import copy
-import hashlib
 import json
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +15,7 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import Prediction
 from ddpm_trainer.config.sampling import SamplerName
 from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.backbones import Backbone, NoisyImages
 from ddpm_trainer.models.codecs import Codec
@@ -33,7 +33,6 @@ _SCHEDULE_KEYS = (
     *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "trained_betas"),
     *("rescale_betas_zero_snr", "prediction_type"),
 )
-_HASH_DIGITS = 16
 ADAPTER = "default"
 """peft's name for a layer's only adapter."""
 
@@ -110,7 +109,7 @@ class Family(ABC):
     def schedule_hash(self) -> str:
         """A hash of the settings of its noise schedule. Their results could round otherwise on another CPU."""
         settings = json.dumps([self.scheduler.config[key] for key in _SCHEDULE_KEYS])
-        return hashlib.sha256(settings.encode()).hexdigest()[:_HASH_DIGITS]
+        return hash_of_bytes([settings.encode()], digits=16)
 
     @property
     def stride(self) -> int:
