@@ -39,9 +39,11 @@ class TextOptions(Section):
     buckets: Annotated[bool, FIXED] = False
     """Train each image near its own aspect ratio, at the area of --image-size. Default: on, unless --fit or an
     oblong --image-size is given."""
-    cache_latents: Annotated[bool, DERIVED] = False
-    cache_text: Annotated[bool, DERIVED] = False
-    """Whether each image, and each caption, is encoded once, so that its encoder can stay off the device."""
+    cache_latents: bool = False
+    """Encode each image once, and keep the autoencoder off the device. Default: on, unless --shift rules it out."""
+    cache_text: bool = False
+    """Encode each caption once, and keep the text encoders off the device. Default: on, unless --train-text-encoder
+    or --shuffle-tags rules it out."""
     instance_prompt: Annotated[str | None, FIXED] = None
     """DreamBooth: one prompt for every image, in place of captions."""
     class_data: PathText | None = None

@@ -50,6 +50,7 @@ _OTHER_NAMES = {
     "shuffle_tags": "shuffle_caption",
     "keep_tags": "keep_tokens",
     "buckets": "enable_bucket",
+    "cache_text": "cache_text_encoder_outputs",
     "folder_repeats": "repeats dataset_repeats num_repeats",
     "trigger_word": "trigger caption_prefix",
     "lora_alpha": "network_alpha",
@@ -70,8 +71,6 @@ _NO_SETTING = {
     "milestone checkpoint ckpt": "To choose a milestone, name its file in place of the run, as RUN/model-3.pt.",
     "device gpu gpus num_gpus cuda cpu": "A GPU is used if there is one. `accelerate launch` chooses how many.",
     "num_workers dataloader_num_workers workers": "Images are decoded once into a cache, so there are no workers.",
-    "cache_latents no_cache_latents": "Latents are cached whenever that is possible.",
-    "cache_text no_cache_text cache_text_encoder_outputs": "Captions' embeddings are cached whenever that is possible.",
     "center_crop": "Images are cropped at their centre by default.",
     "push_to_hub hub_model_id": "Write the model with `ddpm-trainer export`, and upload that folder with `hf upload`.",
 }

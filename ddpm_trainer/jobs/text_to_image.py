@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ddpm_trainer.config.conditioning import TextOptions
-from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import (
     CLIP_PROJECTIONS,
     AutoencoderOptions,
@@ -21,6 +21,7 @@ from ddpm_trainer.config.fine_tuning import (
 from ddpm_trainer.config.launch import LaunchOptions, named_precision
 from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.config.section import flag
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.data.captioned import CaptionedBatches
@@ -46,9 +47,8 @@ from ddpm_trainer.weights.build import build_model
 from ddpm_trainer.weights.load import Base
 
 _VALIDATION_BATCH = 2
-_MOST_CAPTIONS_CACHED = 10_000  # 6 GB for SDXL
+_MOST_CAPTIONS_CACHED_BY_DEFAULT = 10_000  # 6 GB for SDXL
 _CAPTION_SHOWN = 40  # characters
-_CACHES = ("cache_latents", "cache_text")
 
 
 def text_to_image_job(context: RunContext, base: Base) -> Job:
@@ -78,6 +78,9 @@ def _settle_options(context: RunContext, family: StableDiffusion) -> tuple[RunCo
         of_launcher = str(context.distributed.accelerator.mixed_precision)
         named = named_precision(options.section(LaunchOptions).mixed_precision, of_launcher)
         options = _with_what_is_possible(options, precision_for(context.distributed.device, named))
+    for cache, obstacle in _obstacles_to_caching(options).items():
+        if options.merged.flat.get(cache):
+            raise TrainerError(f"{flag(cache)} cannot go with {obstacle}, which changes what is encoded at each step.")
     if context.request.section(FineTuningOptions).base_config and not Path(family.source).is_file():
         raise TrainerError("--base-config is for a base that is a single file, and this one has configs of its own.")
     if (vae := options.section(AutoencoderOptions)).vae:
@@ -85,23 +88,25 @@ def _settle_options(context: RunContext, family: StableDiffusion) -> tuple[RunCo
     return replace(context, options=_with_precision_of_base(options)), lora_file
 
 
-def _obstacles_to_caching(data: TextData) -> dict[str, str]:
-    """Return what rules out `cache_latents` or `cache_text`, for each that is ruled out."""
+def _obstacles_to_caching(options: Layers) -> dict[str, str]:
+    """Return the flag that rules out `cache_latents` or `cache_text`, for each that is ruled out."""
+    text, usage = options.section(TextOptions), options.section(UsageOptions)
     obstacles = [
-        ("cache_latents", "--shift", data.augmentation.shift),
-        ("cache_text", "their number", len(data.captions) > _MOST_CAPTIONS_CACHED),
-        ("cache_text", "--shuffle-tags", data.options.shuffle_tags),
-        ("cache_text", "--train-text-encoder", data.options.train_text_encoder),
+        ("cache_latents", "shift", usage.shift),
+        ("cache_text", "shuffle_tags", text.shuffle_tags),
+        ("cache_text", "train_text_encoder", text.train_text_encoder),
     ]
-    return {cache: obstacle for cache, obstacle, is_there in obstacles if is_there}
+    return {cache: flag(key) for cache, key, is_set in obstacles if is_set}
 
 
 def _with_what_is_possible(options: Layers, precision: BasePrecision) -> Layers:
-    """Return the options with buckets unless something rules them out. `precision` suits the device."""
+    """Return the options with buckets and caches unless something rules them out. `precision` suits the device."""
     height, width = options.merged_given.section(ReadingOptions).image_size or (1, 1)
     # Class images would have to be cropped and encoded once for each bucket.
     chose_one_size = height != width or options.is_given("fit") or options.is_given("class_data")
-    return options.with_defaults({"buckets": not chose_one_size, "base_precision": precision})
+    obstacles = _obstacles_to_caching(options)
+    caches = {cache: cache not in obstacles for cache in ("cache_latents", "cache_text")}
+    return options.with_defaults(caches | {"buckets": not chose_one_size, "base_precision": precision})
 
 
 def _with_precision_of_base(options: Layers) -> Layers:
@@ -142,14 +147,22 @@ def _open_text_data(context: RunContext, base: Base, family: StableDiffusion) ->
     )
     context, dataset = open_data(context, reader, with_captions=text.instance_prompt is None)
     data = read_text_data(dataset, text, reading, reader)
-    caches = {} if context.start.resume else {cache: cache not in _obstacles_to_caching(data) for cache in _CACHES}
-    return context.with_found(data.options.given() | caches), dataset, data
+    if text.cache_text and not context.start.resume and not options.is_given("cache_text"):
+        data = _without_a_huge_cache(data, distributed.say)
+    return context.with_found(data.options.given()), dataset, data
 
 
 def _warn_unless_of_repeats(warn: Callable[[str], None], message: str) -> None:
     """Leave out the reader's note on 10_name folders. `read_text_data` gives its own, if one is due."""
     if REPEAT_COUNTS_NOTE not in message:
         warn(message)
+
+
+def _without_a_huge_cache(data: TextData, say: Callable[[str], None]) -> TextData:
+    if (count := len(data.captions)) <= _MOST_CAPTIONS_CACHED_BY_DEFAULT:
+        return data
+    say(f"The embeddings of {count:,} captions would take gigabytes, so they are cached only with --cache-text.")
+    return replace(data, options=data.options.but(cache_text=False))
 
 
 def _compute_once(context: RunContext, model: DiffusionModel, family: StableDiffusion, data: TextData) -> TextData:
@@ -164,9 +177,7 @@ def _compute_once(context: RunContext, model: DiffusionModel, family: StableDiff
             f"{len(cut):,} of {len(captions):,} captions are cut at the text encoder's {family.token_limit} tokens, "
             f"such as {cut[0][:_CAPTION_SHOWN]!r}..."
         )
-    because = {cache: f", because of {obstacle}" for cache, obstacle in _obstacles_to_caching(data).items()}
-    of_images, of_text = ("once" if getattr(text, key) else f"at each step{because.get(key, '')}" for key in _CACHES)
-    distributed.say(f"Base: frozen weights in {base.base_precision}; images encoded {of_images}; captions {of_text}")
+    distributed.say(_describe_encoding(context, model))
     if text.cache_text and not context.options.section(LaunchOptions).dry_run:
         with visiting(family.text_module, distributed.device):
             family.captions.cached = _cache_text(context, model, family, data)
@@ -174,6 +185,19 @@ def _compute_once(context: RunContext, model: DiffusionModel, family: StableDiff
         with visiting(family.pipeline.vae, distributed.device):
             data = _with_latents(context, model, data)
     return data
+
+
+def _describe_encoding(context: RunContext, model: DiffusionModel) -> str:
+    obstacles, text = _obstacles_to_caching(context.options), model.spec.conditioning.text
+    assert text and model.spec.base
+
+    def how(key: str) -> str:
+        if getattr(text, key):
+            return "once"
+        return f"at each step, because of {obstacles[key]}" if key in obstacles else "at each step"
+
+    precision = model.spec.base.base_precision
+    return f"Base: frozen weights in {precision}; images encoded {how('cache_latents')}; captions {how('cache_text')}"
 
 
 def _with_latents(context: RunContext, model: DiffusionModel, data: TextData) -> TextData:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -80,13 +79,10 @@ def test_its_export_gives_the_stored_sample(release, export):
 
 
 @pytest.mark.parametrize("release", cases.CASES)
-def test_every_flag_and_choice_is_still_there_or_has_its_upgrade_step():
-    gone = re.findall(
-        r"--[\w-]+", " ".join(re.findall(r"The flags (.*) are gone", (ROOT / "CHANGELOG.md").read_text()))
-    )
+def test_every_flag_and_choice_is_still_there():
     for command, before in expected("flags").items():
         flags = surface.flags_of(command)
-        for flag, kind in without(before, *gone).items():
+        for flag, kind in before.items():
             assert set(kind) <= set(flags[flag]) if isinstance(kind, list) else kind == flags[flag], (command, flag)
 
 

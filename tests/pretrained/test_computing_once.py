@@ -34,7 +34,7 @@ def calls():
         yield counts
 
 
-def test_with_the_caches_a_step_calls_no_encoder_and_has_the_same_loss(job, calls, monkeypatch):
+def test_with_the_caches_a_step_calls_no_encoder_and_has_the_same_loss(job, calls):
     job |= {"flip": True, "condition_dropout": 0.5, "class_data": job["data"], "class_prompt": "toy"}
     trainer = trainer_for(**job, stop_at_step=2)
     assert {name.partition(".")[0] for name, _ in trainer.model.named_parameters()} == {
@@ -47,9 +47,7 @@ def test_with_the_caches_a_step_calls_no_encoder_and_has_the_same_loss(job, call
     assert not calls["vae"]  # nor does a resume encode the images again
 
     calls.clear()
-    ruled_out = {"cache_latents": "this test", "cache_text": "this test"}
-    monkeypatch.setattr("ddpm_trainer.jobs.text_to_image._obstacles_to_caching", lambda _: ruled_out)
-    trainer_for(**job | {"out": "uncached"}).train()
+    trainer_for(**job | {"out": "uncached"}, cache_latents=False, cache_text=False).train()
     assert calls["vae"] == 3 and column("run", "loss") == pytest.approx(column("uncached", "loss"), rel=1e-4)
 
 
@@ -65,7 +63,7 @@ def test_the_plan_names_what_rules_a_cache_out(bases, quick, capsys, refused, se
     command = f"train --from {bases['sd_1']} {quick} {setting} --dry-run"
     succeed(command)
     assert plan in capsys.readouterr().out
-    assert "cached whenever that is possible" in refused(f"{command} {cache}")
+    assert f"{cache} cannot go with {setting.split()[0]}" in refused(f"{command} {cache}")
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
@@ -111,10 +109,10 @@ def test_an_image_that_a_gpu_has_no_room_to_decode_is_decoded_in_tiles(monkeypat
     assert 0 < (tiled - whole).abs().mean() < 0.2 * whole.std()
 
 
-def test_very_many_captions_are_not_cached(job, monkeypatch, capsys):
-    monkeypatch.setattr("ddpm_trainer.jobs.text_to_image._MOST_CAPTIONS_CACHED", 3)
-    assert not trainer_for(**job, dry_run=True).model.spec.conditioning.text.cache_text
-    assert "captions at each step, because of their number" in capsys.readouterr().out
+def test_very_many_captions_are_cached_only_on_request(job, monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.jobs.text_to_image._MOST_CAPTIONS_CACHED_BY_DEFAULT", 3)
+    specs = [trainer_for(**job, **given, dry_run=True).model.spec for given in ({}, {"cache_text": True})]
+    assert [spec.conditioning.text.cache_text for spec in specs] == [False, True]
 
 
 def test_a_copy_for_timing_shares_the_encoders_that_are_off_the_device(job):
