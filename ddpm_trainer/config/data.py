@@ -154,6 +154,9 @@ class SourceOptions(Section):
     """What to take of a caption file that has several lines."""
     text_encoding: Encoding | None = None
     """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
+    delimiter: Annotated[str | None, FIXED, DERIVED] = None
+    class_folders: Annotated[Names | None, FIXED, DERIVED] = None
+    """These two have no flag. Only `as_detected` sets them, to read the data as a run did when it began."""
 
 
 class Detected(Section):
@@ -166,6 +169,7 @@ class Detected(Section):
     """all if no picture was passed over."""
     text_encoding: Encoding | None = None
     metadata: str | None = None
+    delimiter: str | None = None
     image_column: str | None = None
     label_column: str | None = None
     caption_column: str | None = None
@@ -195,9 +199,9 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
             return source.but(metadata=str(Path(table).absolute()))
         return source
 
-    def as_detected(self) -> "ReadingOptions":
-        """Return these options with what was detected in place of each one that has its default."""
-        chosen = select(dict(self.detected or ()), SourceOptions)
+    def as_detected(self, classes: tuple[str, ...]) -> "ReadingOptions":
+        """Return these options with what was detected, and a run's `classes`, in place of each that has its default."""
+        chosen = select(dict(self.detected or ()), SourceOptions) | {"class_folders": classes or None}
         defaults = SourceOptions()
         is_open = {key for key in chosen if getattr(self, key) == getattr(defaults, key)}
         return self.but(**{key: chosen[key] for key in is_open if chosen[key] is not None})

@@ -131,7 +131,8 @@ class DataReader:
         now = _detected_in(dataset)
         # A fingerprint knows an image by its file too, and so misses another range.
         is_alike = _has_the_examples(dataset, usage) and now.value_ranges == stored.value_ranges
-        return dataset if is_alike or now == stored else as_it_began() or dataset
+        guesses_alike = now == stored and dataset.spec.usage.classes == usage.classes
+        return dataset if is_alike or guesses_alike else as_it_began() or dataset
 
     def _dataset(
         self,
@@ -147,7 +148,8 @@ class DataReader:
         needs_all = self.keep_cache or reading.strict or usage.fingerprint is not None
         reading = reading_with_inputs(reading, inputs)
         if as_detected and reading.detected:
-            store, pairs = self._open(reading.as_detected(), inputs, role, value_ranges=reading.detected.value_ranges)
+            as_it_began = reading.as_detected(usage.classes)
+            store, pairs = self._open(as_it_began, inputs, role, value_ranges=reading.detected.value_ranges)
         else:
             store, pairs = self._open(reading, inputs, role, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
         if needs_all or len(store) <= _MOST_DECODED_IN_A_DRY_RUN:

@@ -34,6 +34,17 @@ GUESSES = {
     ),
     "table": ("a.png b.png c.png", {"answers.csv": TABLE}, (f"{SOURCES}.catalog._MOST_TABLES_TRIED", 0)),
     "column": ("a.png b.png c.png", {"metadata.csv": TABLE}, (f"{SOURCES}.metadata.LABEL_COLUMNS", ("class",))),
+    "delimiter": (
+        "a.png b.png c.png",
+        {"metadata.csv": TABLE.replace(",", ";")},
+        (f"{SOURCES}.records._DELIMITERS", ","),
+    ),
+    "spaces": (
+        "a.png b.png c.png",
+        {"labels.txt": "a.png cat\nb.png dog\nc.png dog\n"},
+        (f"{SOURCES}.catalog._MOST_TABLES_TRIED", 0),
+    ),
+    "classes": ("set/cat/a.png set/dog/b.png set/dog/c.png", {}, (f"{SOURCES}.splits._past_common_folders", dict)),
     "splits": (
         "train/cat/a.png train/dog/b.png test/cat/c.png",
         {},

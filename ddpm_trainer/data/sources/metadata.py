@@ -135,13 +135,15 @@ def _records(name: str, content: bytes, files: FileIndex, spec: SourceOptions, f
     if suffix_of(name) in _JSON_SUFFIXES:
         return records.json_records(text, files.names_an_image)
 
+    file_columns = [plain_name(spec.image_column)] if spec.image_column else _FILE_COLUMNS
     layout = (
-        records.layout_by_header(text, [plain_name(spec.image_column)] if spec.image_column else _FILE_COLUMNS)
-        or records.layout_by_header(text, _ID_COLUMNS)
-        or records.layout_by_content(text, files.names_an_image)
+        records.layout_by_header(text, file_columns, spec.delimiter)
+        or records.layout_by_header(text, _ID_COLUMNS, spec.delimiter)
+        or records.layout_by_content(text, files.names_an_image, spec.delimiter)
     )
     if not layout:
         raise Unusable("has no header row with a file_name column; --image-column names another")
+    findings.detect(delimiter=layout.delimiter)
     return records.delimited_records(text, layout)
 
 

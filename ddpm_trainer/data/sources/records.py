@@ -39,10 +39,10 @@ class Layout(NamedTuple):
     header: list[str]
 
 
-def layout_by_header(text: str, file_columns: Iterable[str]) -> Layout | None:
+def layout_by_header(text: str, file_columns: Iterable[str], known_delimiter: str | None) -> Layout | None:
     """Return the layout by the first line that, cut at some delimiter, has one of these columns and one more."""
     for number, line in enumerate(_first_lines(text), start=1):
-        for delimiter in _DELIMITERS:
+        for delimiter in known_delimiter or _DELIMITERS:
             cells = _cut(line, delimiter)
             filled_cells = [cell for cell in cells if cell.strip()]
             if len(filled_cells) > 1 and pick_column(cells, None, file_columns):
@@ -50,11 +50,11 @@ def layout_by_header(text: str, file_columns: Iterable[str]) -> Layout | None:
     return None
 
 
-def layout_by_content(text: str, names_an_image: NamesAnImage) -> Layout | None:
+def layout_by_content(text: str, names_an_image: NamesAnImage, known_delimiter: str | None) -> Layout | None:
     """Return the layout by the first line that names an image. The line above is the header, if it fits."""
     above = ""
     for number, line in enumerate(_first_lines(text)):
-        for delimiter in (*_DELIMITERS, _SPACES):
+        for delimiter in known_delimiter or (*_DELIMITERS, _SPACES):
             cells = _without_empty_end(_cut(line, delimiter))
             candidates = cells[:1] if delimiter == _SPACES else cells
             if len(cells) > 1 and any(map(names_an_image, candidates)):

@@ -116,6 +116,9 @@ def folder_roles(folders: Iterable[str], spec: SourceOptions, *, declared: bool 
     for folder, path in paths.items():
         splits[folder], paths[folder] = _take_split(path, splits_under)
     labels = _classes(paths, splits, spec)
+    if known := set(spec.class_folders or ()):
+        for folder, label in labels.items():
+            labels[folder] = next((name for name in (label, *map(tidy, paths[folder])) if name in known), label)
     return {folder: Role(labels[folder], splits[folder]) for folder in paths}
 
 
