@@ -79,7 +79,7 @@ def _settle_options(context: RunContext, family: StableDiffusion) -> tuple[RunCo
         named = named_precision(options.section(LaunchOptions).mixed_precision, of_launcher)
         options = _with_what_is_possible(options, precision_for(context.distributed.device, named))
     for cache, obstacle in _obstacles_to_caching(options).items():
-        if options.merged.flat.get(cache):
+        if getattr(options.section(TextOptions), cache):
             raise TrainerError(f"{flag(cache)} cannot go with {obstacle}, which changes what is encoded at each step.")
     if context.request.section(FineTuningOptions).base_config and not Path(family.source).is_file():
         raise TrainerError("--base-config is for a base that is a single file, and this one has configs of its own.")

@@ -1,11 +1,10 @@
+import json
 import re
 
 import pytest
 
-from ddpm_trainer.config.given import TRAIN_SECTIONS
-from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.section import fields_of, flag, key_for
-from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.cli.commands import COMMANDS
+from ddpm_trainer.config.section import flag
 from tests.helpers import ROOT
 
 
@@ -33,10 +32,15 @@ def test_a_bad_number_of_a_list_is_named_by_its_flag_alone(refused):
     assert "Bad --image-size, '100000'" in refused("train --image-size 100000")
 
 
-def test_the_limits_are_those_that_the_manual_states():
+def test_the_manual_states_every_limit_and_no_other():
     rows = re.findall(r"^\| (`--.*) \| ([\d,]+)", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
-    stated = {name: int(most.replace(",", "")) for names, most in rows for name in re.findall(r"`(--[\w-]+)`", names)}
-    for name in stated.keys() & set(map(flag, fields_of(TRAIN_SECTIONS))) - {"--image-size", "--timesteps"}:
-        Layer.checked({key_for(name): stated[name]}, TRAIN_SECTIONS)
-        with pytest.raises(TrainerError, match="less than or equal"):
-            Layer.checked({key_for(name): stated[name] + 8}, TRAIN_SECTIONS)
+    stated = {(name, int(most.replace(",", ""))) for names, most in rows for name in re.findall(r"--[\w-]+", names)}
+    enforced = {
+        (flag(key), float(most))
+        for command in COMMANDS.values()
+        for section in command.sections
+        for key, schema in section.model_json_schema()["properties"].items()
+        for most in re.findall(r'"maximum": ([\d.]+)', json.dumps(schema))
+        if key in command.fields() and float(most) > 1  # the others are shares
+    }
+    assert enforced == stated
