@@ -70,12 +70,6 @@ def split_by_bucket(examples: Examples) -> Iterator[Examples]:
             yield Examples(bucket, chosen, classes=(), with_captions=examples.with_captions)
 
 
-def scales_of(store: Store, fit: str = "crop") -> np.ndarray:
-    """Return the factor by which each image was resized."""
-    height, width = store.pixels.shape[1:3]
-    return (np.maximum if fit == "crop" else np.minimum)(height / store.heights, width / store.widths)
-
-
 def epoch_length(counts: tuple[int, ...], batch_size: int) -> int:
     """Return the steps in an epoch of buckets with these numbers of examples."""
     return sum(steps_in_epoch(count, batch_size) for count in counts)

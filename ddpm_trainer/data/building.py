@@ -1,5 +1,6 @@
 """Writing a store: decoding every entry, and noting what that shows about the data."""
 
+import copy
 import json
 import math
 import os
@@ -83,7 +84,7 @@ class _Pass:
         self._target = target
         self._spec = spec
         self._findings = findings
-        self.ranges = target.ranges.copy()
+        self.ranges = copy.deepcopy(target.ranges)
         """Those of the target, with the values of the files that this pass has met."""
         self._ranges_used: set[tuple[str, Range | None]] = set()
         self._brightest = -1

@@ -17,7 +17,7 @@ import torch
 from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key
-from ddpm_trainer.data.buckets import batch_of_step, epoch_length, scales_of
+from ddpm_trainer.data.buckets import batch_of_step, epoch_length
 from ddpm_trainer.data.images.resize import Size
 from ddpm_trainer.data.stream import Examples, example_indices, send
 from ddpm_trainer.errors import TrainerError
@@ -50,7 +50,7 @@ class Captioned:
     @cached_property
     def scales(self) -> np.ndarray:
         """The factor by which each was resized."""
-        return scales_of(self.examples.store, self.fit)[self.examples.rows]
+        return self.examples.store.scales(self.fit)[self.examples.rows]
 
     @cached_property
     def framing(self) -> np.ndarray:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.images import as_channels, picture_of, to_bytes
 from ddpm_trainer.core.text import hash_of_bytes
-from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, scales_of
+from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED
 from ddpm_trainer.data.pairs import Pairs
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream
@@ -96,7 +96,7 @@ def _describe_sizes(store: Store) -> Iterator[str]:
 def _describe_buckets(buckets: Sequence[Store], fit: str) -> Iterator[str]:
     def line(bucket: Store) -> str:
         height, width = bucket.pixels.shape[1:3]
-        enlarged = np.count_nonzero(scales_of(bucket, fit) > NOTICEABLY_ENLARGED)
+        enlarged = np.count_nonzero(bucket.scales(fit) > NOTICEABLY_ENLARGED)
         return f"{height}x{width}: {len(bucket):,}" + (f", of which {enlarged:,} enlarged" if enlarged else "")
 
     yield from _listed("Buckets (height x width)", list(map(line, buckets)))

@@ -210,7 +210,7 @@ def settle_inputs(options: InputOptions, images: Store, pairs: Pairs | None, fit
         "condition_channels": 1 if options.task is Task.COLOUR else inputs.pixels.shape[3],
         "condition_white": pairs.white() if pairs else WHITE,
         "condition_ranges": inputs.value_ranges,
-        "condition_scale": _scale_of_crops(images, pairs) if options.crops else _scale_of_largest(inputs, fit),
+        "condition_scale": _scale_of_crops(images, pairs) if options.crops else float(inputs.scales(fit).min()),
     }
     return options.model_copy(update={key: value for key, value in found.items() if getattr(options, key) is None})
 
@@ -220,9 +220,3 @@ def _scale_of_crops(images: Store, pairs: Pairs | None) -> float:
     if pairs is None:
         return 1.0
     return float(np.median(images.heights[pairs.is_paired] / pairs.inputs.heights[pairs.rows[pairs.is_paired]]))
-
-
-def _scale_of_largest(inputs: Store, fit: str) -> float:
-    """Return the least factor by which an input was resized whole."""
-    height, width = inputs.pixels.shape[1:3]
-    return float((np.minimum if fit == "pad" else np.maximum)(height / inputs.heights, width / inputs.widths).min())

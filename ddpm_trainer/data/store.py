@@ -88,6 +88,11 @@ class Store:
         begin = self._whole_ends[row - 1] if row else 0
         return self._wholes[begin : self._whole_ends[row]].reshape(*self.whole_sizes[row], -1)
 
+    def scales(self, fit: str) -> np.ndarray:
+        """Return the factor by which each image was resized."""
+        height, width = self.pixels.shape[1:3]
+        return (np.maximum if fit == "crop" else np.minimum)(height / self.heights, width / self.widths)
+
     def names(self) -> list[str]:
         """Return the name that each image has in its source."""
         return _strings(self.encoded_names)

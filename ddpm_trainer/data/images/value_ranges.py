@@ -113,11 +113,6 @@ class ValueRanges:
         """Return the range of each kind that the set has, or None for one that is refused."""
         return {kind: self.range_or_none(extent) for kind, extent in self._extents.items()}
 
-    def copy(self) -> "ValueRanges":
-        other = ValueRanges(self.given)
-        other._extents = dict(self._extents)
-        return other
-
     def notes(self) -> Iterator[str]:
         """Yield a sentence for each range that is neither the user's nor declared by the files."""
         for kind, found in self.settled().items():
