@@ -10,7 +10,7 @@ from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOption
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.networks import Kind, KindOptions, MixtureOptions, NetworkOptions
-from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
+from ddpm_trainer.config.objectives import PERCEPTUAL_WEIGHTS, ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions, usual_sampling
 from ddpm_trainer.config.section import FlatSettings, Section, Sections, SectionT, without
 from ddpm_trainer.core.locations import public_name
@@ -55,7 +55,7 @@ class ModelSpec:
         for section in (*_ALWAYS, *(section for section, key in _PRESENT_BY.items() if key in flat)):
             stored |= settings.section(section).stored()
         if not settings.section(PerceptualOptions).are_on:
-            stored = without(stored, "critic_lr", "loss_network", "loss_network_revision", "loss_network_fingerprint")
+            stored = without(stored, *(PerceptualOptions.model_fields.keys() - set(PERCEPTUAL_WEIGHTS)))
         spec = cls(_applying(Layer(stored)))
         _refuse_contradictions(spec)
         return spec

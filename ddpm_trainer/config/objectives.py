@@ -13,6 +13,8 @@ Prediction = Literal["noise", "clean", "v"]
 FLOW = Needs("objective", ("flow",))
 _DDPM = Needs("objective", ("ddpm",))
 
+PERCEPTUAL_WEIGHTS = ("feature_loss", "critic_loss", "repa_loss")
+
 CRITIC, PROJECTOR = "critic", "projector"
 """The auxiliary modules, which only training needs. Each name is a parameter group's, and prefixes its tensors."""
 
@@ -54,6 +56,10 @@ class PerceptualOptions(Section):
     repa_loss: Annotated[NonNegativeFloat, FIXED, OUR_NETWORK, WITH_TOKENS] = 0.0
     """The weight of representation alignment, by which the network's tokens learn to predict those features of the
     clean image; 0 is off."""
+    loss_scale: Annotated[float, Field(ge=0.125, le=8), FIXED] = 1.0
+    """Show the frozen network the images at this factor of their size."""
+    loss_zoom: Annotated[float, Field(ge=0, le=1), FIXED] = 0.0
+    """Show it each image zoomed in or out at random, by up to this many octaves. That prevents hatching and dots."""
     critic_lr: PositiveFloat = 2e-3
     """The peak learning rate of the critic, and of the projector that --repa-loss trains."""
     loss_network: PathText = "timm/resnet18.a1_in1k"
@@ -65,7 +71,7 @@ class PerceptualOptions(Section):
 
     @property
     def are_on(self) -> bool:
-        return bool(self.feature_loss or self.critic_loss or self.repa_loss)
+        return any(getattr(self, name) for name in PERCEPTUAL_WEIGHTS)
 
     @property
     def auxiliary_rates(self) -> dict[str, float]:

@@ -15,24 +15,23 @@ from torch.func import functional_call
 
 from ddpm_trainer.config.objectives import CRITIC, PROJECTOR, PerceptualOptions, is_auxiliary
 from ddpm_trainer.core.process import has_native_bf16
-from ddpm_trainer.core.randomness import Purpose, uniform
-from ddpm_trainer.data.stream import shift
 from ddpm_trainer.models.losses import Judged, LossTerm, with_gradient_of
+from ddpm_trainer.models.viewpoints import seen_from_viewpoints
 from ddpm_trainer.networks.critic import Critic
 from ddpm_trainer.networks.layers import TokenStack
 from ddpm_trainer.networks.resnet import MAP_STRIDES, MAP_WIDTHS, ResNetFeatures
 
 _COLOUR_CELL = 8  # pixels to a side
 _FIRST_DEEP_MAP = 1  # REPA leaves out the stem's, which is far finer than the tokens
-_JITTER = 1  # pixels each way
 _PROJECTOR_WIDTH = 128
 
 
 class FrozenFeatures:
     """The frozen network, which the three terms share. It is in no term's `modules`, and so in no checkpoint."""
 
-    def __init__(self, network: ResNetFeatures) -> None:
+    def __init__(self, network: ResNetFeatures, options: PerceptualOptions) -> None:
         """`network` must be on the model's device."""
+        self._options = options
         # A CPU with instructions for bf16 nearly halves these losses' time by it. Elsewhere the run's precision holds.
         self._in_bf16 = network.mean.is_cpu and has_native_bf16()
         self._network = network.with_dtype(torch.bfloat16 if self._in_bf16 else torch.float32)
@@ -47,8 +46,8 @@ class FrozenFeatures:
         return judged.once("fake features", lambda: self._of(_guarded(judged.estimate), judged.keys))
 
     def _of(self, images: Tensor, keys: Tensor) -> list[Tensor]:
-        # On a fixed grid, the frozen network's strides would print a fine check pattern on every image.
-        return self._network(_as_rgb(shift(images, uniform(keys, Purpose.JITTER, [2]), _JITTER)))
+        seen = seen_from_viewpoints(images, keys, self._options.loss_scale, self._options.loss_zoom)
+        return self._network(_as_rgb(seen))
 
 
 class FeatureLoss(LossTerm):
@@ -139,7 +138,7 @@ class RepaLoss(LossTerm):
 
 def perceptual_terms(options: PerceptualOptions, frozen: ResNetFeatures, network: nn.Module) -> list[LossTerm]:
     """Return the terms that have a weight, for a model with this `network`."""
-    features = FrozenFeatures(frozen)
+    features = FrozenFeatures(frozen, options)
     kinds: list[tuple[float, Callable[[float, FrozenFeatures], LossTerm]]] = [
         (options.feature_loss, FeatureLoss),
         (options.critic_loss, CriticLoss),
