@@ -14,8 +14,13 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from safetensors.torch import save_file
 
-SIDE = 64
+from ddpm_trainer.config.head_start import SIDE
+from ddpm_trainer.storage.checkpoints import weights_of
+from ddpm_trainer.storage.run_folder import open_checkpoint
+from ddpm_trainer.weights.head_start import FILE
+
 CROPS_PER_PHOTOGRAPH = 12
 RECIPE = Path(__file__).with_name("head_start.toml")
 
@@ -37,6 +42,13 @@ def cut_crops(photographs: Path, folder: Path) -> None:
     partial.rename(folder)
 
 
+def write_weights(run: Path, file: Path) -> None:
+    """Write the run's last EMA without its mixture, which every new run fits for itself."""
+    (_, checkpoint), _ = open_checkpoint(run)
+    weights = weights_of(checkpoint, ema=True)
+    save_file({name: each.half() for name, each in weights.items() if not name.startswith("mixture.")}, file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photographs", type=Path)
@@ -47,6 +59,7 @@ def main() -> None:
         cut_crops(flags.photographs, crops)
     train = ["train", "--config", RECIPE, "--data", crops, "--out", run]
     subprocess.run([sys.executable, "-m", "ddpm_trainer", *map(str, train)], check=True)
+    write_weights(run, FILE)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from ddpm_trainer.config.section import DERIVED, FIXED, Needs, PathText, Section
 
 Prompts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+WarpProbability = Annotated[float, Field(ge=0, le=0.5)] | Literal["auto"]
 
 PREVIEW_PROMPTS = 4
 """How many of the data's captions get a row in the grids by default."""
@@ -84,9 +85,9 @@ class ConditioningOptions(Section):
 
     condition_dropout: Annotated[float, Field(ge=0, lt=1), FIXED] = 0.1
     """The share of examples whose class, caption or other condition is hidden. It makes guidance possible."""
-    augment: Annotated[float, Field(ge=0, le=0.5), FIXED, OUR_NETWORK, IN_PIXELS, _WITHOUT_INPUTS] = 0.0
+    augment: Annotated[WarpProbability, FIXED, OUR_NETWORK, IN_PIXELS, _WITHOUT_INPUTS] = 0.0
     """The probability of each of six warps: mirror, zoom, turn, stretch and two moves. The network is told of them, so
-    they do not show in samples."""
+    they do not show in samples. With auto it follows the overfitting that the held-out images show."""
 
 
 class ConditionRequest(Section):
@@ -117,7 +118,7 @@ class Conditioning:
     inputs: InputOptions | None
     dropout: float
     """The share of training examples whose condition is hidden."""
-    augment: float
+    augment: WarpProbability
     """The probability of each warp. Warps are no kind of condition, since sampling cannot ask for them."""
 
     @property

@@ -34,11 +34,6 @@ _WIDTH_UNIT = 8
 
 _MOST_CLUSTERS = 1024
 
-# Both remedies for copying blur, so they begin only above the epochs at which copies appear.
-_EPOCHS_WITHOUT_REMEDIES = 1000
-_DROPOUT_PER_DOUBLING, _MOST_DROPOUT = 0.06, 0.25  # EDM has 0.25 for 15,000 animal faces
-_AUGMENT_PER_DOUBLING, _MOST_AUGMENT = 0.12, 0.3  # at which one example in eight is still unwarped
-
 # Wider layers sum more inputs, and need smaller steps.
 _NARROW_WIDTH, _NARROW_RATE_SCALE = 64, 6
 
@@ -107,18 +102,14 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
     """Return the settings of one of our networks that starts from nothing."""
     scaling, image = settings.section(ScalingOptions), _diffused(settings)
     grain = 0.0 if settings.section(AutoencoderOptions).vae else scaling.grain
-    # The network is sized at the recipe's batch, so that --batch-size leaves it alone. Copying follows the true epochs.
-    budget = budget_of(settings, counts, usual_batch)
-    seen = budget_of(settings, counts, settings.section(ScheduleOptions).batch_size or usual_batch).examples
-    doublings = max(0, math.log2(seen / counts.distinct / _EPOCHS_WITHOUT_REMEDIES))
+    budget = budget_of(settings, counts, usual_batch)  # so that --batch-size leaves the network alone
     return sizes(settings, budget.growth) | {
         "mixture_clusters": clusters_for(counts, scaling.images_per_cluster),
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs
         "noise_shift": scaling.shift_factor * usual_noise_shift(image.side),
         "huber_delta": round(grain * (2 * budget.growth - 1), 3),  # a low one would cost a larger network detail
         "final_noise": grain,
-        "dropout": round(min(_MOST_DROPOUT, _DROPOUT_PER_DOUBLING * doublings), 2),
-        "augment": round(min(_MOST_AUGMENT, _AUGMENT_PER_DOUBLING * doublings), 2),
+        "augment": "auto",
     }
 
 

@@ -18,7 +18,7 @@ _FREE_TO_CHANGE = {"dropout", "augment", "condition_dropout", "min_snr", "huber_
 
 _OF_THE_WEIGHTS = fields_of((KindOptions, NetworkOptions, MixtureOptions, ObjectiveOptions, ConditioningOptions))
 _DICTATED = {*_OF_THE_WEIGHTS, "channels"} - _FREE_TO_CHANGE - {"activation_checkpointing"}
-"""What the base's weights depend on. A fine-tune cannot say otherwise."""
+"""What the base's weights depend on, or came from. A fine-tune cannot say otherwise."""
 
 _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_clusters"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""

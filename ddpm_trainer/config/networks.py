@@ -49,6 +49,10 @@ class NetworkOptions(Section):
     """unet: how tokens see one another."""
     attention_stages: Annotated[Stages, *_SIZE, Needs("network", ("ddpm-unet",))] = AUTO
     """ddpm-unet: the stages with attention, counted from 0. Default: those of 12 to 23 pixels a side."""
+    head_start: Annotated[bool, FIXED, OUR_NETWORK] = False
+    """Begin from a small network that was trained on other photographs, and comes with the package. Default: on in the
+    photo recipe on a CPU, unless you ask for another network."""
+    head_start_fingerprint: Annotated[str | None, DERIVED, Needs("head_start")] = None
     dropout: Annotated[float, Field(ge=0, lt=1), FIXED, OUR_NETWORK] = 0.0
     """The share of activations dropped in each block."""
     activation_checkpointing: bool = False

@@ -15,8 +15,8 @@ _DDPM = Needs("objective", ("ddpm",))
 
 PERCEPTUAL_WEIGHTS = ("feature_loss", "critic_loss", "repa_loss")
 
-CRITIC, PROJECTOR = "critic", "projector"
-"""The auxiliary modules, which only training needs. Each name is a parameter group's, and prefixes its tensors."""
+CRITIC, PROJECTOR, WARP_CONTROL = "critic", "projector", "warp_control"
+"""The auxiliary modules, which only training needs. Each name prefixes its tensors, and is any parameter group's."""
 
 
 class ObjectiveOptions(Section):
@@ -82,4 +82,4 @@ class PerceptualOptions(Section):
 
 def is_auxiliary(tensor_name: str) -> bool:
     """Return whether a checkpoint's tensor is one that only training needs."""
-    return tensor_name.partition(".")[0] in (CRITIC, PROJECTOR)
+    return tensor_name.partition(".")[0] in (CRITIC, PROJECTOR, WARP_CONTROL)

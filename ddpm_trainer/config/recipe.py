@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 from ddpm_trainer.config import formulas
 from ddpm_trainer.config.formulas import Counts, ScalingOptions
+from ddpm_trainer.config.head_start import with_head_start
 from ddpm_trainer.config.inheritance import OF_THE_MODEL, must_be_stretched
 from ddpm_trainer.config.inputs import Task
 from ddpm_trainer.config.layers import Layer, Layers
@@ -126,6 +127,8 @@ def with_recipe(options: Layers, name: str, counts: Counts, base: ModelSpec | No
     spec = ModelSpec(options.merged)
     if base is None and spec.kind == "network":
         options = replace(options, defaults=Layer(formulas.length_for(options.merged) | defaults))
+        each = options.section(ScalingOptions).images_per_cluster
+        options = with_head_start(options, formulas.clusters_for(counts, each))
         options = options.with_defaults(formulas.new_network(options.merged, counts, values["batch_size"]))
     elif base and base.mixture and must_be_stretched(base, spec.image.image_size):
         options = options.with_found({"mixture_screened": True})  # it is fitted again, to these images

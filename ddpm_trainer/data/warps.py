@@ -8,7 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.devices import in_full_precision
@@ -24,13 +24,25 @@ _STRETCH_IN_OCTAVES = 0.1
 _MOVE_IN_SIDES = 1 / 16
 
 
-def warp(batch: Batch, probability: float) -> Batch:
+class WarpControl(nn.Module):
+    """The probability of each warp under --augment auto, and what steers it. No optimizer moves these."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.probability, self.overfitting, self.lowest_log_ratio = (
+            nn.Parameter(torch.tensor(value), requires_grad=False) for value in (0.0, 0.0, torch.finfo().max)
+        )
+
+
+def warp(batch: Batch, probability: float | Tensor) -> Batch:
     """Return the batch with its images warped by their own keys, and with the labels in its condition."""
     labels = draw_labels(batch.keys, probability)
-    return batch._replace(images=apply_labels(batch.images, labels), condition=batch.condition._replace(warps=labels))
+    is_idle = labels.is_cpu and not labels.any()  # on a GPU, looking would be a wait
+    images = batch.images if is_idle else apply_labels(batch.images, labels)
+    return batch._replace(images=images, condition=batch.condition._replace(warps=labels))
 
 
-def draw_labels(keys: Tensor, probability: float) -> Tensor:
+def draw_labels(keys: Tensor, probability: float | Tensor) -> Tensor:
     """Return [n, LABELS], each applied with that probability. The mirror's is then 1, and the others are normal."""
     of_applying, of_amounts = uniform(keys, Purpose.WARP, [2, LABELS]).unbind(1)
     amounts = torch.cat([torch.ones_like(of_amounts[:, :1]), normal_quantile(of_amounts[:, 1:])], dim=1)

@@ -1,5 +1,6 @@
 """What every job with a diffusion model has: its losses, its first guess, its validation and its callbacks."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ddpm_trainer.evaluation.copies import Originals, is_watched
 from ddpm_trainer.jobs.callbacks import KeepGuide, MilestoneScores, RealImages, SampleWatch
 from ddpm_trainer.jobs.data import MOST_VALIDATED
 from ddpm_trainer.jobs.first_guess import prepare_first_guess
+from ddpm_trainer.jobs.overfitting import WarpRegulator
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import sample_grid
 from ddpm_trainer.training.callbacks.base import Callback
@@ -26,6 +28,7 @@ from ddpm_trainer.training.callbacks.standard import SampleGrids
 from ddpm_trainer.training.preparation import Job
 from ddpm_trainer.training.run import RunContext
 from ddpm_trainer.weights.build import add_perceptual_losses
+from ddpm_trainer.weights.head_start import take_head_start
 from ddpm_trainer.weights.load import Base
 from ddpm_trainer.weights.loss_network import open_loss_network
 
@@ -51,6 +54,8 @@ def diffusion_job(context: RunContext, model: DiffusionModel, dataset: Dataset, 
         model = add_perceptual_losses(model, features.to(distributed.device), seed)
     distributed.say(_describe(spec))
     if context.start.resume is None:
+        if spec.network.head_start and base is None:
+            take_head_start(model)
         prepare_first_guess(model, dataset, originals, base.model.spec if base else None, distributed)
     model = model.to(distributed.device)
 
@@ -58,7 +63,7 @@ def diffusion_job(context: RunContext, model: DiffusionModel, dataset: Dataset, 
     settings |= without(spec.settings.flat, *settings)  # both know the images' form
     settings |= options.section(MilestoneScoreOptions).stored() | options.section(FeatureOptions).stored()
     at_once = _VALIDATION_BATCH if spec.diffused.side > _SMALL_SIDE else _VALIDATION_BATCH_FOR_SMALL_IMAGES
-    return Job(
+    job = Job(
         context,
         model,
         dataset.stream,
@@ -71,6 +76,10 @@ def diffusion_job(context: RunContext, model: DiffusionModel, dataset: Dataset, 
         images=dataset.manifest.entries,
         held_out=dataset.held_out_fingerprint,
     )
+    if spec.conditioning.augment != "auto":
+        return job
+    regulator = WarpRegulator(model, dataset, distributed)
+    return replace(job, adapt=regulator.before_step, callbacks=[*job.callbacks, regulator])
 
 
 def _describe(spec: ModelSpec) -> str:
@@ -81,10 +90,13 @@ def _describe(spec: ModelSpec) -> str:
         phrases.append("in latents of {1}x{2}x{0}".format(*spec.diffused.shape))
     if spec.base:
         phrases.append(f"from {spec.base.base}")
+    elif spec.network.head_start:
+        phrases.append("from the head start")
     if spec.lora:
         phrases.append(f"LoRA of rank {spec.lora.lora_rank}")
     phrases.append(f"objective {spec.objective.objective}")
-    phrases += [f"{name} {value:g}" for key, name in _SHOWN_IF_ON.items() if (value := spec.settings.flat.get(key))]
+    shown = {name: value for key, name in _SHOWN_IF_ON.items() if (value := spec.settings.flat.get(key))}
+    phrases += [f"{name} {value if value == 'auto' else format(value, 'g')}" for name, value in shown.items()]
     after = " after the mixture's" if spec.sampling.mixture_steps else ""
     phrases.append(f"sampled by {spec.sampling.sampler} in {spec.sampling.sample_steps} steps{after}")
     return f"Model: {', '.join(phrases)}"

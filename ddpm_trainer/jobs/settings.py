@@ -13,6 +13,7 @@ from ddpm_trainer.config.section import select
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.training.run import RunContext
+from ddpm_trainer.weights import head_start
 from ddpm_trainer.weights.load import Base
 from ddpm_trainer.weights.loss_network import open_loss_network
 
@@ -69,7 +70,10 @@ def _new_model(context: RunContext, counts: Counts, base: ModelSpec | None) -> t
 
     def under(choice: Choice) -> tuple[RunContext, ModelSpec, Choice]:
         settled = replace(context, options=with_recipe(options, choice.name, counts, base, on_cpu=on_cpu))
-        return settled, with_loss_network(settled, _model_in(settled.options, base)), choice
+        spec = with_loss_network(settled, _model_in(settled.options, base))
+        if spec.network.head_start and not base:
+            spec = spec.but(head_start_fingerprint=head_start.fingerprint())
+        return settled, spec, choice
 
     try:
         return under(Choice(asked.recipe, "this run by name") if asked.recipe else choose(perceptual=asked.perceptual))
@@ -131,7 +135,7 @@ def _check_a_new_network(context: RunContext, counts: Counts, spec: ModelSpec) -
 
 def _warn_if_outgrown(context: RunContext, counts: Counts, spec: ModelSpec) -> None:
     """Say so if this launch lengthens a short trial beyond what its network was sized for."""
-    if spec.base or context.start.stored.section(RecipeOptions).recipe not in recipe_names():
+    if spec.base or spec.network.head_start or context.start.stored.section(RecipeOptions).recipe not in recipe_names():
         return
 
     def wider(options: Layers) -> list[int] | None:

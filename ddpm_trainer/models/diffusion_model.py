@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.objectives import is_auxiliary
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.randomness import Purpose, normal_quantile, uniforms
 from ddpm_trainer.data.images.picture import Picture, name_of
-from ddpm_trainer.data.warps import warp
+from ddpm_trainer.data.warps import WarpControl, warp
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
 from ddpm_trainer.diffusion.process import add_noise, clean_from
 from ddpm_trainer.errors import TrainerError
@@ -30,6 +31,8 @@ class DiffusionModel(nn.Module):
 
     network: nn.Module
     """Every backbone has a module of this name."""
+    warp_control: WarpControl | None
+    """Only while it trains with --augment auto."""
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class DiffusionModel(nn.Module):
         self.codec = codec
         self.conditioner = conditioner
         self.terms = terms
+        self.warp_control = None
         # Stored optimizer states and the fingerprints of base models depend on this order.
         self._parts = [backbone, codec, conditioner, *terms]
         for part in self._parts:
@@ -59,7 +63,7 @@ class DiffusionModel(nn.Module):
         if not isinstance(batch, Batch):
             raise TrainerError("A loaded model is for sampling. To train it on, run: ddpm-trainer train --from RUN")
         if self.training and self.spec.conditioning.augment:
-            batch = warp(batch, self.spec.conditioning.augment)
+            batch = warp(batch, self._warp_probability())
         clean = self.codec.encode_batch(batch)
         shapes = {Purpose.NOISE_LEVEL: (), Purpose.NOISE: clean.shape[1:], Purpose.DROP_CONDITION: ()}
         draws = uniforms(batch.keys, shapes)
@@ -79,6 +83,10 @@ class DiffusionModel(nn.Module):
             return scalars
         estimate = clean_from(to_judge, self.objective.target_mix(half_logsnr), noisy, half_logsnr)
         return with_terms(scalars, self.terms, Judged(estimate, clean, (-half_logsnr).sigmoid(), batch.keys))
+
+    def _warp_probability(self) -> float | Tensor:
+        augment = self.spec.conditioning.augment
+        return self.warp_control.probability if self.warp_control else 0.0 if augment == "auto" else augment
 
     def _noise_levels(self, batch: Batch, offsets: Tensor) -> Tensor:
         """Return each example's half log-SNR, from [n] uniform `offsets`.
@@ -174,7 +182,7 @@ class DiffusionModel(nn.Module):
         state = super().state_dict(*arguments, **options)
         if not self.spec.required_base:
             return state
-        return {name: state[name] for name, parameter in self.named_parameters() if parameter.requires_grad}
+        return {name: state[name] for name, each in self.named_parameters() if each.requires_grad or is_auxiliary(name)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:  # noqa: FBT001, FBT002
         return super().load_state_dict(state_dict, strict and not self.spec.required_base, assign)

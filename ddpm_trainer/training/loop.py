@@ -48,6 +48,7 @@ def train_loop(run: Run, replica: Replica, hooks: StepHooks, outputs: Outputs, s
     batches = run.feed.steps_after(state.step)
     for step in range(state.step + 1, config.last_step + 1):
         began = time.perf_counter()
+        run.adapt(step)
         rates = learning_rates(config.schedule, step)
         updater.begin_step(step, rates)
         logged_rates = state.learning_rates_for_log(rates.keys())

@@ -65,6 +65,8 @@ class Job:
     """What checkpoints are to remember of the images."""
     held_out: str | None = None
     """The fingerprint of the held-out images."""
+    adapt: Callable[[int], None] = lambda step: None
+    """Called on every process before each step. What it changes must be in the model's state, to be saved."""
 
 
 def prepare_run(job: Job) -> Run:
@@ -119,9 +121,8 @@ def prepare_run(job: Job) -> Run:
     elif distributed.is_main:
         to_plain(state.state_dict())  # better to learn now that something cannot be saved
     warnings += _note_held_out(state, job.held_out)
-    return Run(
-        context, config, state, feed, list(changes.values()), warnings, estimate, job.images, job.base_checkpoint
-    )
+    lines = list(changes.values())
+    return Run(context, config, state, feed, lines, warnings, estimate, job.images, job.base_checkpoint, job.adapt)
 
 
 def _update_of(options: Layers, of_user: UserOptimizer | None) -> UpdateOptions:

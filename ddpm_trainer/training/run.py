@@ -1,6 +1,6 @@
 """A run in two stages: its context, which is known before the model is, and the whole run, ready to train."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,7 +70,8 @@ class Run:
     """How long the whole run will take, if its steps have been timed."""
     images: Mapping[str, Tensor]
     base_checkpoint: Path | None
-    """`Job` describes these two."""
+    adapt: Callable[[int], None]
+    """`Job` describes these three."""
 
     @property
     def folder(self) -> RunFolder:
