@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 
 import torch
 
@@ -17,7 +18,7 @@ from ddpm_trainer.core.process import set_up_for_training
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.training.capture import CHECKED_STEPS, captured_if_asked
 from ddpm_trainer.training.ema import PowerEma
-from ddpm_trainer.training.feeds import Feed, MicroBatch
+from ddpm_trainer.training.feeds import Feed, StreamFeed
 from ddpm_trainer.training.loop import train_step
 from ddpm_trainer.training.memory import explaining_memory_errors
 from ddpm_trainer.training.replica import Replica
@@ -39,35 +40,43 @@ def seconds_to_spend(minutes: float | None) -> float:
 
 
 def time_steps(state: TrainState, feed: Feed, distributed: Distributed, launch: LaunchOptions, seconds: float) -> float:
-    """Return the slowest process's mean seconds per step. It leaves out the exchange of gradients, and compiling."""
+    """Return the slowest process's mean seconds per step. It leaves out the exchange of gradients.
+
+    The step is compiled and captured as the run's will be. The time that it takes to do so is not counted.
+    """
     with (
         set_up_for_training(distributed.device, launch.threads, deterministic=launch.deterministic),
         explaining_memory_errors(state, feed, distributed, launch),
     ):
-        micro_batches = feed.peek()
         twin = _copy_of(state, distributed.device)
         with _off_the_device(state):
             twin.ema = PowerEma(twin.model, UpdateOptions())
             try:
-                times = _times_of_steps(twin, micro_batches, distributed, launch, seconds)
+                times = _times_of_steps(twin, feed, distributed, launch, seconds)
             finally:
                 vars(twin).clear()  # which frees the copy before the original comes back, whoever still refers to it
     return max(distributed.gather(statistics.mean(times)))
 
 
 def _times_of_steps(
-    twin: TrainState, micro_batches: list[MicroBatch], distributed: Distributed, launch: LaunchOptions, seconds: float
+    twin: TrainState, feed: Feed, distributed: Distributed, launch: LaunchOptions, seconds: float
 ) -> list[float]:
-    replica = Replica(twin.model, distributed, seed=0, precision=launch.mixed_precision, compiled=False)
+    # A stream makes its batch anew for each step, as in the run. It is always the first one, since another shape
+    # would start a compiler or a search for kernels.
+    batches = iter(feed.peek, None) if isinstance(feed, StreamFeed) else repeat(feed.peek())
+    replica = Replica(twin.model, distributed, seed=0, precision=launch.mixed_precision, compiled=launch.compile)
     updater = choose_updater(twin, distributed)
     take_step = captured_if_asked(partial(train_step, replica, updater, _ANY_MAX_NORM), launch, replica, updater)
-    untimed = 1 + CHECKED_STEPS * launch.capture  # the first step is slow, and so are those that check a graph
+    # The first step is slow, a module that has set up its state by then is compiled again, and a graph is checked.
+    untimed = 1 + launch.compile + CHECKED_STEPS * launch.capture
     times: list[float] = []
     # All processes take the same number of steps, since a model may communicate.
     while all(distributed.gather(len(times) <= untimed or sum(times[untimed:]) < seconds)):
         began = time.perf_counter()
         updater.begin_step(len(times) + 1, dict.fromkeys(twin.groups, _HARMLESS_RATE))
-        float(take_step(micro_batches, twin.groups).grad_norm)  # waits for the device, as a real step does
+        tensors = take_step(next(batches), twin.groups)
+        feed.prefetch(1)
+        float(tensors.grad_norm)  # waits for the device, as a real step does
         twin.model.zero_grad()  # in case the step was not finite
         times.append(time.perf_counter() - began)
     timed = times[untimed:]
