@@ -31,7 +31,7 @@ _PLACEHOLDERS = {
     "RATE": "lr critic_lr",
     "NORM": "clip_grad",
     "SHARE": "held_out dropout condition_dropout strength eta",
-    "WEIGHT": "feature_loss critic_loss repa_loss guidance autoguidance",
+    "WEIGHT": "feature_loss critic_loss repa_loss guidance internal_guidance autoguidance",
     "SIGMA": "final_noise mixture_until",
     "FACTOR": "noise_shift max_loss_rise",
     "KIND": "condition",

@@ -86,7 +86,7 @@ KEYWORDS = {
     "Images": _keywords(ReadingOptions, UsageOptions, InputOptions, but=("data",)),
     "Diffusion": _keywords(
         *(ObjectiveOptions, ConditioningOptions, SamplingOptions, PerceptualOptions, MixtureOptions),
-        but=("augment", "repa_loss"),
+        but=("augment", "repa_loss", "internal_guidance"),
     ),
     "Trainer": [*_keywords(*LOOP_SECTIONS, MilestoneScoreOptions, FeatureOptions), "phases"],
 }

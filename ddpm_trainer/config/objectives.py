@@ -36,6 +36,8 @@ class ObjectiveOptions(Section):
     """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual, and 0 is off."""
     noise_shift: Annotated[PositiveFloat, FIXED, FLOW] = AUTO
     """flow: multiply noise against signal by this. Default: the recipe's, which grows with the image's side."""
+    clean_output: Annotated[bool, FIXED, FLOW] = False
+    """flow: the network outputs the clean image in place of the velocity."""
     clamp_loss: Annotated[bool, FIXED, FLOW, IN_PIXELS] = False
     """flow: clamp the estimate of the clean image to the pixels' range in the loss too."""
     huber_delta: Annotated[NonNegativeFloat, FIXED, FLOW] = 0.0
@@ -47,11 +49,11 @@ class ObjectiveOptions(Section):
 class PerceptualOptions(Section):
     """Perceptual losses, which make photographs sharp"""
 
-    needs = (OUR_DIFFUSION, IN_PIXELS)
+    needs = (OUR_DIFFUSION,)
 
-    feature_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
+    feature_loss: Annotated[NonNegativeFloat, FIXED, IN_PIXELS] = 0.0
     """The weight of a distance between the estimate and the clean image in a frozen network's features; 0 is off."""
-    critic_loss: Annotated[NonNegativeFloat, FIXED] = 0.0
+    critic_loss: Annotated[NonNegativeFloat, FIXED, IN_PIXELS] = 0.0
     """The weight of a critic, which learns to tell the two apart by those features; 0 is off."""
     repa_loss: Annotated[NonNegativeFloat, FIXED, OUR_NETWORK, WITH_TOKENS] = 0.0
     """The weight of representation alignment, by which the network's tokens learn to predict those features of the

@@ -49,8 +49,10 @@ class SamplingOptions(Section):
     """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp-loss."""
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
+    internal_guidance: Annotated[NonNegativeFloat, Needs("early_head", reason="needs a model with --early-head")] = 1.0
+    """Steer away from the output of --early-head, at no further cost: 1 is none, and 1.5 is usual."""
     guidance_interval: Interval = (0.0, 1.0)
-    """LOW,HIGH: use guidance and autoguidance only where noise / (signal + noise) lies in this range."""
+    """LOW,HIGH: use any kind of guidance only where noise / (signal + noise) lies in this range."""
 
     def for_inpainting(self, usual: "SamplingOptions") -> "SamplingOptions":
         """Return these options with a stochastic sampler, unless they name one. `usual` is how the model samples.

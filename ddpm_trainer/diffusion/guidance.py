@@ -39,6 +39,19 @@ def apply_guidance_in_one_call(
     return denoise
 
 
+def guide_internally(
+    full: Tensor, early: Tensor, half_logsnr: Tensor, weight: float, interval: tuple[float, float]
+) -> Tensor:
+    """Return a prediction that extrapolates from an early head's through the whole network's (arXiv 2512.24176).
+
+    The clean image is affine in a prediction, so this is `apply_guidance` on the two heads' denoisers. It has no branch
+    on the noise level, and so can be traced.
+    """
+    sigma = (-half_logsnr).sigmoid().reshape(-1, 1, 1, 1)
+    is_within = (interval[0] <= sigma) & (sigma <= interval[1])
+    return torch.where(is_within, early + weight * (full - early), full)
+
+
 def _is_within(interval: tuple[float, float], half_logsnr: Tensor) -> bool:
     lowest_sigma, highest_sigma = interval
     if lowest_sigma <= 0 and highest_sigma >= 1:  # which spares a wait for the device

@@ -126,6 +126,27 @@ class Flow(Objective):
         return 2 * squared / (1 + (1 + squared / delta**2).sqrt())
 
 
+class CleanFlow(Flow):
+    """Flow matching by a network that outputs the clean image (JiT: Li and He, 2025, arXiv 2511.13720).
+
+    The loss is still the velocity's, (output - clean)^2 / sigma^2, with a floor under sigma.
+    """
+
+    _LEAST_SIGMA = 0.05
+
+    def target_mix(self, half_logsnr: Tensor) -> tuple[Tensor, Tensor]:
+        one = torch.ones_like(half_logsnr).reshape(-1, 1, 1, 1)
+        return one, torch.zeros_like(one)
+
+    def target(self, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor) -> Tensor:
+        return clean
+
+    def _penalty(self, difference: Tensor, clean: Tensor, half_logsnr: Tensor) -> Tensor:
+        half_logsnr = half_logsnr.clamp(max=math.log(1 / self._LEAST_SIGMA - 1))
+        _, sigma = alpha_sigma(half_logsnr)
+        return super()._penalty(-difference / sigma, clean, half_logsnr)  # velocity = (noisy - clean) / sigma
+
+
 class Ddpm(Objective):
     """Discrete timesteps, drawn uniformly (Ho, Jain and Abbeel, 2020, arXiv 2006.11239, equation 14).
 
@@ -217,7 +238,7 @@ class Edm(Objective):
 def build_objective(options: ObjectiveOptions) -> Objective:
     match options.objective:
         case "flow":
-            return Flow(options)
+            return CleanFlow(options) if options.clean_output else Flow(options)
         case "edm":
             return Edm(options)
         case "ddpm":

@@ -77,7 +77,8 @@ class SamplerStep(nn.Module):
             assert self._closed_form
             return self._closed_form(noisy, half_logsnr, model.conditioner.encode(condition, hidden).class_ids)
 
-        denoise = in_closed_form if self._closed_form else model.objective.denoiser(model.predictor(condition, hidden))
+        predict = model.predictor(condition, hidden, model.spec.sampling)
+        denoise = in_closed_form if self._closed_form else model.objective.denoiser(predict)
         is_clipped = model.spec.objective.clamp_loss and model.spec.sampling.clip_sample
         return clip_to_pixels(denoise) if is_clipped else denoise
 

@@ -54,12 +54,20 @@ ClosedForm = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Noisy images, their half log-SNRs and any class numbers -> the clean images."""
 
 
+def split_heads(prediction: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return the whole network's prediction and any early head's, from what a backbone has returned."""
+    return (prediction[0], prediction[1]) if prediction.ndim == 5 else (prediction, None)
+
+
 class Backbone(Part, ABC):
     """A network behind the one call that the rest of the model makes."""
 
     @abstractmethod
     def predict(self, images: NoisyImages, condition: Condition) -> Tensor:
-        """Return a prediction of the objective's target, in the shape of the noisy images."""
+        """Return a prediction of the objective's target, in the shape of the noisy images.
+
+        A network with an early head gives two, stacked along a further first dimension. `split_heads` takes both forms.
+        """
 
     def sampling_levels(self, objective: Objective, sampling: SamplingOptions, strength: float) -> Levels:
         """Return the levels of sampling. A `strength` below 1 leaves only that share of the steps."""

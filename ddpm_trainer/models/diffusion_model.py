@@ -14,14 +14,23 @@ from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.randomness import Purpose, normal_quantile, uniforms
 from ddpm_trainer.data.images.picture import Picture, name_of
 from ddpm_trainer.data.warps import warp
+from ddpm_trainer.diffusion.guidance import guide_internally
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
 from ddpm_trainer.diffusion.process import add_noise, clean_from
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.models.backbones import Backbone, NoisyImages
+from ddpm_trainer.models.backbones import Backbone, NoisyImages, split_heads
 from ddpm_trainer.models.codecs import Codec, Shape
 from ddpm_trainer.models.conditioning import Conditioner
 from ddpm_trainer.models.image_to_image import read_input, sample_all_from_input
-from ddpm_trainer.models.losses import Judged, LossTerm, fork, training_scalars, validation_scalars, with_terms
+from ddpm_trainer.models.losses import (
+    Judged,
+    LossTerm,
+    fork,
+    training_scalars,
+    validation_scalars,
+    with_early_loss,
+    with_terms,
+)
 from ddpm_trainer.models.sampling import plan_samples, sample_all
 
 
@@ -66,19 +75,22 @@ class DiffusionModel(nn.Module):
         half_logsnr = self._noise_levels(batch, draws[Purpose.NOISE_LEVEL])
         epsilon = normal_quantile(draws[Purpose.NOISE])
         drop_condition = draws[Purpose.DROP_CONDITION] < self.spec.conditioning.dropout
-        predict = self.predictor(self.conditioner.from_batch(batch), drop_condition)
+        predict = self._predictor_of_heads(self.conditioner.from_batch(batch), drop_condition)
 
         noisy = add_noise(clean, epsilon, half_logsnr)
-        prediction = predict(noisy, half_logsnr).to(clean.dtype)
+        prediction, early = split_heads(predict(noisy, half_logsnr).to(clean.dtype))
         prediction, to_judge = fork(prediction, self.terms)
         losses = self.objective.weight(half_logsnr) * self.objective.errors(prediction, clean, epsilon, half_logsnr)
         if not self.training:
             return validation_scalars(losses, batch)
         scalars = training_scalars(losses, batch)
+        if early is not None:
+            errors = self.objective.errors(early, clean, epsilon, half_logsnr)
+            scalars = with_early_loss(scalars, (self.objective.weight(half_logsnr) * errors).mean())
         if not self.terms:
             return scalars
         estimate = clean_from(to_judge, self.objective.target_mix(half_logsnr), noisy, half_logsnr)
-        return with_terms(scalars, self.terms, Judged(estimate, clean, (-half_logsnr).sigmoid(), batch.keys))
+        return with_terms(scalars, self.terms, Judged(estimate, batch.images, (-half_logsnr).sigmoid(), batch.keys))
 
     def _noise_levels(self, batch: Batch, offsets: Tensor) -> Tensor:
         """Return each example's half log-SNR, from [n] uniform `offsets`.
@@ -91,8 +103,22 @@ class DiffusionModel(nn.Module):
         quantile = first + (1 - first) * quantile
         return self.objective.training_half_logsnr(quantile.clamp(QUANTILE_MARGIN, 1 - QUANTILE_MARGIN))
 
-    def predictor(self, condition: Condition, drop_condition: Tensor) -> Predictor:
-        """Return the backbone as a function of noisy images and their levels, with the condition encoded once."""
+    def predictor(
+        self, condition: Condition, drop_condition: Tensor, sampling: SamplingOptions | None = None
+    ) -> Predictor:
+        """Return the backbone as a function of noisy images and their levels, under any internal guidance."""
+        of_heads = self._predictor_of_heads(condition, drop_condition)
+
+        def predict(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
+            full, early = split_heads(of_heads(noisy, half_logsnr))
+            if early is None or sampling is None:
+                return full
+            return guide_internally(full, early, half_logsnr, sampling.internal_guidance, sampling.guidance_interval)
+
+        return predict
+
+    def _predictor_of_heads(self, condition: Condition, drop_condition: Tensor) -> Predictor:
+        """Return the backbone's own call, with the condition encoded once."""
         encoded = self.conditioner.encode(condition, drop_condition)
 
         def predict(noisy: Tensor, half_logsnr: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.models.backbones import Part
 
 _NOISE_SLICES = 8
+_EARLY_WEIGHT = 0.5  # as in arXiv 2512.24176
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,9 @@ class Judged:
     """What the terms of one forward pass are shown."""
 
     estimate: Tensor
-    """Of the clean images, which are in -1..1."""
+    """Of the clean images, or under an autoencoder of their latents."""
     clean: Tensor
+    """In -1..1, and always in pixels."""
     sigma: Tensor
     """[n]: the noise levels at which the estimates were made."""
     keys: Tensor
@@ -76,6 +78,12 @@ def with_terms(scalars: dict[str, Tensor], terms: Sequence[LossTerm], judged: Ju
     total = torch.stack(added).sum()
     loss = scalars["loss"] + (total - total.detach())
     return scalars | {"loss": loss} | {term.name: value for term, value in zip(terms, logged, strict=True)}
+
+
+def with_early_loss(scalars: dict[str, Tensor], early_loss: Tensor) -> dict[str, Tensor]:
+    """Return the scalars with an early head's denoising loss, which joins them as a term does in `with_terms`."""
+    loss = scalars["loss"] + _EARLY_WEIGHT * (early_loss - early_loss.detach())
+    return scalars | {"loss": loss, "early_loss": early_loss}
 
 
 def validation_scalars(losses: Tensor, batch: Batch) -> dict[str, Tensor]:

@@ -57,7 +57,7 @@ class Model(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def predictor(self, condition: Condition, drop_condition: Tensor) -> Predictor: ...
+    def predictor(self, condition: Condition, drop_condition: Tensor, sampling: SamplingOptions) -> Predictor: ...
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, cou
 
     def denoiser_of(source: Model, condition: Condition, rows: int = count) -> Denoiser:
         drop_none = torch.zeros(rows, dtype=torch.bool, device=model.device)
-        predict = source.predictor(condition.to(model.device), drop_none)
+        predict = source.predictor(condition.to(model.device), drop_none, sampling)
         if request.precision != "no":
             predict = autocast(model.device, request.precision)(predict)
         denoise = source.objective.denoiser(predict)

@@ -224,9 +224,14 @@ class TokenStack(nn.Module):
             mix = Attention(width) if token_mixer == "attention" else SpatialGate(width, positions)
             self.blocks.append(TokenBlock(mix, width, embedding_width, dropout))
 
-    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+    def forward(self, x: Tensor, embedding: Tensor, trace: list[Tensor] | None = None) -> Tensor:
+        """Return the feature map. A `trace` is given the tokens before the first block, and after each."""
         tokens = rearrange(x, "n c h w -> n (h w) c") + self.positions
+        if trace is not None:
+            trace.append(tokens)
         of_blocks = modulations([block.modulation for block in self.blocks], embedding, x.shape[1])
         for block, own in zip(self.blocks, of_blocks, strict=True):
             tokens = block(tokens, own)
+            if trace is not None:
+                trace.append(tokens)
         return rearrange(tokens, "n (h w) c -> n c h w", h=x.shape[2])

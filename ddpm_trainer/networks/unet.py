@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.batch import Condition
+from ddpm_trainer.networks.early_head import EarlyHead
 from ddpm_trainer.networks.layers import (
     TIME_FEATURES,
     Block,
@@ -85,6 +86,9 @@ class UNet(nn.Module):
         self.middle = TokenStack(grid, widths[-1], embedding_width, spec.depth, spec.token_mixer, spec.dropout)
         self.up = nn.ModuleList(nn.Conv2d(coarse, 4 * fine, 1) for fine, coarse in pairwise(widths))  # to 2 x 2
         self.decoder = nn.ModuleList(stage(index, going_down=False) for index in range(len(widths)))
+        self.early_head = None
+        if spec.early_head:  # before `head`, since Muon leaves the last layer to AdamW
+            self.early_head = EarlyHead(widths[-1], embedding_width, shape.out_channels, self.multiple)
         # Near pure noise the target is mostly the input itself, which a narrow stage cannot carry whole.
         self.passthrough = zeroed(nn.Linear(embedding_width, shape.out_channels))
         self.head = zeroed(nn.Conv2d(widths[0], shape.out_channels * patch_size**2, 3, padding=1))
@@ -97,8 +101,10 @@ class UNet(nn.Module):
         for index, down in enumerate(self.down):
             skips.append(x)
             x = self.encoder[index + 1](down(x), embedding)
-        x = self.decoder[-1](self.middle(x, embedding), embedding)
+        trace: list[Tensor] | None = [] if self.early_head else None
+        x = self.decoder[-1](self.middle(x, embedding, trace), embedding)
         for index in reversed(range(len(self.up))):
             x = self.decoder[index](F.pixel_shuffle(self.up[index](x), 2) + skips.pop(), embedding)
         output = crop_like(F.pixel_shuffle(self.head(x), self.patch_size), images)
-        return output + self.passthrough(embedding)[..., None, None] * images[:, : output.shape[1]]
+        output = output + self.passthrough(embedding)[..., None, None] * images[:, : output.shape[1]]
+        return self.early_head(output, trace, embedding, images) if self.early_head else output

@@ -37,7 +37,7 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
     save_file({f"lora_unet_conv_in.{name}": tensor for name, tensor in adapter.items()}, "lora.safetensors")
     launches = [
         {"minutes": 0.01, "epoch_length": 2, "group_lr": "model=1", "keep": 1, "threads": 1, "wandb": ""},
-        {"config": "phases.toml", "objective": "edm", "augment": 0.1, "mixture_clusters": 2},
+        {"config": "phases.toml", "objective": "edm", "early_head": True, "augment": 0.1, "mixture_clusters": 2},
         {"steps": 1, "network": "ddpm-unet", "widths": "8", "objective": "ddpm", "val_data": str(pictures)},
         {"steps": 1, "from_": str(base), "lora_rank": 1, "lora_targets": "to_q", **text},
         {"steps": 1, "from_": "base.safetensors", "base_config": str(base), "from_lora": "lora.safetensors", **habits},

@@ -50,9 +50,11 @@ def test_the_table_of_each_sampler_does_what_the_sampler_does(sampler):
 
 def test_a_guided_stochastic_sampler_with_a_mixture_gives_the_samples_at_any_batch_size():
     data = write_pictures("data", 32)
-    model = "--class-conditional --widths 8,16 --depth 1 --mixture-clusters 4 --activation-checkpointing"
+    model = "--class-conditional --widths 8,16 --depth 1 --mixture-clusters 4 --activation-checkpointing --early-head"
     succeed(f"train --data {data} {model} --steps 8 --lr 0.03 --batch-size 8 --num-samples 0 --out run")
-    sampling = "--mixture-steps 4 --sampler ddim --eta 0.75 --guidance 2 --guidance-interval 0.3,0.9"
+    sampling = (
+        "--mixture-steps 4 --sampler ddim --eta 0.75 --guidance 2 --internal-guidance 3 --guidance-interval 0.3,0.9"
+    )
     succeed(f"sample run {sampling} --count 5 --save-noise --out drawn")
     succeed(f"export run {sampling} --format onnx --no-pictures --out exported")
 

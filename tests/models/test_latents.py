@@ -8,6 +8,7 @@ import diffusers
 import pytest
 import torch
 
+from benchmarks.synthetic import write_loss_network
 from ddpm_trainer import TrainerError, load
 from ddpm_trainer.core.images import from_bytes
 from tests.helpers import (
@@ -77,6 +78,19 @@ def test_a_run_resumes_to_the_bit_without_encoding_again(tiny, pictures, monkeyp
     assert not load("whole").spec.sampling.clip_sample
 
 
+def test_repa_in_latents_takes_its_targets_from_the_pixels_and_stays_out_of_the_model(pictures):
+    autoencoder("vae", "tiny")
+    network = write_loss_network(Path("resnet"))
+    flags = {"data": str(pictures), "recipe": "tiny", "vae": "vae", "repa_loss": 1, "loss_network": str(network)}
+    trainer = trainer_for(**flags, out="run", steps=2, num_samples=0)
+    batch = trainer._run.feed.peek()[0].batch
+    usual, other = trainer.model(batch), trainer.model(batch._replace(images=-batch.images))  # with the same latents
+    assert usual["loss"] == other["loss"] and usual["repa_loss"] != other["repa_loss"]
+    trainer.train()
+    shutil.rmtree(network)
+    assert load("run").sample(1, steps=2).shape == (1, 3, 8, 8)
+
+
 def test_samples_scores_exports_and_fine_tunes_are_in_pixels(tiny, pictures, features):
     autoencoder("vae")
     tiny("--vae vae --steps 2 --sample-steps 2 --out run")
@@ -114,7 +128,16 @@ def test_the_autoencoder_may_move_but_not_change_or_go(tiny, refused, pictures):
 
 @pytest.mark.parametrize(
     "flag",
-    ["--shift 1", "--clamp-loss", "--clip-sample", "--feature-loss 1", "--image-size 7", "--channels 1", "--crops"],
+    [
+        "--shift 1",
+        "--clamp-loss",
+        "--clip-sample",
+        "--feature-loss 1",
+        "--critic-loss 1",
+        "--image-size 7",
+        "--channels 1",
+        "--crops",
+    ],
 )
 def test_what_has_no_meaning_in_latents_is_refused_before_encoding(refused, pictures, monkeypatch, flag):
     autoencoder("vae")
