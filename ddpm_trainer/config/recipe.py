@@ -80,6 +80,8 @@ def _for_new_images(spec: ModelSpec, images: int, *, on_cpu: bool, perceptual: b
         return Choice("plain", f"under {_FEWEST_IMAGES_FOR_A_MIXTURE} different images")
     if spec.diffused.side > _LARGEST_SIDE_FOR_A_MIXTURE:
         return Choice("plain", f"images of over {_LARGEST_SIDE_FOR_A_MIXTURE} pixels")
+    if spec.autoencoder and not on_cpu and perceptual is None:
+        return Choice("latent", "latents on a GPU")
     if not _are_photographs(spec):
         return Choice("mixture", "latents" if spec.autoencoder else "small, grey or transparent images")
     if on_cpu and spec.image.side > _LARGEST_PHOTOGRAPH_ON_A_CPU:

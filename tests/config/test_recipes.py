@@ -47,6 +47,8 @@ def resolved(flags=None, *, side=64, channels=3, images=1000, on_cpu=True, found
         ("mixture", {"side": 128, "channels": 1}),
         ("mixture", {"channels": 4}),
         ("mixture", {"side": 256, "found": LATENTS}),
+        ("latent", {"side": 256, "found": LATENTS, "on_cpu": False}),
+        ("mixture", {"side": 256, "found": LATENTS, "on_cpu": False, "flags": {"perceptual": False}}),
         ("plain", {"images": 99}),
         ("plain", {"side": 96}),
         ("plain", {"side": 256, "on_cpu": False}),
