@@ -31,7 +31,7 @@ def colourfulness(pixels: np.ndarray) -> float:
     return float(np.ptp(pixels, axis=-1).mean())
 
 
-def score(samples: np.ndarray, data: Path, features: str, cache: Path) -> dict[str, float | None]:
+def score(samples: np.ndarray, data: Path, features: str, cache: Path, device: str = "cpu") -> dict[str, float | None]:
     """Return the scores of uint8 [n, height, width, 3] samples against all of a set's test images."""
     reading = ReadingOptions(data=str(data), image_size=samples.shape[1:3])
     dataset = DataReader(print).dataset(reading, UsageOptions())
@@ -39,7 +39,7 @@ def score(samples: np.ndarray, data: Path, features: str, cache: Path) -> dict[s
     pixels, test_rows = store.pixels, np.flatnonzero(store.held_out)  # also those with a twin among the training images
     assert len(test_rows), "the set needs a test split"
 
-    extractor = Extractor(features, torch.device("cpu"), side=_DINOV2_SIDE)
+    extractor = Extractor(features, torch.device(device), side=_DINOV2_SIDE)
     real = extractor.of_stored(pixels, test_rows, cache)
     drawn = extractor.of(np.array_split(samples, math.ceil(len(samples) / BATCH)), len(samples))
     return compare(drawn, real) | {

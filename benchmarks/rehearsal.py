@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partialmethod
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,6 +15,7 @@ from ddpm_trainer.training.metrics import StepTensors
 
 # These read a value on the host, or give a shape that depends on one.
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_COMPILE = nn.Module.compile
 
 
 @contextmanager
@@ -22,6 +24,18 @@ def as_if_on_a_gpu() -> Iterator[None]:
     with (
         patch("ddpm_trainer.core.devices.GPU_TYPES", ("cuda", "cpu")),
         patch("ddpm_trainer.training.capture.CudaGraph", Tape),
+    ):
+        yield
+
+
+@contextmanager
+def rehearsing() -> Iterator[None]:
+    """Return `as_if_on_a_gpu`, with a GPU's recipes, a compiler that only traces, and a brief timing for --minutes."""
+    with (
+        as_if_on_a_gpu(),
+        patch("ddpm_trainer.core.distributed._WITH_CPU_DEFAULTS", ()),
+        patch.object(nn.Module, "compile", partialmethod(_COMPILE, backend="eager")),
+        patch("ddpm_trainer.training.calibration._LEAST_SECONDS", 0.1),
     ):
         yield
 

@@ -2,11 +2,11 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
@@ -24,7 +24,8 @@ from benchmarks.common import (
 )
 from benchmarks.gpu.flops import count_operations, peak_rate, seconds_for
 from benchmarks.gpu.quality import compare_quality, train_peer
-from benchmarks.gpu.trial import Trial, time_command, time_steps, train
+from benchmarks.gpu.recipe_race import race_recipes
+from benchmarks.gpu.trial import Part, Trial, time_command, time_steps, train
 from benchmarks.race.sets import OwnImages
 from benchmarks.synthetic import write_loss_network
 from ddpm_trainer import Hook, Trainer
@@ -35,14 +36,6 @@ from ddpm_trainer.training.feeds import StreamFeed
 _PRECISIONS = {"fp32": "no", "bf16": "bf16"}
 _PEER_MODULES = {"diffusers": "diffusers", "denoising-diffusion-pytorch": "denoising_diffusion_pytorch"}
 _GIB = 2**30
-
-
-class Part(NamedTuple):
-    name: str
-    work: Callable[[Trial, float], Iterator[Row]]
-    """A row with the key "skipped" or "failed" says why there."""
-    weight: float = 1
-    """Its share of the time, against the other parts'."""
 
 
 @cache
@@ -196,6 +189,9 @@ def _steps(side: int, precisions: tuple[str, ...] = ("bf16", "fp32"), *, critic:
     ]
 
 
+RACE = Part("recipes", race_recipes, weight=24)
+"""On a GPU it takes all of the time, and so runs only if it is asked for."""
+
 PARTS = [
     Part("machine", machine),
     *_steps(64),
@@ -210,4 +206,5 @@ PARTS = [
     *(Part(f"peer {name}", partial(peer, name=name), weight=2) for name in _PEER_MODULES),
     Part("several processes", several_processes, weight=3),
     Part("quality", compare_quality, weight=24),
+    RACE,
 ]

@@ -44,10 +44,10 @@ def train_peer(trial: Trial, name: str, images: OwnImages, minutes: float) -> tu
 
 def compare_quality(trial: Trial, seconds: float) -> Iterator[Row]:
     """Train both, write a grid of each, and score them if that can be done offline."""
-    if trial.data is None and not trial.is_rehearsal:
+    if (data := trial.photographs) is None:
         yield {"skipped": "it needs --data"}
         return
-    data = trial.data or trial.images
+    trial = trial.with_stand_ins()
     minutes = trial.minutes or min(1 / 30 if trial.is_rehearsal else 1, _SHARE_FOR_EACH_TRAINER * seconds / 60)
     count = _SAMPLES_IN_A_REHEARSAL if trial.is_rehearsal else _SAMPLES
 
@@ -57,31 +57,29 @@ def compare_quality(trial: Trial, seconds: float) -> Iterator[Row]:
     with trainer.ema_weights():
         samples = {"ddpm-trainer": model.sample(count)}
     facts = {"steps": trainer.step, "seconds": seconds_in_steps(trainer), "critic": model.spec.perceptual is not None}
-    yield _with_grid(trial, "ddpm-trainer", samples["ddpm-trainer"], facts)
+    yield {"trainer": "ddpm-trainer"} | facts | with_grid(trial, "quality-ddpm-trainer", samples["ddpm-trainer"])
 
     if find_spec("diffusers"):
         peer, facts = train_peer(trial, "diffusers", OwnImages(data, trial.image_size), minutes)
         sizes = [min(_DRAWN_AT_ONCE, count - first) for first in range(0, count, _DRAWN_AT_ONCE)]
         with torch.no_grad():
             samples["diffusers"] = torch.cat([peer.draw(size, "ddpm").cpu() for size in sizes]).clamp(0, 1)
-        yield _with_grid(trial, "diffusers", samples["diffusers"], facts)
+        yield {"trainer": "diffusers"} | facts | with_grid(trial, "quality-diffusers", samples["diffusers"])
     else:
         yield {"skipped": "diffusers is not installed"}
-    yield from _scores(trial, samples)
+    yield from _scores(trial, data, samples)
 
 
-def _with_grid(trial: Trial, name: str, samples: Tensor, facts: Row) -> Row:
-    grid = f"quality-{name}.png"
+def with_grid(trial: Trial, name: str, samples: Tensor) -> Row:
+    """Write a grid of the first samples, and return the entry of a row that names it."""
+    grid = f"{name}.png"
     save_png(to_grid(samples[: math.prod(_GRID_SHAPE)], _GRID_SHAPE[1]), trial.out / grid)
-    return {"trainer": name, **facts, "grid": grid}
+    return {"grid": grid}
 
 
-def _scores(trial: Trial, samples: Mapping[str, Tensor]) -> Iterator[Row]:
-    if trial.data is None:
-        yield {"skipped": "the scores, which need --data"}
-        return
+def _scores(trial: Trial, data: Path, samples: Mapping[str, Tensor]) -> Iterator[Row]:
     try:
         for name, images in samples.items():
-            yield {"trainer": name, **score(to_bytes(images), trial.data, trial.features, cache=trial.work)}
+            yield {"trainer": name, **score(to_bytes(images), data, trial.features, trial.work, trial.device)}
     except (TrainerError, AssertionError) as error:  # no features on this machine, or no held-out images
         yield {"skipped": f"the scores: {error}"}

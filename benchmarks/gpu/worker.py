@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -12,8 +13,7 @@ from typing import Any, Self
 import psutil
 
 from benchmarks.common import Row
-from benchmarks.gpu.parts import Part
-from benchmarks.gpu.trial import Trial
+from benchmarks.gpu.trial import Part, Trial
 from ddpm_trainer.errors import first_line
 
 _SECONDS_TO_LEAVE = 5
@@ -26,14 +26,19 @@ class Worker:
         self._trial = trial
         self._process: Any = None
 
-    def run(self, part: Part, seconds: float, limit: float) -> Iterator[Row]:
-        """Yield a part's rows as they come. It is told to take `seconds`, and is killed after `limit`."""
-        end = time.monotonic() + limit
+    def started(self) -> Self:
+        """Start the process, unless it is running."""
         if self._process is None:
             self._pipe, other_end = multiprocessing.Pipe()
             self._process = self._trial.processes.Process(target=_serve, args=(self._trial, other_end))
             self._process.start()
             other_end.close()
+        return self
+
+    def run(self, part: Part, seconds: float, limit: float) -> Iterator[Row]:
+        """Yield a part's rows as they come. It is told to take `seconds`, and is killed after `limit`."""
+        end = time.monotonic() + limit
+        self.started()
         row: Row | None = {}
         try:
             self._pipe.send((part, seconds))
@@ -72,6 +77,10 @@ def _serve(trial: Trial, pipe: Connection) -> None:
     with (trial.out / "log.txt").open("a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
+    sys.stdout, sys.stderr = (
+        sys.__stdout__,
+        sys.__stderr__,
+    )  # a fork inherits any that its parent had put in their place
     multiprocessing.set_start_method(None, force=True)  # so that a peer's loader starts its workers as it usually does
     for part, seconds in iter(pipe.recv, None):
         print(f"\n== {part.name}", flush=True)

@@ -22,6 +22,7 @@ from ddpm_trainer.errors import TrainerError, first_line
 T = TypeVar("T")
 
 _SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+_WITH_CPU_DEFAULTS = ("cpu", "mps")
 _AS_GOOD_AS_NEVER = timedelta(days=20)
 _SIDE_CHANNELS: dict[object, Any] = {}
 """By the world's group. Nothing else may keep one, or `_close_side_channel` cannot end its threads."""
@@ -45,7 +46,7 @@ class Distributed:
         self.is_main = self.rank == 0
         device = self.accelerator.device
         self.device = torch.device("cpu") if device.type == "cpu" else device  # "cpu:0" is not equal to "cpu"
-        self.on_cpu = device.type in ("cpu", "mps")
+        self.on_cpu = device.type in _WITH_CPU_DEFAULTS
         """Whether a new run gets a CPU's defaults. Apple's GPU is far from the cards that the others are for."""
         if self.accelerator.distributed_type not in _SUPPORTED:
             raise TrainerError(f"{self.accelerator.distributed_type.value} is not supported; launch with plain DDP.")
