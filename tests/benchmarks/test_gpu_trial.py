@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.parts import PARTS
@@ -18,11 +19,15 @@ from benchmarks.race.sets import OwnImages, open_set
 from tests.benchmarks.output import table
 from tests.config.test_recipes import LATENTS, resolved
 
+HAS_A_GPU = torch.cuda.is_available()  # asked before a fixture hides it
+
 
 @pytest.fixture(autouse=True)
 def forking(monkeypatch):
-    """Spares each process its imports."""
-    monkeypatch.setattr(Trial, "processes", multiprocessing.get_context("fork"))
+    """Spares each process its imports. A fork cannot use the threads of OpenMP, or autograd's for a GPU."""
+    monkeypatch.setattr("benchmarks.gpu.rival.usable_cores", lambda: 1)
+    if not HAS_A_GPU:
+        monkeypatch.setattr(Trial, "processes", multiprocessing.get_context("fork"))
 
 
 def rehearse(*flags):
@@ -117,7 +122,8 @@ def telling_its_process(trial, seconds):
     yield {"process": os.getpid()}
 
 
-def test_after_a_part_that_hangs_dies_or_fails_the_next_has_a_new_process(tmp_path):
+def test_after_a_part_that_hangs_dies_or_fails_the_next_has_a_new_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trial, "processes", multiprocessing.get_context("fork"))  # which spares the imports
     with Worker(Trial("cpu", tmp_path, tmp_path)) as worker:
 
         def run(work, limit=60):
