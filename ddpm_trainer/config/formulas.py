@@ -15,7 +15,7 @@ from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
-from ddpm_trainer.config.model import ModelSpec, usual_noise_shift
+from ddpm_trainer.config.model import ModelSpec, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.section import AUTO, DERIVED, TRANSIENT, FlatSettings, Section
@@ -109,6 +109,7 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
         "noise_shift": scaling.shift_factor * usual_noise_shift(image.side),
         "huber_delta": round(grain * (2 * budget.growth - 1), 3),  # a low one would cost a larger network detail
         "final_noise": grain,
+        "loss_scale": usual_loss_scale(ModelSpec(settings).image.side),
         "augment": "auto",
     }
 

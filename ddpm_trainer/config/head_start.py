@@ -16,7 +16,9 @@ SETTINGS: FlatSettings = {
     "res_blocks": 1,
     "depth": 3,
     "token_mixer": "gate",
+    "early_head": False,
     "objective": "flow",
+    "clean_output": False,
 }
 """What its weights depend on."""
 
@@ -43,7 +45,8 @@ def _obstacle(options: Layers, clusters: int) -> str | None:
     given, spec = options.merged_given.flat, ModelSpec(options.merged)
     for key, value in SETTINGS.items():
         if given.get(key, value) != value:
-            return f"needs {flag(key)} {','.join(map(str, value)) if isinstance(value, list) else value}"
+            spelt = ",".join(map(str, value)) if isinstance(value, list) else value
+            return f"needs {flag(key)} {spelt}" if value else f"cannot go with {flag(key)}"
     if spec.autoencoder or spec.conditioning.inputs or spec.image.channels not in (1, 3):
         return "is for new grey or colour images, without --vae"
     if spec.image.side > LARGEST_SIDE:

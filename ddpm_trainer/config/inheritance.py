@@ -7,7 +7,7 @@ from ddpm_trainer.config.data import ImageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, LoraOptions
 from ddpm_trainer.config.inputs import describe_inputs
 from ddpm_trainer.config.layers import Layer, Layers
-from ddpm_trainer.config.model import ModelSpec, usual_noise_shift
+from ddpm_trainer.config.model import ModelSpec, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import KindOptions, MixtureOptions, NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
@@ -58,6 +58,7 @@ def inherit(options: Layers, base: ModelSpec) -> Layers:
         if shift := base.objective.noise_shift:  # to hide as much of these images as the base's hid of its own
             growth = usual_noise_shift(base.but(image_size=size).diffused.side) / usual_noise_shift(base.diffused.side)
             of_base = of_base | {"noise_shift": growth * shift}
+        of_base = of_base | {"loss_scale": usual_loss_scale(base.but(image_size=size).image.side)}
         dictated -= _FREE_AT_ANOTHER_SIZE
         inherited |= _FREE_AT_ANOTHER_SIZE
     _refuse_contradictions(options, base, dictated)

@@ -32,6 +32,7 @@ _SECTIONS: Sections = (*_ALWAYS, *_PRESENT_BY, UsageOptions)
 _PRIVATE_KEYS = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions")
 _MODEL_KEYS = ("base", "base_config", "vae")
 _UNSHIFTED_SIDE = 64
+_SMALLEST_JUDGED_SIDE, _MOST_LOSS_SCALE = 64, 8
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,11 @@ def usual_noise_shift(image_side: float) -> float:
     Averaging s x s pixels divides the noise by s (Hoogeboom et al., 2023, arXiv 2301.11093, section 3.1).
     """
     return max(1.0, image_side / _UNSHIFTED_SIDE)
+
+
+def usual_loss_scale(image_side: float) -> float:
+    """Return the enlargement of small images for the frozen network, whose last map is a sixteenth of their side."""
+    return min(max(1.0, _SMALLEST_JUDGED_SIDE / image_side), _MOST_LOSS_SCALE)
 
 
 def _applying(settings: Layer) -> Layer:

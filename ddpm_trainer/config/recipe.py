@@ -26,8 +26,7 @@ _DEVICES = ("cpu", "gpu")
 _WITH_A_RATE_OF_THEIR_OWN = ("critic_loss", "repa_loss")
 _FEWEST_IMAGES_FOR_A_MIXTURE = 100  # to train on, which a set of 128 still has after some are held out
 _LARGEST_SIDE_FOR_A_MIXTURE = 128  # of larger images, a basis of a bearable size says little
-_LARGEST_THUMBNAIL = 40  # of which the frozen network can make nothing
-_LARGEST_PHOTOGRAPH_ON_A_CPU = 80  # above that, a run as short as a CPU's covers its samples in strokes
+_SMALLEST_PHOTOGRAPH = 32  # smaller images are icons or digits, in which the frozen network finds little
 
 
 class RecipeOptions(Section):
@@ -81,17 +80,17 @@ def _for_new_images(spec: ModelSpec, images: int, *, on_cpu: bool, perceptual: b
         return Choice("plain", f"under {_FEWEST_IMAGES_FOR_A_MIXTURE} different images")
     if spec.diffused.side > _LARGEST_SIDE_FOR_A_MIXTURE:
         return Choice("plain", f"images of over {_LARGEST_SIDE_FOR_A_MIXTURE} pixels")
+    if spec.autoencoder and not on_cpu and perceptual is None:
+        return Choice("latent", "latents on a GPU")
     if not _are_photographs(spec):
         return Choice("mixture", "latents" if spec.autoencoder else "small, grey or transparent images")
-    if on_cpu and spec.image.side > _LARGEST_PHOTOGRAPH_ON_A_CPU:
-        return Choice("plain", f"colour images of over {_LARGEST_PHOTOGRAPH_ON_A_CPU} pixels on a CPU")
     if perceptual is None:
-        return Choice("photo", f"colour images of over {_LARGEST_THUMBNAIL} pixels")
+        return Choice("photo", f"colour images of {_SMALLEST_PHOTOGRAPH} pixels or more")
     return Choice("mixture", "photographs without the perceptual losses")
 
 
 def _are_photographs(spec: ModelSpec) -> bool:
-    return spec.image.channels == 3 and spec.image.side > _LARGEST_THUMBNAIL and not spec.autoencoder
+    return spec.image.channels == 3 and spec.image.side >= _SMALLEST_PHOTOGRAPH and not spec.autoencoder
 
 
 def recipe_names() -> list[str]:
