@@ -32,8 +32,8 @@ def colourfulness(pixels: np.ndarray) -> float:
 
 
 def score(samples: np.ndarray, data: Path, features: str, cache: Path, device: str = "cpu") -> dict[str, float | None]:
-    """Return the scores of uint8 [n, height, width, 3] samples against all of a set's test images."""
-    reading = ReadingOptions(data=str(data), image_size=samples.shape[1:3])
+    """Return the scores of uint8 [n, height, width, channels] samples against all of a set's test images."""
+    reading = ReadingOptions(data=str(data), image_size=samples.shape[1:3], channels=samples.shape[3])
     dataset = DataReader(print).dataset(reading, UsageOptions())
     store = dataset.training.store
     pixels, test_rows = store.pixels, np.flatnonzero(store.held_out)  # also those with a twin among the training images
@@ -45,5 +45,5 @@ def score(samples: np.ndarray, data: Path, features: str, cache: Path, device: s
     return compare(drawn, real) | {
         "coverage": coverage(drawn, real),
         "copies": float(Originals(dataset.training).are_copies(samples).mean()),
-        "colour": colourfulness(samples) / colourfulness(pixels[test_rows]),
+        "colour": colourfulness(samples) / colourfulness(pixels[test_rows]) if samples.shape[3] > 1 else None,
     }

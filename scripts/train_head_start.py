@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from ddpm_trainer.config.head_start import SIDE
 from ddpm_trainer.storage.checkpoints import weights_of
@@ -46,7 +46,7 @@ def write_weights(run: Path, file: Path) -> None:
     """Write the run's last EMA without its mixture, which every new run fits for itself."""
     (_, checkpoint), _ = open_checkpoint(run)
     weights = weights_of(checkpoint, ema=True)
-    save_file({name: each.half() for name, each in weights.items() if not name.startswith("mixture.")}, file)
+    file.write_bytes(save({name: each.half() for name, each in weights.items() if not name.startswith("mixture.")}))
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ from benchmarks.photograph_scores import SAMPLES
 from benchmarks.race.peers import PEERS
 from benchmarks.race.peers.base import EVALUATIONS, Stopwatch
 from benchmarks.race.sets import ImageSet, OwnImages, as_our_data, to_bytes
+from ddpm_trainer.config.section import flag
 
 OURS = "ddpm-trainer"
 USUAL_CORES = 2
@@ -97,7 +98,7 @@ class Entrant:
 
     def _run(self, module: list[str], flags: dict[str, Any]) -> str:
         """Run a Python module beside the package, and return its output."""
-        arguments = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        arguments = [flag(f"no_{key}") if value is False else f"{flag(key)}={value}" for key, value in flags.items()]
         return subprocess.check_output([sys.executable, "-m", *module, *arguments], cwd=ROOT, text=True)
 
     def draw(self, moment: float, work: Path, device: str) -> tuple[np.ndarray, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Settings of conditioning: what a model is told about each image, in training and when sampling."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -13,12 +14,23 @@ from ddpm_trainer.config.section import DERIVED, FIXED, Needs, PathText, Section
 
 Prompts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-WarpProbability = Annotated[float, Field(ge=0, le=0.5)] | Literal["auto"]
 
 PREVIEW_PROMPTS = 4
 """How many of the data's captions get a row in the grids by default."""
 
 _WITHOUT_INPUTS = Needs("condition_channels", (None,), "cannot go with input images. --flip and --shift can")
+
+_MOST_WARP_PROBABILITY = 0.5
+
+
+def _check_warp_probability(value: object) -> object:
+    with suppress(ValueError, TypeError):
+        if value == "auto" or 0 <= float(value) <= _MOST_WARP_PROBABILITY:  # type: ignore[arg-type]
+            return value
+    raise ValueError(f"it should be auto, or a probability from 0 to {_MOST_WARP_PROBABILITY}")
+
+
+WarpProbability = Annotated[float | Literal["auto"], BeforeValidator(_check_warp_probability)]
 
 
 class TextOptions(Section):

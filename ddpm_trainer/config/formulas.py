@@ -58,6 +58,11 @@ class ScalingOptions(Section):
     grain: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
     """The size of the grain that a barely trained network leaves in pixels."""
     shift_factor: Annotated[PositiveFloat, *_OF_A_RECIPE] = 1.0
+    first_noise: Annotated[float, Field(gt=0.8, le=1), *_OF_A_RECIPE] = 1.0
+    last_noise: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
+    """The noise at which the network's first and last sampling steps begin, at 64 pixels."""
+    least_noise_factor: Annotated[float, Field(ge=0.25, le=1), *_OF_A_RECIPE] = 1.0
+    """Below 64 pixels all noise falls with the side, since fewer pixels average it out, but only to this factor."""
     lr_factor: Annotated[PositiveFloat, *_OF_A_RECIPE] = 1.0
 
 
@@ -103,12 +108,14 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
     scaling, image = settings.section(ScalingOptions), _diffused(settings)
     grain = 0.0 if settings.section(AutoencoderOptions).vae else scaling.grain
     budget = budget_of(settings, counts, usual_batch)  # so that --batch-size leaves the network alone
+    noise_factor = min(max(image.side / _USUAL_SIDE, scaling.least_noise_factor), 1.0)
     return sizes(settings, budget.growth) | {
         "mixture_clusters": clusters_for(counts, scaling.images_per_cluster),
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs
-        "noise_shift": scaling.shift_factor * usual_noise_shift(image.side),
+        "noise_shift": noise_factor * scaling.shift_factor * usual_noise_shift(image.side),
         "huber_delta": round(grain * (2 * budget.growth - 1), 3),  # a low one would cost a larger network detail
-        "final_noise": grain,
+        "mixture_until": _shifted(scaling.first_noise, noise_factor),
+        "final_noise": _shifted(scaling.last_noise or grain, noise_factor),
         "loss_scale": usual_loss_scale(ModelSpec(settings).image.side),
         "augment": "auto",
     }
@@ -153,6 +160,11 @@ def training_of(spec: ModelSpec, settings: Layer) -> FlatSettings:
     elif classes >= _FEWEST_CLASSES_FOR_FULL_ROWS:
         values["num_samples"] = _SAMPLES_PER_CLASS * min(classes, _MOST_CLASSES_SHOWN)
     return values
+
+
+def _shifted(sigma: float, factor: float) -> float:
+    """Return the level that has `factor` times this one's noise against the signal."""
+    return round(factor * sigma / (factor * sigma + 1 - sigma), 3)
 
 
 def _diffused(settings: Layer) -> ImageOptions:

@@ -68,7 +68,7 @@ def choose_recipe(
         return Choice("plain", "image to image in latents")
     if inputs.task is Task.COLOUR:
         return Choice("colour", "colouring")
-    if _are_photographs(spec) if perceptual is None else perceptual:
+    if _are_photographs(spec) and spec.image.channels == 3 if perceptual is None else perceptual:
         return Choice("upscale", "upscaling") if inputs.task is Task.UPSCALE else Choice("pairs", "image to image")
     return Choice("plain-pairs", "image to image without the perceptual losses")
 
@@ -83,14 +83,14 @@ def _for_new_images(spec: ModelSpec, images: int, *, on_cpu: bool, perceptual: b
     if spec.autoencoder and not on_cpu and perceptual is None:
         return Choice("latent", "latents on a GPU")
     if not _are_photographs(spec):
-        return Choice("mixture", "latents" if spec.autoencoder else "small, grey or transparent images")
+        return Choice("mixture", "latents" if spec.autoencoder else "small or transparent images")
     if perceptual is None:
-        return Choice("photo", f"colour images of {_SMALLEST_PHOTOGRAPH} pixels or more")
+        return Choice("photo", f"images of {_SMALLEST_PHOTOGRAPH} pixels or more")
     return Choice("mixture", "photographs without the perceptual losses")
 
 
 def _are_photographs(spec: ModelSpec) -> bool:
-    return spec.image.channels == 3 and spec.image.side >= _SMALLEST_PHOTOGRAPH and not spec.autoencoder
+    return spec.image.channels in (1, 3) and spec.image.side >= _SMALLEST_PHOTOGRAPH and not spec.autoencoder
 
 
 def recipe_names() -> list[str]:

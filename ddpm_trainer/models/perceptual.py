@@ -95,7 +95,8 @@ class RepaLoss(LossTerm):
     """Representation alignment (Yu et al., 2024, arXiv 2410.06940): a cosine distance, in 0..2.
 
     The network's tokens are asked to predict the frozen features of the clean image. That tells its deepest layers at
-    once what they would otherwise learn slowly, through the pixels.
+    once what they would otherwise learn slowly, through the pixels. The maps are those that the other terms see, so
+    under --loss-zoom a token's target lies up to about a token away from it.
     """
 
     name = "repa_loss"

@@ -93,11 +93,10 @@ def test_each_rival_resolves_on_a_gpu_to_what_its_file_says_and_to_a_run_of_its_
     runs = []
     for rival in find_rivals([]):
         said = {key: value for key, value in rival.settings.items() if key not in ("image_size", "vae")}
-        if "head_start" not in said:
-            found = LATENTS if "vae" in rival.settings else None
-            run = resolved({"config": str(rival.path), "minutes": 0.5}, on_cpu=False, found=found)
-            assert said.items() <= run.items() and run["repa_loss"] and run not in runs, rival.name
-            runs.append(run)
+        found = LATENTS if "vae" in rival.settings else None
+        run = resolved({"config": str(rival.path), "minutes": 0.5}, on_cpu=False, found=found)
+        assert said.items() <= run.items() and run["repa_loss"] and run not in runs, rival.name
+        runs.append(run)
 
 
 def test_a_rehearsal_leaves_a_peer_100_images_after_some_are_held_out(tmp_path):

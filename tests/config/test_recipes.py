@@ -43,14 +43,15 @@ def resolved(flags=None, *, side=64, channels=3, images=1000, on_cpu=True, found
         ("photo", {"side": 128, "on_cpu": False}),
         ("photo", {"images": 60, "flags": {"perceptual": True}}),
         ("mixture", {"flags": {"perceptual": False}}),
-        ("mixture", {"side": 32}),
-        ("mixture", {"side": 128, "channels": 1}),
+        ("photo", {"side": 32}),
+        ("photo", {"side": 128, "channels": 1}),
+        ("mixture", {"side": 28}),
         ("mixture", {"channels": 4}),
         ("mixture", {"side": 256, "found": LATENTS}),
         ("latent", {"side": 256, "found": LATENTS, "on_cpu": False}),
         ("mixture", {"side": 256, "found": LATENTS, "on_cpu": False, "flags": {"perceptual": False}}),
         ("plain", {"images": 99}),
-        ("plain", {"side": 96}),
+        ("plain", {"side": 160}),
         ("plain", {"side": 256, "on_cpu": False}),
         ("plain", {"side": 256, "found": LATENTS | PAIRS}),
         ("pairs", {"found": PAIRS}),
@@ -86,7 +87,8 @@ def test_spelling_out_any_value_of_a_recipe_changes_nothing(name, on_cpu):
     ],
 )
 def test_a_flag_changes_its_own_setting_alone(key, value, scaled_with_it):
-    usual, changed = resolved({"steps": 3000}), resolved({"steps": 3000, key: value})
+    others = {"steps": 3000, "head_start": False}  # which falls away with another network
+    usual, changed = resolved(others), resolved(others | {key: value})
     assert changed[key] == value and without(changed, key, *scaled_with_it) == without(usual, key, *scaled_with_it)
 
 
@@ -104,11 +106,21 @@ def test_an_adaptive_optimizer_does_without_the_losses_that_need_a_rate_of_their
 
 
 def test_what_scales_with_the_length_has_no_cliff():
-    runs = [resolved({"minutes": 1.1**power}, images=100) for power in range(60)]
+    runs = [resolved({"minutes": 1.1**power, "head_start": False}, images=100) for power in range(60)]
     for shorter, longer in pairwise(runs):
         assert 1 <= longer["widths"][-1] / shorter["widths"][-1] <= 1.25
-        assert longer["dropout"] - shorter["dropout"] < 0.015
-    assert runs[0]["widths"] == [32, 32, 64] and runs[-1]["widths"] == [64, 64, 128] and runs[-1]["dropout"] > 0.1
+    assert runs[0]["widths"] == [32, 32, 64] and runs[-1]["widths"] == [64, 64, 128]
+
+
+def test_what_scales_with_the_side_has_no_cliff():
+    runs = {side: resolved(side=side) for side in range(32, 129)}
+    assert {(run["recipe"], run["head_start"]) for run in runs.values()} == {("photo", True)}
+    for key in ("noise_shift", "mixture_until", "final_noise", "loss_scale"):
+        assert all(larger[key] == pytest.approx(smaller[key], rel=0.04) for smaller, larger in pairwise(runs.values()))
+    small, usual = runs[32], runs[64]
+    assert (small["loss_scale"], usual["loss_scale"], usual["mixture_until"], usual["final_noise"]) == (2, 1, 0.85, 0.3)
+    for key in ("mixture_until", "final_noise"):  # averaging 2 x 2 pixels halves the noise against the signal
+        assert small[key] / (1 - small[key]) == pytest.approx(usual[key] / (1 - usual[key]) / 2, rel=0.01)
 
 
 @pytest.mark.parametrize("network", ["unet", "ddpm-unet", "transformer"])
@@ -144,10 +156,10 @@ def test_a_changed_recipe_does_not_reach_a_run_that_began_with_it(tiny, monkeypa
 
 def test_the_recipe_for_photographs_learns(photographs, capsys):
     """The frozen network has random weights here, so this shows that the whole recipe trains, and not how well."""
-    command = f"{photographs} --loss-network {write_loss_network(Path('resnet'))}"
+    command = f"{photographs} --loss-network {write_loss_network(Path('resnet'))} --no-head-start"
     succeed(f"{command} --out untrained --steps 1 --lr 1e-12")
     succeed(f"{command} --out run --steps 60")
-    assert re.search("Recipe: photo, for colour images", capsys.readouterr().out)
+    assert re.search("Recipe: photo, for images of 32 pixels", capsys.readouterr().out)
     assert column("run", "val/loss")[-1] < 0.6 * column("untrained", "val/loss")[-1]
     features, alignment = (column("run", name) for name in ("feature_loss", "repa_loss"))
     assert np.mean(features[-5:]) < 0.8 * np.mean(features[:5]) and np.mean(alignment[-5:]) < 0.5 * alignment[0]

@@ -12,19 +12,16 @@ from tests.helpers import assert_same_run, checkpoint, column, pixels, succeed, 
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ({"epochs": 500}, (0, 0)),
-        ({"epochs": 4000}, (0.12, 0.24)),
-        ({"steps": 8000}, (0.12, 0.24)),  # of 5 images each, whatever the recipe's batch is
-        ({"minutes": 1}, (0.23, 0.3)),  # a guess of 136,000 examples, of 10 images
-        ({"epochs": 4000, "dropout": 0, "augment": 0.05}, (0, 0.05)),
-        ({"epochs": 4000, "condition": "grayscale"}, (0.12, 0)),
-        ({"epochs": 4000, "objective": "ddpm", "network": "transformer"}, (0.12, 0.24)),
-        ({"epochs": 4000, "recipe": "tiny"}, (0, 0)),
+        ({}, "auto"),
+        ({"augment": 0}, 0),
+        ({"condition": "grayscale"}, 0),
+        ({"objective": "ddpm", "network": "transformer"}, "auto"),
+        ({"recipe": "tiny"}, 0),
     ],
 )
-def test_a_new_default_network_gets_them_unless_it_is_told_otherwise(pictures, flags, expected):
-    spec = trainer_for(data=str(pictures), batch_size=5, **flags).model.spec
-    assert (spec.network.dropout, spec.conditioning.augment) == expected
+def test_a_new_default_network_gets_adaptive_warps_unless_it_is_told_otherwise(pictures, flags, expected):
+    spec = trainer_for(data=str(pictures), steps=1, **flags).model.spec
+    assert spec.conditioning.augment == expected
 
 
 @pytest.mark.parametrize(("images", "held_out"), [(49, 0), (50, 5), (100, 10), (499, 10), (5000, 100), (10**6, 1000)])

@@ -355,7 +355,7 @@ def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused)
 
 
 @pytest.mark.parametrize(
-    "flags", ["--recipe tiny", "--image-size 32", "--channels 1", "--no-perceptual", "--image-size 96"]
+    "flags", ["--recipe tiny", "--image-size 28", "--channels 4", "--no-perceptual"]
 )
 def test_other_recipes_download_nothing(photographs, hub, flags, capsys):
     succeed(f"train --data {photographs} --steps 1 --dry-run {flags}")
