@@ -15,7 +15,7 @@ from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
-from ddpm_trainer.config.model import ModelSpec, usual_loss_scale, usual_noise_shift
+from ddpm_trainer.config.model import ModelSpec, shifted_noise, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.section import AUTO, DERIVED, TRANSIENT, FlatSettings, Section
@@ -114,8 +114,8 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs
         "noise_shift": noise_factor * scaling.shift_factor * usual_noise_shift(image.side),
         "huber_delta": round(grain * (2 * budget.growth - 1), 3),  # a low one would cost a larger network detail
-        "mixture_until": _shifted(scaling.first_noise, noise_factor),
-        "final_noise": _shifted(scaling.last_noise or grain, noise_factor),
+        "mixture_until": shifted_noise(scaling.first_noise, noise_factor),
+        "final_noise": shifted_noise(scaling.last_noise or grain, noise_factor),
         "loss_scale": usual_loss_scale(ModelSpec(settings).image.side),
         "augment": "auto",
     }
@@ -160,11 +160,6 @@ def training_of(spec: ModelSpec, settings: Layer) -> FlatSettings:
     elif classes >= _FEWEST_CLASSES_FOR_FULL_ROWS:
         values["num_samples"] = _SAMPLES_PER_CLASS * min(classes, _MOST_CLASSES_SHOWN)
     return values
-
-
-def _shifted(sigma: float, factor: float) -> float:
-    """Return the level that has `factor` times this one's noise against the signal."""
-    return round(factor * sigma / (factor * sigma + 1 - sigma), 3)
 
 
 def _diffused(settings: Layer) -> ImageOptions:

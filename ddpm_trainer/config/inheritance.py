@@ -7,11 +7,11 @@ from ddpm_trainer.config.data import ImageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, LoraOptions
 from ddpm_trainer.config.inputs import describe_inputs
 from ddpm_trainer.config.layers import Layer, Layers
-from ddpm_trainer.config.model import ModelSpec, usual_loss_scale, usual_noise_shift
+from ddpm_trainer.config.model import ModelSpec, shifted_noise, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import KindOptions, MixtureOptions, NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.config.section import fields_of, flag, without
+from ddpm_trainer.config.section import FlatSettings, fields_of, flag, without
 from ddpm_trainer.errors import TrainerError
 
 _FREE_TO_CHANGE = {"dropout", "augment", "condition_dropout", "min_snr", "huber_delta"}
@@ -20,8 +20,9 @@ _OF_THE_WEIGHTS = fields_of((KindOptions, NetworkOptions, MixtureOptions, Object
 _DICTATED = {*_OF_THE_WEIGHTS, "channels"} - _FREE_TO_CHANGE - {"activation_checkpointing"}
 """What the base's weights depend on, or came from. A fine-tune cannot say otherwise."""
 
-_FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_clusters"}
+_FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixture_clusters"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""
+_MOST_FALL_OF_NOISE = 2  # as by the photo recipe's least_noise_factor
 
 _OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
 _ONLY_FROM_SCRATCH = {"repa_loss"}
@@ -55,18 +56,32 @@ def inherit(options: Layers, base: ModelSpec) -> Layers:
             raise TrainerError(
                 "A LoRA keeps its base's weights, so the model of --from decides --image-size. Leave it out."
             )
-        if shift := base.objective.noise_shift:  # to hide as much of these images as the base's hid of its own
-            growth = usual_noise_shift(base.but(image_size=size).diffused.side) / usual_noise_shift(base.diffused.side)
-            of_base = of_base | {"noise_shift": growth * shift}
-        of_base = of_base | {"loss_scale": usual_loss_scale(base.but(image_size=size).image.side)}
+        of_base = of_base | _at_another_size(base, base.but(image_size=size))
         dictated -= _FREE_AT_ANOTHER_SIZE
         inherited |= _FREE_AT_ANOTHER_SIZE
+    if options.section(LoraOptions).lora_rank and base.conditioning.augment == "auto":
+        of_base = of_base | {"augment": 0.0}  # its layer for warps may be untrained, and a LoRA leaves it frozen
     _refuse_contradictions(options, base, dictated)
 
     if base.kind == "network":  # --vae may say where it has moved to, and its fingerprint is checked
         inherited |= AutoencoderOptions.model_fields.keys()
     defaults = Layer({key: value for key, value in of_base.items() if key in inherited and not options.stored.flat})
     return replace(options, given=(Layer(without(recipe.flat, *OF_THE_MODEL)), *typed), defaults=defaults)
+
+
+def _at_another_size(base: ModelSpec, grown: ModelSpec) -> FlatSettings:
+    """Return the noise that hides as much of the new images as the base's hid of its own, and their enlargement."""
+    scale = usual_loss_scale(grown.image.side)
+    values: FlatSettings = {"loss_scale": scale}
+    below_64 = 1.0
+    if base.perceptual and base.mixture and base.sampling.mixture_steps:  # whose noise falls as it is enlarged more
+        below_64 = min(base.perceptual.loss_scale, _MOST_FALL_OF_NOISE) / min(scale, _MOST_FALL_OF_NOISE)
+        values["mixture_until"] = shifted_noise(base.mixture.mixture_until, below_64)
+        values["final_noise"] = shifted_noise(base.sampling.final_noise, below_64)
+    if shift := base.objective.noise_shift:
+        above_64 = usual_noise_shift(grown.diffused.side) / usual_noise_shift(base.diffused.side)
+        values["noise_shift"] = below_64 * above_64 * shift
+    return values
 
 
 def dictated_by(base: ModelSpec) -> set[str]:
@@ -101,5 +116,5 @@ def refuse_unlike_its_base(spec: ModelSpec, base: ModelSpec) -> None:
     theirs, ours = describe_inputs(base.conditioning.inputs), describe_inputs(spec.conditioning.inputs)
     if theirs != ours:
         raise TrainerError(f"The model of --from was trained with {theirs}, and cannot go on with {ours}.")
-    if spec.conditioning.augment and spec.lora and not base.conditioning.augment:
-        raise TrainerError("--augment needs a new layer, which a LoRA cannot take. --flip can do.")
+    if spec.conditioning.augment and spec.lora and base.conditioning.augment in (0, "auto"):
+        raise TrainerError("--augment needs a layer to be trained, which a LoRA leaves frozen. --flip can do.")

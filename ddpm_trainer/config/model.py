@@ -173,6 +173,11 @@ def usual_noise_shift(image_side: float) -> float:
     return max(1.0, image_side / _UNSHIFTED_SIDE)
 
 
+def shifted_noise(sigma: float, factor: float) -> float:
+    """Return the level that has `factor` times this one's noise against the signal."""
+    return round(factor * sigma / (factor * sigma + 1 - sigma), 3)
+
+
 def usual_loss_scale(image_side: float) -> float:
     """Return the enlargement of small images for the frozen network, whose last map is a sixteenth of their side."""
     return min(max(1.0, _SMALLEST_JUDGED_SIDE / image_side), _MOST_LOSS_SCALE)

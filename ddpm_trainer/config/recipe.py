@@ -24,7 +24,7 @@ LIBRARY = "library"
 
 _DEVICES = ("cpu", "gpu")
 _WITH_A_RATE_OF_THEIR_OWN = ("critic_loss", "repa_loss")
-_FEWEST_IMAGES_FOR_A_MIXTURE = 100  # to train on, which a set of 128 still has after some are held out
+_FEWEST_IMAGES_FOR_A_MIXTURE = 80  # to train on, which a set of 100 has without its held-out ones and its twins
 _LARGEST_SIDE_FOR_A_MIXTURE = 128  # of larger images, a basis of a bearable size says little
 _SMALLEST_PHOTOGRAPH = 32  # smaller images are icons or digits, in which the frozen network finds little
 

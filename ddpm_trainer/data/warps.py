@@ -29,8 +29,8 @@ class WarpControl(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.probability, self.overfitting, self.lowest_log_ratio = (
-            nn.Parameter(torch.tensor(value), requires_grad=False) for value in (0.0, 0.0, torch.finfo().max)
+        self.probability, self.overfitting, self.lowest_log_ratio, self.held_out_id = (
+            nn.Parameter(torch.tensor(value), requires_grad=False) for value in (0.0, 0.0, 0.0, -1.0)
         )
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ddpm_trainer.config import formulas
 from ddpm_trainer.config.formulas import Counts
+from ddpm_trainer.config.head_start import refuse_contradicted_head_start
 from ddpm_trainer.config.inheritance import refuse_unlike_its_base
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
@@ -34,6 +35,7 @@ def refuse_early(context: RunContext) -> None:
     options = context.options
     options.merged.refuse_meaningless(options.typed, options.sections, pending=_FROM_A_RECIPE)
     context.refuse_given_changes()
+    refuse_contradicted_head_start(options)
     asked = options.typed.section(RecipeOptions)
     if asked.perceptual and asked.recipe:
         raise TrainerError("--perceptual chooses a recipe, so it cannot go with --recipe.")

@@ -18,7 +18,8 @@ FILE = Path(__file__).parent / "bundled/head-start.safetensors"
 """A network, with the critic and the projector that it was trained beside, in fp16."""
 
 _COLOURS = 3
-_CLASS_SCALE = 0.3  # of a new embedding of the classes. At full size it would drown the time, which is known already.
+_NEW_EMBEDDINGS = ("network.embedding.labels.weight", "network.embedding.warps.weight")
+_NEW_EMBEDDING_SCALE = 0.3  # at full size they would drown the time, which the network has learnt to read
 
 
 def fingerprint() -> str:
@@ -39,8 +40,8 @@ def take_head_start(model: DiffusionModel) -> None:
     for name, parameter in model.named_parameters():
         if name in weights:
             parameter.copy_(weights[name])
-        elif name == "network.embedding.labels.weight":
-            parameter.mul_(_CLASS_SCALE)
+        elif name in _NEW_EMBEDDINGS:
+            parameter.mul_(_NEW_EMBEDDING_SCALE)
 
 
 def _for_grey(weights: dict[str, Tensor]) -> dict[str, Tensor]:

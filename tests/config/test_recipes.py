@@ -50,7 +50,7 @@ def resolved(flags=None, *, side=64, channels=3, images=1000, on_cpu=True, found
         ("mixture", {"side": 256, "found": LATENTS}),
         ("latent", {"side": 256, "found": LATENTS, "on_cpu": False}),
         ("mixture", {"side": 256, "found": LATENTS, "on_cpu": False, "flags": {"perceptual": False}}),
-        ("plain", {"images": 99}),
+        ("plain", {"images": 79}),
         ("plain", {"side": 160}),
         ("plain", {"side": 256, "on_cpu": False}),
         ("plain", {"side": 256, "found": LATENTS | PAIRS}),

@@ -354,9 +354,7 @@ def test_offline_a_loss_that_was_asked_for_is_not_left_out(photographs, refused)
     assert "Cannot download timm/resnet18.a1_in1k" in refused(f"train --data {photographs} --feature-loss 1 --steps 1")
 
 
-@pytest.mark.parametrize(
-    "flags", ["--recipe tiny", "--image-size 28", "--channels 4", "--no-perceptual"]
-)
+@pytest.mark.parametrize("flags", ["--recipe tiny", "--image-size 28", "--channels 4", "--no-perceptual"])
 def test_other_recipes_download_nothing(photographs, hub, flags, capsys):
     succeed(f"train --data {photographs} --steps 1 --dry-run {flags}")
     assert not hub and "feature loss" not in capsys.readouterr().out

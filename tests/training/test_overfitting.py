@@ -13,14 +13,28 @@ from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, lau
 MEMORISING = "--augment auto --held-out 0.5 --lr 0.02 --steps 220"
 
 
-def probabilities(log_ratios):
-    control = WarpControl()
-    return [steer(control, ratio) or float(control.probability) for ratio in log_ratios]
+def probabilities(log_ratios, control=None, held_out_id=1):
+    control = control or WarpControl()
+    return [steer(control, ratio, held_out_id) or float(control.probability) for ratio in log_ratios]
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 2])
 def test_held_out_images_that_are_merely_harder_or_easier_bring_no_warps(offset):
     assert probabilities([offset, offset - 0.1, offset, offset + TOLERATED / 4]) == [0] * 4
+
+
+def test_other_held_out_images_are_not_taken_for_overfitting():
+    control = WarpControl()
+    assert probabilities([0, 0.1], control) + probabilities([3, 3], control, held_out_id=2) == [0] * 4
+    assert float(control.overfitting) == pytest.approx(0.1, abs=1e-5)
+
+
+def test_a_lora_does_not_warp_through_a_layer_that_may_be_untrained(tiny, refused, pictures):
+    tiny("--out base --steps 1 --augment auto")
+    tiny("--from base --out lora --steps 1 --lora-rank 2")
+    assert checkpoint("lora")["settings"]["augment"] == 0
+    succeed("sample lora --count 1 --out drawn")
+    assert "LoRA" in refused(f"train --data {pictures} --from base --out other --lora-rank 2 --augment 0.1")
 
 
 def test_warps_rise_to_their_ceiling_while_the_model_overfits_and_fall_away_after():

@@ -100,6 +100,22 @@ def test_where_it_cannot_apply_it_falls_away_unless_it_was_typed(data, reason):
         resolved(**data | {"flags": flags | {"head_start": True}})
 
 
+def test_a_run_s_config_can_be_varied_and_its_model_grown(photo, scenes):
+    succeed(f"{photo} --out run --steps 1 --image-size 32")
+    succeed("train --config run/config.toml --out narrow --widths 16,16")
+    settings = checkpoint("narrow")["settings"]
+    assert not settings["head_start"] and "head_start_fingerprint" not in settings
+    grown = trainer_for(
+        data=str(scenes), from_="run", image_size=64, steps=1, out="grown", loss_network=settings["loss_network"]
+    )
+    for key in ("noise_shift", "mixture_until", "final_noise", "loss_scale"):
+        assert grown.model.spec.settings.flat[key] == pytest.approx(resolved()[key], abs=0.002)
+
+
+def test_a_contradiction_is_refused_before_the_data_is_read(refused):
+    assert "--head-start needs --depth 3" in refused("train --data missing --head-start --depth 1")
+
+
 def test_a_gpu_gets_it_only_when_asked():
     assert not resolved(on_cpu=False)["head_start"]
     assert head_start.SETTINGS.items() <= resolved({"head_start": True}, on_cpu=False).items()
