@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from benchmarks.common import new_parser, seconds_in_steps, trainer_for
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.core.batch import Batch
-from ddpm_trainer.core.process import usable_cores
+from ddpm_trainer.core.cpu import usable_cores
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.data.stream import TrainingStream
 

@@ -29,13 +29,15 @@ from ddpm_trainer.training.loop import train_step
 from ddpm_trainer.training.replica import Replica
 from ddpm_trainer.training.updaters import choose_updater
 
-# What a GPU gets by default at 64 px. The count does not depend on the size of the batch or of the mixture.
+# The network that a GPU gets by default at 64 px. The count does not depend on the size of the batch or of the mixture.
 _PLAIN = {"image_size": 64, "widths": "128,256", "patch_size": 2, "res_blocks": 2, "depth": 6, "perceptual": False}
-_PLAIN |= {"token_mixer": "attention", "huber_delta": 0, "mixture_clusters": 4}
+_PLAIN |= {"token_mixer": "attention", "huber_delta": 0, "mixture_clusters": 4, "augment": 0}
+_REMEDIES = {"augment": "auto", "dropout": 0.1}
 JOBS: dict[str, dict[str, Any]] = {
     "64 px, fp32, Muon": _PLAIN,
     "64 px, bf16, Muon": _PLAIN | {"mixed_precision": "bf16"},
     "64 px, fp32, AdamW": _PLAIN | {"optimizer": "adamw"},
+    "64 px, fp32, Muon, warps and dropout": _PLAIN | _REMEDIES,
     "64 px, fp32, Muon, perceptual losses": _PLAIN | {"feature_loss": 0.5, "critic_loss": 0.06, "repa_loss": 2},
     "`256px` recipe, fp32": {"recipe": "256px"},
 }

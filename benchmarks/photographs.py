@@ -50,7 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
     peak = run_module([*launcher, "train", "--data", data, "--out", out / "run", *flags.training], ROOT)
     shutil.rmtree(out / "samples", ignore_errors=True)  # or an earlier scoring's would be counted too
     run_module(["ddpm_trainer", "sample", out / "run", "--count", flags.count, "--out", out / "samples"], ROOT)
-    samples = np.stack([np.atleast_3d(Image.open(path)) for path in sorted(out.glob("samples/*.png"))])
+    samples = np.stack([np.atleast_3d(np.asarray(Image.open(path))) for path in sorted(out.glob("samples/*.png"))])
     save_png(to_grid(to_floats(samples[: math.prod(_GRID_SHAPE)]), _GRID_SHAPE[1]), out / "grid.png")
 
     (_, last), _ = open_checkpoint(out / "run")

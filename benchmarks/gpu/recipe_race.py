@@ -19,8 +19,8 @@ from benchmarks.gpu.worker import Worker
 from ddpm_trainer.config.given import TRAIN_SECTIONS, from_flags
 from ddpm_trainer.config.objectives import PerceptualOptions
 from ddpm_trainer.config.section import fields_of
+from ddpm_trainer.core.cpu import usable_cores
 from ddpm_trainer.core.hub import model_file
-from ddpm_trainer.core.process import usable_cores
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.weights.loss_network import open_loss_network
 

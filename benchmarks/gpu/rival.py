@@ -24,7 +24,8 @@ from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.given import from_flags
 from ddpm_trainer.config.toml import read_config
-from ddpm_trainer.core.process import set_up_for_sampling, usable_cores, using_threads
+from ddpm_trainer.core.cpu import usable_cores
+from ddpm_trainer.core.process import set_up_for_sampling, using_threads
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import Originals

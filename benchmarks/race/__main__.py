@@ -18,7 +18,8 @@ from benchmarks.race.admission import SIDES, admit
 from benchmarks.race.entrants import Entrant, read_entrants
 from benchmarks.race.judges import scores_of
 from benchmarks.race.sets import OwnImages
-from ddpm_trainer.core.process import usable_cores, using_threads
+from ddpm_trainer.core.cpu import usable_cores
+from ddpm_trainer.core.process import using_threads
 from ddpm_trainer.errors import TrainerError
 
 _RECORDED_FIELDS = ("key", "name", "tool", "seed", "cores", "samples")

@@ -37,6 +37,7 @@ def with_head_start(options: Layers, clusters: int) -> Layers:
         return options
     obstacle = _obstacle_in_settings(options) or _obstacle_in_data(options, clusters)
     _refuse_if_typed(options, obstacle)
+    options = options.with_values_of(Layer(), ["head_start_fingerprint"])  # which another run's config.toml has
     return options.with_found({"head_start": False} if obstacle else SETTINGS)
 
 

@@ -1,15 +1,14 @@
 """What this process has of the machine, and its switches. Each of those is a context that puts back what it found."""
 
 import ctypes
-import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, nullcontext
 
-import psutil
 import torch
+
+from ddpm_trainer.core.cpu import usable_cores
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # mallopt's parameters, from malloc.h
 _MIB = 2**20
@@ -25,20 +24,6 @@ _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 def under_launcher() -> bool:
     """Return whether `accelerate launch` or torchrun started this process."""
     return "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def usable_cores() -> int:
-    """Return the least of the physical cores, the affinity mask and a container's quota."""
-    logical = psutil.cpu_count() or 1
-    physical = psutil.cpu_count(logical=False) or logical
-    # Sibling threads of a core only slow matrix products down, but a small virtual machine may report one core.
-    limits = [logical, max(2, physical)]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # "max" stands for no quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
 
 
 def has_native_bf16() -> bool:

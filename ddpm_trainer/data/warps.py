@@ -11,7 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ddpm_trainer.core.batch import Batch
-from ddpm_trainer.core.devices import in_full_precision
+from ddpm_trainer.core.devices import in_full_precision, is_gpu
 from ddpm_trainer.core.randomness import Purpose, normal_quantile, uniform
 
 LABELS = 6
@@ -37,7 +37,7 @@ class WarpControl(nn.Module):
 def warp(batch: Batch, probability: float | Tensor) -> Batch:
     """Return the batch with its images warped by their own keys, and with the labels in its condition."""
     labels = draw_labels(batch.keys, probability)
-    is_idle = labels.is_cpu and not labels.any()  # on a GPU, looking would be a wait
+    is_idle = not is_gpu(labels.device) and not labels.any()  # on a GPU, looking would be a wait
     images = batch.images if is_idle else apply_labels(batch.images, labels)
     return batch._replace(images=images, condition=batch.condition._replace(warps=labels))
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpm_trainer.core.process import usable_cores
+from ddpm_trainer.core.cpu import usable_cores
 from ddpm_trainer.data.entries import Entry, Unusable
 from ddpm_trainer.data.images.resize import Resized, Target, resize_entry
 from ddpm_trainer.errors import TrainerError
