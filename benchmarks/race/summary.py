@@ -17,7 +17,6 @@ _PHOTOGRAPH_SCORES = ("precision", "recall", "coverage", "copies", "colour")
 _SETS = {"fashion": "Fashion-MNIST", "tiles": "Colour tiles"}
 _COLOURS = {
     OURS: "#d9480f",
-    f"{OURS}, no head start": "#ffa94d",
     "diffusers": "#1971c2",
     "diffusers, short run": "#74c0fc",
     "denoising-diffusion-pytorch": "#2b8a3e",
