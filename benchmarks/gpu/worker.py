@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -77,10 +76,6 @@ def _serve(trial: Trial, pipe: Connection) -> None:
     with (trial.out / "log.txt").open("a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    sys.stdout, sys.stderr = (
-        sys.__stdout__,
-        sys.__stderr__,
-    )  # a fork inherits any that its parent had put in their place
     multiprocessing.set_start_method(None, force=True)  # so that a peer's loader starts its workers as it usually does
     for part, seconds in iter(pipe.recv, None):
         print(f"\n== {part.name}", flush=True)

@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.parts import PARTS
@@ -18,16 +17,6 @@ from benchmarks.gpu.worker import Worker
 from benchmarks.race.sets import OwnImages, open_set
 from tests.benchmarks.output import table
 from tests.config.test_recipes import LATENTS, resolved
-
-HAS_A_GPU = torch.cuda.is_available()  # asked before a fixture hides it
-
-
-@pytest.fixture(autouse=True)
-def forking(monkeypatch):
-    """Spares each process its imports. A fork cannot use the threads of OpenMP, or autograd's for a GPU."""
-    monkeypatch.setattr("benchmarks.gpu.rival.usable_cores", lambda: 1)
-    if not HAS_A_GPU:
-        monkeypatch.setattr(Trial, "processes", multiprocessing.get_context("fork"))
 
 
 def rehearse(*flags):
