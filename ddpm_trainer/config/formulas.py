@@ -70,10 +70,8 @@ class Counts(NamedTuple):
     """The size of a training set."""
 
     examples: int
-    distinct: int
-    """Near duplicates count as one."""
     independent: int
-    """So do the images of one group."""
+    """Near duplicates count as one, and so do the images of one group."""
 
 
 class Budget(NamedTuple):

@@ -44,7 +44,7 @@ def refuse_early(context: RunContext) -> None:
 def resolve_model(context: RunContext, dataset: Dataset, base: Base | None) -> tuple[RunContext, ModelSpec]:
     """Return the context with all its defaults, and the model. The options must hold what was found in the data."""
     training, distributed = dataset.training, context.distributed
-    counts = Counts(len(training), len(training.distinct), len(training.independent))
+    counts = Counts(len(training), len(training.independent))
     of_base = base.model.spec if base else None
     if context.start.resume:
         spec = with_loss_network(context, _model_in(context.options, of_base))

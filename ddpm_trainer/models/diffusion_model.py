@@ -97,8 +97,10 @@ class DiffusionModel(nn.Module):
         return with_terms(scalars, self.terms, Judged(estimate, batch.images, (-half_logsnr).sigmoid(), batch.keys))
 
     def _warp_probability(self) -> float | Tensor:
+        if self.warp_control:
+            return self.warp_control.probability
         augment = self.spec.conditioning.augment
-        return self.warp_control.probability if self.warp_control else 0.0 if augment == "auto" else augment
+        return 0.0 if augment == "auto" else augment
 
     def _noise_levels(self, batch: Batch, offsets: Tensor) -> Tensor:
         """Return each example's half log-SNR, from [n] uniform `offsets`.

@@ -1,6 +1,5 @@
 """Finding the frozen network of the perceptual losses, on a hub or in a folder."""
 
-import hashlib
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -10,11 +9,11 @@ from safetensors.torch import load
 
 from ddpm_trainer.config.objectives import PerceptualOptions
 from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.networks.resnet import ResNetFeatures
 
 _FILE_NAME = "model.safetensors"
-_FINGERPRINT_DIGITS = 32
 
 
 def open_loss_network(wanted: PerceptualOptions) -> tuple[ResNetFeatures, PerceptualOptions]:
@@ -27,7 +26,7 @@ def open_loss_network(wanted: PerceptualOptions) -> tuple[ResNetFeatures, Percep
         raise TrainerError(f"Cannot read {path}: {error.strerror}.") from error
     except (SafetensorError, RuntimeError) as error:
         raise TrainerError(f"{path} is not a ResNet-18 in torchvision's or timm's layout.") from error
-    fingerprint = hashlib.sha256(content).hexdigest()[:_FINGERPRINT_DIGITS]
+    fingerprint = hash_of_bytes([content])
     if wanted.loss_network_fingerprint not in (None, fingerprint):
         raise TrainerError(f"{wanted.loss_network} does not have the weights that this model was trained with.")
     return network, wanted.but(loss_network_revision=revision, loss_network_fingerprint=fingerprint)

@@ -30,7 +30,7 @@ def resolved(flags=None, *, side=64, channels=3, images=1000, on_cpu=True, found
     options = options.with_found({"kind": "network", "image_size": size, "channels": channels} | (found or {}))
     asked = options.merged.flat
     choice = choose_recipe(ModelSpec(options.merged), images, None, on_cpu=on_cpu, perceptual=asked.get("perceptual"))
-    options = with_recipe(options, asked.get("recipe", choice.name), Counts(*[images] * 3), None, on_cpu=on_cpu)
+    options = with_recipe(options, asked.get("recipe", choice.name), Counts(images, images), None, on_cpu=on_cpu)
     settings = without(options.merged.flat, *options.merged.unmet_needs(TRAIN_SECTIONS))
     settings |= ModelSpec.of(options.merged).settings.flat
     return {key: value for key, value in settings.items() if TRANSIENT not in FIELDS[key].metadata}
