@@ -9,10 +9,6 @@ from typing import Any
 
 from ddpm_trainer.cli.help import Command, Positional
 from ddpm_trainer.config.commands import (
-    CardOptions,
-    EvaluateOptions,
-    ExportOptions,
-    FeatureOptions,
     GuideOptions,
     InfoOptions,
     OverwriteOptions,
@@ -23,11 +19,13 @@ from ddpm_trainer.config.commands import (
 )
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.export import CardOptions, ExportOptions
 from ddpm_trainer.config.given import TRAIN_SECTIONS, from_flags
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.scores import EvaluateOptions, FeatureOptions
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.storage.migrate import read_any_config
 

@@ -11,21 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ddpm_trainer.config.commands import (
-    FEWEST_TO_TRUST,
-    EvaluateOptions,
-    FeatureOptions,
-    GuideOptions,
-    OverwriteOptions,
-    TrainingDataOptions,
-    WeightOptions,
-)
+from ddpm_trainer.config.commands import GuideOptions, OverwriteOptions, TrainingDataOptions, WeightOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.scores import FEWEST_TO_TRUST, EvaluateOptions, FeatureOptions
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.core.console import say
 from ddpm_trainer.core.distributed import Distributed

@@ -8,7 +8,8 @@ from pathlib import Path
 from PIL import Image
 
 from ddpm_trainer.commands.export_checks import Checked, open_checked
-from ddpm_trainer.config.commands import CardOptions, ExportOptions, WeightOptions
+from ddpm_trainer.config.commands import WeightOptions
+from ddpm_trainer.config.export import CardOptions, ExportOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions

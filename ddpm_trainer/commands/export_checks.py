@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ddpm_trainer.config.commands import ExportOptions, TrainingDataOptions, WeightOptions
+from ddpm_trainer.config.commands import TrainingDataOptions, WeightOptions
+from ddpm_trainer.config.export import ExportOptions
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions

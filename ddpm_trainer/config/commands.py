@@ -1,43 +1,19 @@
-"""Settings of scoring, and of the commands besides `train`: `sample`, `evaluate`, `export`, `info` and `check-data`."""
+"""Settings of `sample`, `info` and `check-data`, and those that several commands share."""
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 
-from ddpm_trainer.config.data import Side, Size
+from ddpm_trainer.config.data import Side
 from ddpm_trainer.config.launch import Threads
 from ddpm_trainer.config.section import MOST_IMAGES, MOST_SAMPLER_STEPS, OneOf, PathText, Section, Seed
 
-FEWEST_IMAGES = 4  # precision and recall need a third-nearest neighbour
-FEWEST_TO_TRUST = 100
-
 Count = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
-ScoredCount = Annotated[int, Field(ge=FEWEST_IMAGES, le=MOST_IMAGES)]
 EmaLength = Annotated[float, Field(ge=0.001, le=0.28)]  # a little above that, the profile's power is negative
 
 _VARIATION_STRENGTH = 0.6
 _WEIGHTS = OneOf("weights")
 _WEIGHT_WITH_A_NAMED_GUIDE = 2.0
-
-
-def _check_count(count: int) -> int:
-    if 0 < count < FEWEST_IMAGES:
-        raise ValueError(f"scores need at least {FEWEST_IMAGES} images")
-    return count
-
-
-class FeatureOptions(Section):
-    """Features for scores"""
-
-    features: str = "dinov2"
-    """dinov2, inception (the standard FID's network), or another DINOv2 model by name or path."""
-
-
-class MilestoneScoreOptions(Section):
-    """Scores during training"""
-
-    score_samples: Annotated[int, Field(ge=0, le=MOST_IMAGES), AfterValidator(_check_count)] = 0
-    """Score this many samples at each milestone; 0 is none. It is slow, so an estimate is printed."""
 
 
 class OverwriteOptions(Section):
@@ -97,55 +73,6 @@ class SampleOptions(Section):
     @property
     def strength_or_default(self) -> float:
         return self.strength or (1.0 if self.mask else _VARIATION_STRENGTH)
-
-
-class EvaluateOptions(Section):
-    """What to score"""
-
-    run: PathText = ""
-    reference: PathText | None = None
-    """The real images. Default: the run's held-out ones if there are enough, else its training images."""
-    count: ScoredCount = 1000
-    """The number of samples."""
-    reference_count: ScoredCount | None = None
-    """The most real images to use. Default: the same as --count."""
-    seed: Seed = 0
-    """Decides the noise."""
-    search: bool = False
-    """Try several values of --ema-length, and then of --autoguidance. It takes about ten times as long."""
-    image_size: Size | None = None
-    """For two sets of images: the size at which to compare them. Default: as for training on the first."""
-    out: PathText | None = None
-    """The folder for scores.json, copies.csv and copies.png. Default: evaluation in the run folder, else in results."""
-    threads: Threads | None = None
-    """CPU threads per process."""
-
-
-class ExportOptions(Section):
-    """The export"""
-
-    run: PathText = ""
-    out: PathText | None = None
-    """A new or empty folder."""
-    format: Literal["safetensors", "diffusers", "lora", "kohya", "onnx"] = "safetensors"
-    """safetensors is for ddpm_trainer.load. diffusers is a stock pipeline, with any LoRA merged. lora is the adapter
-    alone, and kohya the same in one file for ComfyUI and A1111. onnx is the whole sampler of one of our networks."""
-    allow_copies: bool = False
-    """Export a model that was seen to copy its training images, or that cannot be checked. Its card says so."""
-
-
-class CardOptions(Section):
-    """The model card"""
-
-    title: str = "A diffusion model"
-    """Its heading."""
-    credit: str | None = None
-    """A sentence on whose the training images are."""
-    license: str | None = None
-    """The model's licence by its identifier on the Hub, such as mit or cc-by-4.0."""
-    pictures: bool | None = None
-    """Show the run's grid even if it has real images and inputs, as an image-to-image model's has, or was drawn from
-    the data's captions. Default: only samples that owe nothing to a particular example."""
 
 
 class InfoOptions(Section):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from ddpm_trainer.config.commands import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.conditioning import ConditioningOptions, TextOptions
 from ddpm_trainer.config.data import DataSpec, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOptions, LoraOptions
@@ -19,6 +18,7 @@ from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.recipe import RecipeOptions, own_values
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.config.scores import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.section import (
     DERIVED,
     FIXED,

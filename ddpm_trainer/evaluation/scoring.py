@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from ddpm_trainer.config.commands import FEWEST_IMAGES
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.sampling import SamplingOptions
+from ddpm_trainer.config.scores import FEWEST_IMAGES
 from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import Examples, FixedBatches

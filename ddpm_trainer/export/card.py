@@ -9,8 +9,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from ddpm_trainer.config.commands import FEWEST_TO_TRUST, CardOptions
+from ddpm_trainer.config.export import CardOptions
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.scores import FEWEST_TO_TRUST
 from ddpm_trainer.core.console import duration
 from ddpm_trainer.core.images import save_png
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, is_dataset_name, is_hub_model

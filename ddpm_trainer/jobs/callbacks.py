@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from PIL import Image
 
-from ddpm_trainer.config.commands import EvaluateOptions
+from ddpm_trainer.config.scores import EvaluateOptions
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.images import save_png, to_grid

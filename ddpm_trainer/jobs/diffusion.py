@@ -6,12 +6,12 @@ from pathlib import Path
 
 from PIL import Image
 
-from ddpm_trainer.config.commands import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.recipe import RecipeOptions
 from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.config.scores import FeatureOptions, MilestoneScoreOptions
 from ddpm_trainer.config.section import without
 from ddpm_trainer.data.cache import default_cache_dir
 from ddpm_trainer.data.dataset import Dataset

@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data import Dataset as TorchDataset
 
 from ddpm_trainer.config import formulas
-from ddpm_trainer.config.commands import MilestoneScoreOptions
 from ddpm_trainer.config.given import from_program
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.recipe import with_library_recipe
 from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.config.scores import MilestoneScoreOptions
 from ddpm_trainer.config.section import FlatSettings, without
 from ddpm_trainer.core.batch import Batch, Stream
 from ddpm_trainer.data.dataset import DataReader, Dataset
