@@ -43,6 +43,13 @@ def read_whole(
     return whole
 
 
+def read_mask(picture: Picture) -> np.ndarray:
+    """Return a mask at its own size as uint8 [height, width, 1]: 255 in what it marks, and 0 elsewhere."""
+    mask = _read(_entry_of(picture), Target(1, 1, 1, cut=Cut(whole=True, is_mask=True))).whole
+    assert mask is not None
+    return mask
+
+
 def name_of(picture: Picture) -> str:
     """Return what to call a picture at the start of a message."""
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else "The picture"

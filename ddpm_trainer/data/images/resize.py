@@ -15,6 +15,7 @@ from PIL import Image, ImageCms
 
 from ddpm_trainer.data.entries import Entry, Extent, Unusable, blaming_the_file
 from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
+from ddpm_trainer.data.images.masks import marked_in
 from ddpm_trainer.data.images.value_ranges import ValueRanges
 
 # The turn that sets an image upright, by its EXIF orientation.
@@ -54,6 +55,8 @@ class Cut:
     """A longer side than this is shrunk to it, in what is kept whole."""
     buckets: tuple[Size, ...] = ()
     """In place of all of it, keep its middle at the one of these sizes that is nearest to its shape."""
+    is_mask: bool = False
+    """Keep what it marks, as one channel that is white there. See masks.py."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,24 @@ class Resized(NamedTuple):
 
 def resize_entry(entry: Entry, target: Target) -> Resized:
     """Decode an entry and bring it to the target, or raise `Unusable`."""
+    if target.cut.is_mask:
+        return _resize_mask(entry, target)
     if isinstance(entry.content, np.ndarray):
         return _resize_array(entry, entry.content, target)
     return _resize_file(entry, target)
+
+
+def _resize_mask(entry: Entry, target: Target) -> Resized:
+    if isinstance(entry.content, np.ndarray):
+        values, orientation = entry.content, 1
+    else:
+        with _open_content(entry) as file, opened(file, entry.name) as image:
+            is_deep = image.mode.startswith(("I", "F"))  # where scaling to bytes would lose class numbers
+            values = np.atleast_3d(image if is_deep else load_eight_bit(image, file, target.ranges)[0])
+            orientation = orientation_of(image)
+    marked = marked_in(values[..., :-1], values[..., -1]) if values.shape[2] in (2, 4) else marked_in(values)
+    decoded = _Decoded(Image.fromarray(marked), orientation, None, digest_of(marked.tobytes()))
+    return _resize_image(decoded, entry, replace(target, background="#000000", resize_filter="box"))
 
 
 def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
