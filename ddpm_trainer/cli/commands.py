@@ -14,6 +14,7 @@ from ddpm_trainer.config.commands import (
     OverwriteOptions,
     PictureOptions,
     SampleOptions,
+    SheetOptions,
     TrainingDataOptions,
     WeightOptions,
 )
@@ -113,6 +114,8 @@ def _train(flags: Layer) -> None:
         "copies": "--no-copies draws others in place of copies of training images.",
         "steps": "The sampler's steps. Default: as in training's grids.",
         "class_": "The class to sample, if the model has classes.",
+        "per_class": "Write this many into a folder for each class.",
+        "width": "With --height: any size, from a model of --crops.",
         "prompt": "The prompt, for a text-to-image model.",
         "input": "A picture or a folder, for an image-to-image model.",
         "guidance": "Classifier-free guidance. Default: 1, which is none.",
@@ -136,10 +139,32 @@ def _sample(flags: Layer) -> None:
         )
     if not options.copies and has_input:
         raise TrainerError("--no-copies cannot go with --input, since an output follows its input whatever the noise.")
+    if options.per_class and (has_input or options.interpolate_to is not None):
+        raise TrainerError("--per-class cannot go with --input or --interpolate-to.")
 
     from ddpm_trainer.commands.sample import write_samples
 
     write_samples(flags, out)
+
+
+@_command(
+    "sheet",
+    "put chosen samples into one sprite sheet, with an index",
+    sections=(SheetOptions, OverwriteOptions),
+    positional=Positional("pictures", "a folder of samples, or picture files", is_repeated=True),
+    examples=("drawn", "drawn --pick 3,0,2 --columns 8 --out monsters.png"),
+    everyday={
+        "pick": "The samples' numbers. Default: all.",
+        "out": "The sheet. Default: sheet.png, with sheet.json.",
+        "columns": "Pictures in a row.",
+        "scale": "Enlarge each pixel this many times.",
+    },
+)
+def _sheet(flags: Layer) -> None:
+    """Lay pictures side by side without a gutter, and write where each lies to a JSON file for a game engine."""
+    from ddpm_trainer.commands.sheet import write_sheet
+
+    write_sheet(flags)
 
 
 @_command(

@@ -13,7 +13,7 @@ from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.locations import is_dataset_name
 from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.data.buckets import buckets_of
-from ddpm_trainer.data.cache import SizeRule, open_store
+from ddpm_trainer.data.cache import SizeRule, open_store, with_pixel_art_settled
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.data.images.resize import Cut, bucket_sizes
 from ddpm_trainer.data.inspection import Shown, contact_sheet, describe, describe_pairs, dump_paths
@@ -27,16 +27,16 @@ def check_data(flags: Layer) -> None:
     """Print what the data holds, and write any pictures of it. In those, an image has its input on its left."""
     reading, pictures = flags.section(ReadingOptions), flags.section(PictureOptions)
     overwrite, has_column = flags.section(OverwriteOptions).overwrite, bool(reading.condition_column)
-    inputs = check_inputs(flags.section(InputOptions), has_column=has_column, has_val_data=False, in_latents=False)
+    inputs = check_inputs(flags.section(InputOptions), has_column=has_column, has_val_data=False)
+    reading = reading.with_crops_settled(inputs)
     data = Path(str(reading.data))
-    for path in filter(None, (pictures.dump, pictures.sheet)):
-        folders = filter(None, (reading.data, inputs.condition_data if inputs else None))
-        if any(Path(path).resolve().is_relative_to(Path(folder).resolve()) for folder in folders):
-            raise TrainerError(f"{path} is inside the data, and would be trained on. Choose another place.")
+    _refuse_places_in_the_data(reading, inputs, pictures)
     _refuse_taken_names(reading, pictures, overwrite=overwrite)
 
     reading = reading_with_inputs(reading, inputs)
-    cut = cut_of_images(inputs)
+    if not (inputs or reading.crops or pictures.buckets):
+        reading = with_pixel_art_settled(reading)
+    cut = cut_of_images(reading, inputs)
     if pictures.buckets:
         if inputs or reading.image_size is None:
             raise TrainerError("--buckets needs the base's --image-size, such as 512 or 1024, and no input images.")
@@ -53,11 +53,18 @@ def check_data(flags: Layer) -> None:
     for line in describe_pairs(pairs) if pairs else ():
         say(line)
 
-    spec = settle_inputs(inputs, store, pairs, reading.fit) if inputs else None
+    spec = settle_inputs(inputs, store, pairs, reading) if inputs else None
     _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], reading, pictures, overwrite=overwrite)
     skipped = len(store.findings.skipped) + (len(pairs.faults) if pairs else 0)
     if skipped and reading.strict:
         raise TrainerError(f"--strict refuses the {skipped} skipped above.")
+
+
+def _refuse_places_in_the_data(reading: ReadingOptions, inputs: InputOptions | None, pictures: PictureOptions) -> None:
+    for path in filter(None, (pictures.dump, pictures.sheet)):
+        folders = filter(None, (reading.data, inputs.condition_data if inputs else None))
+        if any(Path(path).resolve().is_relative_to(Path(folder).resolve()) for folder in folders):
+            raise TrainerError(f"{path} is inside the data, and would be trained on. Choose another place.")
 
 
 def _refuse_taken_names(reading: ReadingOptions, pictures: PictureOptions, *, overwrite: bool) -> None:

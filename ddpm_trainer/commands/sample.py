@@ -1,10 +1,11 @@
 """`ddpm-trainer sample`: a folder of pictures, shared out over the processes of a launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from ddpm_trainer.commands.sample_files import SampleFiles, as_png, sample_files
 from ddpm_trainer.commands.sample_inputs import write_outputs
+from ddpm_trainer.commands.sample_plan import is_tiled, plan
+from ddpm_trainer.commands.sample_table import Row, add_to_table, class_folders, read_table
 from ddpm_trainer.config.commands import (
     GuideOptions,
     OverwriteOptions,
@@ -22,26 +25,26 @@ from ddpm_trainer.config.commands import (
     WeightOptions,
 )
 from ddpm_trainer.config.conditioning import ConditionRequest
-from ddpm_trainer.config.data import ImageOptions
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.images import to_grid, to_picture, to_pixels
+from ddpm_trainer.core.images import picture_of, to_grid, to_pixels, with_row_names
 from ddpm_trainer.core.process import set_up_for_sampling
 from ddpm_trainer.core.randomness import Purpose, root_key
-from ddpm_trainer.data.images.picture import read_picture
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.lineage import Lineage, lineage_of
 from ddpm_trainer.export.recurrence import save_noise
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples, sample_batch
-from ddpm_trainer.pretrained.families.base import PipelineBackbone
+from ddpm_trainer.models.sampling import SampleRequest, sample_batch
+from ddpm_trainer.models.tiled import sample_large
 from ddpm_trainer.pretrained.pipelines import ready_to_sample
 from ddpm_trainer.report.history import as_gif
-from ddpm_trainer.storage.checkpoints import settings_of
+from ddpm_trainer.storage.checkpoints import is_foreign, settings_of
 from ddpm_trainer.storage.layout import warning_of_output_in_data
+from ddpm_trainer.storage.standing import weights_id
 from ddpm_trainer.weights.history import open_autoguidance
+from ddpm_trainer.weights.load import LoadedModel
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 _FRAME_MILLISECONDS = 80
@@ -62,7 +65,7 @@ def write_samples(flags: Layer, out: Path) -> None:
         if opened.checkpoint and (warning := warning_of_output_in_data(out, settings_of(opened.checkpoint))):
             distributed.warn(warning)
         model = ready_to_sample(opened.model, distributed.device)
-        request = _plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
+        request = plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
         request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))
         request = replace(request, precision=device.precision(str(distributed.accelerator.mixed_precision)))
         if flags.section(ConditionRequest).input:
@@ -71,8 +74,13 @@ def write_samples(flags: Layer, out: Path) -> None:
         lineage = None if options.copies else lineage_of(opened, flags.section(TrainingDataOptions))
         extras = compress((_GRID, _GIF, _NOISE), (options.grid, options.gif, options.save_noise))
         inputs = filter(None, (options.image, options.mask))
-        with sample_files(out, request.count, extras, inputs, distributed, overwrite=overwrite) as files:
-            beside = _draw(model, request, options, files, lineage, distributed)
+        folders = class_folders(model.spec.conditioning.classes)
+        if folders:
+            read_table(out)  # to refuse another's before the slow work
+        in_turn = [folders[name] for name in request.conditions.names] if options.per_class else [""]
+        wanted = SampleFiles(out, range(request.count), overwrite, in_turn)
+        with sample_files(wanted, list(folders.values()), extras, inputs, distributed) as files:
+            beside = _draw(opened._replace(model=model), request, options, files, lineage, distributed)
     written = ", ".join([files.describe(), *(path.name for path in beside)])
     distributed.say(f"Wrote {request.count} image(s) to {out}, drawn on {distributed.device.type}: {written}")
     if distributed.is_main and (doubt := files.doubt()):
@@ -80,7 +88,7 @@ def write_samples(flags: Layer, out: Path) -> None:
 
 
 def _draw(
-    model: DiffusionModel,
+    opened: LoadedModel,
     request: SampleRequest,
     options: SampleOptions,
     files: SampleFiles,
@@ -91,82 +99,74 @@ def _draw(
 
     None of them is a copy of an image of any `lineage`.
     """
-    extras = []
+    model, origin, in_tiles, extras = opened.model, _origin_of(opened), is_tiled(opened.model, options), []
     if options.save_noise and distributed.is_main:
         extras.append(files.write_extra(_NOISE, partial(save_noise, model, request)))
-    noted = partial(as_png, seed=request.seed, interpolate_to=request.interpolate_to)
+    notes = {"seed": request.seed, "interpolate_to": request.interpolate_to, **origin}
 
-    def sample_and_save(indices: range) -> tuple[list[Tensor], int]:
-        """Return the frames that a grid or an animation needs, and how many of the images were drawn again."""
+    def save(index: int, pixels: np.ndarray, seed: int) -> None:
+        own = {"label": request.name_of(index), "seed": seed, "index": index}
+        files.write(index, as_png(picture_of(pixels), **notes | own))
+
+    def sample_and_save(indices: range) -> tuple[list[Tensor], list[int]]:
+        """Return the frames that a grid or an animation needs, and the seed of each image."""
+        if in_tiles:
+            save(indices.start, _large_picture(model, request, indices.start, seamless=options.seamless), request.seed)
+            return [], [request.seed]
         draw = partial(sample_batch, model, indices=indices, every_step=options.gif)
         if lineage:
             frames, seeds = draw_without_copies(draw, request, lineage.are_copies)
         else:
-            frames, seeds = draw(request), [request.seed] * len(indices)
-        for index, image, seed in zip(indices, frames[-1], seeds, strict=False):
-            files.write(place=index, save=noted(to_picture(image), seed=seed, index=index))
-        return _thinned(frames) if options.grid or options.gif else [], len(seeds) - seeds.count(request.seed)
+            frames = draw(request)
+            seeds = [request.seed] * len(frames[-1])
+        for index, pixels, seed in zip(indices, to_pixels(frames[-1]), seeds, strict=False):
+            save(index, pixels, seed)
+        return _thinned(frames) if options.grid or options.gif else [], seeds
 
-    frames_of_batches, replaced = zip(
-        *distributed.share_out("drawing", request.batches(), sample_and_save), strict=True
-    )
+    batches = replace(request, batch_size=1).batches() if in_tiles else request.batches()
+    drawn = distributed.share_out("drawing", batches, sample_and_save)
+    frames_of_batches, seeds = [frames for frames, _ in drawn], [seed for _, seeds in drawn for seed in seeds]
     if lineage:
-        unsearched = lineage.bases.caveat
-        distributed.say(f"{sum(replaced)} image(s) were copies of training images, and were replaced.{unsearched}")
-    if distributed.is_main:
-        grids = [_to_grid(torch.cat(batches), request) for batches in zip(*frames_of_batches, strict=True)]
-        if options.grid:
-            extras.append(files.write_extra(_GRID, noted(grids[-1])))
-        if options.gif:
-            extras.append(files.write_extra(_GIF, as_gif(grids, _FRAME_MILLISECONDS)))
-    return extras
+        replaced, unsearched = len(seeds) - seeds.count(request.seed), lineage.bases.caveat
+        distributed.say(f"{replaced} image(s) were copies of training images, and were replaced.{unsearched}")
+    if not distributed.is_main:
+        return extras
+    if request.conditions.names:
+        extras.append(add_to_table(files.folder, _rows(request, files, seeds, origin)))
+    grids = [_to_grid(torch.cat(frames), request) for frames in zip(*frames_of_batches, strict=True)]
+    return extras + list(_write_grids(grids, options, files, notes))
 
 
-def _plan(
-    model: DiffusionModel, options: SampleOptions, sampling: SamplingOptions, conditions: ConditionRequest
-) -> SampleRequest:
-    if model.spec.conditioning.text and not conditions.prompt:
-        raise TrainerError("This model draws from text. Give --prompt.")
-    if options.save_noise and (options.image or conditions.input):
-        raise TrainerError("--save-noise cannot go with --image or --input.")
-    if options.steps:
-        sampling = sampling.but(sample_steps=options.steps)
-    if options.mask and not conditions.input:
-        sampling = sampling.for_inpainting(model.spec.sampling)
-    request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
-    image_size = _other_size(model, options)
-    image = model.spec.image.but(image_size=image_size or model.spec.image.image_size)
-    return replace(
-        request,
-        image_size=image_size,
-        batch_size=options.batch_size or request.batch_size,
-        original=_read_original(options, image),
-        interpolate_to=options.interpolate_to,
-    )
+def _write_grids(grids: list[Image.Image], options: SampleOptions, files: SampleFiles, notes: Row) -> Iterator[Path]:
+    if options.grid:
+        yield files.write_extra(_GRID, as_png(grids[-1], **notes))
+    if options.gif:
+        yield files.write_extra(_GIF, as_gif(grids, _FRAME_MILLISECONDS))
 
 
-def _other_size(model: DiffusionModel, options: SampleOptions) -> tuple[int, int] | None:
-    """Return the height and width, if either is given."""
-    if not options.height and not options.width:
-        return None
-    if not isinstance(model.backbone, PipelineBackbone):
-        raise TrainerError("--width and --height are for diffusers models. Ours sample at the size they trained at.")
-    height, width = model.spec.image.image_size
-    size = (options.height or height, options.width or width)
-    if any(side % (multiple := model.backbone.family.size_multiple) for side in size):
-        raise TrainerError(f"This model needs a --width and a --height that are multiples of {multiple}.")
-    return size
+def _origin_of(opened: LoadedModel) -> dict[str, Any]:
+    """Return what tells these weights from others. It has no folder's name, since samples get shared."""
+    if not (checkpoint := opened.checkpoint) or is_foreign(checkpoint):
+        return {"checkpoint": Path(opened.location).name}
+    step = checkpoint["step"]
+    return {"checkpoint": Path(opened.location).name, "step": step, "weights_id": weights_id(step, checkpoint["run"])}
 
 
-def _read_original(options: SampleOptions, spec: ImageOptions) -> Original | None:
-    if options.image is None:
-        return None
-    mask = None
-    if options.mask:
-        mask = read_picture(options.mask, spec.but(channels=1, background="#000000"))
-        if not mask.any():
-            raise TrainerError(f"{options.mask} has no white in it, so nothing would be painted.")
-    return Original(2 * read_picture(options.image, spec) - 1, options.strength_or_default, mask)
+def _rows(request: SampleRequest, files: SampleFiles, seeds: list[int], origin: Row) -> list[Row]:
+    names = (files.path_at(index).relative_to(files.folder).as_posix() for index in range(request.count))
+    return [
+        {"file_name": name, "label": request.name_of(index), "seed": seed, "index": index, **origin}
+        for index, (name, seed) in enumerate(zip(names, seeds, strict=True))
+    ]
+
+
+def _large_picture(model: DiffusionModel, request: SampleRequest, index: int, *, seamless: bool) -> np.ndarray:
+    """Return uint8 [height, width, channels]."""
+    size = request.image_size or model.spec.image.image_size
+    pixels = np.empty((*size, model.spec.image.channels), np.uint8)
+    for (top, left, height, width), part in sample_large(model, request, index, size, seamless=seamless):
+        pixels[top : top + height, left : left + width] = to_pixels(part / 2 + 0.5)[0]
+    return pixels
 
 
 def _thinned(frames: list[Tensor]) -> list[Tensor]:
@@ -181,7 +181,8 @@ def _to_grid(images: Tensor, request: SampleRequest) -> Image.Image:
     blanks = images.new_zeros(rows * columns - len(images), *images.shape[1:])
     in_rows = rearrange(torch.cat([images, blanks]), "(across down) c h w -> (down across) c h w", down=rows)
     has_fixed_rows = rows > 1 or request.interpolate_to is not None
-    return to_grid(in_rows, columns if has_fixed_rows else None)
+    grid = to_grid(in_rows, columns if has_fixed_rows else None)
+    return with_row_names(grid, request.conditions.names[:rows] if rows > 1 else [])
 
 
 def draw_without_copies(

@@ -5,9 +5,9 @@ A file's number says only where it stands in the folder. The seed and the index 
 
 import filecmp
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -22,7 +22,7 @@ from ddpm_trainer.core.outputs import Save, next_numbers, refuse_to_replace, wri
 _NUMBERED = re.compile(r"sample-(\d{6,18})\.png", re.IGNORECASE)  # some file systems ignore case
 
 
-def as_png(picture: Image.Image, **notes: int | None) -> Save:
+def as_png(picture: Image.Image, **notes: object) -> Save:
     """Return how to write a picture, with a text chunk for each of the notes that has a value."""
     text = PngInfo()
     for key, value in {"Software": "ddpm-trainer", **notes}.items():
@@ -38,9 +38,13 @@ class SampleFiles:
     folder: Path
     numbers: range
     overwrite: bool
+    subfolders: Sequence[str] = ("",)
+    """These take turns."""
 
     def path_at(self, place: int) -> Path:
-        return self.folder / f"sample-{self.numbers.start + place:06}.png"
+        return (
+            self.folder / self.subfolders[place % len(self.subfolders)] / f"sample-{self.numbers.start + place:06}.png"
+        )
 
     def write(self, place: int, save: Save) -> None:
         write_output(self.path_at(place), save, overwrite=self.overwrite)
@@ -50,7 +54,7 @@ class SampleFiles:
         return write_beside(self.folder / name, f"{self.numbers.start:06}", save, overwrite=self.overwrite)
 
     def describe(self) -> str:
-        first, last = self.path_at(0).name, self.path_at(len(self.numbers) - 1).name
+        first, last = (str(self.path_at(place).relative_to(self.folder)) for place in (0, len(self.numbers) - 1))
         return first if first == last else f"{first} to {last}"
 
     def doubt(self) -> str | None:
@@ -59,7 +63,7 @@ class SampleFiles:
             has_more = self.path_at(len(self.numbers)).exists()
             return f"{self.folder} also holds higher-numbered images from before." if has_more else None
         first = self.path_at(0)
-        for other in sorted(self.folder.glob("sample-*.png")) if self.numbers.start else ():
+        for other in sorted(first.parent.glob("sample-*.png")) if self.numbers.start else ():
             with suppress(OSError):
                 if other < first and filecmp.cmp(first, other, shallow=False):
                     return f"{first.name} repeats {other.name}. For other pictures, give another --seed."
@@ -68,18 +72,21 @@ class SampleFiles:
 
 @contextmanager
 def sample_files(
-    folder: Path, count: int, extras: Iterable[str], inputs: Iterable[str], distributed: Distributed, *, overwrite: bool
+    wanted: SampleFiles, others: Sequence[str], extras: Iterable[str], inputs: Iterable[str], distributed: Distributed
 ) -> Iterator[SampleFiles]:
-    """Yield the same files on every process: after those in the folder, or with `overwrite` from 0."""
+    """Yield the same files on every process: as `wanted` if they may overwrite, and else after those in the folder.
+
+    `others` are all the subfolders that may hold samples.
+    """
+    folder, count = wanted.folder, len(wanted.numbers)
     with ExitStack() as held:
 
         def choose() -> SampleFiles:
-            if not overwrite:
-                return SampleFiles(folder, held.enter_context(next_numbers(folder, _NUMBERED, count)), overwrite)
-            files = SampleFiles(folder, range(count), overwrite)
-            outputs = chain(map(files.path_at, range(count)), (folder / name for name in extras))
-            refuse_to_replace(outputs, overwrite=overwrite, inputs=inputs)
+            if not wanted.overwrite:
+                return replace(wanted, numbers=held.enter_context(next_numbers(folder, _NUMBERED, count, others)))
+            outputs = chain(map(wanted.path_at, range(count)), (folder / name for name in extras))
+            refuse_to_replace(outputs, overwrite=True, inputs=inputs)
             make_folder(folder)  # to fail before the slow work
-            return files
+            return wanted
 
         yield distributed.on_main(choose)

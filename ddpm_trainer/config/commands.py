@@ -2,16 +2,17 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
 
-from ddpm_trainer.config.data import Side
 from ddpm_trainer.config.launch import Threads
-from ddpm_trainer.config.section import MOST_IMAGES, MOST_SAMPLER_STEPS, OneOf, PathText, Section, Seed
+from ddpm_trainer.config.section import MOST_IMAGES, MOST_SAMPLER_STEPS, OneOf, PathText, Section, Seed, split_commas
 
 Count = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
+LargeSide = Annotated[int, Field(ge=1, le=16_384)]
 EmaLength = Annotated[float, Field(ge=0.001, le=0.28)]  # a little above that, the profile's power is negative
 
 _VARIATION_STRENGTH = 0.6
+_AMOUNT = OneOf("amount")
 _WEIGHTS = OneOf("weights")
 _WEIGHT_WITH_A_NAMED_GUIDE = 2.0
 
@@ -38,8 +39,10 @@ class SampleOptions(Section):
     run: PathText = ""
     out: PathText | None = None
     """The folder for the images. They are numbered after any that it holds."""
-    count: Count = 16
+    count: Annotated[Count, _AMOUNT] = 16
     """The number of images."""
+    per_class: Annotated[Count | None, _AMOUNT] = None
+    """Write a labelled data set: this many images in a folder for each class, or for each --class."""
     seed: Seed = 0
     """Decides the noise."""
     steps: Annotated[int, Field(gt=0, le=MOST_SAMPLER_STEPS)] | None = None
@@ -51,10 +54,12 @@ class SampleOptions(Section):
     folder of masks that are named like the inputs."""
     strength: Annotated[float, Field(gt=0, le=1)] | None = None
     """How far --image is noised. Default: 0.6, and 1 with --mask."""
-    width: Side | None = None
-    """For a diffusers model: the width in pixels. Default: as it was trained."""
-    height: Side | None = None
-    """For a diffusers model: the height in pixels."""
+    width: LargeSide | None = None
+    """For a model of --crops or a diffusers model: the width in pixels. Default: as it was trained."""
+    height: LargeSide | None = None
+    """Likewise, the height."""
+    seamless: bool = False
+    """For a model of --crops: draw a tileable picture, whose opposite edges meet."""
     interpolate_to: Seed | None = None
     """Interpolate from the first image of --seed to the first of this seed."""
     copies: bool = True
@@ -73,6 +78,20 @@ class SampleOptions(Section):
     @property
     def strength_or_default(self) -> float:
         return self.strength or (1.0 if self.mask else _VARIATION_STRENGTH)
+
+
+class SheetOptions(Section):
+    """The sheet"""
+
+    pictures: list[PathText] = []  # noqa: RUF012
+    pick: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(split_commas)] = ()
+    """The numbers of the samples to take from a folder, in their order, as 3,17,4. Default: all."""
+    out: PathText = "sheet.png"
+    """The sheet. Its index is written beside it, with the suffix .json."""
+    columns: Count | None = None
+    """Pictures in a row. Default: as near to a square as their number allows."""
+    scale: Annotated[int, Field(ge=1, le=64)] = 1
+    """Enlarge each pixel to a square of this side."""
 
 
 class InfoOptions(Section):

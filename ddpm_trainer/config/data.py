@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from PIL import ImageColor
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, InputOptions, ResizeFilter
+from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, InputOptions, ResizeFilter, Task
 from ddpm_trainer.config.section import (
     AUTO,
     DERIVED,
@@ -23,11 +23,12 @@ from ddpm_trainer.config.section import (
     select,
     split_commas,
 )
+from ddpm_trainer.errors import TrainerError
 
 NO_METADATA = "none"
 IN_PIXELS = Needs("latent_stride", (None,), "works on pixels, and cannot go with --vae")
 
-_LARGEST_SIDE = 4096
+LARGEST_SIDE = 4096
 
 _HELD_OUT_SHARE = 0.02
 _LARGEST_HELD_OUT_SHARE = 0.1
@@ -81,7 +82,7 @@ def _refuse_empty_range(ends: tuple[float, float]) -> tuple[float, float]:
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
 Encoding = Annotated[str, AfterValidator(_parse_encoding)]
 ValueRange = Annotated[tuple[float, float], BeforeValidator(_parse_range), AfterValidator(_refuse_empty_range)]
-Side = Annotated[int, Field(ge=1, le=_LARGEST_SIDE)]
+Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
 Channels = Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(value) if value in ("1", "3", "4") else value)]
 
@@ -99,8 +100,16 @@ class ImageOptions(Section):
     """N or HxW. Default: the images' own if they have one size up to 64, else 64."""
     channels: Annotated[Channels, FIXED] = AUTO
     """4 keeps transparency. Default: 1 if every image is grey, else 3."""
-    fit: Annotated[Literal["crop", "pad"], FIXED] = "crop"
-    """What to do with images of another aspect ratio."""
+    fit: Annotated[Literal["crop", "pad", "centre"], FIXED] = "crop"
+    """What to do with images of another aspect ratio. centre pads, and enlarges none."""
+    crops: Annotated[bool | None, FIXED] = None
+    """Train on random crops of --image-size at the pictures' own resolution, and not on whole resized ones. The model
+    can then draw any size. Default: on if inputs are derived by --condition, unless there is a --vae."""
+    largest_side: Annotated[PositiveInt | None, FIXED] = None
+    """With crops: first shrink any picture whose longer side is over this."""
+    pixel_art: Annotated[bool | None, FIXED] = None
+    """Keep every pixel and any transparency, and take the recipe for sprites. Default: on if the images are small and
+    have few colours."""
     background: Annotated[str, AfterValidator(_parse_colour), FIXED] = "#ffffff"
     """Behind transparency and padding: a name or #rrggbb."""
     resize_filter: Annotated[ResizeFilter, FIXED] = "bicubic"
@@ -206,6 +215,16 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
         is_open = {key for key in chosen if getattr(self, key) == getattr(defaults, key)}
         return self.but(**{key: chosen[key] for key in is_open if chosen[key] is not None})
 
+    def with_crops_settled(self, inputs: InputOptions | None, *, in_latents: bool = False) -> "ReadingOptions":
+        """Return these options with `crops` on or off, and refuse what would be ignored."""
+        is_derived = inputs is not None and inputs.task is not Task.PAIRS
+        crops = is_derived and not in_latents if self.crops is None else self.crops
+        if crops and inputs and in_latents:
+            raise TrainerError("With input images, --crops cannot go with --vae, which encodes each whole image once.")
+        if self.largest_side and not crops:
+            raise TrainerError("--largest-side needs --crops.")
+        return self.but(crops=crops)
+
     def for_other_images(self) -> "ReadingOptions":
         """Return these options without the names that mean something only inside --data, for a second set of images."""
         update: dict[str, Any] = {"train_split": None, "val_split": None, "hf_config": None, "detected": None}
@@ -221,6 +240,9 @@ class UsageOptions(Section):
 
     class_conditional: Annotated[bool, FIXED] = False
     """Learn to draw each class on request. Labels come from subfolders or metadata."""
+    class_repeats: Annotated[int, Field(ge=1, le=1000), FIXED, Needs("class_conditional")] = 4
+    """Balance the classes: an epoch repeats a rare class until it is about as common as the largest, but at most this
+    many times, since a few images that are seen too often get copied. 1 is no balancing."""
     flip: Annotated[bool, FIXED] = False
     """Mirror half of the examples left to right."""
     shift: Annotated[NonNegativeInt, FIXED, IN_PIXELS] = 0

@@ -33,6 +33,7 @@ _SUGGESTED = {
     *_FREE_TO_CHANGE,
     *_OF_INPUTS,
     "image_size",
+    "crops",
     "class_conditional",
 }
 """What a fine-tune takes from its base unless it says otherwise."""

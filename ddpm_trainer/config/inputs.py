@@ -52,11 +52,6 @@ class InputOptions(Section):
     """How the inputs of pairs are resized. auto takes nearest for label maps, and bicubic for other pictures."""
     degrade: Annotated[bool, FIXED] = False
     """downscale: blur the small picture, add noise and compress it, as real small pictures have been."""
-    crops: Annotated[bool | None, FIXED] = None
-    """Train on random crops of --image-size at the photographs' own resolution, and not on whole resized ones.
-    Default: on for downscale, grayscale and mask, unless there is a --vae."""
-    largest_side: Annotated[PositiveInt | None, FIXED] = None
-    """With crops: first shrink any photograph whose longer side is over this."""
     condition_channels: Annotated[PositiveInt, Field(title="the inputs' channels"), FIXED, DERIVED] = AUTO
     condition_white: Annotated[PositiveInt, DERIVED] = AUTO
     """The byte that counts as white. It is low for maps of class numbers, which would otherwise all look black."""
@@ -82,26 +77,19 @@ class InputOptions(Section):
         return {"left": ("right", "left"), "right": ("left", "right")}.get(self.condition or "", (None, None))
 
 
-def check_inputs(
-    options: InputOptions, *, has_column: bool, has_val_data: bool, in_latents: bool
-) -> InputOptions | None:
-    """Return the options with `crops` settled, or None if they name no inputs. Refuse what would be ignored."""
+def check_inputs(options: InputOptions, *, has_column: bool, has_val_data: bool) -> InputOptions | None:
+    """Return the options, or None if they name no inputs. Refuse what would be ignored."""
     if not (options.condition or options.condition_data or has_column):
         if stray := [key for key in options.given_keys() if getattr(options, key)]:
             raise TrainerError(
                 f"{flag(stray[0])} needs inputs: give --condition, --condition-data or --condition-column."
             )
         return None
-    crops = options.task is not Task.PAIRS and not in_latents if options.crops is None else options.crops
-    if crops and in_latents:
-        raise TrainerError("--crops cannot go with --vae, which encodes each whole image once.")
-    if options.largest_side and not crops:
-        raise TrainerError("--largest-side needs --crops.")
     if options.degrade and options.task is not Task.UPSCALE:
         raise TrainerError("--degrade needs --condition downscale:N.")
     if bool(options.val_condition_data) != bool(options.condition_data and has_val_data):
         raise TrainerError("--val-data and --val-condition-data go together, in a run with --condition-data.")
-    return options.but(crops=crops)
+    return options
 
 
 def describe_inputs(spec: InputOptions | None) -> str:

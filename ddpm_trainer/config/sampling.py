@@ -51,6 +51,10 @@ class SamplingOptions(Section):
     """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
     internal_guidance: Annotated[NonNegativeFloat, Needs("early_head", reason="needs a model with --early-head")] = 1.0
     """Steer away from the output of --early-head, at no further cost: 1 is none, and 1.5 is usual."""
+    noise_by_class: Annotated[bool, Needs("class_conditional")] = True
+    """Give each class noise of its own. With --no-noise-by-class, one seed draws a like picture for any --class."""
+    palette: Annotated[int, Field(ge=0, le=256), IN_PIXELS] = 0
+    """For pixel art: the most colours in each sample, which also gets flat areas and hard transparency. 0 is off."""
     guidance_interval: Interval = (0.0, 1.0)
     """LOW,HIGH: use any kind of guidance only where noise / (signal + noise) lies in this range."""
 

@@ -1,18 +1,21 @@
 """Images as tensors, as bytes and as picture files. A picture is made from 0..1, and a model works in -1..1."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from einops import rearrange
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.errors import TrainerError
 
 _GRID_PADDING = 2  # pixels
+_NAME_SIZE, _NAME_MARGIN = 12, 4  # pixels
+_LONGEST_NAME = 32  # characters
 _HALF_OF_WHITE = 255 / 2
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and JPEG
 
@@ -74,6 +77,21 @@ def to_grid(images: Tensor, columns: int | None = None) -> Image.Image:
     grid = make_grid(images.float().cpu(), nrow=columns, padding=_GRID_PADDING)
     channels = images.shape[1]
     return to_picture(grid[:channels])  # make_grid turns grey into RGB
+
+
+def with_row_names(grid: Image.Image, names: Sequence[str]) -> Image.Image:
+    """Return a grid with a name to the right of each of its equal rows, or as it is if there are none."""
+    if not names:
+        return grid
+    row_height = grid.height / len(names)
+    font = ImageFont.load_default(min(_NAME_SIZE, row_height))
+    names = [" ".join(name.split())[:_LONGEST_NAME] for name in names]
+    width = math.ceil(max(map(font.getlength, names))) + 2 * _NAME_MARGIN
+    sheet = Image.new(grid.mode, (grid.width + width, grid.height), "white")
+    sheet.paste(grid)
+    for row, name in enumerate(names):
+        ImageDraw.Draw(sheet).text((grid.width + _NAME_MARGIN, (row + 0.5) * row_height), name, "black", font, "lm")
+    return sheet
 
 
 def save_png(picture: Image.Image, path: Path) -> None:

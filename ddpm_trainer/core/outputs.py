@@ -15,7 +15,7 @@ import socket
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
@@ -100,22 +100,23 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def next_numbers(folder: Path, numbered: re.Pattern[str], count: int) -> Iterator[range]:
+def next_numbers(folder: Path, numbered: re.Pattern[str], count: int, within: Sequence[str] = ()) -> Iterator[range]:
     """Yield `count` numbers after the highest in use, which no other command takes until the block ends.
 
-    `numbered` matches the names of the files, and its one group is their number.
+    `numbered` matches the names of the files, and its one group is their number. The files of any subfolders
+    that are named in `within` count too.
     """
     make_folder(folder)
     owner = f"{_this_machine()}-{psutil.Process().pid}-{uuid.uuid4().hex}"
     while True:
         with explaining_write_errors(folder):
-            first = max((used.stop for used in _in_use(folder, numbered, owner)), default=0)
+            first = max((used.stop for used in _in_use(folder, numbered, owner, within)), default=0)
         numbers = range(first, first + count)
         mark = folder / f".numbers-{numbers.start}-{numbers.stop}-{owner}"
         try:
             with explaining_write_errors(folder):
                 mark.touch()
-                in_use = list(_in_use(folder, numbered, owner))
+                in_use = list(_in_use(folder, numbered, owner, within))
             if not any(used.start < numbers.stop and numbers.start < used.stop for used in in_use):
                 yield numbers
                 return
@@ -125,7 +126,7 @@ def next_numbers(folder: Path, numbered: re.Pattern[str], count: int) -> Iterato
         time.sleep(random.SystemRandom().uniform(0, _LONGEST_PAUSE))  # or both might give way again and again
 
 
-def _in_use(folder: Path, numbered: re.Pattern[str], owner: str) -> Iterator[range]:
+def _in_use(folder: Path, numbered: re.Pattern[str], owner: str, within: Sequence[str]) -> Iterator[range]:
     """Yield the numbers of other commands, and then those of files: a mark goes only once its files are there."""
     for path in folder.glob(".numbers-*"):
         if path.name.endswith(owner) or not (mark := _MARK.fullmatch(path.name)):
@@ -135,7 +136,7 @@ def _in_use(folder: Path, numbered: re.Pattern[str], owner: str) -> Iterator[ran
                 path.unlink()
         else:
             yield range(int(mark["first"]), int(mark["end"]))
-    for path in folder.iterdir():
+    for path in chain(folder.iterdir(), *((folder / name).glob("*") for name in within)):
         if found := numbered.fullmatch(path.name):
             yield range(int(found[1]), int(found[1]) + 1)
 

@@ -6,13 +6,13 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -35,6 +35,7 @@ from ddpm_trainer.data.entries import (
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
 from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
 from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
+from ddpm_trainer.data.pixel_art import Look, as_pixel_art, look_at
 from ddpm_trainer.data.private_cache import own_folder, private_folder
 from ddpm_trainer.data.sources.discover import read_containers
 from ddpm_trainer.data.sources.listing import File, fetch, list_files
@@ -114,6 +115,16 @@ def open_store(
         return source.store(target, frames or {})
 
 
+def with_pixel_art_settled(settings: ReadingOptions, *, keep: bool = True) -> ReadingOptions:
+    """Return the settings with `pixel_art` on or off, and if it is on with the form that suits the pictures."""
+    if settings.pixel_art is False or settings.data is None:
+        return settings
+    ranges = ValueRanges({ANY_KIND: settings.value_range} if settings.value_range else {})
+    with explaining_machine_faults(settings.data), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        source = _Source(settings.data, settings, ranges, None if keep else _DryRun(Path(scratch), None))
+        return as_pixel_art(settings, source.look(is_known=bool(settings.pixel_art)))
+
+
 class _DryRun(NamedTuple):
     """How to read without writing to the cache."""
 
@@ -171,18 +182,28 @@ class _Source:
 
     def natural_shape(self, default_side: int, *, halved: bool) -> tuple[int, int, int]:
         """Return the height, width and channels that suit the images, from the cache or by measuring them."""
-        path = self._root / f"{_hash(self._subject, default_side, halved)}-{self._state}"
-        if shape := _cached_shape(path):  # without the lock, which a read-only disk cannot give
-            return shape
+        return self._remembered((default_side, halved), partial(self._measure, default_side, halved=halved))
+
+    def look(self, *, is_known: bool) -> Look:
+        """Return what the images show of being pixel art."""
+        with our_pillow_rules():
+            entries = lambda: all_entries(self._containers)  # noqa: E731
+            return Look(*self._remembered(("look", is_known), partial(look_at, entries, is_known=is_known)))
+
+    def _remembered(self, question: tuple[object, ...], answer: Callable[[], Any]) -> Any:
+        """Return an answer about the images as JSON gives it back, from the cache if it is there."""
+        path = self._root / f"{_hash(self._subject, *question)}-{self._state}"
+        if found := _cached_answer(path):  # without the lock, which a read-only disk cannot give
+            return found
         with self._build_lock(path):
-            if shape := _cached_shape(path):
-                return shape
-            shape = self._measure(default_side, halved=halved)
+            if found := _cached_answer(path):
+                return found
+            content = json.dumps(answer())
             if not self._dry_run:
                 with atomic_write(path) as file:
-                    file.write(json.dumps(shape).encode())
+                    file.write(content.encode())
                 _evict_others(path)
-            return shape
+            return json.loads(content)
 
     def _measure(self, default_side: int, *, halved: bool) -> tuple[int, int, int]:
         """Return the images' own size if all have one small size, or else the default, with 1 channel or 3."""
@@ -281,10 +302,9 @@ class _Source:
             ) from error
 
 
-def _cached_shape(path: Path) -> tuple[int, int, int] | None:
+def _cached_answer(path: Path) -> Any:
     with suppress(OSError, ValueError):
-        height, width, channels = json.loads(path.read_bytes())
-        return height, width, channels
+        return json.loads(path.read_bytes())
     return None
 
 

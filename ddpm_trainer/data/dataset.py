@@ -37,9 +37,11 @@ from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_wi
 from ddpm_trainer.data.sources.names import is_paperwork
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream
+from ddpm_trainer.data.tiles import Tiles
 from ddpm_trainer.errors import TrainerError
 
 _FAULTS_SHOWN = 20
+_FEW_PICTURES, _MUCH_SHRUNK = 50, 4
 _MOST_DECODED_IN_A_DRY_RUN = 2000
 
 
@@ -58,15 +60,17 @@ class Dataset:
 
     @property
     def stream(self) -> TrainingStream:
-        return TrainingStream(self.training, self.spec.usage)
+        return TrainingStream(self.training, self.spec.usage, crops=bool(self.spec.reading.crops))
 
     def describe(self, *, in_buckets: bool = False) -> str:
         spec = self.spec
         channels, height, width = spec.reading.shape
         in_classes = f" in {len(spec.usage.classes)} classes" if spec.usage.classes else ""
         what = "pairs" if self.training.pairs else "images"
-        if spec.inputs and spec.inputs.crops:
-            what += " for crops"
+        if spec.reading.crops:
+            what = "tiles" if isinstance(self.training.store, Tiles) else f"{what} for crops"
+        elif spec.reading.pixel_art:
+            what = "pixel-art images"
         sizes = np.unique(self.training.store.whole_sizes[self.training.rows], axis=0).tolist() if in_buckets else []
         if len(sizes) == 1:
             height, width = sizes[0]
@@ -74,6 +78,17 @@ class Dataset:
         return (
             f"Data: {len(self.training):,} {what} {form}x{channels}{in_classes}, "
             f"{len(self.held_out or ()):,} held out, from {spec.reading.data or 'the bundled Fashion-MNIST sample'}"
+        )
+
+    def advice_on_crops(self) -> str | None:
+        """Return a suggestion, if the data is a few large pictures that become thumbnails."""
+        store, count = self.training.store, len(self.training)
+        shrinking = 1 / float(np.median(store.scales(self.spec.reading.fit)))
+        if self.spec.reading.crops or self.spec.inputs or count >= _FEW_PICTURES or shrinking < _MUCH_SHRUNK:
+            return None
+        return (
+            f"Only {count} picture(s) are trained on, each shrunk about {shrinking:.0f} times. To learn their texture "
+            "at its own resolution, and then draw any size, give --crops."
         )
 
 
@@ -159,7 +174,7 @@ class DataReader:
         if usage.shift >= min(height, width):
             raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
         classes = self._classes(store) if usage.class_conditional else ()
-        inputs = inputs and settle_inputs(inputs, store, pairs, reading.fit)
+        inputs = inputs and settle_inputs(inputs, store, pairs, reading)
 
         def examples(store: Store, pairs: Pairs | None, chosen: np.ndarray) -> Examples:
             return Examples(store, chosen, classes, with_captions=with_captions, inputs=inputs, pairs=pairs)
@@ -180,6 +195,7 @@ class DataReader:
             leaks = self._leaks(training, fingerprint, other, reading.group_by)
             is_held_out = without_leaks(other, is_held_out, leaks, self.warn)
         held_out = examples(other, other_pairs, is_held_out)
+        training, held_out = _as_shown(training, reading), _as_shown(held_out, reading)
 
         reading = reading.but(data=reading.data and absolute_data(reading.data), metadata=reading.source.metadata)
         val_data = usage.val_data and absolute_data(usage.val_data)
@@ -202,9 +218,9 @@ class DataReader:
         store, pairs = self._open(reading.for_other_images().but(data=location), inputs, location)
         if with_twins:
             store = self.grouped(store, None, location)
-        return Examples(
-            store, _usable_rows(store, pairs), classes, with_captions=with_captions, inputs=inputs, pairs=pairs
-        )
+        usable = _usable_rows(store, pairs)
+        examples = Examples(store, usable, classes, with_captions=with_captions, inputs=inputs, pairs=pairs)
+        return _as_shown(examples, reading)
 
     def grouped(self, store: Store, group_by: str | None, role: str) -> Store:
         """Return the store with its twins and its groups. Images that the manifest knows keep those that they had."""
@@ -230,7 +246,7 @@ class DataReader:
             keep=self.keep_cache,
             most_decoded=most_decoded,
             value_ranges=value_ranges,
-            cut=replace(cut_of_images(inputs), buckets=self.buckets),
+            cut=replace(cut_of_images(reading, inputs), buckets=self.buckets),
             size_rule=self.size_rule.for_inputs(inputs, reading),
         )
         self._check(store, reading)
@@ -308,6 +324,15 @@ class DataReader:
         if share and not is_held_out.any():
             self.warn(f"--held-out {share} holds out none of so few different images, so there is no validation")
         return is_held_out, share
+
+
+def _as_shown(examples: Examples, reading: ReadingOptions) -> Examples:
+    """Return the examples, or for new images from crops their tiles. A picture's are all on one side of the split."""
+    if not reading.crops or examples.inputs:
+        return examples
+    tiles = Tiles(examples.store)
+    chosen = np.isin(tiles.pictures, examples.rows)
+    return Examples(tiles, chosen, examples.classes, with_captions=examples.with_captions)
 
 
 def _has_the_examples(dataset: Dataset, stored: UsageOptions) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ddpm_trainer.config.data import NO_METADATA, ReadingOptions
+from ddpm_trainer.config.data import NO_METADATA, ImageOptions, ReadingOptions
 from ddpm_trainer.config.inputs import WHITE, InputOptions, Task
 from ddpm_trainer.data.building import NEARLY_BLACK, NEARLY_BLACK_NOTE
 from ddpm_trainer.data.cache import open_store
@@ -62,7 +62,7 @@ def open_pairs(images: Store, reading: ReadingOptions, options: InputOptions, *,
     if options.condition_data and Path(options.condition_data).resolve() == Path(reading.data or "").resolve():
         raise TrainerError("--condition-data must be other images than --data.")
     of_inputs = _reading_of_inputs(images, reading, options)
-    cut = replace(cut_of_images(options), half=options.halves[1])
+    cut = replace(cut_of_images(reading, options), half=options.halves[1])
     open_inputs = partial(open_store, of_inputs.data, of_inputs, cut=cut, keep=keep)
 
     inputs = open_inputs()
@@ -83,9 +83,9 @@ def open_pairs(images: Store, reading: ReadingOptions, options: InputOptions, *,
     return Pairs(inputs, rows, faults, notes)
 
 
-def cut_of_images(options: InputOptions | None) -> Cut:
+def cut_of_images(reading: ReadingOptions, options: InputOptions | None) -> Cut:
     """Return what is kept of each file of --data."""
-    return Cut(options.halves[0], bool(options.crops), options.largest_side) if options else Cut()
+    return Cut(options.halves[0] if options else None, bool(reading.crops), reading.largest_side)
 
 
 def reading_with_inputs(reading: ReadingOptions, options: InputOptions | None) -> ReadingOptions:
@@ -200,7 +200,7 @@ def _doubts(images: Store, reading: ReadingOptions, options: InputOptions) -> li
     return doubts
 
 
-def settle_inputs(options: InputOptions, images: Store, pairs: Pairs | None, fit: str) -> InputOptions:
+def settle_inputs(options: InputOptions, images: Store, pairs: Pairs | None, form: ImageOptions) -> InputOptions:
     """Return the options with what the data shows. What a stored run has found stays."""
     channels = images.pixels.shape[3]
     if options.task is Task.COLOUR and channels != 3:
@@ -210,7 +210,7 @@ def settle_inputs(options: InputOptions, images: Store, pairs: Pairs | None, fit
         "condition_channels": 1 if options.task is Task.COLOUR else inputs.pixels.shape[3],
         "condition_white": pairs.white() if pairs else WHITE,
         "condition_ranges": inputs.value_ranges,
-        "condition_scale": _scale_of_crops(images, pairs) if options.crops else float(inputs.scales(fit).min()),
+        "condition_scale": _scale_of_crops(images, pairs) if form.crops else float(inputs.scales(form.fit).min()),
     }
     return options.model_copy(update={key: value for key, value in found.items() if getattr(options, key) is None})
 

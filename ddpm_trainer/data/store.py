@@ -91,7 +91,8 @@ class Store:
     def scales(self, fit: str) -> np.ndarray:
         """Return the factor by which each image was resized."""
         height, width = self.pixels.shape[1:3]
-        return (np.maximum if fit == "crop" else np.minimum)(height / self.heights, width / self.widths)
+        scales = (np.maximum if fit == "crop" else np.minimum)(height / self.heights, width / self.widths)
+        return scales.clip(max=1) if fit == "centre" else scales
 
     def names(self) -> list[str]:
         """Return the name that each image has in its source."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
@@ -100,15 +100,17 @@ class Examples:
         global_size: int,
         device: torch.device,
         augmentation: UsageOptions | None = None,
+        *,
+        crops: bool = False,
     ) -> Batch:
         """Return these examples, to stand at these positions of a global batch whose random key is `key`.
 
-        Training gives an `augmentation`, and gets random crops of images that are kept whole. Others get their middle.
+        Training gives an `augmentation`, and may ask for random `crops` of images that are kept whole.
         """
         rows = self.rows[indices]
         places = torch.arange(positions.start, positions.stop)
         keys = child_keys(key, places)
-        takes_crops = augmentation and self.inputs and self.inputs.crops
+        takes_crops = crops and not self.precomputed  # whose columns are of each tile as it lies
         corners = uniform(keys, Purpose.CROP, [2]).numpy() if takes_crops else None
         batch = Batch(
             images=self._read(self.store, rows, corners, device),
@@ -157,22 +159,23 @@ def _crops(store: Store, rows: np.ndarray, corners: np.ndarray) -> np.ndarray:
 class TrainingStream:
     """The examples in an endless sequence of shuffled epochs, augmented."""
 
-    def __init__(self, examples: Examples, augmentation: UsageOptions) -> None:
+    def __init__(self, examples: Examples, augmentation: UsageOptions, *, crops: bool = False) -> None:
         self.examples = examples
-        self._augmentation = augmentation
+        self._batch = partial(examples.batch, augmentation=augmentation, crops=crops)
+        self._epoch = balanced(examples.class_ids(examples.rows), augmentation.class_repeats)
 
     def __len__(self) -> int:
-        return len(self.examples)
+        return len(self._epoch)
 
     def batch_at(self, seed: int, step: int, positions: range, batch_size: int, device: torch.device) -> Batch:
         indices = example_indices(seed, len(self), (step - 1) * batch_size + positions.start, len(positions))
         key = root_key(seed, Purpose.EXAMPLE, step)
-        return self.examples.batch(indices, key, positions, batch_size, device, self._augmentation)
+        return self._batch(self._epoch[indices], key, positions, batch_size, device)
 
     def read_unique(self, places: range) -> Batch:
         """Return some of the independent images as training would show them, on the CPU. No seed affects them."""
         indices = self.examples.independent[places.start : places.stop]
-        return self.examples.batch(indices, 0, places, len(places), _CPU, self._augmentation)
+        return self._batch(indices, 0, places, len(places), _CPU)
 
 
 class FixedBatches:
@@ -188,6 +191,13 @@ class FixedBatches:
         for first in range(0, self._count, self._batch_size):
             positions = range(first, min(self._count, first + self._batch_size))
             yield self._examples.batch(np.array(positions), self._key, positions, self._count, _CPU)
+
+
+def balanced(class_ids: np.ndarray, most_repeats: int) -> np.ndarray:
+    """Return the examples of one epoch, with each rare class repeated to about the size of the largest."""
+    _, places, sizes = np.unique(class_ids, return_inverse=True, return_counts=True)
+    repeats = (sizes.max() / sizes).round().clip(max=most_repeats).astype(int)
+    return np.repeat(np.arange(len(class_ids)), repeats[places])
 
 
 def example_indices(seed: int, examples: int, first: int, count: int) -> np.ndarray:

@@ -55,9 +55,15 @@ def tile_starts(length: int, tile: int, multiple: int) -> list[int]:
     return [multiple * (room * step // max(1, steps)) for step in range(steps + 1)]
 
 
-def blocks(size: tuple[int, int], tile: tuple[int, int], multiple: int, block_side: int) -> Iterator[Block]:
-    """Yield blocks whose kept parts make up a picture of that size, and have sides of about `block_side` at most."""
-    down, across = (list(_spans(length, side, multiple, block_side)) for length, side in zip(size, tile, strict=True))
+def blocks(
+    size: tuple[int, int], tile: tuple[int, int], multiple: int, block_side: int, *, wraps: bool = False
+) -> Iterator[Block]:
+    """Yield blocks whose kept parts make up a picture of that size, and have sides of about `block_side` at most.
+
+    If the picture `wraps`, their areas reach past its edges, where its tiles repeat.
+    """
+    spans = _wrapped_spans if wraps else _spans
+    down, across = (list(spans(length, side, multiple, block_side)) for length, side in zip(size, tile, strict=True))
     for (tops, rows), (lefts, columns) in product(down, across):
         area = Window(tops[0], lefts[0], tops[-1] + tile[0] - tops[0], lefts[-1] + tile[1] - lefts[0])
         tiles = [Window(top, left, *tile).inside(area) for top, left in product(tops, lefts)]
@@ -71,6 +77,17 @@ def _spans(length: int, tile: int, multiple: int, block_side: int) -> Iterator[t
     bounds = [*starts, length]
     for first, end in pairwise(len(starts) * block // count for block in range(count + 1)):
         yield starts[max(0, first - _TILES_OF_CONTEXT) : end + _TILES_OF_CONTEXT], range(bounds[first], bounds[end])
+
+
+def _wrapped_spans(length: int, tile: int, multiple: int, block_side: int) -> Iterator[tuple[list[int], range]]:
+    """Yield the same along a side whose two ends meet."""
+    period = tile_starts(length + tile, tile, multiple)[:-1]
+    reach = _TILES_OF_CONTEXT * tile
+    turns = range(-math.ceil((reach + tile) / length), math.ceil(reach / length) + 1)
+    starts = [turn * length + start for turn in turns for start in period]
+    count = math.ceil(length / block_side)
+    for first, end in pairwise(length * block // count for block in range(count + 1)):
+        yield [start for start in starts if first - reach - tile < start < end + reach], range(first, end)
 
 
 def blend(tiles: Sequence[Window], compute: Callable[[Sequence[Window]], Tensor], batch_size: int) -> Tensor:

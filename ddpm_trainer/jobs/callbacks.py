@@ -15,7 +15,7 @@ from PIL import Image
 from ddpm_trainer.config.scores import EvaluateOptions
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.files import atomic_write
-from ddpm_trainer.core.images import save_png, to_grid
+from ddpm_trainer.core.images import save_png, to_grid, with_row_names
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.inspection import alignment, alignment_of
 from ddpm_trainer.data.stream import Examples
@@ -51,14 +51,16 @@ def real_grid(examples: Examples, count: int) -> Image.Image:
     """Return up to `count` different examples, with a row for each class if they have classes, as the samples have."""
     rows = examples.rows[examples.distinct]
     class_ids = examples.class_ids(rows)
-    of_classes = [rows[class_ids == class_id] for class_id in np.unique(class_ids)[:count]]
+    shown = np.unique(class_ids)[:count]
+    of_classes = [rows[class_ids == class_id] for class_id in shown]
     columns = None
     if len(of_classes) > 1:
         columns = math.ceil(count / len(of_classes))
         rows = np.concatenate([np.resize(of_class, columns) for of_class in of_classes])  # a rare class repeats
     else:
         rows = rows[:count]
-    return to_grid(rearrange(torch.from_numpy(examples.store.pixels[rows]), "n h w c -> n c h w") / 255, columns)
+    grid = to_grid(rearrange(torch.from_numpy(examples.store.pixels[rows]), "n h w c -> n c h w") / 255, columns)
+    return with_row_names(grid, [examples.classes[class_id] for class_id in shown] if columns else [])
 
 
 class SampleWatch(Callback):

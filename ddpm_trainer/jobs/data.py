@@ -7,7 +7,8 @@ from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.inputs import InputOptions, check_inputs
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layers
-from ddpm_trainer.data.cache import SizeRule
+from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.data.cache import SizeRule, with_pixel_art_settled
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.manifest import Manifest
 from ddpm_trainer.errors import TrainerError
@@ -33,6 +34,8 @@ def open_data(
         raise TrainerError("The machines of this launch see different images under --data.")
     refuse_other_images(context, dataset)
     distributed.say(dataset.describe(in_buckets=bool(reader.buckets)))
+    if not context.start.resume and (advice := dataset.advice_on_crops()):
+        distributed.warn(advice)
     return context.with_found(dataset.spec.stored()), dataset
 
 
@@ -57,10 +60,10 @@ def read_dataset(
     if autoencoder:
         reader = replace(reader, size_rule=SizeRule(_DEFAULT_SIDE_IN_LATENTS, autoencoder.stride))
         reading = reading.but(channels=autoencoder.network.config.in_channels)
-    inputs = check_inputs(
-        options.section(InputOptions),
-        has_column=bool(reading.condition_column),
-        has_val_data=bool(usage.val_data),
-        in_latents=autoencoder is not None,
-    )
+    has_column, has_val_data = bool(reading.condition_column), bool(usage.val_data)
+    inputs = check_inputs(options.section(InputOptions), has_column=has_column, has_val_data=has_val_data)
+    reading = reading.with_crops_settled(inputs, in_latents=autoencoder is not None)
+    # Pixel art is a matter for new images in pixels, from one of our own networks.
+    if not (inputs or autoencoder or reading.crops or usage.fingerprint or ModelSpec(options.merged).is_pipeline):
+        reading = with_pixel_art_settled(reading, keep=reader.keep_cache)
     return reader.dataset(reading, usage, with_captions=with_captions, inputs=inputs)

@@ -104,6 +104,7 @@ def _with_what_is_possible(options: Layers, precision: BasePrecision) -> Layers:
     height, width = options.merged_given.section(ReadingOptions).image_size or (1, 1)
     # Class images would have to be cropped and encoded once for each bucket.
     chose_one_size = height != width or options.is_given("fit") or options.is_given("class_data")
+    chose_one_size |= bool(options.section(ReadingOptions).crops)
     obstacles = _obstacles_to_caching(options)
     caches = {cache: cache not in obstacles for cache in ("cache_latents", "cache_text")}
     return options.with_defaults(caches | {"buckets": not chose_one_size, "base_precision": precision})

@@ -46,6 +46,8 @@ class SampleConditions(NamedTuple):
     """What classifier-free guidance pushes away from."""
     are_rows: bool = True
     """Whether a grid gives each of them a row. If not, as with one for every image, the grid is about square."""
+    names: Sequence[str] = ()
+    """What to call each of them, if they are classes."""
 
 
 class ConditionKind(Part, ABC):
@@ -88,7 +90,8 @@ class ClassLabels(ConditionKind):
     def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
         class_ids = [self._class_id(name) for name in request.class_ or ()] or self._unnamed(request)
         wanted = [Condition(class_ids=torch.tensor([class_id])) for class_id in class_ids]
-        return SampleConditions(wanted, negative=Condition(class_ids=torch.tensor([ANY_CLASS])))
+        names = [self._classes[class_id] for class_id in class_ids if class_id != ANY_CLASS]
+        return SampleConditions(wanted, negative=Condition(class_ids=torch.tensor([ANY_CLASS])), names=names)
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         assert condition.class_ids is not None
@@ -210,7 +213,9 @@ class Conditioner(Part):
             # Each sample is then to match one real example, and is told all that is known of that one.
             wanted = [self.from_batch(batch).row(row) for batch in examples for row in range(len(batch.keys))]
         negative = _combined(choices.negative for choices in of_kinds)
-        return SampleConditions(wanted, negative, are_rows=all(choices.are_rows for choices in of_kinds))
+        are_rows = all(choices.are_rows for choices in of_kinds)
+        names = [name for choices in of_kinds for name in choices.names] if are_rows else []
+        return SampleConditions(wanted, negative, are_rows, names)
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         """Return what the network reads, with nothing told about the rows where [n] `dropped` is true."""

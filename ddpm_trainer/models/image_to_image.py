@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +15,15 @@ from ddpm_trainer.config.inputs import WHITE, InputOptions, Task
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.core.images import from_bytes, picture_of, to_bytes
-from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 from ddpm_trainer.data.images.decode import MOST_PIXELS
 from ddpm_trainer.data.images.picture import Picture, name_of, read_whole, stretched
 from ddpm_trainer.data.images.resize import resampling_for
-from ddpm_trainer.diffusion.tiling import Block, Window, blend, blocks
+from ddpm_trainer.diffusion.tiling import Window, blocks
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.conditioning import keeping_the_input, of_inputs
-from ddpm_trainer.models.sampling import Model, SampleRequest, final_state, guided_denoiser, refuse_non_finite
+from ddpm_trainer.models.sampling import Model, SampleRequest
+from ddpm_trainer.models.tiled import BLOCK_SIDE, crops, sample_block
 
-_BLOCK_SIDE = 1024  # pixels
 _ROWS_AT_ONCE = 256
 _SAME_SHAPE_WITHIN = 0.02  # of the aspect ratio
 
@@ -89,9 +89,9 @@ def working_scale(model: ModelSpec, given: Input, asked: float | None) -> float:
     spec = _inputs_of(model)
     if asked or spec.task is Task.UPSCALE:
         return asked or 1.0
-    fill = min if model.image.fit == "pad" else max
+    fill = max if model.image.fit == "crop" else min
     one_tile = fill(tile / side for tile, side in zip(model.image.image_size, given.pixels.shape, strict=False))
-    within_largest_side = (spec.largest_side or math.inf) / max(given.pixels.shape[:2])
+    within_largest_side = (model.image.largest_side or math.inf) / max(given.pixels.shape[:2])
     return max(min(spec.condition_scale, within_largest_side), min(1.0, one_tile))
 
 
@@ -198,14 +198,15 @@ def _sample_at_own_size(model: Model, request: SampleRequest, given: Input, inde
     latent_size = (pixels.shape[0] // stride, pixels.shape[1] // stride)
 
     output = np.zeros((*pixels.shape[:2], model.spec.image.channels), np.uint8)
-    for block in blocks(latent_size, model.noise_shape[1:], multiple // stride, _BLOCK_SIDE // stride):
+    for block in blocks(latent_size, model.noise_shape[1:], multiple // stride, BLOCK_SIDE // stride):
         area, kept = block.area.times(stride), block.kept.times(stride)
         known = None if holes is None else (_as_batch(holes[_slices(area)]) == 0).float()
         condition = of_inputs(stretched(from_bytes(_as_batch(pixels[_slices(area)])), spec), known)
         if known is not None and known.all():  # there is nothing to paint here
             output[_slices(kept)] = pixels[_slices(kept)]
             continue
-        image = _sample_block(model, request, block, condition.to(model.device), index, latent_size[1])
+        inputs_at = partial(_inputs_at, condition.to(model.device), stride)
+        image = sample_block(model, request, block, index, latent_size, inputs_at)
         output[_slices(kept)] = _as_pixels(kept.inside(area).of(image))
     return output[:height, :width]
 
@@ -214,42 +215,6 @@ def _slices(window: Window) -> tuple[slice, slice]:
     return slice(window.top, window.top + window.height), slice(window.left, window.left + window.width)
 
 
-def _sample_block(
-    model: Model, request: SampleRequest, block: Block, given: Condition, index: int, width: int
-) -> Tensor:
-    """Return [1, channels, height, width] in about -1..1. `width` is the whole picture's, which numbers positions."""
-    stride, device = model.codec.stride, model.device
-    images, known = given.input_images, given.input_known
-    assert images is not None and known is not None
-
-    def crops(whole: Tensor, windows: Sequence[Window], factor: int = 1) -> Tensor:
-        return torch.cat([window.times(factor).of(whole) for window in windows])
-
-    def denoise(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
-        def of_tiles(windows: Sequence[Window]) -> Tensor:
-            condition = request.condition_of([index] * len(windows))._replace(
-                input_images=crops(images, windows, stride),
-                input_known=crops(known, windows, stride),
-            )
-            denoiser = guided_denoiser(model, request, condition, len(windows))
-            return denoiser(crops(noisy, windows), half_logsnr.expand(len(windows)))
-
-        return blend(block.tiles, of_tiles, request.batch_size)
-
-    def noise(purpose: Purpose, step: int) -> Tensor:
-        """Return noise that depends on the place in the picture, and so is the same wherever blocks overlap."""
-        top, left, rows, columns = block.area
-        places = (
-            (top + torch.arange(rows, device=device))[:, None] * width + left + torch.arange(columns, device=device)
-        )
-        picture_key = int(child_keys(root_key(request.seed, Purpose.SAMPLE, step), index))
-        values = normal(child_keys(picture_key, places.flatten()), purpose, model.noise_shape[:1])
-        return rearrange(values, "(h w) c -> 1 c h w", h=rows).contiguous()
-
-    clean = final_state(model, request, denoise, noise)
-    tiles_in_pixels = [tile.times(stride) for tile in block.tiles]
-
-    def decode(windows: Sequence[Window]) -> Tensor:
-        return model.codec.decode(crops(clean, [Window(*(number // stride for number in tile)) for tile in windows]))
-
-    return refuse_non_finite(blend(tiles_in_pixels, decode, request.batch_size))
+def _inputs_at(given: Condition, stride: int, windows: Sequence[Window]) -> Condition:
+    assert given.input_images is not None and given.input_known is not None
+    return of_inputs(crops(given.input_images, windows, stride), crops(given.input_known, windows, stride))

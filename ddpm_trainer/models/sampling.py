@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -17,7 +17,7 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.devices import autocast
-from ddpm_trainer.core.images import as_channels, to_grid
+from ddpm_trainer.core.images import as_channels, to_grid, with_row_names
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 from ddpm_trainer.diffusion.guidance import apply_guidance, apply_guidance_in_one_call, clip_to_pixels, inpaint
 from ddpm_trainer.diffusion.objectives import Objective, Predictor
@@ -27,6 +27,7 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.backbones import Backbone
 from ddpm_trainer.models.codecs import Codec, Shape
 from ddpm_trainer.models.conditioning import Conditioner, SampleConditions, keeping_the_input
+from ddpm_trainer.models.palette import with_palette
 
 _GPU_BATCH_PIXELS = 2**18
 _GPU_BATCH_SIZE = 64
@@ -100,6 +101,22 @@ class SampleRequest:
     """Another height and width than the model's own, for a network that works at any size."""
     precision: str = "no"
     """With "bf16" or "fp16", the backbone runs under autocast. The sampler and the codec do not."""
+    classes: Sequence[str] = ()
+    """All of the model's, if each is to have noise of its own."""
+
+    def noise_number(self, index: int) -> int:
+        """Return the number of an image's noise. A class has the numbers that it gets when all classes take turns."""
+        names = self.conditions.names
+        if not (self.classes and names) or self.images_per_turn > 1:
+            return index
+        rounds, turn = divmod(index, len(names))
+        earlier = rounds * names.count(names[turn]) + names[:turn].count(names[turn])
+        return earlier * len(self.classes) + self.classes.index(names[turn])
+
+    def name_of(self, index: int) -> str | None:
+        """Return the class of an image, if it has one."""
+        names = self.conditions.names if self.interpolate_to is None else self.conditions.names[:1]
+        return names[index // self.images_per_turn % len(names)] if names else None
 
     @property
     def grid_shape(self) -> tuple[int, int]:
@@ -130,7 +147,8 @@ def plan_samples(
     if count < 1:
         raise TrainerError(f"Cannot draw {count} images.")
     choices = model.conditioner.from_request(conditions, examples)
-    return SampleRequest(count, seed, sampling, _default_batch_size(model), choices)
+    classes = model.spec.conditioning.classes if sampling.noise_by_class else ()
+    return SampleRequest(count, seed, sampling, _default_batch_size(model), choices, classes=classes)
 
 
 def _default_batch_size(model: Model) -> int:
@@ -157,7 +175,8 @@ def sample_grid(model: Model, count: int, seed: int, examples: Iterable[Batch]) 
         request = replace(request, count=rows * columns, images_per_turn=columns)
     batches = max(1, request.count // request.batch_size)
     request = replace(request, batch_size=math.ceil(request.count / batches))  # so that no batch is mostly padding
-    return to_grid(sample_all(model, request), columns if rows > 1 else None)
+    grid = to_grid(sample_all(model, request), columns if rows > 1 else None)
+    return with_row_names(grid, request.conditions.names[:rows] if rows > 1 else [])
 
 
 def _grid_of_triples(model: Model, request: SampleRequest, examples: Iterable[Batch]) -> Image.Image:
@@ -185,6 +204,8 @@ def sample_batch(model: Model, request: SampleRequest, indices: range, *, every_
     states = _trajectory(model, request, guided_denoiser(model, request, wanted, len(indices)), noise)
     for state in deque(states, maxlen=None if every_step else 1):
         images = model.codec.decode(state).float().cpu()
+        if request.sampling.palette:
+            images = with_palette(refuse_non_finite(images), request.sampling.palette)
         if original and original.mask is not None:
             images = original.image.lerp(images, original.mask)  # an autoencoder does not give back what it took
         if inputs := model.spec.conditioning.inputs:
@@ -269,10 +290,10 @@ def noise_for(
     def noise_of(seed: int, numbers: Tensor) -> Tensor:
         return normal(child_keys(root_key(seed, Purpose.SAMPLE, step), numbers).to(device), purpose, shape)
 
-    numbers = torch.tensor(indices)
     if request.interpolate_to is None:
-        return noise_of(request.seed, numbers)
+        return noise_of(request.seed, torch.tensor([request.noise_number(index) for index in indices]))
+    numbers = torch.tensor(indices)
     # Along a quarter circle, where the noise keeps its variance. On a straight line it would halve.
     angle = (math.pi / 2 * numbers / max(1, request.count - 1)).reshape(-1, 1, 1, 1).to(device)
-    zeros = torch.zeros_like(numbers)
-    return angle.cos() * noise_of(request.seed, zeros) + angle.sin() * noise_of(request.interpolate_to, zeros)
+    firsts = torch.full_like(numbers, request.noise_number(0))
+    return angle.cos() * noise_of(request.seed, firsts) + angle.sin() * noise_of(request.interpolate_to, firsts)

@@ -25,6 +25,10 @@ def _add(key: str, value: object, *, beside: str | None = None) -> Change:
     return lambda old: {key: deepcopy(value)} | old if beside is None or beside in old else old
 
 
+def _add_where(switch: str, **values: object) -> Change:
+    return lambda old: values | old if old.get(switch) else old
+
+
 def _rename(key: str, new_key: str, *, beside: str) -> Change:
     return lambda old: without(old, key) | {new_key: old[key]} if key in old and beside in old else old
 
@@ -81,6 +85,8 @@ _SETTINGS: Table = [
     (2, _mixture_unscreened),
     (2, _kind_from_keys),
     (2, _gpu_precision),
+    (2, _add_where("class_conditional", class_repeats=1, noise_by_class=False)),
+    *((2, _add(key, value=False, beside="fingerprint")) for key in ("crops", "pixel_art")),
     *((2, _add(key, value, beside="network")) for key, value in _OFF.items()),
     *((2, _add(key, value, beside="train_text_encoder")) for key, value in _OFF_FOR_TEXT.items()),
 ]

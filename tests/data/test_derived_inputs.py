@@ -97,7 +97,6 @@ def test_the_default_size_is_one_that_the_factor_divides():
         ({"condition_data": "photos"}, "other images than --data"),
         ({"condition": "grayscale", "channels": 1}, "3 channels"),
         ({"condition": "mask", "degrade": True}, "--degrade needs"),
-        ({"crops": True}, "--crops needs inputs"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_by_name(flags, cause):

@@ -64,7 +64,7 @@ class Target:
     width: int
     channels: int
     fit: str = "crop"
-    """What is done about another aspect ratio: "crop" or "pad"."""
+    """What is done about another aspect ratio: "crop", "pad" or "centre"."""
     background: str = "#ffffff"
     """The colour of padding, and of what lies behind transparency."""
     resize_filter: str = "bicubic"
@@ -248,8 +248,8 @@ def _resize_upright(image: Image.Image, target: Target, orientation: int, resamp
     if is_on_its_side(orientation):
         width, height = height, width
     scales = (width / image.width, height / image.height)
-    if target.fit == "pad":
-        scale = min(scales)
+    if target.fit != "crop":
+        scale = min(scales) if target.fit == "pad" else min(*scales, 1.0)
         width = max(1, round(image.width * scale))
         height = max(1, round(image.height * scale))
         box = None
