@@ -17,7 +17,8 @@ from ddpm_trainer.data.cache import SizeRule, open_store, with_pixel_art_settled
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.data.images.resize import Cut, bucket_sizes
 from ddpm_trainer.data.inspection import Shown, contact_sheet, describe, describe_pairs, dump_paths
-from ddpm_trainer.data.pairs import cut_of_images, open_pairs, reading_with_inputs, settle_inputs
+from ddpm_trainer.data.own_masks import with_masks
+from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs, settle_inputs, spares_colour
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.errors import TrainerError
@@ -40,8 +41,10 @@ def check_data(flags: Layer) -> None:
     if pictures.buckets:
         if inputs or reading.image_size is None:
             raise TrainerError("--buckets needs the base's --image-size, such as 512 or 1024, and no input images.")
-        cut = Cut(buckets=bucket_sizes(reading.image_size))
-    store = open_store(reading.data, reading, cut=cut, size_rule=SizeRule().for_inputs(inputs, reading))
+        cut, reading = Cut(buckets=bucket_sizes(reading.image_size)), reading.but(bits=8, bands=False)
+    reading.refuse_stray_masks(inputs)
+    size_rule = SizeRule().for_inputs(inputs, reading)
+    store = open_store(reading.data, reading, cut=cut, size_rule=size_rule, spares_colour=spares_colour(inputs))
     if len(store):
         store = DataReader(warn).grouped(store, reading.group_by, "data")
     buckets: Sequence[Store] = buckets_of(store) if pictures.buckets else []
@@ -49,15 +52,35 @@ def check_data(flags: Layer) -> None:
         say(line)
     if not len(store):
         raise TrainerError(f"No usable image in {data.absolute()}.")
-    pairs = open_pairs(store, reading, inputs, keep=True) if inputs and inputs.task is Task.PAIRS else None
-    for line in describe_pairs(pairs) if pairs else ():
-        say(line)
+    store, pairs, unpaired = _with_partners(store, reading, inputs, cut)
 
     spec = settle_inputs(inputs, store, pairs, reading) if inputs else None
     _write_pictures([Shown(each, spec, pairs) for each in buckets or [store]], reading, pictures, overwrite=overwrite)
-    skipped = len(store.findings.skipped) + (len(pairs.faults) if pairs else 0)
+    skipped = len(store.findings.skipped) + unpaired
     if skipped and reading.strict:
         raise TrainerError(f"--strict refuses the {skipped} skipped above.")
+
+
+def _with_partners(
+    store: Store, reading: ReadingOptions, inputs: InputOptions | None, cut: Cut
+) -> tuple[Store, Pairs | None, int]:
+    """Report on any masks and inputs. Return the images with the former, the latter, and the files in no pair."""
+    unpaired: list[str] = []
+
+    def tell(faults: Sequence[str], notes: Sequence[str]) -> None:
+        unpaired.extend(faults)
+        for line in (*(f"Skipped: {fault}" for fault in faults), *notes):
+            say(line)
+
+    def as_it_is(other: Store, _: str) -> Store:
+        return other
+
+    if reading.with_masks or reading.mask_data:
+        store = with_masks(store, reading, cut, tell, as_it_is, keep=True)
+    pairs = open_pairs(store, reading, inputs, as_it_is, keep=True) if inputs and inputs.task is Task.PAIRS else None
+    for line in describe_pairs(pairs) if pairs else ():
+        say(line)
+    return store, pairs, len(unpaired) + (len(pairs.faults) if pairs else 0)
 
 
 def _refuse_places_in_the_data(reading: ReadingOptions, inputs: InputOptions | None, pictures: PictureOptions) -> None:

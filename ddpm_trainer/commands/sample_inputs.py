@@ -1,16 +1,18 @@
 """`ddpm-trainer sample --input`: an output for each picture of a folder, shared out over the processes of a launch."""
 
+import glob
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpm_trainer.commands.sample_files import as_png
+from ddpm_trainer.commands.sample_forms import paths_of, write_sample
 from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.config.data import ImageOptions
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.images import picture_of
-from ddpm_trainer.core.outputs import refuse_to_replace, write_output
+from ddpm_trainer.core.outputs import refuse_to_replace
 from ddpm_trainer.data.entries import (
     IMAGE_SUFFIXES,
     UNSUPPORTED_SUFFIXES,
@@ -18,11 +20,13 @@ from ddpm_trainer.data.entries import (
     explaining_machine_faults,
     suffix_of,
 )
+from ddpm_trainer.data.sources.companions import find_companions, is_named_like_a_mask
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.sources.names import match_key, stem_of
+from ddpm_trainer.data.sources.partners import SAME_PATH, match, one_each
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.image_to_image import read_input, sample_from_input, working_scale
+from ddpm_trainer.models.image_to_image import Input, has_too_large_a_hole, read_input, sample_from_input, working_scale
 from ddpm_trainer.models.sampling import SampleRequest
 
 _NOT_WITH_AN_INPUT = ("image", "strength", "interpolate_to", "grid", "gif", "width", "height")
@@ -32,7 +36,8 @@ _WIDE = 1.5  # times the model's aspect ratio
 class _Job(NamedTuple):
     """One input, and where its outputs go."""
 
-    input: Path
+    inputs: list[Path]
+    """One of each kind that the model takes."""
     mask: Path | None
     outputs: list[Path]
 
@@ -45,6 +50,7 @@ class _Outcome(NamedTuple):
     scale: float = 1.0
     """At which the model saw it."""
     aspect_ratio: float = 1.0
+    doubts: tuple[str, ...] = ()
 
 
 def write_outputs(
@@ -60,13 +66,18 @@ def write_outputs(
     if stray := [key for key in _NOT_WITH_AN_INPUT if key in options.given_keys()]:
         raise TrainerError(f"{flag(stray[0])} cannot go with --input.")
     out = Path(str(options.out))
-    source, count = Path(str(conditions.input)), options.count if "count" in options.given_keys() else 1
-    # On one process, since a slower one would find the first outputs of the others.
-    jobs = distributed.on_main(lambda: _plan_jobs(source, options.mask, out, count, overwrite=overwrite))
+    form, count = model.spec.image, options.count if "count" in options.given_keys() else 1
+
+    def plan() -> list[_Job]:
+        jobs = _plan_jobs(conditions, options.mask, out, count, distributed.say)
+        _refuse_places(jobs, form, Path(str(conditions.input)), out, overwrite=overwrite)
+        return jobs
+
+    jobs = distributed.on_main(plan)  # on one process, since a slower one would find the first outputs of the others
 
     def do(job: _Job) -> _Outcome:
         try:
-            given = read_input(model.spec, job.input, job.mask, conditions.input_half)
+            given = read_input(model.spec, job.inputs, job.mask, conditions.input_half)
         except MachineFault:
             raise
         except TrainerError as error:
@@ -74,12 +85,12 @@ def write_outputs(
         scale = working_scale(model.spec, given, conditions.input_scale)
         for index, path in enumerate(job.outputs):
             pixels = sample_from_input(model, request, given, index, scale, drawn_size=conditions.drawn_size)
-            write_output(path, as_png(picture_of(pixels), seed=request.seed, index=index), overwrite=overwrite)
+            write_sample(path, pixels, form, overwrite=overwrite, seed=request.seed, index=index)
         height, width, _ = given.pixels.shape
-        return _Outcome(scale=scale, aspect_ratio=width / height)
+        return _Outcome(scale=scale, aspect_ratio=width / height, doubts=tuple(_doubts(model.spec, job, given, scale)))
 
     def do_at(places: range) -> _Outcome:
-        with explaining_machine_faults(jobs[places.start].input):
+        with explaining_machine_faults(jobs[places.start].inputs[0]):
             return do(jobs[places.start])
 
     one_by_one = [range(place, place + 1) for place in range(len(jobs))]
@@ -87,16 +98,26 @@ def write_outputs(
     done = [outcome for outcome in outcomes if not outcome.fault]
     if not done:
         raise TrainerError(outcomes[0].fault)
-    for fault in filter(None, (outcome.fault for outcome in outcomes)):
-        distributed.warn(f"skipping: {fault}")
+    skipped = [f"skipping: {outcome.fault}" for outcome in outcomes if outcome.fault]
+    for warning in dict.fromkeys([*skipped, *(doubt for outcome in done for doubt in outcome.doubts)]):
+        distributed.warn(warning)
     _tell_of_guesses(done, model.spec, conditions, distributed)
     distributed.say(f"Wrote {len(jobs[0].outputs) * len(done):,} image(s) to {out}, drawn on {distributed.device.type}")
+
+
+def _doubts(model: ModelSpec, job: _Job, given: Input, scale: float) -> Iterator[str]:
+    if given.doubt:
+        yield given.doubt
+    if has_too_large_a_hole(model, given, scale):
+        yield f"The hole in {job.inputs[0]} is larger than all that the model sees at once. Lower --input-scale."
 
 
 def _tell_of_guesses(
     done: list[_Outcome], model: ModelSpec, conditions: ConditionRequest, distributed: Distributed
 ) -> None:
-    scales = [outcome.scale for outcome in done if outcome.scale != 1]
+    inputs = model.conditioning.inputs
+    growth = (inputs and inputs.condition_growth) or 1
+    scales = [outcome.scale for outcome in done if outcome.scale != growth]
     if scales and not conditions.input_scale:
         back = "" if conditions.drawn_size else ", and --drawn-size keeps the outputs at that size"
         distributed.say(
@@ -104,44 +125,78 @@ def _tell_of_guesses(
             f"--input-scale overrules{back}."
         )
     height, width = model.image.image_size
-    half = model.conditioning.inputs and model.conditioning.inputs.condition
+    half = inputs and inputs.condition
     are_wide = all(outcome.aspect_ratio > _WIDE * width / height for outcome in done)
     if half in ("left", "right") and are_wide and not conditions.input_half:
         distributed.warn(f"Each file was taken whole. If they are side-by-side pairs, give --input-half {half}.")
 
 
-def _plan_jobs(source: Path, mask: str | None, out: Path, count: int, *, overwrite: bool) -> list[_Job]:
-    """Return a job for each input. Refuse outputs that would be taken for inputs, or replace a file unasked."""
-    inputs = _pictures_by_stem(source, "--input")
-    masks = _pictures_by_stem(Path(mask), "--mask") if mask else {}
-    has_one_mask = bool(mask) and not Path(str(mask)).is_dir()
-    if mask and not has_one_mask and (unmasked := [path for stem, path in inputs.items() if stem not in masks]):
-        raise TrainerError(f"{mask} has no mask named like {unmasked[0]}. {len(unmasked):,} input(s) have none.")
+def _plan_jobs(
+    conditions: ConditionRequest, mask: str | None, out: Path, count: int, say: Callable[[str], None]
+) -> list[_Job]:
+    """Return a job for each input. Masks may lie among the inputs, and are then no inputs themselves."""
+    inputs = _pictures_in(str(conditions.input), "--input")
+    masks = _pictures_in(mask, "--mask") if mask else {}
+    if mask and not Path(mask).is_file():
+        inputs, masks = _apart(inputs, masks)
 
+    def partners(source: str, pictures: dict[str, Path], role: str) -> list[Path]:
+        if Path(source).is_file():
+            return [Path(source)] * len(inputs)
+        matching = match(list(inputs), list(pictures))
+        chosen, faults = one_each(matching, list(inputs), list(pictures), role)
+        if None in chosen:
+            raise TrainerError(f"In {source}, {faults[0]}. {chosen.count(None):,} input(s) lack one.")
+        if matching.rule != SAME_PATH:
+            say(f"Each input is paired with its {role} by their names: {matching.rule}.")
+        paths = list(pictures.values())
+        return [paths[place] for place in chosen if place is not None]
+
+    more = [partners(each, _pictures_in(each, "--more-input"), "partner") for each in conditions.more_input or ()]
+    its_masks = partners(mask, masks, "mask") if mask else [None] * len(inputs)
     endings = [".png"] if count == 1 else [f"-{number}.png" for number in range(1, count + 1)]
-    jobs = [
-        _Job(path, Path(str(mask)) if has_one_mask else masks.get(stem), [out / (stem + end) for end in endings])
-        for stem, path in inputs.items()
+    return [
+        _Job([path, *others], its_mask, [out / (match_key(stem_of(name)) + end) for end in endings])
+        for (name, path), its_mask, *others in zip(inputs.items(), its_masks, *more, strict=True)
     ]
-    outputs = (path for job in jobs for path in job.outputs)
-    refuse_to_replace(outputs, overwrite=overwrite, inputs=(*inputs.values(), *masks.values()))
+
+
+def _refuse_places(jobs: list[_Job], form: ImageOptions, source: Path, out: Path, *, overwrite: bool) -> None:
+    """Refuse outputs that would be taken for inputs, or replace a file unasked."""
+    outputs = (each for job in jobs for path in job.outputs for each in paths_of(path, form))
+    read = (path for job in jobs for path in (*job.inputs, job.mask) if path)
+    refuse_to_replace(outputs, overwrite=overwrite, inputs=read)
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
         raise TrainerError(f"{out} is inside --input, where outputs would pass for inputs. Choose another --out.")
-    return jobs
 
 
-def _pictures_by_stem(source: Path, name_of_flag: str) -> dict[str, Path]:
-    """Return a file, or a folder's pictures, by their paths below it without the suffix."""
-    if not source.exists():
-        raise TrainerError(f"{name_of_flag} {source.absolute()} does not exist.")
-    files = list_files(str(source))
-    if source.is_dir():
-        files = (file for file in files if suffix_of(file.name) in IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES)
-    pictures: dict[str, Path] = {}
+def _apart(inputs: dict[str, Path], masks: dict[str, Path]) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Return the two without a file in both. Such a file is of the smaller lot, or in one lot is as its name says."""
+    of_inputs, of_masks = ({path.resolve() for path in each.values()} for each in (inputs, masks))
+    if of_inputs == of_masks:
+        of_masks = {masks[name].resolve() for name in find_companions(masks) if is_named_like_a_mask(name)}
+        if not of_masks:
+            raise TrainerError("--mask is the folder of --input, and none of its files is named like 1_mask.png.")
+    elif len(of_inputs) < len(of_masks):
+        of_masks -= of_inputs
+    return (
+        {name: path for name, path in inputs.items() if path.resolve() not in of_masks},
+        {name: path for name, path in masks.items() if path.resolve() in of_masks},
+    )
+
+
+def _pictures_in(source: str, name_of_flag: str) -> dict[str, Path]:
+    """Return a file, or the pictures of a folder or of a pattern, by their paths below it."""
+    if not Path(source).exists() and not glob.has_magic(source):
+        raise TrainerError(f"{name_of_flag} {Path(source).absolute()} does not exist.")
+    files = list(list_files(source))
+    if not Path(source).is_file():
+        pictures = [file for file in files if suffix_of(file.name) in IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES]
+        files = pictures or [file for file in files if suffix_of(file.name) == ".npy"]
+    by_stem: dict[str, str] = {}
     for file in files:
-        first = pictures.setdefault(match_key(stem_of(file.name)), Path(file.path))
-        if first != Path(file.path):
+        if (first := by_stem.setdefault(match_key(stem_of(file.name)), file.path)) != file.path:
             raise TrainerError(f"{first} and {file.path} differ only in their suffix. Rename one, or move it away.")
-    if not pictures:
+    if not files:
         raise TrainerError(f"{name_of_flag} {source} holds no picture.")
-    return pictures
+    return {file.name: Path(file.path) for file in files}

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from PIL import ImageColor
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, InputOptions, ResizeFilter, Task
+from ddpm_trainer.config.inputs import ONE_SOURCE_OF_INPUTS, DataLocation, InputOptions, ResizeFilter, Task
 from ddpm_trainer.config.section import (
     AUTO,
     DERIVED,
@@ -29,6 +29,8 @@ NO_METADATA = "none"
 IN_PIXELS = Needs("latent_stride", (None,), "works on pixels, and cannot go with --vae")
 
 LARGEST_SIDE = 4096
+MOST_CHANNELS = 512
+PICTURE_CHANNELS = (1, 3, 4)
 
 _HELD_OUT_SHARE = 0.02
 _LARGEST_HELD_OUT_SHARE = 0.1
@@ -84,7 +86,22 @@ Encoding = Annotated[str, AfterValidator(_parse_encoding)]
 ValueRange = Annotated[tuple[float, float], BeforeValidator(_parse_range), AfterValidator(_refuse_empty_range)]
 Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
-Channels = Annotated[Literal[1, 3, 4], BeforeValidator(lambda value: int(value) if value in ("1", "3", "4") else value)]
+Channels = Annotated[int, Field(ge=1, le=MOST_CHANNELS)]
+Bits = Annotated[Literal[8, 16], BeforeValidator(lambda value: int(value) if value in ("8", "16") else value)]
+
+
+def shown_channels(channels: int, *, bands: bool) -> int:
+    """Return how many of the first channels make the picture that grids show, and that scores and checks judge."""
+    return channels if not bands else 3 if channels >= 3 else 1
+
+
+class OwnForm(Section):
+    """How the data's files hold their values, where that is not as an ordinary picture. Samples are written alike."""
+
+    suffix: Literal[".png", ".tif", ".npy"]
+    dtype: Annotated[str, Field(pattern=r"^(u?int(8|16|32|64)|float(16|32|64))$")]
+    black: float
+    white: float
 
 
 class _Location(Section):
@@ -99,7 +116,15 @@ class ImageOptions(Section):
     image_size: Annotated[Size, FIXED] = AUTO
     """N or HxW. Default: the images' own if they have one size up to 64, else 64."""
     channels: Annotated[Channels, FIXED] = AUTO
-    """4 keeps transparency. Default: 1 if every image is grey, else 3."""
+    """4 keeps transparency. Default: all the bands of scientific images, 1 if nearly every image is grey, else 3."""
+    bands: Annotated[bool | None, FIXED] = None
+    """The channels are measurements, and not colours or transparency. Default: on if there are 2 or over 4."""
+    bits: Annotated[Bits, FIXED] = AUTO
+    """The depth at which images are kept. With 16, samples have the data's own type and range. Default: 16 if most
+    images have over 8 bits."""
+    own_form: Annotated[OwnForm | None, Field(title="the type and range of the data's values"), FIXED, DERIVED] = None
+    with_masks: Annotated[bool, FIXED, IN_PIXELS] = False
+    """Learn to draw each image together with its mask, such as 1_mask.png beside 1.png."""
     fit: Annotated[Literal["crop", "pad", "centre"], FIXED] = "crop"
     """What to do with images of another aspect ratio. centre pads, and enlarges none."""
     crops: Annotated[bool | None, FIXED] = None
@@ -117,8 +142,12 @@ class ImageOptions(Section):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Channels, height and width."""
-        return self.channels, *self.image_size
+        """Channels, height and width of what a model draws. Any mask is the last channel."""
+        return self.channels + self.with_masks, *self.image_size
+
+    @property
+    def shown_channels(self) -> int:
+        return shown_channels(self.channels, bands=bool(self.bands))
 
     @property
     def pixels(self) -> int:
@@ -136,8 +165,11 @@ class SourceOptions(Section):
     value_range: Annotated[ValueRange | None, FIXED] = None
     """The values of black and white in arrays and in grey files of over 8 bits, as in --value-range=-1000,400.
     Default: one range that suits the whole set."""
-    use_images: Literal["auto", "all", "listed"] = "auto"
-    """auto passes over masks, thumbnails and previews. listed takes only the images that have a row of metadata."""
+    use_images: Literal["auto", "all", "listed", "masks"] = "auto"
+    """auto passes over masks, thumbnails, previews and other trainers' files. listed takes only the images that have a
+    row of metadata, and masks only the masks."""
+    array_layout: Literal["nhw", "hwc", "chw", "nhwc", "nchw"] | None = None
+    """The order of an array's dimensions: n for images, then height, width and channels. Default: by its shape."""
     splits: bool = True
     """Take names such as train and test for splits. With --no-splits they are ordinary folders and files."""
     train_split: Names | None = None
@@ -165,7 +197,8 @@ class SourceOptions(Section):
     """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
     delimiter: Annotated[str | None, FIXED, DERIVED] = None
     class_folders: Annotated[Names | None, FIXED, DERIVED] = None
-    """These two have no flag. Only `as_detected` sets them, to read the data as a run did when it began."""
+    pair_names: Annotated[tuple[str, str] | None, FIXED, DERIVED] = None
+    """These three have no flag. Only `as_detected` sets them, to read the data as a run did when it began."""
 
 
 class Detected(Section):
@@ -185,6 +218,8 @@ class Detected(Section):
     splits: bool | None = None
     train_split: Names | None = None
     val_split: Names | None = None
+    pair_names: tuple[str, str] | None = None
+    """Patterns of an image's path and of its input's, whose stars stand for the same."""
     value_ranges: dict[str, ValueRange] | None = None
     """Black and white, for each kind of value that had to be scaled."""
 
@@ -192,6 +227,8 @@ class Detected(Section):
 class ReadingOptions(SourceOptions, ImageOptions, _Location):
     """The images"""
 
+    mask_data: DataLocation | None = None
+    """The images' masks, for --with-masks, or as the holes of --condition mask. Default for --with-masks: in --data."""
     strict: bool = False
     """Refuse damaged files instead of skipping them."""
     cache_dir: Annotated[PathText | None, TRANSIENT] = None
@@ -225,9 +262,19 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
             raise TrainerError("--largest-side needs --crops.")
         return self.but(crops=crops)
 
+    def refuse_stray_masks(self, inputs: InputOptions | None) -> None:
+        task = inputs.task if inputs else Task.PAIRS
+        if self.with_masks and task is not Task.PAIRS:
+            raise TrainerError(
+                "--with-masks draws masks, and cannot go with derived inputs. For holes, give --mask-data."
+            )
+        if self.mask_data and not self.with_masks and task is not Task.INPAINT:
+            raise TrainerError("--mask-data needs --with-masks or --condition mask.")
+
     def for_other_images(self) -> "ReadingOptions":
         """Return these options without the names that mean something only inside --data, for a second set of images."""
         update: dict[str, Any] = {"train_split": None, "val_split": None, "hf_config": None, "detected": None}
+        update |= {"pair_names": None}
         if self.metadata != NO_METADATA:
             update["metadata"] = None
         if self.use_images == "listed":
@@ -283,3 +330,7 @@ def resolve_held_out_share(usage: UsageOptions, images: int, *, has_own_split: b
     if images < _FEWEST_HELD_OUT / _HELD_OUT_SHARE:
         return min(_LARGEST_HELD_OUT_SHARE, _FEWEST_HELD_OUT / images)
     return min(_HELD_OUT_SHARE, _MOST_HELD_OUT / images)
+
+
+def largest_default_share(*, has_inputs: bool) -> float:
+    return _LARGEST_SHARE_OF_PAIRS if has_inputs else _LARGEST_HELD_OUT_SHARE

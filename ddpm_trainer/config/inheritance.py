@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ddpm_trainer.config.conditioning import ConditioningOptions
-from ddpm_trainer.config.data import ImageOptions
+from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, LoraOptions
 from ddpm_trainer.config.inputs import describe_inputs
 from ddpm_trainer.config.layers import Layer, Layers
@@ -11,20 +11,23 @@ from ddpm_trainer.config.model import ModelSpec, shifted_noise, usual_loss_scale
 from ddpm_trainer.config.networks import KindOptions, MixtureOptions, NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.config.section import FlatSettings, fields_of, flag, without
+from ddpm_trainer.config.section import DERIVED, FlatSettings, fields_of, flag, without
 from ddpm_trainer.errors import TrainerError
 
 _FREE_TO_CHANGE = {"dropout", "augment", "condition_dropout", "min_snr", "huber_delta"}
 
 _OF_THE_WEIGHTS = fields_of((KindOptions, NetworkOptions, MixtureOptions, ObjectiveOptions, ConditioningOptions))
-_DICTATED = {*_OF_THE_WEIGHTS, "channels"} - _FREE_TO_CHANGE - {"activation_checkpointing"}
+_DICTATED = {*_OF_THE_WEIGHTS, "channels", "bands", "with_masks"} - _FREE_TO_CHANGE - {"activation_checkpointing"}
 """What the base's weights depend on, or came from. A fine-tune cannot say otherwise."""
 
 _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixture_clusters"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""
 _MOST_FALL_OF_NOISE = 2  # as by the photo recipe's least_noise_factor
 
-_OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
+_OF_INPUTS = {
+    *("condition", "condition_filter", "degrade", "more_input_forms"),
+    *("condition_channels", "condition_bits", "condition_bands", "condition_white", "condition_ranges"),
+}
 _ONLY_FROM_SCRATCH = {"repa_loss"}
 """REPA hurries a network toward features that a trained one has already."""
 
@@ -41,9 +44,36 @@ _SUGGESTED = {
 OF_THE_MODEL = _DICTATED | _SUGGESTED | _ONLY_FROM_SCRATCH | {"mixture_first"}
 """What no recipe says for a fine-tune."""
 
+_WAY_OF_READING = {"fit", "background", "resize_filter", "largest_side", "flip", "shift", "condition_column"}
+_OF_THE_SAME_DATA = {
+    *(key for key, field in fields_of((ReadingOptions, UsageOptions)).items() if DERIVED not in field.metadata),
+    *("condition_data", "more_condition_data", "val_condition_data"),
+} - {"image_size"}
 
-def inherit(options: Layers, base: ModelSpec) -> Layers:
-    """Return a launch's options with its base model's as their defaults.
+
+def kept_from_its_run(typed: Layer, run: Layer, *, knows_its_data: bool) -> FlatSettings:
+    """Return what a fine-tune of one of our runs takes of that run's data: its way of reading, or all of it."""
+    data = typed.flat.get("data")
+    if data is None and not knows_its_data:
+        raise TrainerError("An export does not say what it was trained on. Give --data.")
+    is_the_same = knows_its_data and data in (None, run.flat.get("data"))
+    kept = {
+        key: value for key, value in run.flat.items() if key in (_OF_THE_SAME_DATA if is_the_same else _WAY_OF_READING)
+    }
+    if typed.flat.get("crops") is False:
+        kept.pop("largest_side", None)
+    inputs = ModelSpec(run).conditioning.inputs
+    if (
+        inputs
+        and not inputs.condition
+        and not (kept | typed.flat).keys() & {"condition", "condition_data", "condition_column"}
+    ):
+        raise TrainerError("The model of --from was trained on pairs. Give the inputs of --data as --condition-data.")
+    return kept
+
+
+def inherit(options: Layers, base: ModelSpec, of_its_data: FlatSettings | None = None) -> Layers:
+    """Return a launch's options with its base model's, and with those `of_its_data`, as their defaults.
 
     A resumed fine-tune may have no use for its base, and then it stands in for that itself.
     """
@@ -66,7 +96,8 @@ def inherit(options: Layers, base: ModelSpec) -> Layers:
 
     if base.kind == "network":  # --vae may say where it has moved to, and its fingerprint is checked
         inherited |= AutoencoderOptions.model_fields.keys()
-    defaults = Layer({key: value for key, value in of_base.items() if key in inherited and not options.stored.flat})
+    values = (of_its_data or {}) | {key: value for key, value in of_base.items() if key in inherited}
+    defaults = Layer({} if options.stored.flat else values)
     return replace(options, given=(Layer(without(recipe.flat, *OF_THE_MODEL)), *typed), defaults=defaults)
 
 

@@ -3,7 +3,8 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import psutil
 import torch
@@ -48,15 +49,27 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 @contextmanager
 def in_full_precision(device: torch.device) -> Iterator[None]:
     """Turn autocast and TF32 off inside the block."""
-    before = torch.get_float32_matmul_precision() if device.type == "cuda" else None
+    with (
+        using_tf32(allowed=False) if device.type == "cuda" else nullcontext(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+@contextmanager
+def using_tf32(*, allowed: bool) -> Iterator[None]:
+    """Allow or forbid TF32 in matrix products inside the block, by whichever of torch's two switches is in use."""
     try:
-        if before:
-            torch.set_float32_matmul_precision("highest")
-        with torch.autocast(device.type, enabled=False):
-            yield
+        before, wanted = torch.get_float32_matmul_precision(), "high" if allowed else "highest"
+        switch = torch.set_float32_matmul_precision
+    except RuntimeError:  # the program has set the newer one, and torch refuses a mix of the two
+        before, wanted = torch.backends.cuda.matmul.fp32_precision, "tf32" if allowed else "ieee"
+        switch = partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
+    switch(wanted)
+    try:
+        yield
     finally:
-        if before:
-            torch.set_float32_matmul_precision(before)
+        switch(before)
 
 
 def unusable_gpu_warning() -> str | None:

@@ -71,7 +71,7 @@ class Distributed:
 
     @property
     def _channel(self) -> Any:
-        return _SIDE_CHANNELS.get(dist.group.WORLD)
+        return _SIDE_CHANNELS.get(dist.group.WORLD) if self.size > 1 else None
 
     def maximum(self, value: Tensor) -> Tensor:
         """Make a tensor on the device the largest of all processes' values. On a GPU, the host does not wait."""
@@ -130,7 +130,9 @@ class Distributed:
 
 def _connect(timeout: float, *, cpu: bool) -> Accelerator:
     group = InitProcessGroupKwargs(timeout=timedelta(seconds=timeout, microseconds=1))  # exactly 600 s means "not set"
-    if not dist.is_nccl_available():  # as under Windows, where accelerate would still ask for it
+    if (
+        dist.is_available() and not dist.is_nccl_available()
+    ):  # as under Windows, where accelerate would still ask for it
         group.backend = "gloo"
     try:
         return Accelerator(
@@ -162,7 +164,7 @@ def _close_side_channel() -> None:
 
     Such a thread needs Python to let go of the message. If Python is exiting by then, that aborts the process.
     """
-    if dist.group.WORLD in _SIDE_CHANNELS:
+    if _SIDE_CHANNELS and dist.group.WORLD in _SIDE_CHANNELS:
         dist.destroy_process_group(_SIDE_CHANNELS[dist.group.WORLD])
     _SIDE_CHANNELS.clear()
 

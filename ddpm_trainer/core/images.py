@@ -16,23 +16,30 @@ from ddpm_trainer.errors import TrainerError
 _GRID_PADDING = 2  # pixels
 _NAME_SIZE, _NAME_MARGIN = 12, 4  # pixels
 _LONGEST_NAME = 32  # characters
-_HALF_OF_WHITE = 255 / 2
-_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and JPEG
+_DTYPES = {8: torch.uint8, 16: torch.uint16}
+LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and JPEG
 
 
 def from_bytes(pixels: Tensor) -> Tensor:
-    """Convert uint8 to -1..1."""
-    return pixels.float().div_(_HALF_OF_WHITE).sub_(1)
+    """Convert uint8 or uint16 to -1..1."""
+    return pixels.float().div_(torch.iinfo(pixels.dtype).max / 2).sub_(1)
 
 
-def to_bytes(images: Tensor) -> Tensor:
-    """Convert -1..1 to uint8."""
-    return ((images + 1) * _HALF_OF_WHITE).round_().clamp_(0, 255).to(torch.uint8)
+def to_bytes(images: Tensor, bits: int = 8) -> Tensor:
+    """Convert -1..1 to uint8, or to uint16."""
+    white = 2**bits - 1
+    return ((images + 1) * (white / 2)).round_().clamp_(0, white).to(_DTYPES[bits])
 
 
-def to_pixels(images: Tensor) -> np.ndarray:
-    """Convert [n, channels, height, width] in 0..1 to uint8 [n, height, width, channels], as files would hold them."""
-    return rearrange((255 * images.cpu()).round().clamp(0, 255).to(torch.uint8), "n c h w -> n h w c").numpy()
+def to_pixels(images: Tensor, bits: int = 8) -> np.ndarray:
+    """Convert [n, channels, height, width] in 0..1 to uint8 or uint16 [n, height, width, channels], as files hold."""
+    white = 2**bits - 1
+    return rearrange((white * images.cpu()).round().clamp(0, white).to(_DTYPES[bits]), "n c h w -> n h w c").numpy()
+
+
+def high_bytes(pixels: np.ndarray) -> np.ndarray:
+    """Return a view of uint16 pixels at 8 bits. Those of uint8 are as they were."""
+    return pixels if pixels.itemsize == 1 else pixels[..., None].view(np.uint8)[..., int(np.little_endian)]
 
 
 def from_pixels(pixels: np.ndarray) -> Tensor:
@@ -42,11 +49,13 @@ def from_pixels(pixels: np.ndarray) -> Tensor:
 
 def luma(images: Tensor) -> Tensor:
     """Return the grey of [n, 3 or 4, height, width], as one channel."""
-    return sum((weight * images[:, [channel]] for channel, weight in enumerate(_LUMA)), images.new_zeros(()))
+    return sum((weight * images[:, [channel]] for channel, weight in enumerate(LUMA)), images.new_zeros(()))
 
 
 def as_channels(images: Tensor, channels: int) -> Tensor:
-    """Return [n, 1, 3 or 4, height, width] with that many channels. Transparency is dropped, or is added as opaque."""
+    """Return images with 1, 3 or 4 channels. Transparency and further bands are dropped, or opacity is added."""
+    if images.shape[1] not in (1, 3, 4):
+        images = images[:, :3] if images.shape[1] > 4 else images[:, :1]
     if images.shape[1] == channels:
         return images
     if channels == 1:

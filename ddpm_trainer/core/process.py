@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import torch
 
 from ddpm_trainer.core.cpu import usable_cores
+from ddpm_trainer.core.devices import using_tf32
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # mallopt's parameters, from malloc.h
 _MIB = 2**20
@@ -92,14 +93,12 @@ def _set_malloc(sizes: dict[int, int]) -> None:
 @contextmanager
 def _fast_cuda_kernels(*, search: bool) -> Iterator[None]:
     """Use TF32 in matrix products, as convolutions do already, and let cuDNN search for its fastest kernels."""
-    precision = torch.get_float32_matmul_precision()
     searched = torch.backends.cudnn.benchmark
-    torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.benchmark = search
     try:
-        yield
+        with using_tf32(allowed=True):
+            yield
     finally:
-        torch.set_float32_matmul_precision(precision)
         torch.backends.cudnn.benchmark = searched
 
 

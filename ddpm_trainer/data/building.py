@@ -5,6 +5,7 @@ import json
 import math
 import os
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -37,7 +38,7 @@ def write_store(
     folder: Path, containers: list[Container], target: Target, spec: SourceOptions, findings: Findings
 ) -> None:
     """Decode every entry into a store in `folder`. What cannot be decoded is added to `findings`."""
-    image_bytes = target.height * target.width * target.channels + _BYTES_BESIDE_AN_IMAGE
+    image_bytes = target.height * target.width * target.channels * target.bits // 8 + _BYTES_BESIDE_AN_IMAGE
     check_free_space(folder, count_entries(containers) * image_bytes, "--image-size")
     before = findings.snapshot()
     decoding = _Pass(target, spec, findings)
@@ -57,6 +58,9 @@ def write_store(
     summary = {
         "count": len(index),
         "shape": [target.height, target.width, target.channels],
+        "bits": target.bits,
+        "bands": target.bands,
+        "own_form": decoding.own_form,
         "classes": classes,
         "value_ranges": {kind: ends for kind, ends in decoding.ranges.settled().items() if ends},
         "findings": findings.summary(),
@@ -88,7 +92,16 @@ class _Pass:
         """Those of the target, with the values of the files that this pass has met."""
         self._ranges_used: set[tuple[str, Range | None]] = set()
         self._brightest = -1
-        self._latest = np.zeros((target.height, target.width, target.channels), np.uint8)
+        self._latest = np.zeros((target.height, target.width, target.channels), f"uint{target.bits}")
+        self._own_forms: Counter[tuple[str, str, float, float]] = Counter()
+        self._in_colour: list[str] = []
+        self._count = 0
+
+    @property
+    def own_form(self) -> dict[str, object] | None:
+        """The commonest form of the files that are no ordinary pictures."""
+        commonest = self._own_forms.most_common(1)
+        return dict(zip(("suffix", "dtype", "black", "white"), commonest[0][0], strict=True)) if commonest else None
 
     def write(self, folder: Path, containers: list[Container]) -> tuple[np.ndarray, list[str]]:
         """Write the pixels, captions and names, and return the index and the classes.
@@ -131,10 +144,15 @@ class _Pass:
     def tell(self) -> None:
         """Add the notes about the set as a whole."""
         self._findings.notes += self.ranges.notes()
+        if 0 < len(self._in_colour) < self._count / 2:
+            self._findings.notes.append(
+                f"The set is read as grey, and {len(self._in_colour):,} image(s) lose their colour, such as "
+                f"{self._in_colour[0]}. --channels 3 keeps it."
+            )
         if 0 <= self._brightest < NEARLY_BLACK:
             self._findings.notes.append(
                 f"{NEARLY_BLACK_NOTE}: the brightest pixel is {self._brightest} of 255. If they are masks or "
-                "raw measurements, scale them; --value-range does so for arrays and for grey files of over 8 bits."
+                "raw measurements, scale them; --value-range does so for arrays and for files of over 8 bits."
             )
 
     def _image_of(self, entry: Entry, outcome: Outcome) -> Resized | None:
@@ -165,10 +183,15 @@ class _Pass:
 
     def _notice(self, entry: Entry, image: Resized) -> None:
         self._latest = image.pixels
+        self._count += 1
         if self._brightest < NEARLY_BLACK:
-            self._brightest = max(self._brightest, int(image.pixels.max()))
+            self._brightest = max(self._brightest, int(image.pixels.max()) >> (self._target.bits - 8))
+        if image.own_form:
+            self._own_forms[image.own_form] += 1
+        if image.lost_colour:
+            self._in_colour.append(entry.name)
         if image.kept_colours:
-            what = "image(s) are taken for label maps, and are resized by nearest neighbours"
+            what = "image(s) are taken for label maps, and are resized with no new colours"
             self._findings.tally(what, entry.name, "--condition-filter and --resize-filter overrule.")
         is_enlarged = image.whole is not None and len(image.whole) > image.source_size[0]
         if is_enlarged and self._target.cut.whole and not entry.frame:
@@ -176,7 +199,8 @@ class _Pass:
             self._findings.tally(what, entry.name, "A smaller --image-size avoids that.")
         if image.lost_transparency:
             what = f"image(s) have transparency, which is dropped for the background {self._target.background}"
-            self._findings.tally(what, entry.name, "--channels 4 keeps it, and --background chooses the colour.")
+            advice = "--channels 4 keeps it, --bands reads it as a fourth band, and --background chooses the colour."
+            self._findings.tally(what, entry.name, advice)
 
     def _encoded_caption(self, entry: Entry) -> bytes:
         encoded = encode_text(entry.caption)

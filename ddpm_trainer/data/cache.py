@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.data import PICTURE_CHANNELS, ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
@@ -33,8 +34,9 @@ from ddpm_trainer.data.entries import (
     explaining_machine_faults,
 )
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
-from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
+from ddpm_trainer.data.images.resize import Cut, Depth, Target, measure_entry, resize_entry
 from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
+from ddpm_trainer.data.natural_form import is_nearly_grey, usual_depth
 from ddpm_trainer.data.pixel_art import Look, as_pixel_art, look_at
 from ddpm_trainer.data.private_cache import own_folder, private_folder
 from ddpm_trainer.data.sources.discover import read_containers
@@ -44,7 +46,7 @@ from ddpm_trainer.errors import TrainerError
 
 BUNDLED = Path(__file__).parent / "bundled"
 
-_DECODER_VERSION = 5  # raise it whenever the same files and settings would give another store
+_DECODER_VERSION = 6  # raise it whenever the same files and settings would give another store
 _HASH_DIGITS = 16
 
 
@@ -86,13 +88,14 @@ def open_store(
     cut: Cut = _MIDDLE,
     size_rule: SizeRule = _USUAL_SIZES,
     frames: Mapping[str, tuple[int, int]] | None = None,
+    spares_colour: bool = True,
 ) -> Store:
     """Return the decoded images of `location`, or of the bundled data, and decode them if the cache has none.
 
-    A size or a number of channels that `settings` leave open is taken from the images. `value_ranges` are those of
+    A size, a depth or channels that `settings` leave open are taken from the images. `value_ranges` are those of
     another store, which this one is to share. Without `keep`, nothing is left in the cache folder, and `most_decoded`
     may then limit the files that are decoded: the others are only counted. `frames` gives some files, by name, a
-    height and a width to be stretched to.
+    height and a width to be stretched to. Unless it `spares_colour`, a set with hardly any is read as grey.
     """
     given_ranges = {ANY_KIND: settings.value_range} if settings.value_range else value_ranges or {}
     with (
@@ -101,27 +104,27 @@ def open_store(
     ):
         dry_run = _DryRun(Path(scratch), most_decoded) if scratch else None
         source = _Source(location or str(BUNDLED), settings, ValueRanges(given_ranges), dry_run)
-        size = settings.image_size
-        channels = settings.channels
-        if size is None or channels is None:
-            natural_height, natural_width, natural_channels = source.natural_shape(
-                size_rule.default_side, halved=bool(cut.half)
-            )
+        size, depth = settings.image_size, source.depth_for(settings)
+        if size is None or not depth.channels:
+            height, width, channels = source.natural_shape(size_rule.default_side, depth, halved=bool(cut.half))
             multiple = size_rule.multiple
-            size = size or (max(1, natural_height // multiple) * multiple, max(1, natural_width // multiple) * multiple)
-            channels = channels or natural_channels  # type: ignore[assignment]
-        assert size and channels
-        target = Target(*size, channels, settings.fit, settings.background, settings.resize_filter, cut)
+            size = size or (max(1, height // multiple) * multiple, max(1, width // multiple) * multiple)
+            is_grey = not depth.channels and (channels == 1 or (not spares_colour and source.is_nearly_grey()))
+            depth = depth._replace(channels=depth.channels or (1 if is_grey else channels))
+        look = (settings.fit, settings.background, settings.resize_filter)
+        target = Target(*size, depth.channels, *look, cut, depth.bits, depth.are_bands)
         return source.store(target, frames or {})
 
 
 def with_pixel_art_settled(settings: ReadingOptions, *, keep: bool = True) -> ReadingOptions:
     """Return the settings with `pixel_art` on or off, and if it is on with the form that suits the pictures."""
-    if settings.pixel_art is False or settings.data is None:
+    if settings.pixel_art is False or settings.data is None or settings.with_masks:
         return settings
     ranges = ValueRanges({ANY_KIND: settings.value_range} if settings.value_range else {})
     with explaining_machine_faults(settings.data), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         source = _Source(settings.data, settings, ranges, None if keep else _DryRun(Path(scratch), None))
+        if not settings.pixel_art and source.depth_for(settings)[1:] != (8, False):
+            return settings.but(pixel_art=False)
         return as_pixel_art(settings, source.look(is_known=bool(settings.pixel_art)))
 
 
@@ -150,7 +153,7 @@ class _Source:
         self._dry_run = dry_run
         self._cache_dir = Path(settings.cache_dir or default_cache_dir()).resolve()
         self._root = own_folder(self._cache_dir)
-        self._spec = settings.source
+        self._spec = settings.source.but(pair_names=None)
         self._findings = Findings()
         self._identity = location if is_dataset_name(location) else str(Path(location).resolve())
         if not is_dataset_name(location) and self._root.is_relative_to(self._identity):
@@ -165,7 +168,10 @@ class _Source:
         """Return a hash that changes with any of the files, and with the decoder."""
         table = self._spec.metadata or ""
         files = chain(self._files(), list_files(table) if Path(table).is_absolute() else ())
-        states = chain([(_DECODER_VERSION, reads_heic())], ((file.name, file.stamp, file.fault) for file in files))
+        states = chain(
+            [(_DECODER_VERSION, reads_heic(), bool(find_spec("imagecodecs")))],
+            ((file.name, file.stamp, file.fault) for file in files),
+        )
         return hash_of_bytes((ascii(state).encode() for state in states), _HASH_DIGITS)
 
     def _files(self) -> Iterable[File]:
@@ -180,9 +186,38 @@ class _Source:
             return decoding_some(containers, self._dry_run.most_decoded)
         return containers
 
-    def natural_shape(self, default_side: int, *, halved: bool) -> tuple[int, int, int]:
+    def depth_for(self, settings: ReadingOptions) -> Depth:
+        """Return the depth that is given, completed from the images. Open channels of pictures are left as 0."""
+        channels, bits, bands = settings.channels, settings.bits, settings.bands
+        if channels and channels not in PICTURE_CHANNELS:
+            bands = True
+        if bits is None or bands is None or (bands and not channels):
+            usual = Depth(*self._asked(("depth",), lambda: usual_depth(all_entries(self._containers))))
+            bits, bands = bits or usual.bits, usual.are_bands if bands is None else bands
+            channels = channels or (usual.channels if bands else 0)
+        return Depth(channels or 0, bits, bands)
+
+    def is_nearly_grey(self) -> bool:
+        return self._asked(("grey",), lambda: [is_nearly_grey(self._containers, self._ranges)])[0]
+
+    def _asked(self, question: tuple[object, ...], answer: Callable[[], Any]) -> Any:
+        """Return a remembered answer. Decoding meets the same files again, and only that is to count them."""
+
+        def quietly() -> Any:
+            _ = self._containers
+            before = self._findings.snapshot()
+            with our_pillow_rules():
+                found = answer()
+            self._findings.restore(before)
+            return found
+
+        return self._remembered(question, quietly)
+
+    def natural_shape(self, default_side: int, depth: Depth, *, halved: bool) -> tuple[int, int, int]:
         """Return the height, width and channels that suit the images, from the cache or by measuring them."""
-        return self._remembered((default_side, halved), partial(self._measure, default_side, halved=halved))
+        one_pixel = Target(1, 1, depth.channels if depth.are_bands else 1, bands=depth.are_bands, ranges=self._ranges)
+        measure = partial(self._measure, default_side, one_pixel, halved=halved)
+        return self._asked((default_side, halved, one_pixel), measure)
 
     def look(self, *, is_known: bool) -> Look:
         """Return what the images show of being pixel art."""
@@ -205,19 +240,14 @@ class _Source:
                 _evict_others(path)
             return json.loads(content)
 
-    def _measure(self, default_side: int, *, halved: bool) -> tuple[int, int, int]:
+    def _measure(self, default_side: int, one_pixel: Target, *, halved: bool) -> tuple[int, int, int]:
         """Return the images' own size if all have one small size, or else the default, with 1 channel or 3."""
         default_size = (default_side, default_side)
         sizes: set[tuple[int, int]] = set()  # two of them mean the default size
         across = 2 if halved else 1  # the pictures in a file
         all_grey = True
         containers = self._containers
-        before = self._findings.snapshot()  # decoding meets the same files again, and counts them
-        one_pixel = Target(1, 1, 1, ranges=self._ranges)
-        with (
-            our_pillow_rules(),
-            ProgressBar("reading sizes", count_entries(containers), "file") as bar,
-        ):
+        with ProgressBar("reading sizes", count_entries(containers), "file") as bar:
             for entry in all_entries(containers):
                 if entry.expected:
                     bar.advance()
@@ -235,7 +265,6 @@ class _Source:
                         all_grey = all_grey and grey
                 if len(sizes) > 1 and not all_grey:
                     break
-        self._findings.restore(before)
         height, width = sizes.pop() if len(sizes) == 1 else default_size
         return height, width, 1 if all_grey else 3
 

@@ -12,6 +12,7 @@ from ddpm_trainer.config.data import (
     Detected,
     ReadingOptions,
     UsageOptions,
+    largest_default_share,
     resolve_held_out_share,
 )
 from ddpm_trainer.config.inputs import InputOptions, Task
@@ -26,15 +27,19 @@ from ddpm_trainer.data.groups import (
     held_out_by_hash,
     held_out_groups,
     names_by,
+    share_within,
     twins_of,
     without_leaks,
 )
 from ddpm_trainer.data.images.resize import Size
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.data.inspection import near_twins
-from ddpm_trainer.data.manifest import Manifest
-from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs, settle_inputs
+from ddpm_trainer.data.manifest import Manifest, partner_digests
+from ddpm_trainer.data.own_masks import with_masks
+from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs, settle_inputs, spares_colour
+from ddpm_trainer.data.sources.companions import COMPANIONS_NOTE
 from ddpm_trainer.data.sources.names import is_paperwork
+from ddpm_trainer.data.sources.partners import SAME_PATH
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream
 from ddpm_trainer.data.tiles import Tiles
@@ -64,7 +69,8 @@ class Dataset:
 
     def describe(self, *, in_buckets: bool = False) -> str:
         spec = self.spec
-        channels, height, width = spec.reading.shape
+        channels, (height, width) = spec.reading.channels, spec.reading.image_size
+        depth = f"{' of 16 bits' * (spec.reading.bits == 16)}{' with masks' * spec.reading.with_masks}"
         in_classes = f" in {len(spec.usage.classes)} classes" if spec.usage.classes else ""
         what = "pairs" if self.training.pairs else "images"
         if spec.reading.crops:
@@ -76,7 +82,7 @@ class Dataset:
             height, width = sizes[0]
         form = f"in {len(sizes)} buckets of about {height}x{width}" if len(sizes) > 1 else f"of {height}x{width}"
         return (
-            f"Data: {len(self.training):,} {what} {form}x{channels}{in_classes}, "
+            f"Data: {len(self.training):,} {what} {form}x{channels}{depth}{in_classes}, "
             f"{len(self.held_out or ()):,} held out, from {spec.reading.data or 'the bundled Fashion-MNIST sample'}"
         )
 
@@ -169,8 +175,9 @@ class DataReader:
             store, pairs = self._open(reading, inputs, role, None if needs_all else _MOST_DECODED_IN_A_DRY_RUN)
         if needs_all or len(store) <= _MOST_DECODED_IN_A_DRY_RUN:
             store = self.grouped(store, reading.group_by, role)
-        height, width, channels = store.pixels.shape[1:]
-        reading = reading.but(image_size=(height, width), channels=channels)
+        height, width = store.pixels.shape[1:3]
+        found = {"channels": store.channels, "bits": store.bits, "bands": store.bands, "own_form": store.own_form}
+        reading = reading.but(image_size=(height, width), **found)
         if usage.shift >= min(height, width):
             raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
         classes = self._classes(store) if usage.class_conditional else ()
@@ -187,7 +194,7 @@ class DataReader:
 
         other, other_pairs = store, pairs
         if usage.val_data:
-            of_validation = reading.for_other_images().but(data=usage.val_data)
+            of_validation = reading.for_other_images().but(data=usage.val_data, mask_data=None)
             its_inputs = inputs and inputs.but(condition_data=inputs.val_condition_data)
             other, other_pairs = self._open(of_validation, its_inputs, "validation", value_ranges=store.value_ranges)
             is_held_out = _usable_rows(other, other_pairs)
@@ -215,7 +222,9 @@ class DataReader:
         with_twins: bool = False,
     ) -> Examples:
         """Return every image at a location, whatever its split. Any `inputs` are those that a run has stored."""
-        store, pairs = self._open(reading.for_other_images().but(data=location), inputs, location)
+        store, pairs = self._open(
+            reading.for_other_images().but(data=location, with_masks=False, mask_data=None), inputs, location
+        )
         if with_twins:
             store = self.grouped(store, None, location)
         usable = _usable_rows(store, pairs)
@@ -240,23 +249,32 @@ class DataReader:
         value_ranges: Mapping[str, Range] | None = None,
     ) -> tuple[Store, Pairs | None]:
         """Return the images of `reading.data`, and their inputs if those are in files too."""
+        reading.refuse_stray_masks(inputs)
+        cut = replace(cut_of_images(reading, inputs), buckets=self.buckets)
         store = open_store(
             reading.data,
             reading,
             keep=self.keep_cache,
             most_decoded=most_decoded,
             value_ranges=value_ranges,
-            cut=replace(cut_of_images(reading, inputs), buckets=self.buckets),
+            cut=cut,
+            spares_colour=role != "data" or spares_colour(inputs),
             size_rule=self.size_rule.for_inputs(inputs, reading),
         )
         self._check(store, reading)
-        identified = partial(self.manifest.identified, by_file=reading.splits_by_file)
-        store = identified(store, role)
+        store = self.manifest.identified(store, role, by_file=reading.splits_by_file)
+
+        def identify(other: Store, its_role: str) -> Store:
+            return self.manifest.identified(other, f"{role}: {its_role}", by_file=reading.splits_by_file)
+
+        tell = partial(self._tell, reading=reading)
+        if reading.with_masks or reading.mask_data:
+            store = with_masks(store, reading, cut, tell, identify, keep=self.keep_cache)
         if inputs is None or inputs.task is not Task.PAIRS:
             return store, None
-        pairs = open_pairs(store, reading, inputs, keep=self.keep_cache)
-        self._tell(pairs.faults, pairs.notes, reading)
-        return store, replace(pairs, inputs=identified(pairs.inputs, f"{role}: inputs"))
+        pairs = open_pairs(store, reading, inputs, identify, keep=self.keep_cache)
+        tell(pairs.faults, pairs.notes)
+        return store, pairs
 
     def _leaks(self, training: Examples, fingerprint: str, other: Store, group_by: str | None) -> np.ndarray:
         """Return which images of a store, the training images' own or another, belong together with one of those."""
@@ -274,7 +292,10 @@ class DataReader:
             if faults:
                 raise TrainerError(f"No usable image in {_place(reading)}: {_first_of(faults)}.")
             raise TrainerError(" ".join([f"No images in {_place(reading)}.", *store.findings.notes[-1:]]))
-        self._tell(faults, store.findings.notes, reading)
+        uses_masks = reading.with_masks or reading.mask_data
+        self._tell(
+            faults, [note for note in store.findings.notes if not (uses_masks and COMPANIONS_NOTE in note)], reading
+        )
         if ignored := [name for name in store.findings.ignored if not is_paperwork(name)]:
             self.warn(f"{len(ignored):,} file(s) are ignored, as not images, such as {ignored[0]}.")
 
@@ -318,6 +339,8 @@ class DataReader:
         if reading.splits_by_file:
             is_held_out[rest] = held_out_by_hash(store.digests[rest], share)
         else:
+            if usage.held_out is None:  # the luck of the hash must not cost a small set more than is promised
+                share = share_within(store.groups[rest], share, largest_default_share(has_inputs=has_inputs))
             is_held_out[rest] = held_out_groups(store.groups[rest], share)
         if is_held_out[usable].all():
             raise TrainerError(f"--held-out {share} leaves no image to train on.")
@@ -341,7 +364,9 @@ def _has_the_examples(dataset: Dataset, stored: UsageOptions) -> bool:
 
 def _detected_in(dataset: Dataset) -> Detected:
     store = dataset.training.store
-    return Detected(**store.findings.detected, value_ranges=store.value_ranges or None)
+    pairs = dataset.training.pairs
+    rule = pairs.rule if pairs and pairs.rule != SAME_PATH else None
+    return Detected(**store.findings.detected, pair_names=rule, value_ranges=store.value_ranges or None)
 
 
 def _completed(known: np.ndarray, found: np.ndarray) -> np.ndarray:
@@ -351,7 +376,7 @@ def _completed(known: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 
 def _usable_rows(store: Store, pairs: Pairs | None) -> np.ndarray:
-    return pairs.is_paired if pairs else np.ones(len(store), bool)
+    return store.has_partners & (pairs.is_paired if pairs else True)
 
 
 def _place(reading: ReadingOptions) -> str:
@@ -369,5 +394,7 @@ def _fingerprint(examples: Examples) -> str:
     numbers = [examples.store.digests[rows], examples.class_ids(rows)]
     if examples.pairs:
         numbers.append(examples.input_digests(rows))
+    if (joined := partner_digests(examples)).any():
+        numbers.append(joined)
     captions = [caption.encode() + b"\0" for caption in examples.captions(rows)] if examples.with_captions else []
     return hash_of_bytes([*(each.astype("<i8").tobytes() for each in numbers), *captions])

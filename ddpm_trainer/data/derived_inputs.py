@@ -1,4 +1,4 @@
-"""Inputs that are derived from the image itself: a small copy, a grey one, or one with holes.
+"""Inputs that are derived from the image itself: a small or damaged copy, a grey one, or one with holes.
 
 Images are [n, channels, height, width] in -1..1. Each input is a pure function of its image and its key.
 """
@@ -22,6 +22,7 @@ _MOST_BLUR = 0.6  # a standard deviation, in pixels of the small picture
 _LEAST_BLUR = 0.1  # in pixels of the large one, where it is no blur at all
 _MOST_NOISE = 0.08  # a standard deviation, which is 10 of 255
 _JPEG_QUALITIES = (30, 100)
+_SEVERITY_AT_ONE_SIZE = 3  # which no reduction hides: up to 1.9 pixels of blur, and 30 of 255 of noise
 
 # Holes, in sides of the image. Each box and each stroke is there by the toss of a coin, but the first box always is.
 _BOXES = 2
@@ -33,7 +34,7 @@ _STROKE_RADII = (0.015, 0.08)
 
 
 def with_derived_inputs(batch: Batch, spec: InputOptions) -> Batch:
-    """Return the batch with the input of each image in its condition."""
+    """Return the batch with the input of each image in its condition. A mask that is joined to an image is its hole."""
     images, condition = batch.images, batch.condition
     match spec.task:
         case Task.UPSCALE:
@@ -41,16 +42,21 @@ def with_derived_inputs(batch: Batch, spec: InputOptions) -> Batch:
         case Task.COLOUR:
             condition = condition._replace(input_images=luma(images))
         case Task.INPAINT:
-            known = 1 - random_holes(batch.keys, *images.shape[2:]).to(images.dtype)
+            images, own_holes = images[:, : spec.condition_channels], images[:, spec.condition_channels :] > 0
+            holes = random_holes(batch.keys, *images.shape[2:])
+            if own_holes.shape[1]:  # an empty mask would teach nothing
+                holes = torch.where(own_holes.any((2, 3), keepdim=True), own_holes, holes)
+            known = 1 - holes.to(images.dtype)
             condition = condition._replace(input_images=images * known, input_known=known)
-    return batch._replace(condition=condition)
+    return batch._replace(images=images, condition=condition)
 
 
 def _small_and_enlarged(images: Tensor, keys: Tensor, spec: InputOptions) -> Tensor:
-    """Return what is left of the images after a small 8-bit file, brought back to their size."""
+    """Return what is left of the images after a small file, brought back to their size."""
     height, width = images.shape[2:]
     small_size = (height // spec.factor, width // spec.factor)
-    small = _degraded(images, keys, small_size, spec.factor) if spec.degrade else to_bytes(_bicubic(images, small_size))
+    bits = spec.forms[0].bits
+    small = _degraded(images, keys, small_size, spec) if spec.degrade else to_bytes(_bicubic(images, small_size), bits)
     return _bicubic(from_bytes(small), (height, width)).clamp(-1, 1)
 
 
@@ -58,12 +64,18 @@ def _bicubic(images: Tensor, size: tuple[int, int]) -> Tensor:
     return F.interpolate(images, size, mode="bicubic", antialias=True)  # which is Pillow's filter, in either direction
 
 
-def _degraded(images: Tensor, keys: Tensor, size: tuple[int, int], factor: int) -> Tensor:
-    """Return the images blurred, reduced, noised and compressed, as bytes."""
+def _degraded(images: Tensor, keys: Tensor, size: tuple[int, int], spec: InputOptions) -> Tensor:
+    """Return the images blurred, reduced, noised and compressed, as their files would hold them."""
+    (form,) = spec.forms
+    severity = _SEVERITY_AT_ONE_SIZE if spec.factor == 1 else 1
+    factor = severity * spec.factor
     blur, noise, quality = uniform(keys, Purpose.DEGRADE, [3]).unbind(1)
     small = _bicubic(_blurred(images, _LEAST_BLUR + _MOST_BLUR * factor * blur, reach=2 * factor), size)
     grain = normal(child_keys(keys, int(Purpose.DEGRADE)), Purpose.NOISE, small.shape[1:])
-    small = to_bytes(small + _MOST_NOISE * noise[:, None, None, None] * grain).cpu()
+    small = to_bytes(small + severity * _MOST_NOISE * noise[:, None, None, None] * grain, form.bits)
+    if form.bits > 8 or form.bands:  # which no JPEG file holds
+        return small
+    small = small.cpu()
     for image, level in zip(small.movedim(1, 3).numpy(), _between(quality, _JPEG_QUALITIES).tolist(), strict=True):
         image[..., :3] = _through_jpeg(image[..., :3], round(level))  # JPEG has no transparency
     return small.to(images.device)

@@ -85,7 +85,7 @@ class Entry(NamedTuple):
 
     name: str
     content: Path | bytes | np.ndarray | Unusable
-    """A file, its bytes, uint8 [height, width, channels], or the reason why it cannot be read."""
+    """A file, its bytes, [height, width, channels] of any type, or the reason why it cannot be read."""
     label: str | None = None
     caption: str = ""
     held_out: bool = False
@@ -97,6 +97,8 @@ class Entry(NamedTuple):
     """A height and width to stretch it to before it is cut, which an input takes from its image."""
     group: str = ""
     """Its cell in the column of --group-by."""
+    ends: tuple[float, float] = (0, 255)
+    """The values of black and white in an array."""
 
 
 @dataclass
@@ -110,7 +112,7 @@ class Container:
     """The names of the classes in the source's own order, if it has one."""
     name: str = ""
     extent: Extent | None = None
-    """Of an array whose values are yet to be scaled to bytes."""
+    """Of an array whose range is yet to be settled."""
 
     def with_each(self, change: Callable[[int, Entry], Entry]) -> "Container":
         """Return this container with each entry changed as it is read. `change` also gets the entry's place."""

@@ -106,6 +106,12 @@ def held_out_groups(groups: np.ndarray, share: float) -> np.ndarray:
     return is_held_out[places]
 
 
+def share_within(groups: np.ndarray, share: float, largest: float) -> float:
+    """Return `share`, or a lower one if the hash would hold out more than the `largest` share of the images."""
+    hashes, most = np.sort(groups % _HASH_RANGE), int(largest * len(groups))
+    return min(share, max(int(hashes[most]), int(hashes[0]) + 1) / _HASH_RANGE)
+
+
 def have_twins_in(training: Examples, fingerprint: str, other: Store, *, keep: bool) -> np.ndarray:
     """Return which images of another store are the same picture as one of the examples with that fingerprint."""
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from einops import rearrange
-from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset
+from PIL import Image, ImageOps
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from ddpm_trainer.config.data import MOST_CHANNELS
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import explaining_write_errors
 from ddpm_trainer.core.randomness import Purpose, keeping_globals, seed_globals
@@ -95,6 +96,9 @@ def _write(images: Any, folder: Path) -> tuple[str, list[tuple[int, ...]]]:
             assert file.tell() == _HEADER_BYTES
         if None not in labels:
             np.save(path.with_name(path.name.replace("images", "labels")), np.array(labels))
+    if class_names := _class_names(images):  # so that the classes keep the dataset's own numbers
+        (folder / "classes.txt").write_text("\n".join(map(str, class_names)), encoding="utf-8")
+        digest.update(ascii(class_names).encode())
     return digest.hexdigest()[:_HASH_DIGITS], [shape for shape, _ in stacks]
 
 
@@ -110,13 +114,26 @@ def _read(images: Any, index: int, seed: int) -> _Item:
         image, label = item[0], item[1] if len(item) > 1 else None
     if isinstance(label, torch.Tensor | np.ndarray | np.generic):
         label = label.item() if np.prod(label.shape) == 1 else None
+    if isinstance(label, int) and 0 <= label < len(class_names := _class_names(images)):
+        label = str(class_names[label])
     return _Item(_pixels_of(image, index), str(label) if isinstance(label, int | float | str) else None)
+
+
+def _class_names(images: Any) -> Sequence[object]:
+    """Return the names that a dataset of torchvision or of Hugging Face has for its numbers, even through a Subset."""
+    if isinstance(images, Subset):
+        return _class_names(images.dataset)
+    features = getattr(images, "features", None)
+    labels = [features[key] for key in _LABEL_KEYS if key in features] if isinstance(features, Mapping) else []
+    names = getattr(labels[0], "names", ()) if labels else getattr(images, "classes", ())
+    return names if isinstance(names, list | tuple) else ()
 
 
 def _pixels_of(image: Any, index: int) -> np.ndarray:
     """Return [height, width, channels]. If both fit, a tensor has its channels first and an array last."""
     channels_first = isinstance(image, torch.Tensor)
     if isinstance(image, Image.Image):
+        image = ImageOps.exif_transpose(image)
         is_plain = image.mode in ("L", "RGB", "RGBA", "I", "I;16", "F")
         image = np.asarray(image if is_plain else image.convert("RGBA" if image.has_transparency_data else "RGB"))
     elif isinstance(image, torch.Tensor):
@@ -125,7 +142,8 @@ def _pixels_of(image: Any, index: int) -> np.ndarray:
         raise TrainerError(f"Item {index} of the dataset holds no tensor, array or PIL image where one is looked for.")
     if image.ndim == 2:
         return image[..., None]
-    first_fits, last_fits = (image.ndim == 3 and image.shape[axis] in _CHANNEL_COUNTS for axis in (0, -1))
-    if not (first_fits or last_fits):
-        raise TrainerError(f"Image {index} has shape {list(image.shape)}, not [1, 3 or 4 channels, height, width].")
-    return rearrange(image, "c h w -> h w c") if first_fits and (channels_first or not last_fits) else image
+    if image.ndim != 3 or min(image.shape[0], image.shape[2]) > MOST_CHANNELS:
+        raise TrainerError(f"Image {index} has shape {list(image.shape)}, not [channels, height, width].")
+    first_fits, last_fits = (image.shape[axis] in _CHANNEL_COUNTS for axis in (0, -1))
+    is_first = channels_first if first_fits == last_fits else first_fits
+    return rearrange(image, "c h w -> h w c") if is_first else image

@@ -14,6 +14,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from ddpm_trainer.config.data import shown_channels
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.core.images import as_channels, picture_of, to_bytes
 from ddpm_trainer.core.text import hash_of_bytes
@@ -44,10 +45,11 @@ _BLUR = 7
 
 def describe(store: Store, buckets: Sequence[Store] = (), fit: str = "crop") -> Iterator[str]:
     """Yield the lines of a report on the data: its sizes, buckets, classes, captions, duplicates and faults."""
-    height, width, channels = store.pixels.shape[1:]
+    height, width = store.pixels.shape[1:3]
+    depth = f"{store.channels}{' bands' * store.bands}{', in 16 bits' * (store.bits == 16)}"
     held_out = f", {store.held_out.sum():,} of them in a held-out split" if store.held_out.any() else ""
     how = "in buckets of about" if buckets else "at"
-    yield f"{len(store):,} usable images{held_out}; the model would see them {how} {height}x{width}x{channels}"
+    yield f"{len(store):,} usable images{held_out}; the model would see them {how} {height}x{width}x{depth}"
     if held_out:
         yield "--val-split holds out another split, and --no-splits none."
     yield from _describe_sizes(store)
@@ -68,7 +70,8 @@ def describe(store: Store, buckets: Sequence[Store] = (), fit: str = "crop") -> 
 
 def describe_pairs(pairs: Pairs) -> Iterator[str]:
     """Yield the lines of a report on how the images were matched with their inputs."""
-    yield f"{pairs.is_paired.sum():,} pairs, with inputs of {pairs.inputs.pixels.shape[3]} channel(s)"
+    channels = " + ".join(str(form.channels) for form in pairs.forms)
+    yield f"{pairs.is_paired.sum():,} pairs, with inputs of {channels} channel(s)"
     yield from _listed("Skipped, as in no pair", pairs.faults)
     yield from pairs.notes
 
@@ -160,10 +163,10 @@ def _named(rows: list[int], names: list[str], separator: str) -> str:
 
 
 class Shown:
-    """The usable images of a store in the source's order, each with any input on its left."""
+    """The usable images of a store in the source's order, each with any inputs on its left and mask on its right."""
 
     def __init__(self, store: Store, inputs: InputOptions | None, pairs: Pairs | None) -> None:
-        usable = pairs.is_paired if pairs else np.ones(len(store), bool)
+        usable = store.has_partners & (pairs.is_paired if pairs else True)
         self._examples = Examples(store, usable, (), with_captions=False, inputs=inputs, pairs=pairs)
         self._indices = self._examples.rows.argsort()
 
@@ -175,9 +178,13 @@ class Shown:
         return [names[row] for row in self._examples.rows[self._indices]]
 
     def pixels(self, place: int) -> np.ndarray:
-        """Return uint8 [height, width, channels], which is twice as wide with an input."""
+        """Return uint8 [height, width, channels], with all of its pictures side by side."""
         batch = self._examples.batch(self._indices[[place]], place, range(1), 1, torch.device("cpu"))
-        parts = [images for images in (batch.condition.input_images, batch.images) if images is not None]
+        store, inputs, parts = self._examples.store, self._examples.inputs, []
+        if inputs and (given := batch.condition.input_images) is not None:
+            for part, form in zip(given.split([form.channels for form in inputs.forms], 1), inputs.forms, strict=True):
+                parts.append(part[:, : shown_channels(form.channels, bands=form.bands)])
+        parts += [batch.images[:, : store.pixels.shape[3]], *batch.images[:, store.channels :].unsqueeze(2).unbind(1)]
         channels = max(images.shape[1] for images in parts)
         joined = torch.cat([as_channels(images, channels) for images in parts], dim=3)
         return rearrange(to_bytes(joined), "1 c h w -> h w c").numpy()

@@ -58,7 +58,7 @@ class Manifest:
     def note_examples(self, examples: Examples, role: str) -> None:
         """Remember the name of each example, and a hash of all that the model is shown of it."""
         store, rows = examples.store, examples.rows
-        shown = store.digests[rows] ^ (examples.input_digests(rows) >> 1)
+        shown = store.digests[rows] ^ (examples.input_digests(rows) >> 1) ^ partner_digests(examples)
         shown ^= np.array([*map(_hash_of, examples.classes), 0])[examples.class_ids(rows)]
         if examples.with_captions:
             shown ^= np.array([_hash_of(f"caption {caption}") for caption in examples.captions(rows)])
@@ -86,6 +86,12 @@ class Manifest:
                 is_known = table[rows, column] == digests
                 known[is_known] = table[rows[is_known]]
         return known
+
+
+def partner_digests(examples: Examples) -> np.ndarray:
+    """Return a hash of each example's mask and further inputs, or zeros."""
+    pairs, rows = examples.pairs, examples.rows
+    return examples.store.partner_digests[rows] ^ (pairs.inputs.partner_digests[pairs.rows[rows]] if pairs else 0)
 
 
 def _hash_of(text: str) -> int:

@@ -2,27 +2,30 @@
 
 A store is a folder of these files, and of any further columns (columns.py):
 
-    pixels        uint8 [n, height, width, channels]
+    pixels        uint8 or uint16 [n, height, width, channels]
     index         int64 [n, 9], with the columns of `INDEX_COLUMNS`
     captions      UTF-8, end to end; the index says where each ends
     names         one JSON string to a line
     input_names   the same, for the input that a table names for each image; empty if none does
     group_cells   the same, for each image's cell in the column of --group-by; empty without that flag
-    wholes        uint8 [height, width, channels] of each image, end to end; empty without crops or buckets
-    summary.json  the count, the shape, the classes, the ranges of values and the findings
+    wholes        the same for each image, at its own size, end to end; empty without crops or buckets
+    summary.json  the count, the shape, the depth, the classes, the ranges of values and the findings
 """
 
 import copy
 import hashlib
 import json
 from contextlib import suppress
+from functools import cached_property
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from ddpm_trainer.config.data import OwnForm, shown_channels
 from ddpm_trainer.core.files import atomic_write
+from ddpm_trainer.core.images import high_bytes
 from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.errors import TrainerError
@@ -47,8 +50,13 @@ class Store:
         self.findings = Findings(**summary["findings"])
         self.value_ranges: dict[str, Range] = {kind: tuple(ends) for kind, ends in summary["value_ranges"].items()}
         """Black and white, for each kind of value that had to be scaled."""
-        self.pixels = map_file(folder / "pixels", np.uint8).reshape(summary["count"], *summary["shape"])
-        """uint8 [n, height, width, channels]."""
+        self.bits: int = summary["bits"]
+        self.bands: bool = summary["bands"]
+        self.own_form = summary["own_form"] and OwnForm(**summary["own_form"])
+        dtype = np.dtype(f"uint{self.bits}").type
+        self.values = map_file(folder / "pixels", dtype).reshape(summary["count"], *summary["shape"])
+        self.pixels = self.shown(self.values)
+        """uint8 [n, height, width, 1, 3 or 4]: the images as pictures, for all that shows, compares or scores them."""
         index = map_file(folder / "index", np.int64).reshape(summary["count"], len(INDEX_COLUMNS))
         # Each is [n]. A label is a place in `classes`, or -1. The heights and widths are those before resizing.
         self.labels, self.held_out, self.heights, self.widths, self._caption_ends = index.T[2:-2]
@@ -59,8 +67,8 @@ class Store:
         """[n]: a label that near duplicates share, and one that the images of a group share. See groups.py."""
         self.whole_sizes = index[:, -2:]
         """[n, 2]: the height and width of each image as it is kept whole, or zeros."""
-        self._whole_ends = np.cumsum(self.whole_sizes.prod(axis=1) * self.pixels.shape[3])
-        self._wholes = map_file(folder / "wholes", np.uint8).reshape(self._whole_ends[-1:].sum())  # fails if it is cut
+        self._whole_ends = np.cumsum(self.whole_sizes.prod(axis=1) * self.channels)
+        self._wholes = map_file(folder / "wholes", dtype).reshape(self._whole_ends[-1:].sum())  # fails if it is cut
         self._input_names = map_file(folder / "input_names", np.uint8)
         self._captions = map_file(folder / "captions", np.uint8)
         self._group_cells = map_file(folder / "group_cells", np.uint8)
@@ -68,6 +76,31 @@ class Store:
 
     def __len__(self) -> int:
         return len(self.pixels)
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """uint8 or uint16 [n, height, width, channels]: all that a model is trained on."""
+        return self.pixels
+
+    @property
+    def channels(self) -> int:
+        """Those of the images themselves, without any that are joined to them."""
+        return self.values.shape[3]
+
+    @property
+    def has_partners(self) -> np.ndarray:
+        """[n]: whether each image has all that is joined to the store. See joined.py."""
+        return np.ones(len(self), bool)
+
+    @property
+    def partner_digests(self) -> np.ndarray:
+        """[n]: a hash of that, or zeros."""
+        return np.zeros(len(self), np.int64)
+
+    def shown(self, values: np.ndarray) -> np.ndarray:
+        """Return a view of some of `values`, as `pixels` has them."""
+        channels = shown_channels(self.channels, bands=self.bands)
+        return high_bytes(values if channels == values.shape[-1] else values[..., :channels])
 
     def known_as(self, digests: np.ndarray, twins: np.ndarray, groups: np.ndarray) -> Self:
         """Return this store with other digests and labels."""
@@ -84,9 +117,12 @@ class Store:
         return self._captions[begin:end].tobytes().decode()
 
     def whole(self, row: int) -> np.ndarray:
-        """Return all of one image, as uint8 [height, width, channels]. Only what is then used is read from the disk."""
+        """Return all of one image, as `values` has it. Only what is then used is read from the disk."""
         begin = self._whole_ends[row - 1] if row else 0
         return self._wholes[begin : self._whole_ends[row]].reshape(*self.whole_sizes[row], -1)
+
+    def crop(self, row: int, window: tuple[slice, slice]) -> np.ndarray:
+        return self.whole(row)[window]
 
     def scales(self, fit: str) -> np.ndarray:
         """Return the factor by which each image was resized."""

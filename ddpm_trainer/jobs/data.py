@@ -60,6 +60,10 @@ def read_dataset(
     if autoencoder:
         reader = replace(reader, size_rule=SizeRule(_DEFAULT_SIDE_IN_LATENTS, autoencoder.stride))
         reading = reading.but(channels=autoencoder.network.config.in_channels)
+    if autoencoder or ModelSpec(options.merged).is_pipeline:  # these were trained on ordinary pictures
+        if reading.with_masks or reading.bands or reading.bits == 16:
+            raise TrainerError("--with-masks, --bands and --bits 16 cannot go with --vae or with a diffusers model.")
+        reading = reading.but(bits=8, bands=False)
     has_column, has_val_data = bool(reading.condition_column), bool(usage.val_data)
     inputs = check_inputs(options.section(InputOptions), has_column=has_column, has_val_data=has_val_data)
     reading = reading.with_crops_settled(inputs, in_latents=autoencoder is not None)

@@ -3,9 +3,11 @@ import re
 import numpy as np
 import pytest
 import torch
+from PIL import ExifTags, Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, transforms
+from torchvision.datasets import ImageFolder
 
 from ddpm_trainer import Diffusion, Images, Trainer, TrainerError
 from tests.api.networks import Small
@@ -80,7 +82,7 @@ def test_a_bare_dataset_with_a_batch_size_is_its_shuffling_loader():
         (DataLoader(BYTES), "DataLoader's dataset"),
         (iter(PICTURES), "not from a list_iterator"),
         (torch.rand(4, 5), "not [4, 5]"),
-        (torch.rand(4, 5, 6, 7), "shape [5, 6, 7]"),
+        ([torch.zeros(2, 5, 6, 7)], "shape [2, 5, 6, 7]"),
         (["a.png"], "Item 0"),
         ([], "empty"),
         (5 * torch.linspace(-1, 1, 48).reshape(1, 3, 4, 4), "has values from -5 to 5"),
@@ -89,3 +91,17 @@ def test_a_bare_dataset_with_a_batch_size_is_its_shuffling_loader():
 def test_what_is_not_images_is_named(source, message):
     with pytest.raises(TrainerError, match=re.escape(message)):
         Images(source)
+
+
+def test_a_dataset_keeps_the_names_and_the_numbers_of_its_classes(pictures):
+    folder = ImageFolder(pictures)
+    assert Images(folder, class_conditional=True).classes == ("even", "odd")
+    folder.classes = ["zebra", "ant"]
+    assert Images(torch.utils.data.Subset(folder, [9, 0]), class_conditional=True).classes == ("zebra", "ant")
+
+
+def test_an_open_picture_is_turned_upright_as_its_file_is():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (48, 40), "red").save("a.jpg", exif=exif)
+    assert Images([Image.open("a.jpg")]).shape == Images("a.jpg").shape == (3, 48, 40)

@@ -3,6 +3,7 @@ import torch
 
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.core import devices
+from ddpm_trainer.core.devices import in_full_precision
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
 from tests.helpers import checkpoint
@@ -78,3 +79,15 @@ def test_the_default_precision_is_stored_and_does_not_reach_an_older_run(tiny, m
         tiny(f"--out {out} --steps 2")
         assert f"precision {precision}" in capsys.readouterr().out
         assert checkpoint(out)["settings"]["gpu_precision"] == ("bf16" if out == "new" else "no")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="there is only one switch")
+def test_tf32_is_turned_off_by_the_newer_switch_if_a_program_uses_that():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with in_full_precision(torch.device("cuda")):
+            assert matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from ddpm_trainer.core import distributed
 from ddpm_trainer.errors import TrainerError
+from tests.helpers import succeed
 
 
 @pytest.mark.parametrize(("rank", "lines"), [(0, 2), (1, 0)])
@@ -29,3 +32,10 @@ def test_without_nccl_as_under_windows_gpus_connect_over_gloo(monkeypatch, has_n
     monkeypatch.setattr(distributed.dist, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr(distributed, "Accelerator", lambda kwargs_handlers, **_: kwargs_handlers[0].to_kwargs())
     assert distributed._connect(10, cpu=False).get("backend") == backend
+
+
+def test_one_process_needs_no_distributed_support(tiny, monkeypatch):
+    without_support = SimpleNamespace(is_available=lambda: False)  # such a build lacks nearly every other name
+    monkeypatch.setattr("ddpm_trainer.core.distributed.dist", without_support)
+    tiny("--out run --steps 1")
+    succeed("sample run --count 1 --steps 1 --out drawn")

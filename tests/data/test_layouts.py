@@ -265,5 +265,54 @@ def test_the_readers_flags_are_stored_and_hold_on_resume(capsys):
     succeed(f"train --recipe tiny --data data --out run --class-conditional --steps 1 --num-samples 0 {flags}")
     succeed("train --out run --steps 2")
     said = capsys.readouterr().out
-    assert said.count("2 images of 8x8x3 in 2 classes, 1 held out") == 2
+    assert said.count("2 images of 8x8x1 in 2 classes, 1 held out") == 2
     assert set(re.findall(r"(\w+) changed", said)) <= {"steps", "save_every"}
+
+
+def test_another_trainers_project_gives_only_its_subject():
+    write("img/20_zork/1.png img/20_zork/2.png img/20_zork/1-condlabel.png reg/1_dog/1.png model/sample/e1.png")
+    assert Reading().names == ["img/20_zork/1.png", "img/20_zork/2.png"]
+    assert "2 picture(s) in folders for regularisation images or old samples are passed over" in Reading().notes
+    assert len(Reading(use_images="all").names) == 5
+
+
+@pytest.mark.parametrize(
+    ("pictures", "words"),
+    [("train/blank/1.png train/sample/2.png", "old samples are trained on"), ("1.png 1_uv.png", "with _uv added")],
+)
+def test_what_may_as_well_be_data_trains_with_a_note(pictures, words):
+    read = Reading(write(pictures))
+    assert len(read.names) == 2 and words in read.notes
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_one_hot_labels_are_labels(packed):
+    arrays = {"images": np.zeros((6, 8, 8), np.uint8), "labels": np.eye(3)[[2, 0, 1, 1, 0, 2]]}
+    write("", {"a.npz": npz(**arrays)} if packed else {f"{key}.npy": npy(array) for key, array in arrays.items()})
+    assert "".join(Reading().labels.values()) == "201102"
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "stored", "is_guessed"),
+    [
+        ((32, 32, 6), None, (1, 32, 32, 6), True),
+        ((24, 40, 6), None, (1, 24, 40, 6), True),
+        ((6, 32, 32), None, (6, 32, 32, 1), True),
+        ((6, 32, 32), "chw", (1, 32, 32, 6), False),
+        ((40, 16, 16), None, (40, 16, 16, 1), False),
+        ((5, 16, 16, 2), None, (5, 16, 16, 2), True),
+        ((5, 7, 16, 16), None, (5, 16, 16, 7), True),
+    ],
+)
+def test_an_array_is_never_reshaped_by_a_silent_guess(shape, layout, stored, is_guessed):
+    read = Reading(write("", {"a.npy": npy(np.full(shape, 99, np.uint8))}), array_layout=layout)
+    assert (read.store.values.shape, "--array-layout" in read.notes) == (stored, is_guessed)
+
+
+@pytest.mark.parametrize(("in_colour", "channels"), [(1, 1), (4, 3)])
+def test_a_set_that_is_grey_but_for_a_few_files_is_grey(in_colour, channels, capsys):
+    red = encoded(np.full((8, 8, 3), (200, 0, 0), np.uint8), "PNG")
+    write(" ".join(f"{number}.png" for number in range(30)), {f"red{number}.png": red for number in range(in_colour)})
+    succeed("train --data data --recipe tiny --dry-run")
+    out, err = capsys.readouterr()
+    assert f"8x8x{channels}" in out and ("1 image(s) lose their colour, such as red0.png" in err) == (channels == 1)

@@ -78,6 +78,13 @@ def listed(table):
     return {"data": "set", "condition_column": "conditioning_image"}
 
 
+def with_roles():
+    for number in range(COUNT):
+        save(noise_picture(number, (8, 12)), f"all/{number // 2}/{number}_GT_{number % 2}.png")
+        save(negative(noise_picture(number, (8, 12))), f"all/{number // 2}/{number}_NOISY_{number % 2}.png")
+    return {"data": "all/*/*_GT_*", "condition_data": "all/*/*_NOISY_*"}
+
+
 def parquet():
     pictures = [noise_picture(number, (8, 12)) for number in range(COUNT)]
     columns = {"before": [encoded(negative(each)) for each in pictures], "after": list(map(encoded, pictures))}
@@ -93,6 +100,7 @@ def arrays():
 
 LAYOUTS = {
     "folders": two_folders,
+    "words for roles": with_roles,
     "archives": two_archives,
     "left": lambda: side_by_side("left"),
     "right, with a line between": lambda: side_by_side("right", gap=1),
@@ -175,9 +183,9 @@ def test_files_in_no_pair_are_named_and_the_rest_keep_their_own_inputs():
 
 def test_pairs_are_never_matched_by_order():
     for number in range(3):
-        save(noise_picture(number), f"b/{number}_B.png")
-        save(noise_picture(number), f"a/{number}_A.png")
-    with pytest.raises(TrainerError, match=r"named like 0_B\.png, and the inputs like 0_A\.png"):
+        save(noise_picture(number), f"b/{number}.png")
+        save(noise_picture(number), f"a/{number + 3}.png")
+    with pytest.raises(TrainerError, match=r"named like 0\.png, and the inputs like 3\.png"):
         read(data="b", condition_data="a")
 
 
@@ -221,3 +229,47 @@ def test_check_data_shows_each_input_on_the_left_and_names_the_unmatched(capsys)
     image = np.asarray(noise_picture(3, (8, 12)))
     assert (pixels("shown/set/3.png.png") == np.concatenate([255 - image, image], axis=1)).all()
     assert pixels("sheet.png").shape == (2 * 10, 2 * 26, 3)
+
+
+def test_the_rule_of_the_names_is_shown_and_stored():
+    said = []
+    assert read(said.append, **with_roles()).spec.stored()["detected"]["pair_names"] == ["*/*_GT_*", "*/*_NOISY_*"]
+    assert said == ["Each image is paired with its input by their names: *_GT_* with *_NOISY_*."]
+
+
+def test_a_tables_own_pairs_are_not_called_masks():
+    said = []
+    read(said.append, **listed("prompt.json"), image_column="image")
+    assert not [line for line in said if "passed over" in line]
+
+
+def reduced_input(pixels, side=16):
+    save(Image.fromarray(pixels), "maps/a.png")
+    save(noise_picture(0, pixels.shape[:2]), "photos/a.png")
+    return first_batch(read(data="photos", condition_data="maps", image_size=side), 1)[1][0, 0].numpy()
+
+
+@pytest.mark.parametrize(("paper", "ink", "room"), [(255, 0, 255), (0, 255, 0), (0, 1, 0), (255, 0, 0), (10, 20, 30)])
+@pytest.mark.parametrize("place", [41, 46])
+def test_a_thin_line_stays_whole(paper, ink, room, place):
+    """In a drawing, in a map of vessels, beside a filled area, and as one class among others."""
+    picture = np.full((128, 128), paper, np.uint8)
+    picture[80:, :] = room
+    picture[place : place + 2, :] = picture[:80, place : place + 2] = ink
+    small = reduced_input(picture)
+    assert (np.abs(small[5, :] - small[0, 0]) > 25).all() and (np.abs(small[:10, 5] - small[0, 0]) > 25).all()
+
+
+@pytest.mark.parametrize(("classes", "dtype"), [(34, np.uint8), (150, np.uint8), (256, np.uint16)])
+def test_any_number_of_classes_stay_apart_from_black_to_white(classes, dtype):
+    numbers = (np.arange(256).reshape(16, 16) % classes * (3 if dtype == np.uint16 else 1)).astype(dtype)
+    small = reduced_input(numbers.repeat(6, 0).repeat(6, 1), 32)[::2, ::2]
+    assert (small.min(), small.max(), len(np.unique(small))) == (0, 255, classes)
+    assert (small.ravel().argsort(kind="stable") == numbers.ravel().argsort(kind="stable")).all()
+
+
+def test_no_more_is_held_out_of_a_small_set_than_is_promised():
+    for first in range(0, 240, 40):
+        for number in range(first, first + 40):
+            save(noise_picture(number), f"{first}/{number}.png")
+        assert 0 < len(read(data=str(first), condition="grayscale").held_out) <= 6

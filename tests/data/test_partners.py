@@ -6,7 +6,7 @@ import string
 import pytest
 
 from ddpm_trainer import TrainerError
-from ddpm_trainer.data.sources.partners import SAME_PATH, match, one_each
+from ddpm_trainer.data.sources.partners import match, one_each
 
 
 def paired(pictures, partners):
@@ -23,6 +23,8 @@ def paired(pictures, partners):
         ("{t}/{t} ({n})", "{t}/{t} ({n})_mask", "_mask"),
         ("{t}/images/img_{n}", "{t}/labels/lbl_{n}", "labels/lbl_*"),
         ("{t}/{n}", "{t}/masks/{n}", "masks/*"),
+        ("{t}/{n}", "masks/{t}/{n}", "masks/*"),
+        ("{t}_{k}_{m}", "{t}_mask_{k}_{m}", "mask"),
         ("input_{n}", "{n}_target", "input_* with *_target"),
         ("DIV2K_HR/{n:04}", "DIV2K_LR_bicubic/X2/{n:04}x2", "x2"),
         ("case_{n:03}_0000", "case_{n:03}", "_0000"),

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -71,3 +72,11 @@ def test_a_revision_reaches_the_library(monkeypatch):
     asked = []
     monkeypatch.setattr("datasets.load_dataset", lambda *names, revision: asked.append((*names, revision)) or {})
     assert not Reading("hf:owner/name@v2").names and asked[0] == ("owner/name", None, "v2")
+
+
+@pytest.mark.parametrize("column", [None, "caption"])
+def test_captions_inside_a_webdatasets_json_are_found_through_hugging_face(column):
+    Path("set").mkdir()
+    with tarfile.open("set/train.tar", "w") as shard:
+        shard.add(write("0.png 1.png", {f"{n}.json": f'{{"caption": "kite {n}", "width": 8}}' for n in (0, 1)}), "")
+    assert list(Reading("hf:set", caption_column=column).captions.values()) == ["kite 0", "kite 1"]

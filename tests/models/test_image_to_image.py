@@ -67,7 +67,7 @@ def test_the_grid_has_held_out_inputs_outputs_and_truths(trained):
 def test_blocks_make_no_difference_to_the_picture(trained, monkeypatch):
     model, small = load(trained / "downscale"), noise_picture(0, (20, 17))
     whole = model.sample(input=small)
-    monkeypatch.setattr("ddpm_trainer.models.image_to_image._BLOCK_SIDE", 24)
+    monkeypatch.setattr("ddpm_trainer.models.image_to_image.BLOCK_SIDE", 24)
     assert whole.shape == (1, 3, 80, 68)
     assert (model.sample(input=small) - whole).abs().max() <= 1.01 / 255
 
@@ -225,6 +225,8 @@ def test_colouring_keeps_the_brightness(trained):
         ("pairs", "--input in --out out --gif", "--gif cannot go with --input"),
         ("pairs", "--input in --mask in/a.png --out out", "--condition mask"),
         ("mask", "--input in --out out", "no transparent part"),
+        ("mask", "--input in --mask twins/a.png --out out", "looks like a photograph"),
+        ("mask", "--input in --mask in --out out", "none of its files is named like"),
         ("mask", "--input in --mask wide.png --out out", "not the shape of its input"),
     ],
 )
@@ -232,7 +234,7 @@ def test_a_request_that_cannot_work_is_refused_before_anything_is_written(traine
     for name in ("in/a.png", "twins/a.png", "twins/a.jpg"):
         Path(name).parent.mkdir(exist_ok=True)
         noise_picture(0).save(name)
-    noise_picture(0, (8, 20)).save("wide.png")
+    Image.fromarray(np.eye(8, 20, dtype=bool)).save("wide.png")
     assert cause in refused(f"sample {trained / run} {flags}")
     assert not Path("out").exists()
 
@@ -250,6 +252,7 @@ def test_a_model_without_inputs_refuses_one_and_cannot_be_tuned_to_take_them(tin
     [
         "--condition downscale:2 --degrade --image-size 4 --class-conditional --objective edm",
         "--condition mask --network ddpm-unet --widths 8 --objective ddpm --prediction noise --mixed-precision bf16",
+        "--degrade",
         "--condition left --shift 1 --mixture-clusters 2",
     ],
 )
@@ -278,3 +281,67 @@ def test_evaluate_scores_each_output_against_its_own_truth_beside_the_baseline(t
     assert scores["psnr"] > scores["baseline_psnr"] + 15
     assert scores["ssim"] > 0.95 > scores["baseline_ssim"]
     assert scores["distance"] < scores["baseline_distance"] / 3
+
+
+def square(size=(16, 16), value=255):
+    pixels = np.zeros(size, np.uint8)
+    pixels[4:9, 6:11] = value
+    return pixels
+
+
+def test_masks_beside_their_inputs_are_no_inputs(trained, capsys):
+    Path("jobs").mkdir()
+    for number in (1, 2):
+        noise_picture(number, (16, 16)).save(f"jobs/image{number}.png")
+        Image.fromarray(np.roll(square(), number, 0)).save(f"jobs/image{number}_mask001.png")
+    succeed(f"sample {trained}/mask --input jobs --mask jobs --out out")
+    assert "* with *_mask001" in capsys.readouterr().out
+    assert names("out") == ["image1.png", "image2.png"]
+    for number in (1, 2):
+        is_painted = (pixels(f"out/image{number}.png") != pixels(f"jobs/image{number}.png")).any(axis=2)
+        assert (is_painted == np.roll(square() > 0, number, 0)).all()
+
+
+def test_an_ordinary_model_reads_a_mask_of_zeros_and_ones_too(tiny):
+    tiny("--out run --steps 1")
+    noise_picture(0).save("photo.png")
+    Image.fromarray(square((8, 8), 1)).save("hole.png")
+    succeed("sample run --image photo.png --mask hole.png --count 1 --steps 2 --out out")
+    assert ((pixels("out/sample-000000.png") != pixels("photo.png")).any(axis=2) == square((8, 8), 1)).all()
+
+
+def test_an_erased_copy_is_a_mask_and_transparency_outside_of_it_is_kept(trained):
+    photo = np.array(noise_picture(0, (16, 16)).convert("RGBA"))
+    Image.fromarray(np.dstack([photo[..., :3], 255 - square()])).save("erased.png")
+    photo[12:, :, 3] = 100
+    Image.fromarray(photo).save("photo.png")
+    succeed(f"sample {trained}/mask --input photo.png --mask erased.png --out out")
+    assert ((pixels("out/photo.png") != photo).any(axis=2) == (square() > 0)).all()
+
+
+@pytest.mark.parametrize(("side", "is_warned"), [(4, False), (17, True)])
+def test_a_hole_that_is_larger_than_a_tile_gets_a_warning(trained, capsys, side, is_warned):
+    noise_picture(0, (24, 24)).save("photo.png")
+    Image.fromarray(np.pad(np.ones((side, side), bool), (2, 22 - side))).save("mask.png")
+    succeed(f"sample {trained}/mask --input photo.png --mask mask.png --out out --steps 1")
+    assert ("Lower --input-scale" in capsys.readouterr().err) == is_warned
+
+
+def test_an_upscaler_keeps_transparency_and_draws_no_fringe_of_the_background(trained):
+    navy = np.zeros((16, 16, 3), np.uint8) + np.uint8([0, 0, 90])
+    model = load(trained / "downscale")
+    (cut_out,) = model.sample(input=Image.fromarray(np.dstack([navy * (square()[..., None] > 0), square()])))
+    assert np.abs(255 * cut_out[3].numpy() - Image.fromarray(square()).resize((64, 64))).max() < 0.01
+    assert torch.equal(cut_out[:3], model.sample(input=Image.fromarray(navy))[0])
+
+
+@pytest.mark.parametrize("flags", ["", "--crops"])
+def test_a_model_of_small_and_large_pairs_enlarges(flags):
+    for name, side in (("small", 4), ("large", 16)):
+        Path(name).mkdir()
+        for number in range(2):
+            noise_picture(number, (16, 16)).resize((side, side)).save(f"{name}/{number}{'x4' * (side == 4)}.png")
+    succeed(f"train {QUICK} --data large --condition-data small --steps 1 --num-samples 0 --out run {flags}")
+    noise_picture(0, (5, 6)).save("new.png")
+    succeed("sample run --input new.png --out out")
+    assert pixels("out/new.png").shape == (20, 24, 3)

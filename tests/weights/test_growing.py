@@ -79,3 +79,25 @@ def test_a_network_that_fits_any_size_is_fine_tuned_as_at_its_own(pictures):
 def test_the_plan_warns_of_a_run_too_short_for_its_image_size(pictures, capsys, flags, is_warned):
     succeed(f"train --data {pictures} --batch-size 10 --dry-run --image-size {flags}")
     assert ("too few for this image size" in capsys.readouterr().err) == is_warned
+
+
+def test_a_run_keeps_its_bases_data_and_way_of_reading_unless_it_is_told_otherwise(pictures, tiny, refused, capsys):
+    reading = {"fit": "pad", "background": "#000000", "resize_filter": "nearest", "flip": True}
+    tiny("--out base --steps 1 --fit pad --background black --resize-filter nearest --flip")
+    grow = "train --from base --image-size 16 --steps 1 --batch-size 2 --num-samples 0"
+    succeed(grow)
+    assert f"--data {pictures}, --fit pad" in capsys.readouterr().out
+    assert checkpoint("results/base-tuned")["settings"].items() >= (reading | {"data": str(pictures)}).items()
+    succeed(f"{grow} --data {write_pictures('other', 4)} --no-flip --out told")
+    assert checkpoint("told")["settings"].items() >= (reading | {"flip": False}).items()
+    succeed("export base --allow-copies --out export")
+    assert "Give --data" in refused("train --from export --out nowhere")
+
+
+def test_a_run_keeps_its_bases_inputs(pictures, tiny, refused):
+    tiny("--out colour --steps 1 --condition grayscale --no-crops")
+    tiny(f"--out pairs --steps 1 --condition-data {write_pictures('inputs', 10)}")
+    for base, key in (("colour", "crops"), ("pairs", "condition_data")):
+        succeed(f"train --from {base} --data {pictures} --steps 1 --batch-size 2 --num-samples 0 --out {base}-2")
+        assert checkpoint(f"{base}-2")["settings"][key] == checkpoint(base)["settings"][key]
+    assert "as --condition-data" in refused("train --from pairs --data inputs --out other")

@@ -198,7 +198,7 @@ def is_on_its_side(orientation: int) -> bool:
 
 def is_grey(image: Image.Image) -> bool:
     """Return whether the image is stored without colour. Ask before loading."""
-    return image.mode in ("1", "L", "LA") or _is_deep_grey(image) or _png_raw_mode(image) == "LA;16B"
+    return image.mode in ("1", "L", "LA") or is_deep_grey(image) or png_raw_mode(image) == "LA;16B"
 
 
 def load_eight_bit(image: Image.Image, file: IO[bytes], ranges: ValueRanges) -> tuple[Image.Image, Extent | None]:
@@ -206,18 +206,18 @@ def load_eight_bit(image: Image.Image, file: IO[bytes], ranges: ValueRanges) -> 
 
     An animation gives its first frame.
     """
-    raw_mode = _png_raw_mode(image)
+    raw_mode = png_raw_mode(image)
     image.load()
     # A PNG without an alpha channel may name one value that stands for transparent.
     clear_value: Any = image.info.get("transparency") if image.format == "PNG" else None
-    if not _is_deep_grey(image):
+    if not is_deep_grey(image):
         return _in_a_plain_mode(image, file, raw_mode, clear_value), None
 
     values = np.asarray(image)
-    extent = extent_of(values, _declared_bits(image))
+    extent = extent_of(values, declared_bits(image))
     assert extent
     black, white = ranges.range_of(extent)
-    if _white_is_zero(image):
+    if white_is_zero(image):
         black, white = white, black
     grey = Image.fromarray(to_bytes(values, black, white))
     return (grey if clear_value is None else _with_alpha(grey, values != clear_value)), extent
@@ -234,7 +234,7 @@ def _in_a_plain_mode(image: Image.Image, file: IO[bytes], raw_mode: str, clear_v
         return _with_alpha(image, np.asarray(image) != clear_value)
     if clear_value is not None and raw_mode == "RGB;16B":
         high_bytes = np.asarray(image).astype(np.uint16)
-        values = (high_bytes << 8) | _low_bytes(file)
+        values = (high_bytes << 8) | low_bytes(file, raw_mode)
         return _with_alpha(image, (values != clear_value).any(axis=2))
     if image.has_transparency_data:
         return image if image.mode in ("LA", "RGBA") else image.convert("RGBA")
@@ -243,12 +243,12 @@ def _in_a_plain_mode(image: Image.Image, file: IO[bytes], raw_mode: str, clear_v
     return image.convert("L" if image.mode == "1" else "RGB")
 
 
-def _is_deep_grey(image: Image.Image) -> bool:
+def is_deep_grey(image: Image.Image) -> bool:
     """Return whether the image is grey with more than 8 bits, as integers or floats."""
     return image.mode in ("I", "F") or image.mode.startswith("I;")
 
 
-def _png_raw_mode(image: Any) -> str:
+def png_raw_mode(image: Any) -> str:
     """Return how a PNG stores its pixels, such as "L;4". It is "" for other formats, and after loading."""
     return image.tile[0].args if image.format == "PNG" and image.tile else ""
 
@@ -257,27 +257,27 @@ def _is_sixteen_bit_tiff(image: Image.Image) -> bool:
     return image.mode.startswith("I;16") and image.format == "TIFF"
 
 
-def _declared_bits(image: Any) -> int | None:
+def declared_bits(image: Any) -> int | None:
     """Return the depth of a deep grey image, or None for floats and for the wide or signed integers of TIFF."""
     if _is_sixteen_bit_tiff(image):
         return image.tag_v2[ExifTags.Base.BitsPerSample][0]  # scanners write 12 bits, too
     return None if image.mode == "F" or image.format == "TIFF" else 16
 
 
-def _white_is_zero(image: Any) -> bool:
+def white_is_zero(image: Any) -> bool:
     if not _is_sixteen_bit_tiff(image):
         return False
     return image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == _TIFF_WHITE_IS_ZERO
 
 
-def _low_bytes(file: IO[bytes]) -> np.ndarray:
-    """Return the low byte of each value of a 16-bit RGB PNG.
+def low_bytes(file: IO[bytes], raw_mode: str) -> np.ndarray:
+    """Return the low byte of each value of a 16-bit RGB or RGBA PNG.
 
     Pillow keeps the high byte. Told that the values are little-endian, it keeps the other.
     """
     file.seek(0)
     again = Image.open(io.BytesIO(file.read()), formats=["PNG"])
-    again.tile = [again.tile[0]._replace(args="RGB;16L")]
+    again.tile = [again.tile[0]._replace(args=raw_mode.replace("16B", "16L"))]
     return np.asarray(again)
 
 

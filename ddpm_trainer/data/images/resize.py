@@ -4,19 +4,22 @@ import hashlib
 import io
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageColor
 
+from ddpm_trainer.config.data import PICTURE_CHANNELS
 from ddpm_trainer.data.entries import Entry, Extent, Unusable, blaming_the_file
-from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
+from ddpm_trainer.data.images.decode import NotAnImage, is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
+from ddpm_trainer.data.images.label_maps import filter_for, resized_by
 from ddpm_trainer.data.images.masks import marked_in
-from ddpm_trainer.data.images.value_ranges import ValueRanges
+from ddpm_trainer.data.images.measurements import is_tiff, measurements_in
+from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, extent_of, to_bytes
 
 # The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
@@ -39,8 +42,8 @@ _USUAL_STEP = 64  # pixels, as Stable Diffusion's trainers have it
 _FEWEST_STEPS_IN_A_SIDE = 4
 _MOST_OBLONG = 4
 
-_MOST_COLOURS = 128
-_LEAST_FLAT_SHARE = 0.5
+_FAINTEST_COLOUR = 12  # of 255, between a pixel's channels; JPEG leaves less than this in a grey picture
+_LUMA = (0.299, 0.587, 0.114)  # as in core/images.py, whose torch the decoding processes are spared
 
 
 @dataclass(frozen=True)
@@ -72,15 +75,18 @@ class Target:
     """The colour of padding, and of what lies behind transparency."""
     resize_filter: str = "bicubic"
     cut: Cut = field(default_factory=Cut)
+    bits: int = 8
+    bands: bool = False
+    """Whether the channels are measurements, of which every image must have as many."""
     ranges: ValueRanges = field(default_factory=lambda: ValueRanges({}), repr=False, compare=False)
-    """Black and white for grey files of over 8 bits. Where it knows none, each file is judged by itself."""
+    """Black and white for files of over 8 bits. Where it knows none, each file is judged by itself."""
 
 
 class Resized(NamedTuple):
     """One decoded image, with what is kept about its source."""
 
     pixels: np.ndarray
-    """uint8 [height, width, channels]."""
+    """uint8 or uint16 [height, width, channels]."""
     digest: int
     """63 bits of the hash of its file, or of its array."""
     source_size: tuple[int, int]
@@ -92,15 +98,126 @@ class Resized(NamedTuple):
     """The image at its bucket's size, or else all of it, if the target keeps that and `pixels` is a crop of it."""
     kept_colours: bool = False
     """Whether it was taken for a label map, and resized by nearest neighbours."""
+    lost_colour: bool = False
+    own_form: tuple[str, str, float, float] | None = None
+    """The suffix, the type, black and white, if it was no ordinary picture and is not kept as one."""
+
+
+class Depth(NamedTuple):
+    """What kind of values an image has."""
+
+    channels: int
+    bits: int = 8
+    are_bands: bool = False
+
+
+class _Values(NamedTuple):
+    """An image as the numbers that its file or its array holds."""
+
+    values: np.ndarray
+    """[height, width, channels]."""
+    ends: Range
+    suffix: str
+    digest: int
+    orientation: int = 1
+    are_bands: bool = False
+    extent: Extent | None = None
 
 
 def resize_entry(entry: Entry, target: Target) -> Resized:
     """Decode an entry and bring it to the target, or raise `Unusable`."""
     if target.cut.is_mask:
         return _resize_mask(entry, target)
+    keeps_values = target.bits > 8 or target.bands
     if isinstance(entry.content, np.ndarray):
-        return _resize_array(entry, entry.content, target)
-    return _resize_file(entry, target)
+        if keeps_values or entry.content.shape[2] not in PICTURE_CHANNELS:
+            return _resize_values(_values_of(entry, target), entry, target)
+        return _resize_array(entry, _as_bytes(entry.content, entry.ends), target)
+    if target.bands or (keeps_values and depth_of(entry).bits > 8):
+        return _resize_values(_values_of(entry, target), entry, target)
+    try:
+        return _resize_file(entry, target)
+    except NotAnImage:  # to Pillow, which opens no TIFF file of bands or of floats in colour
+        return _resize_values(_values_of(entry, target), entry, target)
+
+
+def depth_of(entry: Entry) -> Depth:
+    """Return what an entry's header says. Four channels of deep integers are bands: no such array has transparency."""
+    if isinstance(array := entry.content, np.ndarray):
+        channels, is_deep = array.shape[2], array.dtype not in (np.uint8, np.bool_)
+        has_no_alpha = channels == 4 and array.dtype.kind != "f" and max(entry.ends) > _OPAQUE
+        return Depth(channels, 16 if is_deep else 8, channels not in PICTURE_CHANNELS or has_no_alpha)
+    with _open_content(entry) as file:
+        with measurements_in(file, entry.name) as found:
+            if found:
+                return Depth(found.shape[2], 16 if found.is_deep else 8, found.are_bands)
+        with opened(file, entry.name) as image:
+            return Depth(4 if image.has_transparency_data else 1 if is_grey(image) else 3)
+
+
+def _values_of(entry: Entry, target: Target) -> _Values:
+    if isinstance(array := entry.content, np.ndarray):
+        digest = digest_of(array.tobytes())
+        return _Values(array, entry.ends, ".npy", digest, are_bands=array.shape[2] not in PICTURE_CHANNELS)
+    with _open_content(entry) as file:
+        digest = digest_of(file)
+        file.seek(0)
+        with measurements_in(file, entry.name) as found:
+            if found:
+                values, orientation = found.load()
+                extent = extent_of(values, found.bits)
+                ends = target.ranges.range_of(extent) if extent else (0, _OPAQUE)
+                return _Values(values, ends, found.suffix, digest, orientation, found.are_bands, extent)
+        with opened(file, entry.name) as image:
+            values = np.atleast_3d(load_eight_bit(image, file, target.ranges)[0])
+            return _Values(values, (0, _OPAQUE), ".tif", digest, orientation_of(image))
+
+
+def _resize_values(source: _Values, entry: Entry, target: Target) -> Resized:
+    """Resize each channel by itself, as floats in 0..1."""
+    values, (black, white) = source.values, source.ends
+    if values.shape[2] != target.channels and (target.bands or source.are_bands):
+        raise Unusable(f"has {values.shape[2]} channel(s), and the images are read with {target.channels}")
+    is_own_form = (target.bits > 8 and values.itemsize > 1) or (target.bands and values.dtype != bool)
+    facts = {
+        "extent": source.extent,
+        "own_form": (source.suffix, values.dtype.name, black, white) if is_own_form else None,
+    }
+    if _needs_no_resizing(values, entry, target) and source.orientation == 1:
+        return Resized(to_bytes(values, black, white, target.bits), source.digest, values.shape[:2])._replace(**facts)
+
+    unit = ((values.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
+    if unit.shape[2] != target.channels:
+        facts["lost_transparency"] = unit.shape[2] == 4 and bool(unit[..., 3].min() < 1)
+        facts["lost_colour"] = target.channels == 1 and _has_colour(_OPAQUE * unit)
+        unit = _with_channels(unit, target)
+    has_colours = target.channels > 1 and not target.bands
+    backgrounds = [*ImageColor.getrgb(target.background), 0]
+    planes = []
+    for channel in range(target.channels):
+        background = "#" + f"{backgrounds[channel]:02x}" * 3 if has_colours else target.background
+        plane = _Decoded(Image.fromarray(unit[..., channel]), source.orientation, None, source.digest)
+        planes.append(_resize_image(plane, entry, replace(target, channels=1, background=background)))
+    whole = None if planes[0].whole is None else np.dstack([plane.whole for plane in planes])  # type: ignore[misc]
+    return planes[0]._replace(pixels=np.dstack([plane.pixels for plane in planes]), whole=whole, **facts)
+
+
+def _with_channels(unit: np.ndarray, target: Target) -> np.ndarray:
+    """Return grey, RGB or RGBA in 0..1 as another of the three."""
+    colours = np.broadcast_to(unit[..., :3], (*unit.shape[:2], 3))
+    if unit.shape[2] == 4:
+        colours = colours * unit[..., 3:] + (1 - unit[..., 3:]) * ImageColor.getrgb(target.background) / _OPAQUE
+    as_target = {1: [colours @ _LUMA], 3: [colours], 4: [colours, np.ones(unit.shape[:2])]}
+    return np.dstack(as_target[target.channels]).astype(np.float32)
+
+
+def _has_colour(pixels: np.ndarray) -> bool:
+    return bool(np.ptp(np.atleast_3d(pixels)[..., :3], axis=2).max() > _FAINTEST_COLOUR)
+
+
+def _needs_no_resizing(array: np.ndarray, entry: Entry, target: Target) -> bool:
+    has_the_shape = array.shape == (target.height, target.width, target.channels)
+    return has_the_shape and _is_plain(entry, target) and not target.cut.buckets
 
 
 def _resize_mask(entry: Entry, target: Target) -> Resized:
@@ -111,17 +228,21 @@ def _resize_mask(entry: Entry, target: Target) -> Resized:
             is_deep = image.mode.startswith(("I", "F"))  # where scaling to bytes would lose class numbers
             values = np.atleast_3d(image if is_deep else load_eight_bit(image, file, target.ranges)[0])
             orientation = orientation_of(image)
-    marked = marked_in(values[..., :-1], values[..., -1]) if values.shape[2] in (2, 4) else marked_in(values)
+    has_alpha = values.shape[2] in (2, 4) and values.dtype == np.uint8
+    marked = marked_in(values[..., :-1], values[..., -1]) if has_alpha else marked_in(values)
     decoded = _Decoded(Image.fromarray(marked), orientation, None, digest_of(marked.tobytes()))
     return _resize_image(decoded, entry, replace(target, background="#000000", resize_filter="box"))
+
+
+def _as_bytes(array: np.ndarray, ends: Range) -> np.ndarray:
+    return array if array.dtype == np.uint8 else to_bytes(array, *ends)
 
 
 def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
     height, width, channels = array.shape
     digest = digest_of(array.tobytes())
     lost_transparency = channels == 4 and target.channels != 4 and bool(array[..., 3].min() < _OPAQUE)
-    has_the_shape = array.shape == (target.height, target.width, target.channels)
-    if has_the_shape and _is_plain(entry, target) and not target.cut.buckets:
+    if _needs_no_resizing(array, entry, target):
         return Resized(array, digest, (height, width))
     image = Image.fromarray(array[..., 0] if channels == 1 else array)
     resized = _resize_image(_Decoded(image, 1, None, digest), entry, target)
@@ -153,7 +274,7 @@ def _is_plain(entry: Entry, target: Target) -> bool:
 
 
 class _Decoded(NamedTuple):
-    """An image in 8 bits, as it is stored."""
+    """An image in 8 bits, or one channel as floats in 0..1, as it is stored."""
 
     image: Image.Image
     orientation: int
@@ -166,12 +287,13 @@ def _resize_image(decoded: _Decoded, entry: Entry, target: Target) -> Resized:
     if not _is_plain(entry, target):
         image, orientation = _half_of(_upright(image, orientation), target.cut.half), 1
     source_size = (image.width, image.height) if is_on_its_side(orientation) else (image.height, image.width)
-    resample = resampling_for(image, target.resize_filter)
+    sides = _size_of_whole(image, target) if target.cut.whole else (target.width, target.height)
+    resample = filter_for(image, target.resize_filter, min(image.size) / min(sides))
     if entry.frame:
-        image = image.resize(entry.frame[::-1], resample)
+        image = resized_by(resample, image, entry.frame[::-1])
 
     if target.cut.whole:
-        resized = image.resize(_size_of_whole(image, target), resample, reducing_gap=_REDUCING_GAP)
+        resized = resized_by(resample, image, _size_of_whole(image, target), gap=_REDUCING_GAP)
         whole = _to_pixels(
             _to_srgb(resized, decoded.profile), replace(target, height=resized.height, width=resized.width)
         )
@@ -190,9 +312,8 @@ def _resize_image(decoded: _Decoded, entry: Entry, target: Target) -> Resized:
         source_size,
         lost_transparency=target.channels != 4 and _has_transparency(resized),
         whole=whole,
-        kept_colours=target.resize_filter == "auto"
-        and resample == Image.Resampling.NEAREST
-        and resized.size != image.size,
+        kept_colours=resample != target.resize_filter and resample != "bicubic" and resized.size != image.size,
+        lost_colour=target.channels == 1 and resized.mode in ("RGB", "RGBA") and _has_colour(np.asarray(resized)),
     )
 
 
@@ -230,7 +351,15 @@ def measure_entry(entry: Entry, exact_up_to: int) -> tuple[tuple[int, int], bool
     if isinstance(entry.content, np.ndarray):
         height, width, channels = entry.content.shape
         return (height, width), channels == 1
-    with _open_content(entry) as file, opened(file, entry.name) as image:
+    with _open_content(entry) as file:
+        with measurements_in(file, entry.name) if is_tiff(file) else nullcontext() as found:
+            if found and found.shape[2] > 1:
+                return found.shape[:2], False
+        return _measure_picture(file, entry.name, exact_up_to)
+
+
+def _measure_picture(file: IO[bytes], name: str, exact_up_to: int) -> tuple[tuple[int, int], bool]:
+    with opened(file, name) as image:
         grey = is_grey(image)
         if max(image.size) > exact_up_to or image.height == image.width:
             return (image.height, image.width), grey
@@ -257,7 +386,7 @@ def digest_of(content: bytes | IO[bytes]) -> int:
     return int.from_bytes(hashed.digest()[:8]) >> 1
 
 
-def _resize_upright(image: Image.Image, target: Target, orientation: int, resample: Image.Resampling) -> Image.Image:
+def _resize_upright(image: Image.Image, target: Target, orientation: int, resample: str) -> Image.Image:
     """Scale the image to fill the target, or for "pad" to fit inside it, and turn it upright.
 
     Turning it afterwards is cheaper, and is the same because the crop is central.
@@ -276,7 +405,7 @@ def _resize_upright(image: Image.Image, target: Target, orientation: int, resamp
         left = max(0.0, (image.width - width / scale) / 2)
         top = max(0.0, (image.height - height / scale) / 2)
         box = (left, top, image.width - left, image.height - top)
-    return _upright(image.resize((width, height), resample, box, reducing_gap=_REDUCING_GAP), orientation)
+    return _upright(resized_by(resample, image, (width, height), box, _REDUCING_GAP), orientation)
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -301,17 +430,21 @@ def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | N
 
 
 def _to_pixels(image: Image.Image, target: Target) -> np.ndarray:
-    """Return uint8 [height, width, channels]. A transparent or smaller image is centred on the background."""
+    """Return [height, width, channels] at the target's depth. A smaller image is centred on the background."""
     size = (target.width, target.height)
+    left, top = (target.width - image.width) // 2, (target.height - image.height) // 2
+    if image.mode == "F":
+        canvas = Image.new("F", size, ImageColor.getcolor(target.background, "L") / _OPAQUE)  # type: ignore[operator]
+        canvas.paste(image, (left, top))
+        return to_bytes(np.atleast_3d(canvas), 0, 1, target.bits)
     if image.mode in ("LA", "RGBA") or image.size != size:
         background_alpha = "00" if target.channels == 4 else "ff"
         canvas = Image.new("RGBA", size, target.background + background_alpha)
-        left = (target.width - image.width) // 2
-        top = (target.height - image.height) // 2
         canvas.alpha_composite(image.convert("RGBA"), (left, top))
         image = canvas
     image = image.convert(_MODE_BY_CHANNELS[target.channels])
-    return np.asarray(image).reshape(target.height, target.width, target.channels)
+    pixels = np.asarray(image).reshape(target.height, target.width, target.channels)
+    return pixels if target.bits == 8 else to_bytes(pixels, 0, _OPAQUE, target.bits)
 
 
 def bucket_sizes(image_size: Size, multiple: int = 1) -> tuple[Size, ...]:
@@ -336,19 +469,3 @@ def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
 
 def _log_ratio(size: Size) -> float:
     return math.log(size[0] / size[1])
-
-
-def resampling_for(image: Image.Image, resize_filter: str) -> Image.Resampling:
-    """Return the filter of that name. "auto" is nearest for a label map, and bicubic for anything else."""
-    if resize_filter == "auto":
-        return Image.Resampling.NEAREST if is_label_map(image) else Image.Resampling.BICUBIC
-    return Image.Resampling[resize_filter.upper()]
-
-
-def is_label_map(image: Image.Image) -> bool:
-    """Return whether the image has few colours, and most pixels have the very colour of their neighbour."""
-    if image.getcolors(_MOST_COLOURS) is None:
-        return False
-    pixels = np.atleast_3d(np.asarray(image))
-    is_flat = (pixels[:, 1:] == pixels[:, :-1]).all(axis=2)
-    return bool(is_flat.sum() >= _LEAST_FLAT_SHARE * is_flat.size)

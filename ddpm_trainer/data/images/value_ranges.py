@@ -1,4 +1,4 @@
-"""Numbers of any type and range, as the 256 levels of a byte."""
+"""Numbers of any type and range, as the levels of one byte or of two, and back."""
 
 from collections.abc import Iterator, Mapping
 
@@ -124,7 +124,16 @@ class ValueRanges:
                 )
 
 
-def to_bytes(values: np.ndarray, black: float, white: float) -> np.ndarray:
-    """Scale black..white to uint8 0..255, clipping what lies outside."""
-    scaled = (values.astype(np.float32) - black) * np.float32(255 / (white - black))
-    return scaled.round().clip(0, 255).astype(np.uint8)
+def to_bytes(values: np.ndarray, black: float, white: float, bits: int = 8) -> np.ndarray:
+    """Scale black..white to all the levels of uint8 or uint16, clipping what lies outside."""
+    top = 2**bits - 1
+    scaled = (values.astype(np.float32 if bits == 8 else np.float64) - black) * np.float32(top / (white - black))
+    return scaled.round().clip(0, top).astype(f"uint{bits}")
+
+
+def from_levels(levels: np.ndarray, black: float, white: float, dtype: np.dtype) -> np.ndarray:
+    """Undo `to_bytes`."""
+    values = black + levels * ((white - black) / np.iinfo(levels.dtype).max)
+    if dtype.kind != "f":
+        values = values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return values.astype(dtype)

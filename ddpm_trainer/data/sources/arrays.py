@@ -1,4 +1,4 @@
-"""Stacks of images in .npy, .npz and IDX files, of any layout and range of values, as entries of bytes."""
+"""Stacks of images in .npy, .npz and IDX files, of any layout and range of values, as entries."""
 
 import gzip
 import math
@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ddpm_trainer.config.data import SourceOptions
+from ddpm_trainer.config.data import MOST_CHANNELS, PICTURE_CHANNELS, SourceOptions
 from ddpm_trainer.data.entries import Container, Entry, Findings, MachineFault, Unusable, blaming_the_file
-from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, extent_of, to_bytes
+from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, extent_of
 from ddpm_trainer.data.sources.names import pick_column
 from ddpm_trainer.data.sources.records import decoded_labels, text_of
 from ddpm_trainer.data.sources.splits import Side, is_training, side_of, split_word
@@ -46,7 +46,7 @@ _LABEL_SPELLINGS = (
     (r"\bX(?=[_.])", "Y"),
 )
 
-_CHANNEL_COUNTS = (1, 3, 4)
+_MOST_BANDS_OF_ANY_SHAPE = 16
 
 
 def is_idx_images(name: str) -> bool:
@@ -82,18 +82,74 @@ def _read_npy(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
     """Read an .npy file in place. It is mapped anew for each pass, because a mapping holds a file open."""
     name = _name_of(path, prefix)
     labels_path = labels_beside(path)
-    labels = decoded_labels(labels_path.name, np.load(labels_path).reshape(-1), spec, findings) if labels_path else None
+    labels = _labels_in(labels_path.name, np.load(labels_path), spec, findings) if labels_path else None
     shape = np.load(path, mmap_mode="r").shape
-    is_one_grey = not labels_path and _is_one_grey_picture(shape)
-    is_one_colour = not labels_path and len(shape) == 3 and shape[0] == 3  # rather than three grey ones
-    if is_one_grey:
-        findings.tally("array(s) of two dimensions are each read as one grey image", name)
+    layout = _layout_of(shape, name, spec, findings, has_labels=labels is not None)
+
+    class_names = _class_names(path, spec, findings) if labels_path else []
 
     def mapped() -> Container:
-        images = np.load(path, mmap_mode="r")
-        return container_of(images[None] if is_one_grey or is_one_colour else images, name, prefix, labels)
+        return container_of(np.load(path, mmap_mode="r"), layout, name, prefix, labels, class_names)
 
-    return replace(mapped(), entries=lambda: mapped().entries())
+    container = replace(mapped(), entries=lambda: mapped().entries())
+    # A file of one picture goes by its own name, by which it is paired.
+    return container if "n" in layout else container.with_each(lambda _, entry: entry._replace(name=name))
+
+
+def _class_names(path: Path, spec: SourceOptions, findings: Findings) -> list[str]:
+    """Return the names in any classes.txt beside a file."""
+    if not (listed := path.with_name("classes.txt")).exists():
+        return []
+    return text_of(listed.name, listed.read_bytes(), spec, findings).strip().split("\n")
+
+
+def _labels_in(name: str, labels: np.ndarray, spec: SourceOptions, findings: Findings) -> np.ndarray:
+    """Return one label for each image. A one-hot row stands for the place of its 1."""
+    if labels.ndim != 2 or min(labels.shape) == 1:
+        return decoded_labels(name, labels.reshape(-1), spec, findings)
+    if labels.dtype.kind not in "buif" or not np.allclose(labels.sum(axis=1), 1, atol=0.01):
+        raise Unusable(f"has labels of shape {list(labels.shape)} in {name}, which do not give each image one class")
+    return labels.argmax(axis=1)
+
+
+def _layout_of(shape: tuple[int, ...], name: str, spec: SourceOptions, findings: Findings, *, has_labels: bool) -> str:
+    """Return the order of an array's dimensions, such as "nhwc", and say so if its shape leaves that in doubt."""
+    if spec.array_layout and len(spec.array_layout) == len(shape):
+        return spec.array_layout
+    if spec.array_layout and len(shape) > 2:
+        raise Unusable(f"has shape {list(shape)}, which does not fit --array-layout {spec.array_layout}")
+    if len(shape) == 2 and not has_labels and _is_one_grey_picture(shape):
+        layout, is_sure = "hw", False
+    elif len(shape) == 3:
+        layout, is_sure = ("nhw", True) if has_labels else _layout_of_three(*shape)
+    elif len(shape) == 4:
+        is_last, is_first = (shape[axis] in PICTURE_CHANNELS for axis in (3, 1))
+        is_sure = is_last != is_first or shape[1] == shape[3]
+        layout = "nhwc" if is_last or (not is_first and _is_odd_one_out(shape[3], *shape[1:3])) else "nchw"
+    else:
+        raise Unusable(f"has shape {list(shape)}; images are [n, H, W], [n, H, W, C] or [n, C, H, W]")
+    if not is_sure:
+        what = {"hw": "one grey image", "nhw": "a stack of grey images"}.get(layout, f"[{', '.join(layout.upper())}]")
+        advice = "" if layout == "hw" else "--array-layout overrules."
+        findings.tally(f"array(s) of {len(shape)} dimensions are each read as {what}", f"{name}, {list(shape)}", advice)
+    return layout
+
+
+def _layout_of_three(first: int, middle: int, last: int) -> tuple[str, bool]:
+    """Return whether these are one image or several grey ones, and whether that is beyond doubt."""
+    if last in PICTURE_CHANNELS:
+        return "hwc", True
+    if first == 3:
+        return "chw", False
+    has_few_bands = 2 * last <= min(first, middle, 2 * _MOST_BANDS_OF_ANY_SHAPE)
+    if first == middle != last or (has_few_bands and _is_odd_one_out(last, first, middle)):
+        return "hwc", False
+    return "nhw", first == 1 or first >= middle == last
+
+
+def _is_odd_one_out(last: int, first: int, middle: int) -> bool:
+    """Return whether the first two sides make a squarer picture than the last two."""
+    return max(first, middle) * min(middle, last) < max(middle, last) * min(first, middle)
 
 
 def _name_of(path: Path, prefix: str) -> str:
@@ -129,9 +185,12 @@ def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
                 continue
             of_labels = _npz_labels(arrays, key, len(stacks[key]), spec)
             findings.detect(image_column=key, label_column=of_labels)
-            labels = decoded_labels(name, arrays[of_labels].reshape(-1), spec, findings) if of_labels else None
+            labels = _labels_in(name, arrays[of_labels], spec, findings) if of_labels else None
             held_out = side is Side.HELD_OUT
-            container = container_of(stacks[key], name, f"{prefix}{key}/", labels, class_names, held_out=held_out)
+            layout = _layout_of(stacks[key].shape, name, spec, findings, has_labels=labels is not None)
+            container = container_of(
+                stacks[key], layout, name, f"{prefix}{key}/", labels, class_names, held_out=held_out
+            )
             if of_inputs and len(arrays[of_inputs]) != len(stacks[key]):
                 raise Unusable(f"has {len(stacks[key])} images in {key} and {len(arrays[of_inputs])} in {of_inputs}")
             containers.append(_with_inputs(container, f"{prefix}{of_inputs}/") if of_inputs else container)
@@ -184,9 +243,13 @@ def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec
     if spec.label_column and (chosen := pick_column(arrays, spec.label_column)):
         return chosen
     for key, array in arrays.items():
-        if _LABELS_KEY.search(key.lower()) and array.size == count and split_of(key) == split_of(images_key):
+        if _LABELS_KEY.search(key.lower()) and _has_a_row_each(array, count) and split_of(key) == split_of(images_key):
             return key
     return None
+
+
+def _has_a_row_each(labels: np.ndarray, count: int) -> bool:
+    return labels.size == count or (labels.ndim == 2 and len(labels) == count)
 
 
 def _read_idx_pair(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
@@ -194,11 +257,10 @@ def _read_idx_pair(path: Path, prefix: str, spec: SourceOptions, findings: Findi
     stem = _IDX_NAME.sub("", path.name)
     label_paths = sorted(path.parent.glob(f"{stem}labels[-.]idx1-ubyte*"))
     labels = _read_idx(label_paths[0]) if label_paths else None
-    class_names = []
-    if (classes_path := path.with_name("classes.txt")).exists():
-        class_names = text_of(classes_path.name, classes_path.read_bytes(), spec, findings).strip().split("\n")
+    images, class_names = _read_idx(path), _class_names(path, spec, findings)
+    layout = _layout_of(images.shape, path.name, spec, findings, has_labels=True)
     held_out = side_of(split_word(path.name), spec) is Side.HELD_OUT
-    return [container_of(_read_idx(path), _name_of(path, prefix), prefix, labels, class_names, held_out=held_out)]
+    return [container_of(images, layout, _name_of(path, prefix), prefix, labels, class_names, held_out=held_out)]
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -230,6 +292,7 @@ def _check_fits_in_memory(path: Path, size: int) -> None:
 
 def container_of(
     images: np.ndarray,
+    layout: str,
     name: str,
     prefix: str,
     labels: np.ndarray | None,
@@ -237,8 +300,8 @@ def container_of(
     *,
     held_out: bool = False,
 ) -> Container:
-    """Return the stack in the file `name`, with its values as they are. `as_bytes` scales them."""
-    images = _channels_last(images)
+    """Return the stack in the file `name`, with its values as they are. `with_ranges` gives them a range."""
+    images = _as_a_stack(images, layout)
     if labels is not None and len(labels) != len(images):
         raise Unusable(f"has {len(images)} images and {len(labels)} labels")
 
@@ -250,8 +313,8 @@ def container_of(
     return Container(len(images), entries, class_names, name, extent_of(images))
 
 
-def as_bytes(containers: list[Container], ranges: ValueRanges, findings: Findings) -> list[Container]:
-    """Return the containers with all their stacks scaled alike, so that a dark image or a dark file stays dark."""
+def with_ranges(containers: list[Container], ranges: ValueRanges, findings: Findings) -> list[Container]:
+    """Return the containers with one black and white for all their stacks, so that a dark image stays dark."""
     for container in containers:
         if container.extent:
             ranges.add(container.extent)
@@ -270,7 +333,7 @@ def as_bytes(containers: list[Container], ranges: ValueRanges, findings: Finding
 
 
 def _scaled(container: Container, ends: Range) -> Container:
-    return container.with_each(lambda _, entry: entry._replace(content=to_bytes(np.asarray(entry.content), *ends)))
+    return container.with_each(lambda _, entry: entry._replace(ends=ends))
 
 
 def _label_text(value: str | float, class_names: Sequence[str]) -> str:
@@ -282,16 +345,9 @@ def _label_text(value: str | float, class_names: Sequence[str]) -> str:
     return f"{value:.12g}"
 
 
-def _channels_last(array: np.ndarray) -> np.ndarray:
+def _as_a_stack(array: np.ndarray, layout: str) -> np.ndarray:
     """Return a view of the images as [n, height, width, channels]."""
-    if array.size and array.ndim == 3:
-        is_one_image = array.shape[2] in _CHANNEL_COUNTS  # or else a stack of grey ones
-        return array[None] if is_one_image else array[..., None]
-    if array.size and array.ndim == 4:
-        if array.shape[3] in _CHANNEL_COUNTS:
-            return array
-        if array.shape[1] in _CHANNEL_COUNTS:
-            return array.transpose(0, 2, 3, 1)
-    raise Unusable(
-        f"has shape {list(array.shape)}; images are [n, H, W], [n, H, W, C] or [n, C, H, W], C being 1, 3 or 4"
-    )
+    if not array.size or dict(zip(layout, array.shape, strict=True)).get("c", 1) > MOST_CHANNELS:
+        raise Unusable(f"has shape {list(array.shape)}, which is empty or over the limit of {MOST_CHANNELS} channels")
+    axes = layout + "".join(axis for axis in "nc" if axis not in layout)
+    return array.reshape(array.shape + (1,) * (4 - array.ndim)).transpose([axes.index(axis) for axis in "nhwc"])

@@ -10,7 +10,7 @@ from ddpm_trainer.config.data import NO_METADATA, SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, Container, Entry, Findings, Unusable, suffix_of
 from ddpm_trainer.data.images.value_ranges import ValueRanges
 from ddpm_trainer.data.sources.archives import ARCHIVE_ENDINGS, read_archive
-from ddpm_trainer.data.sources.arrays import as_bytes, is_idx_images, is_idx_labels, labels_beside, read_arrays
+from ddpm_trainer.data.sources.arrays import is_idx_images, is_idx_labels, labels_beside, read_arrays, with_ranges
 from ddpm_trainer.data.sources.catalog import is_metadata, is_text
 from ddpm_trainer.data.sources.folders import Tree
 from ddpm_trainer.data.sources.listing import File, read_file
@@ -53,7 +53,7 @@ def read_containers(
         spec = _with_table_beside(spec, texts, packed, findings)
     containers = [_read_loose(loose, loose_spec, findings), *_read_all_packed(packed, spec, findings)]
     tell_of_splits(spec, findings)
-    return as_bytes(containers, ranges, findings)
+    return with_ranges(containers, ranges, findings)
 
 
 def _loose_and_packed(files: Iterable[File], findings: Findings) -> tuple[_Paths, _Paths]:

@@ -1,10 +1,6 @@
-"""A tree of files, in a folder or an archive: which are images, and each one's label, caption and split.
-
-Masks, thumbnails and previews are *companions*: pictures that come with the images, and are not to be trained on.
-"""
+"""A tree of files, in a folder or an archive: which are images, and each one's label, caption and split."""
 
 import posixpath
-import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -12,8 +8,15 @@ from pathlib import Path
 from ddpm_trainer.config.data import SourceOptions
 from ddpm_trainer.data.entries import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, Entry, Findings, Unusable, suffix_of
 from ddpm_trainer.data.sources.catalog import Catalog, Read, Sidecars, is_text
+from ddpm_trainer.data.sources.companions import (
+    REPEAT_COUNT,
+    find_by_products,
+    find_companions,
+    is_named_like_a_mask,
+    tell_of_companions,
+)
 from ddpm_trainer.data.sources.metadata import Annotation
-from ddpm_trainer.data.sources.names import is_paperwork, stem_of, words_of
+from ddpm_trainer.data.sources.names import is_paperwork
 from ddpm_trainer.data.sources.splits import (
     Role,
     Side,
@@ -27,19 +30,6 @@ from ddpm_trainer.data.sources.splits import (
 _NOTHING = Annotation()
 _NO_ROLE = Role()
 REPEAT_COUNTS_NOTE = "folder(s) seem to begin with a repeat count"
-_REPEAT_COUNT = re.compile(r"([1-9]\d{0,2})_\D")  # kohya's 10_zork cat
-
-# Words that mark a companion. The sure ones are worth a note even where no original is found.
-_SURE_MARKS = "mask|masklabel|segmentation|trimap|thumbnail|thumb|preview|groundtruth|gt"
-_MARKS = f"{_SURE_MARKS}|seg|label|annotation|depth|alpha|matte|conditioning"
-_MARK = re.compile(f"({_MARKS})s?")
-_SURE_MARK = re.compile(f"({_SURE_MARKS})s?")
-_ANY_MARK = re.compile(rf"{_MARKS}|\dx\d")  # a quick test, which spares most names the parsing
-
-# Words by which an original's path may differ from its companion's: images/1.jpg and SegmentationClass/1.png.
-_FILLER = re.compile(r"(image|img|photo|picture|original|input|map)s?|orig|raw|rgb|jpe?g|png|full|class|object")
-_SIZE_SUFFIX = re.compile(r"[-_]\d{2,4}x\d{2,4}$")  # as in a web site's photo-150x150.jpg
-_PREVIEW = re.compile(r"(preview|thumbnail|thumb|contact[-_ ]?sheet)\.\w+", re.IGNORECASE)
 
 
 class Tree:
@@ -67,7 +57,13 @@ class Tree:
             chosen = listed if spec.image_column else self._catalog.declared.keys()
             companions = (companions - chosen) | self._catalog.companions
             images = [name for name in images if name not in companions]
-            tell_of_companions(companions, images, findings)
+            inputs = {row.input for row in (self._catalog.found | self._catalog.declared).values()}
+            tell_of_companions(companions - inputs, images, findings)
+            companions |= find_by_products([name for name in images if name not in chosen], findings)
+            if spec.use_images == "masks":
+                masks = set(filter(is_named_like_a_mask, companions))
+                images, companions = sorted(masks), set(files) - masks
+            images = [name for name in images if name not in companions]
             if images and spec.use_images == "auto":
                 findings.detect(use_images="auto" if companions else "all")
         unlisted = {name for name in images if name not in listed} if spec.use_images == "listed" else set()
@@ -162,7 +158,7 @@ class Tree:
 
 def _tell_of_repeat_counts(classes: Collection[str], findings: Findings) -> None:
     """Say so if the folders are named as for kohya's scripts. Numbers that run 1, 2, 3 only put classes in order."""
-    counts = sorted(int(match[1]) for match in map(_REPEAT_COUNT.match, classes) if match)
+    counts = sorted(int(match[1]) for match in map(REPEAT_COUNT.match, classes) if match)
     is_numbering = len(counts) > 2 and counts == list(range(1, len(counts) + 1))
     if len(counts) == len(classes) and not is_numbering:
         for name in sorted(classes):
@@ -171,61 +167,3 @@ def _tell_of_repeat_counts(classes: Collection[str], findings: Findings) -> None
                 name,
                 "Repeat counts are not followed without --folder-repeats (text-to-image). A class is the whole name.",
             )
-
-
-def find_companions(images: Collection[str]) -> set[str]:
-    """Return the pictures whose path is another picture's with a mark added, as 1_mask.png or thumbs/1.jpg is.
-
-    A mark alone is not enough, since mask/ may be a class beside no_mask/.
-    """
-    previews = {name for name in images if _PREVIEW.fullmatch(name)} if len(images) > 1 else set()
-    counts = {name: _mark_count(name) for name in images}
-    fewest = min(counts.values(), default=0)  # a mark in every path, as in face-masks/, says nothing
-    marked = {name for name, count in counts.items() if count > fewest}
-    if not marked:
-        return previews
-    originals = {_essence(_words(name)) for name in images if name not in marked}
-    return previews | {name for name in marked if not originals.isdisjoint(_possible_originals(name))}
-
-
-def tell_of_companions(companions: Collection[str], kept: Collection[str], findings: Findings) -> None:
-    """Say which pictures are passed over, and which train although they are named like companions."""
-    for name in sorted(companions):
-        findings.tally(
-            "picture(s) are passed over as masks, thumbnails or previews", name, "--use-images all trains on them."
-        )
-    suspects = [name for name in kept if _ANY_MARK.search(name.lower()) and _has_a_sure_mark(name)]
-    if len(suspects) < len(kept):
-        for name in suspects:
-            findings.tally(
-                "picture(s) named like masks or thumbnails are trained on, since no original was found",
-                name,
-                "To leave them out, give --data the images' own folder or a pattern.",
-            )
-
-
-def _words(name: str) -> list[str]:
-    return words_of(_SIZE_SUFFIX.sub(" thumbnail", stem_of(name)))
-
-
-def _mark_count(name: str) -> int:
-    if not _ANY_MARK.search(name.lower()):
-        return 0
-    return sum(bool(_MARK.fullmatch(word)) for word in _words(name))
-
-
-def _has_a_sure_mark(name: str) -> bool:
-    return any(map(_SURE_MARK.fullmatch, words_of(stem_of(name))))
-
-
-def _essence(words: list[str]) -> str:
-    """Return what a picture's path and its companions' have in common."""
-    return " ".join(word for word in words if not _MARK.fullmatch(word) and not _FILLER.fullmatch(word))
-
-
-def _possible_originals(name: str) -> list[str]:
-    """Return the essence of the path, and for a numbered mask such as 7_mask_2.png also that without its number."""
-    words = _words(name)
-    own = _words(posixpath.basename(name))
-    is_numbered = len(own) > 2 and own[-1].isdecimal() and _MARK.fullmatch(own[-2])
-    return [_essence(words), *([_essence(words[:-1])] if is_numbered else [])]

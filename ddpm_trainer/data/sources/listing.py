@@ -14,6 +14,7 @@ from braceexpand import braceexpand
 from filelock import FileLock
 
 from ddpm_trainer.core.files import atomic_write, make_folder
+from ddpm_trainer.core.hub import reason_for
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, TORCHVISION_DATASETS
 from ddpm_trainer.data.entries import Unusable, blaming_the_file, raise_machine_fault
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
@@ -211,7 +212,7 @@ def _from_hugging_face(name: str, config: str | None) -> list[File]:
             reason = " ".join(str(error).partition("Example of usage")[0].split())
             raise TrainerError(f"Cannot load the dataset {name}; choose with --hf-config. {reason}") from error
         hint = "; is this machine offline?" if isinstance(error, OSError) else "."
-        raise TrainerError(f"Cannot load the dataset {name}{hint} {first_line(error)}") from error
+        raise TrainerError(f"Cannot load the dataset {name}{hint} {reason_for(error)}") from error
     files = []
     for split, dataset in splits.items():
         for index, cached in enumerate(dataset.cache_files):

@@ -99,6 +99,8 @@ def _cell_text(record: Mapping[str, Any], chosen: str | None, usual: Iterable[st
     value = record.get(pick_column(record, chosen, usual) or "")
     if isinstance(value, list):  # several captions: the first
         value = value[0] if value else None
+    if isinstance(value, dict):  # whose printed form nobody means
+        return _cell_text(value, None, usual)
     is_nan = value != value
     return "" if value is None or is_nan else tidy(str(value))
 

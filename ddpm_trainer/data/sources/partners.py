@@ -17,6 +17,7 @@ from ddpm_trainer.errors import TrainerError
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
 _FIRST_TO_LAST_WORD = re.compile(r"[^\W_](.*[^\W_])?", re.DOTALL)
+_SEPARATORS = re.compile(r"[-_. /]+")
 _PROBES = 16
 _LOOKALIKES = 8  # of each probe
 _RULES_TRIED = 8
@@ -74,15 +75,18 @@ def match(pictures: Sequence[str], partners: Sequence[str], rule: Rule | None = 
     return Matching(rule, fits)
 
 
-def _by_key(paths: Sequence[str], pattern: str) -> Mapping[tuple[str, ...], list[int]]:
-    """Return the places of the paths that fit a pattern, by what its stars stand for. No star begins or ends inside a
-    number, or picture 1 could be paired with partner 11."""
+def _by_key(paths: Sequence[str], pattern: str) -> Mapping[str, list[int]]:
+    """Return the places of the paths that fit a pattern, by what its stars stand for.
+
+    No star begins or ends inside a number, or picture 1 could be paired with partner 11. Between two stars, a separator
+    may fit in several places, so the key does not tell where it did.
+    """
     outside_a_number = r"(?:(?<!\d)|(?!\d))"
     expression = re.compile(f"{outside_a_number}(.*){outside_a_number}".join(map(re.escape, pattern.split("*"))))
     places = defaultdict(list)
     for place, path in enumerate(paths):
         if found := expression.fullmatch(path):
-            places[found.groups()].append(place)
+            places[found[1] if expression.groups == 1 else _SEPARATORS.sub("/", "/".join(found.groups()))].append(place)
     return places
 
 
@@ -125,7 +129,7 @@ def _rule_between(ours: str, theirs: str) -> Rule:
 
 
 def _affixes_of(paths: Sequence[str]) -> str:
-    """Return the pattern of what all the files' names begin and end with. It finds a word that no separator sets off."""
+    """Return the pattern of what all the files' names begin and end with. It finds words without a separator."""
     names = [path.rpartition("/")[2] for path in paths]
     prefix = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
     suffix = os.path.commonprefix([name[len(prefix) :][::-1] for name in names])[::-1].lstrip("0123456789")  # noqa: RUF071
@@ -166,5 +170,9 @@ def one_each(
             rivals = " and ".join(partners[place] for place in fits)
             faults.append(f"{picture} is ambiguous: the {role}s {rivals} both fit it")
         elif chosen[-1] is None and picture == claimants[fits[0]][0]:
-            faults.append(f"the {role} {partners[fits[0]]} is ambiguous: {' and '.join(claimants[fits[0]])} both fit it")
-    return chosen, faults + [f"the {role} {name} has no image" for at, name in enumerate(partners) if at not in claimants]
+            faults.append(
+                f"the {role} {partners[fits[0]]} is ambiguous: {' and '.join(claimants[fits[0]])} both fit it"
+            )
+    return chosen, faults + [
+        f"the {role} {name} has no image" for at, name in enumerate(partners) if at not in claimants
+    ]

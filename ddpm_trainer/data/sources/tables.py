@@ -52,11 +52,24 @@ class _Table:
             else:
                 self.schema = self._open_stream().schema
                 self.count = sum(batch.num_rows for batch in self._batches(self.schema.names))
+        self.nested = {
+            inner.name: field.name
+            for field in self.schema
+            if self._arrow.types.is_struct(field.type) and "binary" not in str(field.type)
+            for inner in field.type
+            if inner.name not in self.schema.names
+        }
+        """The column of each key that is inside one, as `datasets` keeps a WebDataset's JSON."""
+        self.columns = [name for name in self.schema.names if name not in self.nested.values()] + list(self.nested)
 
     def rows(self, wanted: list[str]) -> Iterator[dict[str, Any]]:
         """Yield each row, with only the `wanted` columns."""
-        for batch in self._batches(wanted):
-            yield from batch.to_pylist()
+        for batch in self._batches(list({self.nested.get(name, name) for name in wanted})):
+            for row in batch.to_pylist():
+                yield {
+                    name: (row[self.nested[name]] or {}).get(name) if name in self.nested else row[name]
+                    for name in wanted
+                }
 
     def _batches(self, wanted: list[str]) -> Iterator[Any]:
         if self._is_parquet:
@@ -73,8 +86,8 @@ def read_table(path: Path, prefix: str, spec: SourceOptions, findings: Findings)
     """Return an entry for each row of a table, named by `prefix` and its number."""
     table = _Table(path)
     image_column = _image_column(table.schema, path.name, spec, findings)
-    label_column = _annotation_column(table.schema, spec.label_column, LABEL_COLUMNS)
-    caption_column = _annotation_column(table.schema, spec.caption_column, CAPTION_COLUMNS)
+    label_column = _annotation_column(table.columns, spec.label_column, LABEL_COLUMNS)
+    caption_column = _annotation_column(table.columns, spec.caption_column, CAPTION_COLUMNS)
     findings.detect(image_column=image_column, label_column=label_column, caption_column=caption_column)
     split_column, splits = _splits(table, spec)
     if split_column:
@@ -83,7 +96,7 @@ def read_table(path: Path, prefix: str, spec: SourceOptions, findings: Findings)
     sides = {split: side_of(split, spec) for split in ("", *splits)}
     class_names = _class_names(table.schema, label_column)
     columns = Columns(label=spec.label_column, caption=spec.caption_column, split=split_column, group=spec.group_by)
-    group_column = pick_column(table.schema.names, spec.group_by)
+    group_column = pick_column(table.columns, spec.group_by)
     wanted = list({image_column, *filter(None, (label_column, caption_column, split_column, group_column))})
 
     def entries() -> Iterator[Entry]:
@@ -133,7 +146,7 @@ def _image_column(schema: Any, name: str, spec: SourceOptions, findings: Finding
 
 def _splits(table: _Table, spec: SourceOptions) -> tuple[str | None, Counter[str]]:
     """Return the column of splits and the number of rows in each, or nothing if the table has no such column."""
-    column = pick_column(table.schema.names, None, SPLIT_COLUMNS)
+    column = pick_column(table.columns, None, SPLIT_COLUMNS)
     if column is None:
         return None, Counter()
     with blaming_the_file(table.path, "cannot be read as a table", table.errors):
@@ -143,11 +156,11 @@ def _splits(table: _Table, spec: SourceOptions) -> tuple[str | None, Counter[str
     return (column, counts) if is_about_splits else (None, Counter())
 
 
-def _annotation_column(schema: Any, chosen: str | None, usual: tuple[str, ...]) -> str | None:
+def _annotation_column(columns: list[str], chosen: str | None, usual: tuple[str, ...]) -> str | None:
     """Return the column of labels or of captions, if there is one. One that the user chose must be there."""
-    column = pick_column(schema.names, chosen, usual)
+    column = pick_column(columns, chosen, usual)
     if chosen and not column:
-        raise Unusable(f"has no column {chosen} among {', '.join(schema.names)}")
+        raise Unusable(f"has no column {chosen} among {', '.join(columns)}")
     return column
 
 

@@ -1,0 +1,113 @@
+"""Reading the true values of a PNG or TIFF file that has over 8 bits, or channels that are no colours."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import tifffile
+from PIL import Image
+
+from ddpm_trainer.config.data import MOST_CHANNELS
+from ddpm_trainer.data.entries import Unusable, blaming_the_file
+from ddpm_trainer.data.images.decode import (
+    MOST_PIXELS,
+    declared_bits,
+    is_deep_grey,
+    low_bytes,
+    opened,
+    orientation_of,
+    png_raw_mode,
+    white_is_zero,
+)
+
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_DEEP_PNG_CHANNELS = {"RGB;16B": 3, "RGBA;16B": 4}
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # a file's fault is told once, as its reason
+
+
+class Measurements(NamedTuple):
+    """Such a file, with only its header read."""
+
+    shape: tuple[int, int, int]
+    """Height, width and channels."""
+    suffix: str
+    is_deep: bool
+    are_bands: bool
+    """If not, the channels are grey, RGB or RGBA."""
+    bits: int | None
+    """The depth that the file declares for unsigned values."""
+    load: Callable[[], tuple[np.ndarray, int]]
+    """Returns the values, and their EXIF orientation."""
+
+
+def is_tiff(file: IO[bytes]) -> bool:
+    head = file.read(4)
+    file.seek(0)
+    return head in _TIFF_SIGNATURES
+
+
+@contextmanager
+def measurements_in(file: IO[bytes], name: str) -> Iterator[Measurements | None]:
+    """Yield None for an ordinary picture. A photograph with a colour profile is one at any depth."""
+    with ExitStack() as held:
+        found = None
+        if is_tiff(file):
+            with suppress(Unusable), blaming_the_file(name, "is left to Pillow", (Exception,)):
+                found = _of_tiff(held.enter_context(tifffile.TiffFile(file)), name)
+        if not found:
+            file.seek(0)
+            found = _of_pillow(held.enter_context(opened(file, name)), file)
+        if found and (found.shape[2] > MOST_CHANNELS or found.shape[0] * found.shape[1] > MOST_PIXELS):
+            raise Unusable(f"is over the limit of {MOST_CHANNELS} channels or of {MOST_PIXELS:,} pixels")
+        yield found
+    file.seek(0)
+
+
+def _of_tiff(tiff: Any, name: str) -> Measurements | None:
+    """Return the TIFF files that Pillow does not open, or opens with some of their bits or channels only."""
+    page, series = tiff.pages.first, tiff.series[0]
+    # Channels may also be pages: in ImageJ's and OME's files, and where an array was saved as it is.
+    is_whole_series = series.ndim == 3 and (series.kind == "shaped" or "C" in series.axes)
+    source = series if is_whole_series else page
+    if source.ndim != 3:
+        return None
+    axis = source.axes.index("S") if "S" in source.axes else int(np.argmin(source.shape))
+    height, width = (side for place, side in enumerate(source.shape) if place != axis)
+    channels, is_deep = source.shape[axis], source.dtype.itemsize > 1
+    has_alpha = any(page.extrasamples)  # 0 is a channel of no stated meaning
+    colours = {tifffile.PHOTOMETRIC.MINISBLACK: 1, tifffile.PHOTOMETRIC.SEPARATED: 4}.get(page.photometric, 3)
+    is_picture = channels <= colours + has_alpha
+    if is_picture and (not is_deep or colours != 3 or "InterColorProfile" in page.tags):
+        return None
+    if is_picture and page.compression not in tifffile.TIFF.DECOMPRESSORS:  # Pillow gives 8 bits of it
+        return None
+
+    def load() -> tuple[np.ndarray, int]:
+        with blaming_the_file(name, "cannot be read as TIFF", (Exception,)):
+            return np.moveaxis(source.asarray(maxworkers=1), axis, 2), int(page.tags.valueof("Orientation", 1))
+
+    bits = page.bitspersample if source.dtype == np.uint16 else None
+    return Measurements((height, width, channels), ".tif", is_deep, not is_picture, bits, load)
+
+
+def _of_pillow(image: Image.Image, file: IO[bytes]) -> Measurements | None:
+    raw_mode, suffix = png_raw_mode(image), ".tif" if image.format == "TIFF" or image.mode == "F" else ".png"
+    channels = 1 if is_deep_grey(image) else _DEEP_PNG_CHANNELS.get(raw_mode)
+    if not channels or "transparency" in image.info or (channels > 1 and "icc_profile" in image.info):
+        return None
+    bits = declared_bits(image) if channels == 1 else 16
+
+    def load() -> tuple[np.ndarray, int]:
+        values = np.atleast_3d(image)
+        if channels > 1:
+            values = values.astype(np.uint16) << 8 | low_bytes(file, raw_mode)
+        if bits and white_is_zero(image):
+            values = 2**bits - 1 - values
+        return values.astype(np.uint16) if bits else values, orientation_of(image)
+
+    return Measurements(
+        (image.height, image.width, channels), suffix, is_deep=True, are_bands=False, bits=bits, load=load
+    )
