@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
-from ddpm_trainer.core.hub import import_quietly, model_file
+from ddpm_trainer.core.hub import import_quietly, model_file, reason_for
 from ddpm_trainer.core.locations import public_name
 from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
@@ -54,7 +54,7 @@ def open_autoencoder(location: str, revision: str | None = None, fingerprint: st
         network = getattr(diffusers, class_name).from_pretrained(location, subfolder=subfolder, revision=revision)
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client
         advice = " Give a diffusers folder, or a hub's name while online." if isinstance(error, OSError) else ""
-        raise TrainerError(f"Cannot load the autoencoder {location}: {first_line(error)}{advice}") from error
+        raise TrainerError(f"Cannot load the autoencoder {location}: {reason_for(error)}{advice}") from error
     return checked_autoencoder(network, location, revision, fingerprint)._replace(subfolder=subfolder)
 
 

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from ddpm_trainer.config.fine_tuning import BasePrecision
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.devices import is_ampere_or_later
-from ddpm_trainer.core.hub import import_quietly
+from ddpm_trainer.core.hub import import_quietly, reason_for
 from ddpm_trainer.core.locations import is_hub_model, split_revision
 from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
@@ -41,7 +41,7 @@ def load_pipeline(source: str, config: str | None = None) -> DiffusionModel:
             family = _load_repository(source)
     except (OSError, ValueError, AttributeError) as error:
         place = "" if Path(source).exists() else f"there is no {Path(source).absolute()}, and from the Hub: "
-        raise TrainerError(f"Cannot load {source}: {place}{first_line(error)}") from error
+        raise TrainerError(f"Cannot load {source}: {place}{reason_for(error)}") from error
     return _compose(family, family.spec()).eval()
 
 

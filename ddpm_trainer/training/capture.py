@@ -74,7 +74,11 @@ class CudaGraph:
             torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
         # A loader's thread may be pinning memory meanwhile.
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+        # If the capture fails as it ends, torch stays on the capture's stream, and the outer block leaves that.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(self._graph, capture_error_mode="thread_local"),
+        ):
             self.results = work()
 
     def replay(self) -> None:
@@ -89,6 +93,14 @@ def _refusing_waits() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
+
+
+def _refuse_a_stuck_generator(device: torch.device, doubt: str) -> None:
+    """Raise if a failed capture has left the device unable to draw random numbers, as some releases of torch do."""
+    try:
+        torch.rand(1, device=device)  # each step seeds the generator anew
+    except RuntimeError as error:
+        raise TrainerError(f"The GPU cannot go on, since {doubt}. Run the same command with --no-capture.") from error
 
 
 class CapturedStep:
@@ -134,6 +146,7 @@ class CapturedStep:
         if doubt:
             self._recording = None
             self._has_given_up = True
+            _refuse_a_stuck_generator(self._distributed.device, doubt)
             self._distributed.warn(f"The steps run eagerly, without --capture, since {doubt}.")
         elif not self._checks_left:
             self._distributed.say("The step runs as a CUDA graph, whose replays agree with eager steps.")

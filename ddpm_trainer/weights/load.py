@@ -104,7 +104,10 @@ def open_base(source: str, config: str | None = None, vae: str | None = None) ->
     model = merge_lora(opened.model)
     fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
-    found = {"base": opened.location, "base_fingerprint": fingerprint}
+    location = opened.location
+    if is_hub_model(source) and location.endswith(EXPORT_NAME):  # the cache keeps it in snapshots/<commit>/
+        location = f"{split_revision(source)[0]}@{Path(location).parent.name}"
+    found = {"base": location, "base_fingerprint": fingerprint}
     spec = FineTuningOptions().but(from_=source, base_schedule=schedule, base_config=config, **found)
     return Base(model, spec, opened.checkpoint["images"] if opened.checkpoint else {})
 

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from ddpm_trainer.config.objectives import PerceptualOptions
+from ddpm_trainer.core.hub import reason_for
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError
@@ -42,7 +43,7 @@ def _locate(wanted: PerceptualOptions) -> tuple[Path, str | None]:
     try:
         path = Path(hf_hub_download(wanted.loss_network, _FILE_NAME, revision=wanted.loss_network_revision))
     except Exception as error:  # the kind depends on the hub's version and on its HTTP client
-        raise TrainerError(f"Cannot download {wanted.loss_network} ({type(error).__name__}).") from error
+        raise TrainerError(f"Cannot download {wanted.loss_network}: {reason_for(error)}") from error
     finally:
         hub_logging.set_verbosity(verbosity)
     return path, path.parent.name  # the cache keeps each file in snapshots/<commit>/

@@ -34,6 +34,8 @@ class _Wandb:
         shared = wandb.setup().settings
         shared.login_timeout = shared.login_timeout or _WANDB_LOGIN_SECONDS
         entity, _, project = str(run.config.output.wandb).rpartition("/")
+        can_give_up = "finish_timeout" in wandb.Settings.model_fields  # older releases wait for their upload
+        patience = {"finish_timeout": _WANDB_FINISH_SECONDS} if can_give_up else {}
         start = partial(
             wandb.init,
             entity=entity or None,
@@ -45,7 +47,7 @@ class _Wandb:
             dir=run.folder.path.resolve(),
             config=dict(run.config.stored()),
             allow_val_change=True,
-            settings=wandb.Settings(finish_timeout=_WANDB_FINISH_SECONDS, console="off"),
+            settings=wandb.Settings(console="off", **patience),
         )
         try:
             self._run = start(id=run.state.metadata.id)
