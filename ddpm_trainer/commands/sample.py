@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.commands.sample_files import SampleFiles, as_png, sample_files
+from ddpm_trainer.commands.sample_forms import with_mask_column, write_sample
 from ddpm_trainer.commands.sample_inputs import write_outputs
 from ddpm_trainer.commands.sample_plan import is_tiled, plan
 from ddpm_trainer.commands.sample_table import Row, add_to_table, class_folders, read_table
@@ -29,7 +30,7 @@ from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.core.distributed import Distributed
-from ddpm_trainer.core.images import picture_of, to_grid, to_pixels, with_row_names
+from ddpm_trainer.core.images import to_grid, to_pixels, with_row_names
 from ddpm_trainer.core.process import set_up_for_sampling
 from ddpm_trainer.core.randomness import Purpose, root_key
 from ddpm_trainer.errors import TrainerError
@@ -102,11 +103,12 @@ def _draw(
     model, origin, in_tiles, extras = opened.model, _origin_of(opened), is_tiled(opened.model, options), []
     if options.save_noise and distributed.is_main:
         extras.append(files.write_extra(_NOISE, partial(save_noise, model, request)))
+    form = model.spec.image
     notes = {"seed": request.seed, "interpolate_to": request.interpolate_to, **origin}
 
     def save(index: int, pixels: np.ndarray, seed: int) -> None:
         own = {"label": request.name_of(index), "seed": seed, "index": index}
-        files.write(index, as_png(picture_of(pixels), **notes | own))
+        write_sample(files.path_at(index), pixels, form, overwrite=files.overwrite, **notes | own)
 
     def sample_and_save(indices: range) -> tuple[list[Tensor], list[int]]:
         """Return the frames that a grid or an animation needs, and the seed of each image."""
@@ -115,11 +117,13 @@ def _draw(
             return [], [request.seed]
         draw = partial(sample_batch, model, indices=indices, every_step=options.gif)
         if lineage:
-            frames, seeds = draw_without_copies(draw, request, lineage.are_copies)
+            frames, seeds = draw_without_copies(
+                draw, request, lambda pixels: lineage.are_copies(pixels[..., : form.shown_channels])
+            )
         else:
             frames = draw(request)
             seeds = [request.seed] * len(frames[-1])
-        for index, pixels, seed in zip(indices, to_pixels(frames[-1]), seeds, strict=False):
+        for index, pixels, seed in zip(indices, to_pixels(frames[-1], form.bits or 8), seeds, strict=False):
             save(index, pixels, seed)
         return _thinned(frames) if options.grid or options.gif else [], seeds
 
@@ -132,8 +136,12 @@ def _draw(
     if not distributed.is_main:
         return extras
     if request.conditions.names:
-        extras.append(add_to_table(files.folder, _rows(request, files, seeds, origin)))
-    grids = [_to_grid(torch.cat(frames), request) for frames in zip(*frames_of_batches, strict=True)]
+        rows = _rows(request, files, seeds, origin)
+        extras.append(add_to_table(files.folder, list(map(with_mask_column, rows)) if form.with_masks else rows))
+    grids = [
+        _to_grid(torch.cat(frames)[:, : form.shown_channels], request)
+        for frames in zip(*frames_of_batches, strict=True)
+    ]
     return extras + list(_write_grids(grids, options, files, notes))
 
 
@@ -161,11 +169,12 @@ def _rows(request: SampleRequest, files: SampleFiles, seeds: list[int], origin: 
 
 
 def _large_picture(model: DiffusionModel, request: SampleRequest, index: int, *, seamless: bool) -> np.ndarray:
-    """Return uint8 [height, width, channels]."""
+    """Return uint8 or uint16 [height, width, channels]."""
+    bits = model.spec.image.bits or 8
     size = request.image_size or model.spec.image.image_size
-    pixels = np.empty((*size, model.spec.image.channels), np.uint8)
+    pixels = np.empty((*size, model.spec.image.shape[0]), f"uint{bits}")
     for (top, left, height, width), part in sample_large(model, request, index, size, seamless=seamless):
-        pixels[top : top + height, left : left + width] = to_pixels(part / 2 + 0.5)[0]
+        pixels[top : top + height, left : left + width] = to_pixels(part / 2 + 0.5, bits)[0]
     return pixels
 
 

@@ -17,7 +17,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import make_folder
-from ddpm_trainer.core.outputs import Save, next_numbers, refuse_to_replace, write_beside, write_output
+from ddpm_trainer.core.outputs import Save, next_numbers, refuse_to_replace, write_beside
 
 _NUMBERED = re.compile(r"sample-(\d{6,18})\.png", re.IGNORECASE)  # some file systems ignore case
 
@@ -45,9 +45,6 @@ class SampleFiles:
         return (
             self.folder / self.subfolders[place % len(self.subfolders)] / f"sample-{self.numbers.start + place:06}.png"
         )
-
-    def write(self, place: int, save: Save) -> None:
-        write_output(self.path_at(place), save, overwrite=self.overwrite)
 
     def write_extra(self, name: str, save: Save) -> Path:
         """Write a file about all the samples, such as their grid. If its name is taken, it gets their first number."""

@@ -10,7 +10,8 @@ from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import LARGEST_SIDE, ImageOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import MOST_IMAGES, flag
-from ddpm_trainer.data.images.picture import read_picture
+from ddpm_trainer.core.console import warn
+from ddpm_trainer.data.images.picture import read_mask_of_picture, read_picture
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import Original, SampleRequest, plan_samples
@@ -45,6 +46,7 @@ def plan(
         batch_size=options.batch_size or request.batch_size,
         original=_read_original(options, image),
         interpolate_to=options.interpolate_to,
+        all_channels=True,
     )
 
 
@@ -92,9 +94,5 @@ def _other_size(model: DiffusionModel, options: SampleOptions) -> tuple[int, int
 def _read_original(options: SampleOptions, spec: ImageOptions) -> Original | None:
     if options.image is None:
         return None
-    mask = None
-    if options.mask:
-        mask = read_picture(options.mask, spec.but(channels=1, background="#000000"))
-        if not mask.any():
-            raise TrainerError(f"{options.mask} has no white in it, so nothing would be painted.")
+    mask = read_mask_of_picture(options.mask, spec, warn) if options.mask else None
     return Original(2 * read_picture(options.image, spec) - 1, options.strength_or_default, mask)

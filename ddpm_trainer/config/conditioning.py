@@ -113,6 +113,8 @@ class ConditionRequest(Section):
     """What guidance pushes away from."""
     input: PathText | None = None
     """For an image-to-image model: a picture, or a folder of them. Each gives a file of its own name."""
+    more_input: list[PathText] | None = None
+    """For a model of --more-condition-data: the further inputs, in the same order; may be repeated."""
     input_scale: Annotated[float, Field(gt=0, le=16)] | None = None
     """Show the model the input at this factor of its size. Default: as in training."""
     input_half: Literal["left", "right"] | None = None

@@ -29,7 +29,10 @@ _PRESENT_BY: dict[type[Section], str] = {
 """The parts that a model may have, each with the setting that it then has."""
 _SECTIONS: Sections = (*_ALWAYS, *_PRESENT_BY, UsageOptions)
 
-_PRIVATE_KEYS = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions")
+_PRIVATE_KEYS = (
+    *("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions"),
+    "more_condition_data",
+)
 _MODEL_KEYS = ("base", "base_config", "vae")
 _UNSHIFTED_SIDE = 64
 _SMALLEST_JUDGED_SIDE, _MOST_LOSS_SCALE = 64, 8

@@ -144,7 +144,7 @@ class Examples:
         """Return the rows' images in -1..1. With [n, 2] `corners`, quantiles down and across, they are crops."""
         # They reach the device as bytes, a quarter of the floats' size.
         if corners is None:
-            pixels = self._gather(store.pixels, rows, device)
+            pixels = self._gather(store.values, rows, device)
         else:
             pixels = send(torch.from_numpy(_crops(store, rows, corners)), device)
         return from_bytes(rearrange(pixels, "n h w c -> n c h w"))
@@ -153,7 +153,9 @@ class Examples:
 def _crops(store: Store, rows: np.ndarray, corners: np.ndarray) -> np.ndarray:
     height, width = size = store.pixels.shape[1:3]
     starts = (corners.astype(float) * (store.whole_sizes[rows] - size + 1)).astype(int)
-    return np.stack([store.whole(row)[y : y + height, x : x + width] for row, (y, x) in zip(rows, starts, strict=True)])
+    return np.stack(
+        [store.crop(row, np.s_[y : y + height, x : x + width]) for row, (y, x) in zip(rows, starts, strict=True)]
+    )
 
 
 class TrainingStream:
@@ -285,5 +287,5 @@ class Gatherer:
             held = sum(other.nbytes for other, _ in self._resident.values())
             if held + array.nbytes > self._share_of_memory * memory_of(device):
                 return None
-            self._resident[id(array)] = array, torch.tensor(array, device=device)
+            self._resident[id(array)] = array, torch.tensor(array[:], device=device)
         return self._resident[id(array)][1]

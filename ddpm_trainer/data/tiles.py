@@ -5,6 +5,7 @@ check for copies, has one even if there is a single photograph.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,11 +43,12 @@ class Tiles(Store):
         self.digests = _labels_of(store.digests[pictures], self._corners)
         self.twins = _labels_of(store.twins[pictures], self._corners)
         self.groups = _labels_of(store.twins[pictures], self._corners // size)  # tiles that mostly overlap
-        self.pixels: Any = _Corners(self, (len(pictures), *store.pixels.shape[1:]))
+        self.values: Any = _Corners(self, (len(pictures), *store.values.shape[1:]), np.asarray)
+        self.pixels: Any = _Corners(self, (len(pictures), *store.pixels.shape[1:]), store.shown)
 
     def whole(self, row: int) -> np.ndarray:
         (top, left), (height, width) = self._corners[row], self.whole_sizes[row]
-        return self._store.whole(self.pictures[row])[top : top + height, left : left + width]
+        return self._store.crop(self.pictures[row], np.s_[top : top + height, left : left + width])
 
     def caption(self, row: int) -> str:
         return self._store.caption(self.pictures[row])
@@ -59,7 +61,8 @@ class Tiles(Store):
 class _Corners:
     """Reads as [n, height, width, channels] does, from the top left of each tile's whole."""
 
-    def __init__(self, tiles: Tiles, shape: tuple[int, ...]) -> None:
+    def __init__(self, tiles: Tiles, shape: tuple[int, ...], view: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._view = view
         self._tiles = tiles
         self._rows = np.arange(shape[0])
         self.shape = shape
@@ -68,7 +71,8 @@ class _Corners:
         return self.shape[0]
 
     def __getitem__(self, chosen: np.ndarray | slice) -> np.ndarray:
-        return np.stack([self._tiles.whole(row)[: self.shape[1], : self.shape[2]] for row in self._rows[chosen]])
+        corners = [self._tiles.whole(row)[: self.shape[1], : self.shape[2]] for row in self._rows[chosen]]
+        return self._view(np.stack(corners))
 
 
 def _labels_of(pictures: np.ndarray, places: np.ndarray) -> np.ndarray:

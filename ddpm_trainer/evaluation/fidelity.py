@@ -24,7 +24,7 @@ def compare_with_truth(outputs: np.ndarray, examples: Examples, extractor: Extra
     """Return the scores of the outputs of the first examples, each beside that of the input taken for the output."""
     count = len(outputs)
     truth = examples.store.pixels[examples.rows[:count]]
-    baseline = np.concatenate([_without_a_model(batch) for batch in FixedBatches(examples, count)])
+    baseline = np.concatenate([_without_a_model(batch, truth.shape[3]) for batch in FixedBatches(examples, count)])
 
     def features(images: np.ndarray) -> Tensor:
         return extractor.of(in_batches(images), count)
@@ -39,14 +39,14 @@ def compare_with_truth(outputs: np.ndarray, examples: Examples, extractor: Extra
     return scores
 
 
-def _without_a_model(batch: Batch) -> np.ndarray:
+def _without_a_model(batch: Batch, channels: int) -> np.ndarray:
     """Return the inputs as images: enlarged by bicubic, or grey, or with their mean colour in the holes."""
     inputs, known = batch.condition.input_images, batch.condition.input_known
     assert inputs is not None
     if known is not None:
         mean = (inputs * known).sum((2, 3), keepdim=True) / known.sum((2, 3), keepdim=True).clamp(min=1)
         inputs = torch.lerp(mean, inputs, known)
-    return rearrange(to_bytes(as_channels(inputs, batch.images.shape[1])), "n c h w -> n h w c").numpy()
+    return rearrange(to_bytes(as_channels(inputs, channels)), "n c h w -> n h w c").numpy()
 
 
 def _planes(images: np.ndarray) -> Tensor:

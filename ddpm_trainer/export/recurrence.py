@@ -90,7 +90,7 @@ def recurrence_of(model: Model, request: SampleRequest) -> Recurrence:
 def save_noise(model: Model, request: SampleRequest, file: BinaryIO) -> None:
     """Write an .npz file with "noise", and with "label" and "step_noise" if the graph would take them."""
     indices = range(request.count)
-    shape = model.codec.encoded_shape((model.spec.image.channels, *(request.image_size or model.spec.image.image_size)))
+    shape = model.codec.encoded_shape((model.spec.image.shape[0], *(request.image_size or model.spec.image.image_size)))
     tensors = {"noise": noise_for(request, indices, Purpose.NOISE, 0, shape)}
     if (labels := request.condition_of(indices).class_ids) is not None:
         tensors["label"] = labels

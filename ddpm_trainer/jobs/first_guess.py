@@ -78,11 +78,11 @@ def _as_the_mixture_sees(
         return batch._replace(images=model.codec.encode_batch(batch))
 
     if model.spec.autoencoder is None:
-        shape = (-1, *model.noise_shape)
+        shape, shown = (-1, *model.noise_shape), model.spec.image.shown_channels
         return (
             read,
             count,
-            lambda images: torch.from_numpy(originals.are_copies(to_pixels(images.view(shape) / 2 + 0.5))),
+            lambda images: torch.from_numpy(originals.are_copies(to_pixels(images.view(shape)[:, :shown] / 2 + 0.5))),
         )
 
     # Decoding every centre could take hours on a CPU, and latents have the edges of their picture.

@@ -30,6 +30,7 @@ _REFUSALS = {
     "negative_prompt": _NO_PROMPTS,
     "class_": "This model has no classes. Train one with --class-conditional.",
     "input": _NO_INPUTS,
+    "more_input": _NO_INPUTS,
     "input_scale": _NO_INPUTS,
     "input_half": _NO_INPUTS,
     "drawn_size": _NO_INPUTS,
@@ -137,7 +138,7 @@ class InputImages(ConditionKind):
     For latents, each square of pixels becomes the channels of one position. That loses nothing and needs no encoder.
     """
 
-    request_fields = ("input", "input_scale", "input_half", "drawn_size")
+    request_fields = ("input", "more_input", "input_scale", "input_half", "drawn_size")
 
     def __init__(self, spec: InputOptions, size: tuple[int, int], stride: int) -> None:
         self._shape = (spec.condition_channels, *size)

@@ -1,6 +1,7 @@
 """The built-in model: a backbone, an objective, a codec, a conditioner and losses. The loop sees only its `forward`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -170,7 +171,7 @@ class DiffusionModel(nn.Module):
             return sample_all_from_input(self, request, read_input(self.spec, input, mask), input_scale)
         if mask is not None:
             raise TrainerError("A mask needs an input.")
-        return sample_all(self, request)
+        return sample_all(self, replace(request, all_channels=True))
 
     @property
     def noise_shape(self) -> Shape:

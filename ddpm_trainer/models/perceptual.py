@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ddpm_trainer.config.objectives import CRITIC, PROJECTOR, PerceptualOptions, is_auxiliary
+from ddpm_trainer.core.images import as_channels
 from ddpm_trainer.core.process import has_native_bf16
 from ddpm_trainer.models.losses import Judged, LossTerm, with_gradient_of
 from ddpm_trainer.models.viewpoints import seen_from_viewpoints
@@ -47,7 +48,7 @@ class FrozenFeatures:
 
     def _of(self, images: Tensor, keys: Tensor) -> list[Tensor]:
         seen = seen_from_viewpoints(images, keys, self._options.loss_scale, self._options.loss_zoom)
-        return self._network(_as_rgb(seen))
+        return self._network(as_channels(seen, 3))
 
 
 class FeatureLoss(LossTerm):
@@ -184,11 +185,6 @@ def _band_pass(images: Tensor) -> Tensor:
         smooth = (smooth[..., 1:] + smooth[..., :-1]) / 2
     cells = F.avg_pool2d(smooth, _COLOUR_CELL, ceil_mode=True)
     return smooth - F.interpolate(cells, images.shape[2:], mode="bilinear")
-
-
-def _as_rgb(images: Tensor) -> Tensor:
-    """Return three channels: grey is repeated, and transparency is left out."""
-    return images[:, :3].expand(-1, 3, -1, -1)
 
 
 def _mean(maps: Sequence[Tensor]) -> Tensor:

@@ -103,6 +103,8 @@ class SampleRequest:
     """With "bf16" or "fp16", the backbone runs under autocast. The sampler and the codec do not."""
     classes: Sequence[str] = ()
     """All of the model's, if each is to have noise of its own."""
+    all_channels: bool = False
+    """Give any mask and any further bands too, and not only the channels that show as a picture."""
 
     def noise_number(self, index: int) -> int:
         """Return the number of an image's noise. A class has the numbers that it gets when all classes take turns."""
@@ -181,7 +183,7 @@ def sample_grid(model: Model, count: int, seed: int, examples: Iterable[Batch]) 
 
 def _grid_of_triples(model: Model, request: SampleRequest, examples: Iterable[Batch]) -> Image.Image:
     """Return each example's input, output and truth side by side. There are as many as fill the grid's rows."""
-    truth = torch.cat([batch.images for batch in examples])
+    truth = torch.cat([batch.images[:, : model.spec.image.shown_channels] for batch in examples])
     across = min(_TRIPLES_IN_A_ROW, len(truth))
     count = len(truth) // across * across
     outputs = sample_all(model, replace(request, count=count, batch_size=min(count, request.batch_size)))
@@ -195,7 +197,7 @@ def _grid_of_triples(model: Model, request: SampleRequest, examples: Iterable[Ba
 def sample_batch(model: Model, request: SampleRequest, indices: range, *, every_step: bool = False) -> list[Tensor]:
     """Return one batch's [n, channels, height, width] in 0..1 on the CPU, after the last step or after each."""
     original, wanted = request.original, request.condition_of(indices)
-    image_shape = (model.spec.image.channels, *(request.image_size or model.spec.image.image_size))
+    image_shape = (model.spec.image.shape[0], *(request.image_size or model.spec.image.image_size))
 
     def noise(purpose: Purpose, step: int) -> Tensor:
         return noise_for(request, indices, purpose, step, model.codec.encoded_shape(image_shape), model.device)
@@ -210,6 +212,7 @@ def sample_batch(model: Model, request: SampleRequest, indices: range, *, every_
             images = original.image.lerp(images, original.mask)  # an autoencoder does not give back what it took
         if inputs := model.spec.conditioning.inputs:
             images = keeping_the_input(images, wanted, inputs)
+        images = images if request.all_channels else images[:, : model.spec.image.shown_channels]
         frames.append((refuse_non_finite(images[: request.count - indices.start]) / 2 + 0.5).clamp(0, 1))
     return frames
 

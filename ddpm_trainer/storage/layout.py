@@ -6,7 +6,6 @@ Our own pictures must stay out of a run's data, where they would change it and s
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -54,8 +53,8 @@ class RunFolder:
         matches = (re.fullmatch(rf"{stem}-([1-9][0-9]*)\.{suffix}", path.name) for path in self.path.glob(f"{stem}-*"))
         return dict(sorted(((int(match[1]), self.path / match[0]) for match in matches if match), reverse=True))
 
-    def place_in_config(self, key: Literal["base", "base_config", "vae"]) -> str | None:
-        """Return where the last launch saw a base model or an autoencoder, if config.toml says."""
+    def place_in_config(self, key: str) -> str | None:
+        """Return where the last launch saw its data, a base model or an autoencoder, if config.toml says."""
         with suppress(TrainerError):
             if isinstance(place := read_any_config(self.config).get(key), str):
                 return place

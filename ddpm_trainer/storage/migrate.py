@@ -49,6 +49,11 @@ def _reader_as_settings(settings: Entries) -> Entries:
     return settings | {"splits_by_file": reader in (1, 2)}
 
 
+def _labels_by_nearest(settings: Entries) -> Entries:
+    """Release 2's filter auto took any picture of few flat colours for a label map."""
+    return settings | {key: "labels" for key in ("resize_filter", "condition_filter") if settings.get(key) == "auto"}
+
+
 def _mixture_unscreened(settings: Entries) -> Entries:
     return {"mixture_screened": False} | settings if settings.get("mixture_clusters") else settings
 
@@ -85,6 +90,10 @@ _SETTINGS: Table = [
     (2, _mixture_unscreened),
     (2, _kind_from_keys),
     (2, _gpu_precision),
+    (2, _labels_by_nearest),
+    (2, _add_where("channels", bits=8, bands=False)),
+    (2, _add_where("condition_channels", condition_bits=8, condition_bands=False, condition_growth=1.0)),
+    (2, _add_where("condition_data", pair_names=["*", "*"])),
     (2, _add_where("class_conditional", class_repeats=1, noise_by_class=False)),
     *((2, _add(key, value=False, beside="fingerprint")) for key in ("crops", "pixel_art")),
     *((2, _add(key, value, beside="network")) for key, value in _OFF.items()),

@@ -25,7 +25,15 @@ Listing = list[tuple[str, int]]
 """The names of a folder's checkpoints, with their times."""
 
 _MOST_KEYS_SHOWN = 5
-_PLACES_OF_DATA = ("data", "val_data", "condition_data", "val_condition_data", "metadata")
+_PLACES_OF_DATA = (
+    "data",
+    "val_data",
+    "condition_data",
+    "val_condition_data",
+    "metadata",
+    "more_condition_data",
+    "mask_data",
+)
 
 
 class ResumePoint:

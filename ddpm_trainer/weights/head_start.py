@@ -34,7 +34,7 @@ def take_head_start(model: DiffusionModel) -> None:
     network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})
     resize_like(network, model.network)
     weights |= network.state_dict(prefix="network.")
-    weights |= _for_channels(weights, model.spec.image.channels)
+    weights |= _for_channels(weights, model.spec.image.channels, model.spec.image.shape[0])
     for name, parameter in model.named_parameters():
         if name in weights:
             parameter.copy_(weights[name])
@@ -42,12 +42,13 @@ def take_head_start(model: DiffusionModel) -> None:
             parameter.mul_(_NEW_EMBEDDING_SCALE)
 
 
-def _for_channels(weights: dict[str, Tensor], channels: int) -> dict[str, Tensor]:
+def _for_channels(weights: dict[str, Tensor], channels: int, drawn: int) -> dict[str, Tensor]:
     """Return the outer layers for images of that many channels.
 
-    Grey acts as three equal colours, whose outputs are averaged. A fourth channel begins with zeros.
+    Grey acts as three equal colours, whose outputs are averaged. A fourth channel or a mask begins with zeros.
     """
     shown = torch.ones(_COLOURS, 1) if channels == 1 else torch.eye(_COLOURS, channels)  # [colours, channels]
+    shown = torch.cat([shown, torch.zeros(_COLOURS, drawn - channels)], dim=1)
     taken = shown / shown.sum(0).clamp(min=1)
     stem = "network.stem.weight"
     outputs = [f"network.{layer}.{kind}" for layer in ("head", "passthrough") for kind in ("weight", "bias")]
