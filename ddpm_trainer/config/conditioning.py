@@ -132,6 +132,8 @@ class Conditioning:
     """The share of training examples whose condition is hidden."""
     augment: WarpProbability
     """The probability of each warp. Warps are no kind of condition, since sampling cannot ask for them."""
+    hidden_classes: int = 0
+    """How many there are. Sampling cannot ask for those either."""
 
     @property
     def kinds(self) -> list[str]:
@@ -153,7 +155,7 @@ class Conditioning:
     @property
     def can_be_guided(self) -> bool:
         """Whether the model also knows the unconditional case. A text model's base has learnt it already."""
-        return self.text is not None or bool(self.kinds and self.dropout)
+        return self.text is not None or bool((self.kinds or self.hidden_classes) and self.dropout)
 
     def previews(self) -> ConditionRequest:
         """Return what the grids during training show."""

@@ -33,6 +33,7 @@ _DDPM_UNET_ATTENTION_SIDES = (12, 24)  # around the paper's 16
 _WIDTH_UNIT = 8
 
 _MOST_CLUSTERS = 1024
+_MOST_HIDDEN_CLASSES = 32
 
 # Wider layers sum more inputs, and need smaller steps.
 _NARROW_WIDTH, _NARROW_RATE_SCALE = 64, 6
@@ -55,6 +56,10 @@ class ScalingOptions(Section):
     smallest_patch: Annotated[PositiveInt, *_OF_A_RECIPE] = 1
     images_per_cluster: Annotated[NonNegativeInt, *_OF_A_RECIPE] = 0
     """0 is no mixture."""
+    images_per_hidden_class: Annotated[NonNegativeInt, *_OF_A_RECIPE] = 0
+    """0 is no hidden classes."""
+    hidden_guidance: Annotated[PositiveFloat, *_OF_A_RECIPE] = 1.0
+    """The guidance of a model that has them."""
     grain: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
     """The size of the grain that a barely trained network leaves in pixels."""
     shift_factor: Annotated[PositiveFloat, *_OF_A_RECIPE] = 1.0
@@ -116,7 +121,13 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
         "final_noise": shifted_noise(scaling.last_noise or grain, noise_factor),
         "loss_scale": usual_loss_scale(ModelSpec(settings).image.side),
         "augment": "auto",
+        "hidden_classes": 0 if image.crops else _hidden_classes(counts, scaling.images_per_hidden_class),
     }
+
+
+def _hidden_classes(counts: Counts, images_per_class: int) -> int:
+    classes = min(_MOST_HIDDEN_CLASSES, counts.independent // images_per_class) if images_per_class else 0
+    return classes if classes > 1 else 0
 
 
 def clusters_for(counts: Counts, images_per_cluster: int) -> int:
@@ -147,11 +158,13 @@ def sizes(settings: Layer, growth: float) -> FlatSettings:
 
 
 def training_of(spec: ModelSpec, settings: Layer) -> FlatSettings:
-    """Return the learning rate and the size of the grids that suit a model."""
+    """Return the learning rate, the guidance and the size of the grids that suit a model."""
     scale = settings.section(ScalingOptions).lr_factor
     if spec.kind == "network":
         scale *= _NARROW_RATE_SCALE * _NARROW_WIDTH / max(_NARROW_WIDTH, *spec.network.widths)
     values: FlatSettings = {"lr": settings.section(UpdateOptions).usual_rate(1.0 if spec.lora else scale)}
+    if spec.conditioning.hidden_classes and spec.conditioning.can_be_guided:
+        values["guidance"] = settings.section(ScalingOptions).hidden_guidance
     classes = len(settings.section(UsageOptions).classes)
     if spec.is_pipeline:
         values["num_samples"] = max(PREVIEW_PROMPTS, len(spec.conditioning.previews().prompt or ()))

@@ -25,8 +25,8 @@ _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixtu
 _MOST_FALL_OF_NOISE = 2  # as by the photo recipe's least_noise_factor
 
 _OF_INPUTS = {"condition", "condition_channels", "condition_white", "condition_ranges", "condition_filter", "degrade"}
-_ONLY_FROM_SCRATCH = {"repa_loss"}
-"""REPA hurries a network toward features that a trained one has already."""
+_ONLY_FROM_SCRATCH = {"repa_loss", "hidden_classes"}
+"""REPA hurries a network toward features that a trained one has already, and hidden classes are of the old images."""
 
 _SUGGESTED = {
     *(fields_of((SamplingOptions, PerceptualOptions)).keys() - _ONLY_FROM_SCRATCH),
@@ -62,6 +62,8 @@ def inherit(options: Layers, base: ModelSpec) -> Layers:
         inherited |= _FREE_AT_ANOTHER_SIZE
     if options.section(LoraOptions).lora_rank and base.conditioning.augment == "auto":
         of_base = of_base | {"augment": 0.0}  # its layer for warps may be untrained, and a LoRA leaves it frozen
+    if base.conditioning.hidden_classes:
+        of_base = without(of_base, "guidance")  # which was chosen for those
     _refuse_contradictions(options, base, dictated)
 
     if base.kind == "network":  # --vae may say where it has moved to, and its fingerprint is checked
@@ -104,6 +106,8 @@ def _refuse_contradictions(options: Layers, base: ModelSpec, dictated: set[str])
         if key in dictated and value != of_base.get(key, known[key].default):
             its_value = f" ({of_base[key]})" if key in of_base else ""
             raise TrainerError(f"The model of --from decides {flag(key)}{its_value}. Leave it out.")
+    if typed.get("hidden_classes"):
+        raise TrainerError("--hidden-classes is for a run without --from.")
     if "vae" in typed and not base.autoencoder and base.kind != "text-to-image":
         raise TrainerError("The model of --from works in pixels, so it cannot take a --vae.")
     if base.is_pipeline and (asked := typed.keys() & {"condition", "condition_data", "condition_column"}):

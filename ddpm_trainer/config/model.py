@@ -105,6 +105,7 @@ class ModelSpec:
             inputs=self._part(InputOptions),
             dropout=options.condition_dropout,
             augment=options.augment,
+            hidden_classes=self.perceptual.hidden_classes if self.perceptual else 0,
         )
 
     @cached_property
@@ -200,5 +201,7 @@ def _refuse_contradictions(spec: ModelSpec) -> None:
         )
     if objective.zero_terminal_snr and objective.min_snr:
         raise TrainerError("--min-snr gives no weight to the timestep that --zero-terminal-snr adds. Choose one.")
+    if spec.conditioning.hidden_classes and spec.image.crops:
+        raise TrainerError("--hidden-classes cannot go with --crops, where one picture has tiles of many kinds.")
     if spec.sampling.guidance != 1 and not spec.conditioning.can_be_guided:
         raise TrainerError("--guidance needs a conditional model, trained with some --condition-dropout.")

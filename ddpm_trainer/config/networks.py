@@ -21,7 +21,7 @@ WITH_MIXTURE = Needs("mixture_clusters", reason="needs a model with a mixture, a
 
 _SIZE = (FIXED, OUR_NETWORK, Follows("network"))
 _CONVOLUTIONAL = Needs("network", ("unet", "ddpm-unet"))
-_WITHOUT_INPUTS = Needs("condition_channels", (None,), "cannot go with input images")
+WITHOUT_INPUTS = Needs("condition_channels", (None,), "cannot go with input images")
 
 
 class KindOptions(Section):
@@ -48,7 +48,7 @@ class NetworkOptions(Section):
     """unet, transformer: token blocks."""
     token_mixer: Annotated[TokenMixer, FIXED, OUR_NETWORK, Needs("network", ("unet",))] = AUTO
     """unet: how tokens see one another."""
-    early_head: Annotated[bool, FIXED, OUR_NETWORK, WITH_TOKENS, _WITHOUT_INPUTS] = False
+    early_head: Annotated[bool, FIXED, OUR_NETWORK, WITH_TOKENS, WITHOUT_INPUTS] = False
     """unet, transformer: also train an output from the first third of the token blocks, for --internal-guidance."""
     attention_stages: Annotated[Stages, *_SIZE, Needs("network", ("ddpm-unet",))] = AUTO
     """ddpm-unet: the stages with attention, counted from 0. Default: those of 12 to 23 pixels a side."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from ddpm_trainer.config.data import IN_PIXELS
-from ddpm_trainer.config.networks import OUR_DIFFUSION, OUR_NETWORK, WITH_TOKENS
+from ddpm_trainer.config.networks import OUR_DIFFUSION, OUR_NETWORK, WITH_TOKENS, WITHOUT_INPUTS
 from ddpm_trainer.config.section import AUTO, DERIVED, FIXED, Follows, Needs, PathText, Section
 
 Prediction = Literal["noise", "clean", "v"]
@@ -15,7 +15,7 @@ _DDPM = Needs("objective", ("ddpm",))
 
 PERCEPTUAL_WEIGHTS = ("feature_loss", "critic_loss", "repa_loss")
 
-CRITIC, PROJECTOR, WARP_CONTROL = "critic", "projector", "warp_control"
+CRITIC, PROJECTOR, WARP_CONTROL, HIDDEN_CENTRES = "critic", "projector", "warp_control", "hidden_centres"
 """The auxiliary modules, which only training needs. Each name prefixes its tensors, and is any parameter group's."""
 
 
@@ -62,6 +62,9 @@ class PerceptualOptions(Section):
     """Show the frozen network the images at this factor of their size."""
     loss_zoom: Annotated[float, Field(ge=0, le=1), FIXED] = 0.0
     """Show it each image zoomed in or out at random, by up to this many octaves. That prevents hatching and dots."""
+    hidden_classes: Annotated[int, Field(ge=0, le=1024), FIXED, OUR_NETWORK, WITHOUT_INPUTS] = 0
+    """Sort the images into this many clusters by those features, and train on them as classes, which need no labels and
+    allow --guidance. Each sample draws its own. 0 is off."""
     critic_lr: PositiveFloat = 2e-3
     """The peak learning rate of the critic, and of the projector that --repa-loss trains."""
     loss_network: PathText = "timm/resnet18.a1_in1k"
@@ -84,4 +87,4 @@ class PerceptualOptions(Section):
 
 def is_auxiliary(tensor_name: str) -> bool:
     """Return whether a checkpoint's tensor is one that only training needs."""
-    return tensor_name.partition(".")[0] in (CRITIC, PROJECTOR, WARP_CONTROL)
+    return tensor_name.partition(".")[0] in (CRITIC, PROJECTOR, WARP_CONTROL, HIDDEN_CENTRES)

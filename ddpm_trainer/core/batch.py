@@ -33,6 +33,8 @@ class Condition(NamedTuple):
     """[n, channels, height, width], which are joined to the noisy images."""
     warps: Tensor | None = None
     """[n, labels]: how --augment has warped the images. None stands for all 0, which is not at all."""
+    hidden_classes: Tensor | None = None
+    """[n, classes]: weights that sum to 1, or all 0 where the class is not told. None stands for all 0."""
 
     @staticmethod
     def join(conditions: Sequence["Condition"]) -> "Condition":

@@ -172,10 +172,10 @@ class TrainingStream:
         key = root_key(seed, Purpose.EXAMPLE, step)
         return self._batch(self._epoch[indices], key, positions, batch_size, device)
 
-    def read_unique(self, places: range) -> Batch:
-        """Return some of the independent images as training would show them, on the CPU. No seed affects them."""
+    def read_unique(self, places: range, device: torch.device = _CPU) -> Batch:
+        """Return some of the independent images as training would show them. No seed affects them."""
         indices = self.examples.independent[places.start : places.stop]
-        return self._batch(indices, 0, places, len(places), _CPU)
+        return self._batch(indices, 0, places, len(places), device)
 
 
 class FixedBatches:

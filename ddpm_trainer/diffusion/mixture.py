@@ -20,10 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddpm_trainer.core.devices import in_full_precision
+from ddpm_trainer.diffusion.clusters import SMALLEST_CLUSTER, cluster_means, kmeans, nearest
 from ddpm_trainer.errors import TrainerError
-
-SMALLEST_CLUSTER = 4
-"""The centre of fewer images would be much like a copy of one."""
 
 MOST_LEVERAGE = 0.5
 """An image with more has a direction of the basis to itself, and looking along that shows it."""
@@ -41,14 +39,15 @@ _RANK_CUTOFF = 1e-8
 _MOST_IMAGES = 2**15
 _LEAST_IMAGES_PER_CLUSTER = 16  # overrules the line above
 _CLUSTERED_COMPONENTS = 64  # k-means sees only these leading coordinates
-_KMEANS_ITERATIONS = 6
 _MOST_VIVID = 3  # times the median centre's likeness to an image
-_BLOCK = 512  # images or points at a time
+_BLOCK = 512  # images at a time
 
 _LOG_OF_ZERO = -1e4  # kept finite
 _LEAST_VARIANCE = 1e-5  # twice the variance of rounding to 8 bits
 _LEAST_CAP_ON_THE_REST = 0.003  # a lower one leaves no less grain, and makes the guess at low noise wilder
 _ANY_CLASS_DIVISOR = 100  # a hundredth of each class's weight is spread as for any class
+_PRIOR_EXAMPLES = 4  # of any kind, which each hidden class is taken to have besides
+_TINY_SHARE = 1e-12
 _FAINT_SNR = 0.4
 _LATEST_SWITCH = -0.5  # a half_logsnr, where sigma is 0.62
 
@@ -65,7 +64,7 @@ class Mixture(nn.Module):
     `values` is the number in one image. Nothing here trains: `fit` sets every parameter.
     """
 
-    def __init__(self, values: int, components: int, classes: int) -> None:
+    def __init__(self, values: int, components: int, classes: int, hidden_classes: int = 0) -> None:
         super().__init__()
         rank = max(1, min(_MOST_RANK, 2 * components, values // 2, _MOST_BASIS_VALUES // values))
         # Checkpoints depend on these names and their order.
@@ -76,13 +75,21 @@ class Mixture(nn.Module):
         self.rest_variance = _frozen_zeros(1)
         self.log_weights = _frozen_zeros(classes + 1, components)  # the last row is for any class
         self.handover = _frozen_zeros(1)  # the half log-SNR at which the network takes over
+        # log p(cluster | hidden class) - log p(cluster)
+        self.hidden_classes = _frozen_zeros(hidden_classes, components) if hidden_classes else None
 
-    def forward(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return the expected clean image, and the expected centre as an image."""
+    def forward(
+        self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None, hidden: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the expected clean image, and the expected centre as an image. `hidden` weighs the hidden classes."""
         with in_full_precision(noisy.device):  # the log-likelihoods are small differences of large numbers
-            return self._posterior_means(noisy, half_logsnr, labels)
+            log_prior = self.log_weights[-1 if labels is None else labels]
+            if hidden is not None and self.hidden_classes is not None:
+                log_prior = log_prior + hidden @ self.hidden_classes
+            return self._posterior(noisy, half_logsnr, log_prior)[:2]
 
-    def _posterior_means(self, noisy: Tensor, half_logsnr: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _posterior(self, noisy: Tensor, half_logsnr: Tensor, log_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return those two, and each cluster's probability."""
         alpha = half_logsnr.sigmoid()[:, None]
         sigma = (-half_logsnr).sigmoid()[:, None]
         signal_power, noise_power = alpha**2, sigma**2
@@ -93,7 +100,6 @@ class Mixture(nn.Module):
         # The posterior over the clusters, [n, components]. Terms that are the same for every cluster are left out.
         cross_term = (alpha * precision * noisy_point) @ self.centres.T
         square_term = (signal_power * precision / 2) @ self.centres.square().T
-        log_prior = self.log_weights[-1 if labels is None else labels]
         posterior = (cross_term - square_term + log_prior).softmax(1)
         centre = posterior @ self.centres
 
@@ -103,7 +109,21 @@ class Mixture(nn.Module):
         rest_gain = alpha * self.rest_variance / (signal_power * self.rest_variance + noise_power)
         clean = self.mean + rest_gain * centred + (clean_point - rest_gain * noisy_point) @ self.basis.T
         centre_image = self.mean + centre @ self.basis.T
-        return clean.view_as(noisy), centre_image.view_as(noisy)
+        return clean.view_as(noisy), centre_image.view_as(noisy), posterior
+
+    def memberships(self, images: Tensor) -> Tensor:
+        """Return [n, components]: the clusters to which clean images may belong, as far as the switch can tell."""
+        level = self.handover.expand(len(images))
+        return self._posterior(self.handover.sigmoid() * images, level, self.log_weights[-1])[2]
+
+    @torch.no_grad()
+    def fit_hidden_classes(self, memberships: Tensor, hidden: Tensor) -> None:
+        """Let each hidden class favour its examples' clusters, so that a sample's layout agrees with its class."""
+        assert self.hidden_classes is not None
+        usual = memberships.mean(0).clamp(min=_TINY_SHARE)
+        counts = memberships.new_zeros(self.hidden_classes.shape).index_add_(0, hidden, memberships)
+        shares = (counts + _PRIOR_EXAMPLES * usual) / (counts.sum(1, keepdim=True) + _PRIOR_EXAMPLES)
+        self.hidden_classes.copy_((shares / usual).log())
 
     def centre_images(self) -> Tensor:
         """Return the centres of the clusters that are in use, as [n, values]."""
@@ -151,12 +171,12 @@ class Mixture(nn.Module):
 
         # All clusters share one covariance, and the basis is turned to make it diagonal.
         clusters = min(components, count // SMALLEST_CLUSTER)
-        assignments = _kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), clusters)
+        assignments = kmeans(points[:, :_CLUSTERED_COMPONENTS].contiguous(), clusters)
         are_vivid = _vivid_among(
-            _cluster_means(points, assignments, clusters)[0] @ basis.T, centred.view_as(first_images)
+            cluster_means(points, assignments, clusters)[0] @ basis.T, centred.view_as(first_images)
         )
         _dissolve(points, assignments, lambda at: are_copies(self.mean + at @ basis.T) | are_vivid(at @ basis.T))
-        centres, sizes = _cluster_means(points, assignments, components)
+        centres, sizes = cluster_means(points, assignments, components)
         offsets = points - centres[assignments]
         covariance = offsets.T @ offsets / count
         variances, rotation = torch.linalg.eigh(covariance.double())
@@ -261,20 +281,6 @@ def _project(read: Reader, count: int, mean: Tensor, basis: Tensor) -> tuple[Ten
     return torch.cat(point_blocks), torch.cat(label_blocks), torch.cat(energy_blocks)
 
 
-def _kmeans(points: Tensor, clusters: int) -> Tensor:
-    """Return each point's cluster, by k-means. A cluster that is too small gives its points to the others."""
-    assignments = _nearest(points, points[:clusters])
-    for iteration in range(_KMEANS_ITERATIONS):
-        centres, sizes = _cluster_means(points, assignments, clusters)
-        is_large = sizes >= SMALLEST_CLUSTER
-        large_clusters = is_large.nonzero()[:, 0]
-        # In the last iteration only the points of small clusters move, so that no large one shrinks again.
-        is_last = iteration == _KMEANS_ITERATIONS - 1
-        moving = ~is_large[assignments] if is_last else slice(None)
-        assignments[moving] = large_clusters[_nearest(points[moving], centres[is_large])]
-    return assignments
-
-
 def _vivid_among(centres: Tensor, images: Tensor) -> Screen:
     """Return a test for a centre that shows far more of one image's fine detail than is usual among these centres.
 
@@ -299,33 +305,16 @@ def _dissolve(points: Tensor, assignments: Tensor, are_copies: Screen) -> None:
     """Give the points of each cluster whose centre is a copy to the others, in place, until there is no such centre."""
     changed = assignments.unique()
     while len(changed):
-        centres, sizes = _cluster_means(points, assignments, int(assignments.max()) + 1)
+        centres, sizes = cluster_means(points, assignments, int(assignments.max()) + 1)
         copies = changed[are_copies(centres[changed])]
         sizes[copies] = 0
         others, moving = sizes.nonzero()[:, 0], torch.isin(assignments, copies)
         if not moving.any():
             return
         if len(others):
-            assignments[moving] = others[_nearest(points[moving], centres[others])]
+            assignments[moving] = others[nearest(points[moving], centres[others])]
         elif len(copies) > 1:
             assignments[moving] = copies[0]
         else:
             raise TrainerError("These images are so alike that their mean shows one. Give --mixture-clusters 0.")
         changed = assignments[moving].unique()
-
-
-def _nearest(points: Tensor, centres: Tensor) -> Tensor:
-    """Return the index of each point's nearest centre, which has the greatest point . centre - |centre|^2 / 2."""
-    bias = -centres.square().sum(1) / 2
-    indices = []
-    for block in points.split(_BLOCK):
-        nearness = torch.addmm(bias, block, centres.T)
-        indices.append(torch.from_numpy(nearness.numpy().argmax(1)))  # NumPy's argmax is much the faster
-    return torch.cat(indices)
-
-
-def _cluster_means(points: Tensor, assignments: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
-    """Return the mean and the size of each cluster. An empty one has a mean of 0."""
-    sizes = assignments.bincount(minlength=clusters)
-    sums = points.new_zeros(clusters, points.shape[1]).index_add_(0, assignments, points)
-    return sums / sizes.clamp(min=1)[:, None], sizes

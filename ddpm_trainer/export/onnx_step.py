@@ -75,7 +75,7 @@ class SamplerStep(nn.Module):
 
         def in_closed_form(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
             assert self._closed_form
-            return self._closed_form(noisy, half_logsnr, model.conditioner.encode(condition, hidden).class_ids)
+            return self._closed_form(noisy, half_logsnr, model.conditioner.encode(condition, hidden))
 
         predict = model.predictor(condition, hidden, model.spec.sampling)
         denoise = in_closed_form if self._closed_form else model.objective.denoiser(predict)

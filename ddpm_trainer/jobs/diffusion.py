@@ -19,7 +19,7 @@ from ddpm_trainer.data.stream import FixedBatches
 from ddpm_trainer.evaluation.copies import Originals, is_watched
 from ddpm_trainer.jobs.callbacks import KeepGuide, MilestoneScores, RealImages, SampleWatch
 from ddpm_trainer.jobs.data import MOST_VALIDATED
-from ddpm_trainer.jobs.first_guess import prepare_first_guess
+from ddpm_trainer.jobs.first_guess import fit_hidden_classes, prepare_first_guess
 from ddpm_trainer.jobs.overfitting import WarpRegulator
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import sample_grid
@@ -42,6 +42,7 @@ _SHOWN_IF_ON = {
     "feature_loss": "feature loss",
     "critic_loss": "critic",
     "repa_loss": "REPA",
+    "hidden_classes": "hidden classes",
 }
 
 
@@ -58,6 +59,8 @@ def diffusion_job(context: RunContext, model: DiffusionModel, dataset: Dataset, 
             take_head_start(model)
         prepare_first_guess(model, dataset, originals, base.model.spec if base else None, distributed)
     model = model.to(distributed.device)
+    if context.start.resume is None:
+        fit_hidden_classes(model, dataset)
 
     settings = options.section(RecipeOptions).stored() | dataset.spec.stored()
     settings |= without(spec.settings.flat, *settings)  # both know the images' form

@@ -1,7 +1,8 @@
-"""Fitting what a new model knows before its first step: a mixture of the images, or a regression on their inputs."""
+"""Fitting what a new model knows before its first step: a mixture, hidden classes, or a regression on inputs."""
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,14 +15,17 @@ from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.likeness.distance import Thumbnails
 from ddpm_trainer.data.likeness.search import Index
-from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Screen
+from ddpm_trainer.diffusion.clusters import SMALLEST_CLUSTER
+from ddpm_trainer.diffusion.mixture import Screen
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.hidden_classes import NearestCentre
 from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.mixture_residual import MixtureResidual
 
 _LATENTS_AT_ONCE = 16
+_IMAGES_PER_KIND, _LEAST_KINDS_READ = 32, 32
 _REGRESSION_BATCHES = 32
 _REGRESSION_BATCH_SIZE = 8
 
@@ -46,6 +50,24 @@ def prepare_first_guess(
             )
     elif isinstance(model.backbone, InputResidual) and base is None:
         fit_regression(model, dataset)
+
+
+def fit_hidden_classes(model: DiffusionModel, dataset: Dataset) -> None:
+    """Cluster some of the independent images, if the model has hidden classes. It must be on its device."""
+    if not isinstance(model.labeller, NearestCentre):
+        return
+    wanted, different = model.spec.conditioning.hidden_classes, len(dataset.training.independent)
+    if wanted * SMALLEST_CLUSTER > different:
+        raise TrainerError(
+            f"--hidden-classes {wanted} needs {SMALLEST_CLUSTER} different images each, and there are {different}."
+        )
+    kinds = max(_LEAST_KINDS_READ, wanted, len(model.spec.conditioning.classes))
+    places, stream = range(min(different, _IMAGES_PER_KIND * kinds)), dataset.stream
+    blocks = [places[first : first + _IMAGES_PER_KIND] for first in places[::_IMAGES_PER_KIND]]
+    read = partial(stream.read_unique, device=model.device)
+    hidden = model.labeller.fit(map(read, blocks))
+    if isinstance(model.backbone, MixtureResidual):
+        model.backbone.fit_hidden_classes((model.codec.encode_batch(read(block)) for block in blocks), hidden)
 
 
 def _fit_mixture(model: DiffusionModel, dataset: Dataset, originals: Originals, clusters: int) -> None:

@@ -50,8 +50,8 @@ class Levels(NamedTuple):
     """Of the chosen sampler, which begins where those end."""
 
 
-ClosedForm = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""Noisy images, their half log-SNRs and any class numbers -> the clean images."""
+ClosedForm = Callable[[Tensor, Tensor, Condition], Tensor]
+"""Noisy images, their half log-SNRs and their encoded condition -> the clean images."""
 
 
 def split_heads(prediction: Tensor) -> tuple[Tensor, Tensor | None]:

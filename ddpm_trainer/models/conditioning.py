@@ -3,6 +3,7 @@
 Each kind of condition is one class here, and fills its own fields of `Condition`. A model may have several kinds.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -22,6 +23,9 @@ from ddpm_trainer.models.backbones import Part
 
 _CLASSES_LISTED = 20
 _LEAST_CHROMA = 1e-6
+_TEMPERATURE = 0.1
+_LEAST_QUANTILE = 1e-5
+_LOG_OF_ZERO = -100.0  # kept finite
 
 _NO_PROMPTS = "This model does not read prompts."
 _NO_INPUTS = "This model takes no --input. Train one with --condition, or vary a picture with --image."
@@ -131,6 +135,47 @@ class Warps(ConditionKind):
         return Condition(warps=condition.warps)  # never hidden, or guidance would push away from warped images
 
 
+class HiddenClasses(ConditionKind):
+    """A cluster for each image, which training works out and sampling draws. See hidden_classes.py."""
+
+    request_fields = ()
+
+    def __init__(self, count: int, classes: int) -> None:
+        self.count = count
+        self._log_shares = nn.Embedding.from_pretrained(torch.zeros(classes + 1, count))  # the last row is any class
+
+    def from_batch(self, batch: Batch) -> Condition:
+        return Condition()
+
+    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
+        return SampleConditions([Condition()], negative=Condition())
+
+    def encode(self, condition: Condition, dropped: Tensor) -> Condition:
+        weights = condition.hidden_classes
+        return Condition(hidden_classes=None if weights is None else weights * ~dropped[:, None])
+
+    def drawn(self, noise: Tensor, class_ids: Tensor | None) -> Tensor:
+        """Return each image's class as [n, count] weights, from the first few values of its standard normal noise.
+
+        This is the Gumbel-max trick, softened a little, so that a path between two noises blends their classes.
+        """
+        values = noise.flatten(1)[:, : self.count]
+        quantiles = (0.5 + (values / math.sqrt(2)).erf() / 2).clamp(_LEAST_QUANTILE, 1 - _LEAST_QUANTILE)
+        log_shares = self._log_shares.weight[ANY_CLASS if class_ids is None else class_ids]
+        return ((log_shares - (-quantiles.log()).log()) / _TEMPERATURE).softmax(1)
+
+    def set_shares(self, class_ids: Tensor, hidden: Tensor) -> None:
+        """Note how common each is in each class, from [n] examples. A class has one more, spread as in any class."""
+        counts = torch.zeros(self._log_shares.weight.shape).index_put_(
+            (class_ids, hidden), torch.ones(()), accumulate=True
+        )
+        counts += hidden.bincount(minlength=self.count) / len(hidden)
+        self._log_shares.weight.copy_((counts / counts.sum(1, keepdim=True)).log().clamp(min=_LOG_OF_ZERO))
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {"hidden_classes": self._log_shares}
+
+
 class InputImages(ConditionKind):
     """A picture for each image, which is joined to the noisy one with a channel that says where it is given.
 
@@ -189,6 +234,7 @@ class Conditioner(Part):
 
     def __init__(self, kinds: Sequence[ConditionKind]) -> None:
         self._kinds = kinds
+        self.hidden_classes = next((kind for kind in kinds if isinstance(kind, HiddenClasses)), None)
 
     @property
     def input_channels(self) -> int:
@@ -217,6 +263,12 @@ class Conditioner(Part):
         names = [name for choices in of_kinds for name in choices.names] if are_rows else []
         return SampleConditions(wanted, negative, are_rows, names)
 
+    def completed(self, condition: Condition, noise: Tensor) -> Condition:
+        """Return the condition of new images with what their first noise decides."""
+        if self.hidden_classes is None:
+            return condition
+        return condition._replace(hidden_classes=self.hidden_classes.drawn(noise, condition.class_ids))
+
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         """Return what the network reads, with nothing told about the rows where [n] `dropped` is true."""
         return _combined(kind.encode(condition, dropped) for kind in self._kinds)
@@ -239,6 +291,8 @@ def build_conditioner(model: ModelSpec) -> Conditioner:
         )
     if model.conditioning.augment:
         kinds.append(Warps())
+    if model.conditioning.hidden_classes:
+        kinds.append(HiddenClasses(model.conditioning.hidden_classes, len(model.conditioning.classes)))
     return Conditioner(kinds)
 
 

@@ -24,7 +24,9 @@ from ddpm_trainer.models.codecs import Codec, Shape
 from ddpm_trainer.models.conditioning import Conditioner
 from ddpm_trainer.models.image_to_image import read_input, sample_all_from_input
 from ddpm_trainer.models.losses import (
+    Examined,
     Judged,
+    Labeller,
     LossTerm,
     fork,
     training_scalars,
@@ -51,8 +53,9 @@ class DiffusionModel(nn.Module):
         codec: Codec,
         conditioner: Conditioner,
         terms: Sequence[LossTerm] = (),
+        labeller: Labeller | None = None,
     ) -> None:
-        """`terms` are only for training. A model that has been loaded to sample has none."""
+        """`terms` and `labeller` are only for training. A model that has been loaded to sample has neither."""
         super().__init__()
         self.spec = spec
         self.backbone = backbone
@@ -60,9 +63,10 @@ class DiffusionModel(nn.Module):
         self.codec = codec
         self.conditioner = conditioner
         self.terms = terms
+        self.labeller = labeller
         self.warp_control = None
         # Stored optimizer states and the fingerprints of base models depend on this order.
-        self._parts = [backbone, codec, conditioner, *terms]
+        self._parts = [backbone, codec, conditioner, *terms, *filter(None, [labeller])]
         for part in self._parts:
             for name, module in part.modules().items():
                 self.add_module(name, module)
@@ -79,7 +83,10 @@ class DiffusionModel(nn.Module):
         half_logsnr = self._noise_levels(batch, draws[Purpose.NOISE_LEVEL])
         epsilon = normal_quantile(draws[Purpose.NOISE])
         drop_condition = draws[Purpose.DROP_CONDITION] < self.spec.conditioning.dropout
-        predict = self._predictor_of_heads(self.conditioner.from_batch(batch), drop_condition)
+        examples, condition = Examined(batch.images, batch.keys), self.conditioner.from_batch(batch)
+        if self.labeller:
+            condition = condition.with_fields_of(self.labeller(examples))
+        predict = self._predictor_of_heads(condition, drop_condition)
 
         noisy = add_noise(clean, epsilon, half_logsnr)
         prediction, early = split_heads(predict(noisy, half_logsnr).to(clean.dtype))
@@ -94,7 +101,8 @@ class DiffusionModel(nn.Module):
         if not self.terms:
             return scalars
         estimate = clean_from(to_judge, self.objective.target_mix(half_logsnr), noisy, half_logsnr)
-        return with_terms(scalars, self.terms, Judged(estimate, batch.images, (-half_logsnr).sigmoid(), batch.keys))
+        judged = Judged(batch.images, batch.keys, estimate, (-half_logsnr).sigmoid(), shared=examples.shared)
+        return with_terms(scalars, self.terms, judged)
 
     def _warp_probability(self) -> float | Tensor:
         if self.warp_control:
@@ -189,9 +197,9 @@ class DiffusionModel(nn.Module):
         """Return a model of the very same parts under another description."""
         return DiffusionModel(spec, self.backbone, self.objective, self.codec, self.conditioner).train(self.training)
 
-    def with_terms(self, terms: Sequence[LossTerm]) -> "DiffusionModel":
+    def with_terms(self, terms: Sequence[LossTerm], labeller: Labeller | None = None) -> "DiffusionModel":
         """Return a model of the very same parts that also trains on these terms."""
-        return DiffusionModel(self.spec, self.backbone, self.objective, self.codec, self.conditioner, terms)
+        return DiffusionModel(self.spec, self.backbone, self.objective, self.codec, self.conditioner, terms, labeller)
 
     def train(self, mode: bool = True) -> Self:  # noqa: FBT001, FBT002
         """Set the mode of the modules that train. The others stay in evaluation mode."""

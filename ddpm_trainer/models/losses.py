@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.models.backbones import Part
 
 _NOISE_SLICES = 8
@@ -16,23 +16,36 @@ _EARLY_WEIGHT = 0.5  # as in arXiv 2512.24176
 
 
 @dataclass(frozen=True)
-class Judged:
+class Examined:
+    """The examples of one forward pass, and what has been computed of them."""
+
+    clean: Tensor
+    """In -1..1, and always in pixels."""
+    keys: Tensor
+    shared: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Return something that several parts need, which only the first of them computes."""
+        if name not in self.shared:
+            self.shared[name] = compute()
+        return self.shared[name]
+
+
+@dataclass(frozen=True)
+class Judged(Examined):
     """What the terms of one forward pass are shown."""
 
     estimate: Tensor
     """Of the clean images, or under an autoencoder of their latents."""
-    clean: Tensor
-    """In -1..1, and always in pixels."""
     sigma: Tensor
     """[n]: the noise levels at which the estimates were made."""
-    keys: Tensor
-    _shared: dict[str, Any] = field(default_factory=dict)
 
-    def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """Return something that several terms need, which only the first of them computes."""
-        if name not in self._shared:
-            self._shared[name] = compute()
-        return self._shared[name]
+
+class Labeller(Part, ABC):
+    """Works out a condition from the examples themselves. Like a term, it is only for training."""
+
+    @abstractmethod
+    def __call__(self, examples: Examined) -> Condition: ...
 
 
 class LossTerm(Part, ABC):

@@ -1,7 +1,7 @@
 """A backbone that only corrects the guess of a Gaussian mixture's exact denoiser."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -32,7 +32,7 @@ class MixtureResidual(Backbone):
 
     def predict(self, images: NoisyImages, condition: Condition) -> Tensor:
         half_logsnr = images.half_logsnr
-        clean, centre = self._mixture(images.noisy, half_logsnr, condition.class_ids)
+        clean, centre = self._mixture(images.noisy, half_logsnr, condition.class_ids, condition.hidden_classes)
         alpha, sigma = alpha_sigma(half_logsnr)
         epsilon = (images.noisy - alpha * clean) / sigma
         guess = self._objective.target(clean, epsilon, half_logsnr)
@@ -65,8 +65,8 @@ class MixtureResidual(Backbone):
         is_alone = self._spec.mixture_first and torch.tensor(half_logsnr) < self._mixture.handover.cpu()
         return self._closed_form if is_alone else None
 
-    def _closed_form(self, noisy: Tensor, half_logsnr: Tensor, class_ids: Tensor | None) -> Tensor:
-        return self._mixture(noisy, half_logsnr, class_ids)[0]
+    def _closed_form(self, noisy: Tensor, half_logsnr: Tensor, condition: Condition) -> Tensor:
+        return self._mixture(noisy, half_logsnr, condition.class_ids, condition.hidden_classes)[0]
 
     @cached_property
     def first_trained_quantile(self) -> float:
@@ -81,6 +81,10 @@ class MixtureResidual(Backbone):
         """Fit the mixture to `count` different images, of which `read` returns those at the given places."""
         self._mixture.fit(partial(_images_and_classes, read), count, are_copies)
         self._mixture.handover.clamp_(min=-torch.tensor(self._spec.mixture_until).logit().item())
+
+    def fit_hidden_classes(self, images: Iterable[Tensor], hidden: Tensor) -> None:
+        """Tell the mixture the [n] hidden classes of some batches of images."""
+        self._mixture.fit_hidden_classes(torch.cat([self._mixture.memberships(each).cpu() for each in images]), hidden)
 
     def count_images_held(self, read: Callable[[range], Batch], count: int, are_copies: Screen) -> int:
         """Return how many centres and directions of the mixture show an image. The arguments are as for `fit`."""

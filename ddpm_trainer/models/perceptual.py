@@ -15,7 +15,7 @@ from torch.func import functional_call
 
 from ddpm_trainer.config.objectives import CRITIC, PROJECTOR, PerceptualOptions, is_auxiliary
 from ddpm_trainer.core.process import has_native_bf16
-from ddpm_trainer.models.losses import Judged, LossTerm, with_gradient_of
+from ddpm_trainer.models.losses import Examined, Judged, LossTerm, with_gradient_of
 from ddpm_trainer.models.viewpoints import seen_from_viewpoints
 from ddpm_trainer.networks.critic import Critic
 from ddpm_trainer.networks.layers import TokenStack
@@ -39,8 +39,8 @@ class FrozenFeatures:
     def precision(self) -> AbstractContextManager[object]:
         return torch.autocast("cpu", torch.bfloat16) if self._in_bf16 else nullcontext()
 
-    def real(self, judged: Judged) -> list[Tensor]:
-        return judged.once("real features", lambda: self._of(judged.clean, judged.keys))
+    def real(self, examples: Examined) -> list[Tensor]:
+        return examples.once("real features", lambda: self._of(examples.clean, examples.keys))
 
     def fake(self, judged: Judged) -> list[Tensor]:
         return judged.once("fake features", lambda: self._of(_guarded(judged.estimate), judged.keys))
@@ -137,9 +137,8 @@ class RepaLoss(LossTerm):
         return {PROJECTOR: self._projector}
 
 
-def perceptual_terms(options: PerceptualOptions, frozen: ResNetFeatures, network: nn.Module) -> list[LossTerm]:
+def perceptual_terms(options: PerceptualOptions, features: FrozenFeatures, network: nn.Module) -> list[LossTerm]:
     """Return the terms that have a weight, for a model with this `network`."""
-    features = FrozenFeatures(frozen, options)
     kinds: list[tuple[float, Callable[[float, FrozenFeatures], LossTerm]]] = [
         (options.feature_loss, FeatureLoss),
         (options.critic_loss, CriticLoss),

@@ -200,6 +200,8 @@ def sample_batch(model: Model, request: SampleRequest, indices: range, *, every_
     def noise(purpose: Purpose, step: int) -> Tensor:
         return noise_for(request, indices, purpose, step, model.codec.encoded_shape(image_shape), model.device)
 
+    if model.conditioner.hidden_classes and not original:  # whose own is unknown
+        wanted = model.conditioner.completed(wanted.to(model.device), noise(Purpose.NOISE, 0))
     frames = []
     states = _trajectory(model, request, guided_denoiser(model, request, wanted, len(indices)), noise)
     for state in deque(states, maxlen=None if every_step else 1):
@@ -268,6 +270,8 @@ def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, cou
         denoise = apply_guidance(denoise, worse, autoguidance.weight, sampling.guidance_interval)
     if sampling.guidance != 1:
         negative = Condition.join([request.conditions.negative] * count)
+        if wanted.hidden_classes is not None:
+            negative = negative.to(model.device)._replace(hidden_classes=torch.zeros_like(wanted.hidden_classes))
         # One call of twice the size halves the launches.
         if not autoguidance and _shapes_of(wanted) == _shapes_of(negative):
             both = denoiser_of(model, Condition.join([wanted, negative]), 2 * count)

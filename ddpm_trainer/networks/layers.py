@@ -30,6 +30,7 @@ class NetworkShape:
     width: int
     classes: int
     warp_labels: int = 0
+    hidden_classes: int = 0
 
     def grid(self, stride: int) -> tuple[int, int]:
         """Return the rows and columns of the squares of that side which cover an image."""
@@ -64,7 +65,7 @@ def crop_like(padded: Tensor, images: Tensor) -> Tensor:
 
 
 class Embedding(nn.Module):
-    """The time, and any class and warps, as one vector for each image."""
+    """The time, and any class, hidden class and warps, as one vector for each image."""
 
     _LONGEST_PERIOD = 10_000  # in units of the shortest, 2 pi, as in DDPM
 
@@ -75,8 +76,9 @@ class Embedding(nn.Module):
         self.second = nn.Linear(width, width)
         self.labels = nn.Embedding(shape.classes + 1, width) if shape.classes else None  # the last row is any class
         self.warps = nn.Linear(shape.warp_labels, width, bias=False) if shape.warp_labels else None
-        if self.warps is not None:
-            nn.init.normal_(self.warps.weight)  # as plain as a class from the start, or a short run would leak warps
+        self.hidden_classes = nn.Linear(shape.hidden_classes, width, bias=False) if shape.hidden_classes else None
+        for layer in filter(None, (self.warps, self.hidden_classes)):
+            nn.init.normal_(layer.weight)  # as plain as a class from the start, or a short run would not heed it
 
     def forward(self, time: Tensor, condition: Condition) -> Tensor:
         half = self.features // 2
@@ -88,6 +90,8 @@ class Embedding(nn.Module):
             embedding = embedding + self.labels(rows)
         if self.warps is not None and condition.warps is not None:
             embedding = embedding + self.warps(condition.warps)
+        if self.hidden_classes is not None and condition.hidden_classes is not None:
+            embedding = embedding + self.hidden_classes(condition.hidden_classes)
         return F.silu(embedding)
 
     @torch.no_grad()

@@ -72,6 +72,7 @@ _OFF = {
     "loss_scale": 1.0,
     "loss_zoom": 0.0,
     "head_start": False,
+    "hidden_classes": 0,
     "augment": 0.0,
     "mixture_steps": 0,
     "mixture_until": 1.0,

@@ -23,9 +23,10 @@ from ddpm_trainer.models.backbones import Backbone, NetworkBackbone
 from ddpm_trainer.models.codecs import Codec, Identity, StandardisedLatents
 from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.hidden_classes import NearestCentre
 from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.mixture_residual import MixtureResidual
-from ddpm_trainer.models.perceptual import perceptual_terms
+from ddpm_trainer.models.perceptual import FrozenFeatures, perceptual_terms
 from ddpm_trainer.networks.ddpm_unet import DdpmUNet
 from ddpm_trainer.networks.layers import Block, NetworkShape, SpatialGate, TokenStack
 from ddpm_trainer.networks.resnet import ResNetFeatures
@@ -77,7 +78,9 @@ def add_perceptual_losses(model: DiffusionModel, features: ResNetFeatures, seed:
     """Return the model with the perceptual losses of its spec. Its auxiliary modules come from the seed."""
     assert model.spec.perceptual is not None
     seed_globals(seed, Purpose.INITIALISE_CRITIC)
-    return model.with_terms(perceptual_terms(model.spec.perceptual, features, model.network))
+    shared = FrozenFeatures(features, model.spec.perceptual)
+    terms, classes = perceptual_terms(model.spec.perceptual, shared, model.network), model.conditioner.hidden_classes
+    return model.with_terms(terms, NearestCentre(classes, shared) if classes else None)
 
 
 def _build_codec(spec: ModelSpec, found: FoundAutoencoder | None) -> Codec:
@@ -98,9 +101,10 @@ def compose_model(spec: ModelSpec, codec: Codec, backbone_for: Callable[[Network
     views = mixture_residual.VIEWS if spec.mixture else input_residual.VIEWS if has_regression else 1
     in_channels = views * channels + conditioner.input_channels
     warp_labels = warps.LABELS if spec.conditioning.augment else 0
-    backbone = backbone_for(NetworkShape(in_channels, channels, height, width, classes, warp_labels))
+    hidden_classes = spec.conditioning.hidden_classes
+    backbone = backbone_for(NetworkShape(in_channels, channels, height, width, classes, warp_labels, hidden_classes))
     if spec.mixture:
-        mixture = Mixture(math.prod(noise_shape), spec.mixture.mixture_clusters, classes)
+        mixture = Mixture(math.prod(noise_shape), spec.mixture.mixture_clusters, classes, hidden_classes)
         backbone = MixtureResidual(backbone, mixture, objective, spec.mixture)
     elif has_regression:
         backbone = InputResidual(backbone, Regression(conditioner.input_channels, channels), objective)
@@ -120,6 +124,7 @@ def _take_weights(model: DiffusionModel, base: DiffusionModel) -> None:
     assert model.spec.base is not None
     whole = model.with_spec(model.spec.but(lora_rank=None))  # whose state is every tensor, frozen or not
     new_parts = [".warps."] if not (model.spec.conditioning.augment and base.spec.conditioning.augment) else []
+    new_parts.append("hidden_classes")  # without which the network draws any kind
     if must_be_stretched(base.spec, model.spec.image.image_size):
         resize_like(base.network, model.network)
         new_parts.append("mixture.")  # which is fitted again

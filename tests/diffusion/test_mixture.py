@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
-from ddpm_trainer.diffusion.mixture import SMALLEST_CLUSTER, Mixture
+from ddpm_trainer.diffusion.clusters import SMALLEST_CLUSTER
+from ddpm_trainer.diffusion.mixture import Mixture
 from ddpm_trainer.errors import TrainerError
 
 

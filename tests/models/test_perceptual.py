@@ -20,7 +20,7 @@ from ddpm_trainer import load
 from ddpm_trainer.config.objectives import PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.models.losses import Judged, fork_with_limit
-from ddpm_trainer.models.perceptual import RepaLoss, perceptual_terms
+from ddpm_trainer.models.perceptual import FrozenFeatures, RepaLoss, perceptual_terms
 from ddpm_trainer.networks.layers import TokenStack
 from ddpm_trainer.networks.resnet import MAP_WIDTHS, ResNetFeatures
 from tests.helpers import ROOT, assert_same_run, checkpoint, column, finish, launch, pixels, succeed, trainer_for
@@ -77,7 +77,7 @@ def hub(folder, tmp_path, monkeypatch):
 def perceptual_loss(resnet, feature_weight, critic_loss):
     torch.manual_seed(0)
     options = PerceptualOptions(feature_loss=feature_weight, critic_loss=critic_loss)
-    return perceptual_terms(options, ResNetFeatures(resnet.state_dict()), network=None)
+    return perceptual_terms(options, FrozenFeatures(ResNetFeatures(resnet.state_dict()), options), network=None)
 
 
 def images(seed):
@@ -85,7 +85,7 @@ def images(seed):
 
 
 def call(terms, estimate, clean):
-    judged = Judged(estimate, clean, torch.tensor([0.3, 0.7]), torch.tensor([1, 2]))
+    judged = Judged(clean, torch.tensor([1, 2]), estimate, torch.tensor([0.3, 0.7]))
     results = {term.name: term(judged) for term in terms}
     total = sum(weighted for _, weighted in results.values())
     return SimpleNamespace(total=total, terms={name: logged for name, (logged, _) in results.items()})
