@@ -64,7 +64,7 @@ def _obstacle_in_settings(options: Layers) -> str | None:
 
 def _obstacle_in_data(options: Layers, clusters: int) -> str | None:
     spec = ModelSpec(options.merged)
-    if spec.autoencoder or spec.conditioning.inputs or spec.image.channels not in (1, 3, 4):
+    if spec.autoencoder or spec.conditioning.inputs or spec.image.channels not in (1, 3):
         return "is for new grey or colour images, without --vae"
     if spec.image.side > LARGEST_SIDE:
         return f"is for images of up to {LARGEST_SIDE} pixels"

@@ -75,10 +75,10 @@ def choose_recipe(
 
 
 def _for_new_images(spec: ModelSpec, images: int, *, on_cpu: bool, perceptual: bool | None) -> Choice:
-    if spec.image.pixel_art:
-        return Choice("plain-sprites" if perceptual is False else "sprites", "pixel art")
     if perceptual:
         return Choice("photo", "--perceptual")
+    if spec.image.pixel_art:
+        return Choice("sprites", "pixel art")
     if spec.image.crops and perceptual is None and _are_photographs(spec):
         return Choice("photo", "crops")
     if images < _FEWEST_IMAGES_FOR_A_MIXTURE:

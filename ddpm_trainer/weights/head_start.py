@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from einops import reduce
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -34,7 +35,8 @@ def take_head_start(model: DiffusionModel) -> None:
     network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})
     resize_like(network, model.network)
     weights |= network.state_dict(prefix="network.")
-    weights |= _for_channels(weights, model.spec.image.channels)
+    if model.spec.image.channels == 1:
+        weights |= _for_grey(weights)
     for name, parameter in model.named_parameters():
         if name in weights:
             parameter.copy_(weights[name])
@@ -42,17 +44,10 @@ def take_head_start(model: DiffusionModel) -> None:
             parameter.mul_(_NEW_EMBEDDING_SCALE)
 
 
-def _for_channels(weights: dict[str, Tensor], channels: int) -> dict[str, Tensor]:
-    """Return the outer layers for images of that many channels.
-
-    Grey acts as three equal colours, whose outputs are averaged. A fourth channel begins with zeros.
-    """
-    shown = torch.ones(_COLOURS, 1) if channels == 1 else torch.eye(_COLOURS, channels)  # [colours, channels]
-    taken = shown / shown.sum(0).clamp(min=1)
+def _for_grey(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the outer layers as they act on an image of three equal colours, whose three outputs are averaged."""
     stem = "network.stem.weight"
     outputs = [f"network.{layer}.{kind}" for layer in ("head", "passthrough") for kind in ("weight", "bias")]
-    by_view = weights[stem].unflatten(1, (VIEWS, _COLOURS))
-    return {stem: torch.einsum("ovchw,cd->ovdhw", by_view, shown).flatten(1, 2)} | {
-        name: torch.einsum("c...,cd->d...", weights[name].unflatten(0, (_COLOURS, -1)), taken).flatten(0, 1)
-        for name in outputs
+    return {stem: reduce(weights[stem], "out (view colour) h w -> out view h w", "sum", colour=_COLOURS)} | {
+        name: reduce(weights[name], "(colour each) ... -> each ...", "mean", colour=_COLOURS) for name in outputs
     }

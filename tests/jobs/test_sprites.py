@@ -67,8 +67,8 @@ def test_the_palette_brings_a_speckled_sprite_back():
 
 def test_pixel_art_is_trained_sampled_and_laid_in_a_sheet(refused):
     read([sprite(seed) for seed in range(4)])
-    succeed("train --data data --no-perceptual --steps 1 --num-samples 0 --batch-size 2 --out run")
-    assert checkpoint("run")["settings"]["recipe"] == "plain-sprites"
+    succeed("train --data data --steps 1 --num-samples 0 --batch-size 2 --out run")
+    assert checkpoint("run")["settings"]["recipe"] == "sprites"
     succeed("sample run --count 4 --steps 2 --out drawn")
     drawn = [pixels(path) for path in sorted(Path("drawn").glob("*.png"))]
     for image in drawn:

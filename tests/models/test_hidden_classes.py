@@ -60,7 +60,7 @@ def test_the_kinds_are_found_without_labels_and_lead_the_first_guess(run):
 
 def test_they_train_resume_to_the_bit_and_are_left_behind_by_a_fine_tune(job, run):
     succeed(f"{job} --out again --stop-at-step 2")
-    before = checkpoint("again")["model"]["network.embedding.hidden_classes.weight"]
+    before = checkpoint(next(Path("again").glob("*.pt")))["model"]["network.embedding.hidden_classes.weight"]
     succeed(f"{job} --out again")
     assert_same_run(run, "again")
     assert (checkpoint(run)["model"]["network.embedding.hidden_classes.weight"] != before).any(0).all()
