@@ -45,9 +45,9 @@ def take_head_start(model: DiffusionModel) -> None:
 def _for_channels(weights: dict[str, Tensor], channels: int, drawn: int) -> dict[str, Tensor]:
     """Return the outer layers for images of that many channels.
 
-    Grey acts as three equal colours, whose outputs are averaged. A fourth channel or a mask begins with zeros.
+    Grey acts as three equal colours, whose outputs are averaged. A mask begins with zeros.
     """
-    shown = torch.ones(_COLOURS, 1) if channels == 1 else torch.eye(_COLOURS, channels)  # [colours, channels]
+    shown = torch.ones(_COLOURS, 1) if channels == 1 else torch.eye(_COLOURS)  # [colours, channels]
     shown = torch.cat([shown, torch.zeros(_COLOURS, drawn - channels)], dim=1)
     taken = shown / shown.sum(0).clamp(min=1)
     stem = "network.stem.weight"
