@@ -6,7 +6,7 @@ NAME.npy. A model of images with masks also gives NAME_mask.png.
 
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -49,12 +49,12 @@ def write_sample(path: Path, pixels: np.ndarray, form: ImageOptions, *, overwrit
     saves[path] = as_png(picture_of(high_bytes(pixels[..., : form.shown_channels] if form.bands else pixels)), **notes)
     if own := form.own_form:
         values = from_levels(pixels, own.black, own.white, np.dtype(own.dtype))
-        savers = {
+        savers: dict[str, Callable[..., None]] = {
             ".png": partial(_save_deep_png, notes=notes),
             ".tif": partial(_save_tiff, form=form),
             ".npy": _save_npy,
         }
-        saves[path.with_suffix(own.suffix)] = partial(savers[own.suffix], values)  # type: ignore[arg-type]
+        saves[path.with_suffix(own.suffix)] = partial(savers[own.suffix], values)
     for each, save in saves.items():
         write_output(each, save, overwrite=overwrite)
 

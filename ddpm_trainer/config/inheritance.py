@@ -17,7 +17,7 @@ from ddpm_trainer.errors import TrainerError
 _FREE_TO_CHANGE = {"dropout", "augment", "condition_dropout", "min_snr", "huber_delta"}
 
 _OF_THE_WEIGHTS = fields_of((KindOptions, NetworkOptions, MixtureOptions, ObjectiveOptions, ConditioningOptions))
-_DICTATED = {*_OF_THE_WEIGHTS, "channels", "bands", "with_masks"} - _FREE_TO_CHANGE - {"activation_checkpointing"}
+_DICTATED = {*_OF_THE_WEIGHTS, "channels", "with_masks"} - _FREE_TO_CHANGE - {"activation_checkpointing"}
 """What the base's weights depend on, or came from. A fine-tune cannot say otherwise."""
 
 _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixture_clusters"}
@@ -36,6 +36,7 @@ _SUGGESTED = {
     *_FREE_TO_CHANGE,
     *_OF_INPUTS,
     "image_size",
+    "bands",
     "crops",
     "class_conditional",
 }
@@ -45,15 +46,19 @@ OF_THE_MODEL = _DICTATED | _SUGGESTED | _ONLY_FROM_SCRATCH | {"mixture_first"}
 """What no recipe says for a fine-tune."""
 
 _WAY_OF_READING = {"fit", "background", "resize_filter", "largest_side", "flip", "shift", "condition_column"}
+_SHOWN_IF_KEPT = ("data", "condition_data", "fit", "background", "resize_filter", "largest_side", "flip", "shift")
 _OF_THE_SAME_DATA = {
     *(key for key, field in fields_of((ReadingOptions, UsageOptions)).items() if DERIVED not in field.metadata),
     *("condition_data", "more_condition_data", "val_condition_data"),
 } - {"image_size"}
 
 
-def kept_from_its_run(typed: Layer, run: Layer, *, knows_its_data: bool) -> FlatSettings:
-    """Return what a fine-tune of one of our runs takes of that run's data: its way of reading, or all of it."""
-    data = typed.flat.get("data")
+def kept_from_its_run(typed: Layer, run: Layer, places: FlatSettings | None) -> FlatSettings:
+    """Return what a fine-tune of one of our runs takes of that run's data: its way of reading, or all of it.
+
+    `places` say where that data was last seen. They are None for an export, which knows nothing of its data.
+    """
+    data, knows_its_data, run = typed.flat.get("data"), places is not None, Layer(run.flat | (places or {}))
     if data is None and not knows_its_data:
         raise TrainerError("An export does not say what it was trained on. Give --data.")
     is_the_same = knows_its_data and data in (None, run.flat.get("data"))
@@ -70,6 +75,13 @@ def kept_from_its_run(typed: Layer, run: Layer, *, knows_its_data: bool) -> Flat
     ):
         raise TrainerError("The model of --from was trained on pairs. Give the inputs of --data as --condition-data.")
     return kept
+
+
+def as_flags(kept: FlatSettings, typed: Layer) -> list[str]:
+    """Return those of the kept settings that change what the model sees, as a user would have typed them."""
+    usual = ReadingOptions().stored() | UsageOptions().stored()
+    shown = [key for key in _SHOWN_IF_KEPT if key not in typed.flat and kept.get(key) not in (None, usual.get(key))]
+    return [flag(key) if kept[key] is True else f"{flag(key)} {kept[key]}" for key in shown]
 
 
 def inherit(options: Layers, base: ModelSpec, of_its_data: FlatSettings | None = None) -> Layers:

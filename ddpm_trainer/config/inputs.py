@@ -109,7 +109,7 @@ class InputOptions(Section):
             bits=self.condition_bits or 8,
             bands=bool(self.condition_bands),
             white=self.condition_white,
-            ranges=self.condition_ranges,
+            ranges=self.condition_ranges or {},
         )
         return [first, *more]
 

@@ -34,7 +34,8 @@ from ddpm_trainer.data.entries import (
     explaining_machine_faults,
 )
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
-from ddpm_trainer.data.images.resize import Cut, Depth, Target, measure_entry, resize_entry
+from ddpm_trainer.data.images.measurements import Depth
+from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
 from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
 from ddpm_trainer.data.natural_form import is_nearly_grey, usual_depth
 from ddpm_trainer.data.pixel_art import Look, as_pixel_art, look_at

@@ -7,7 +7,8 @@ from contextlib import suppress
 from itertools import islice
 
 from ddpm_trainer.data.entries import Container, Entry, Unusable, all_entries, count_entries
-from ddpm_trainer.data.images.resize import Depth, Target, depth_of, resize_entry
+from ddpm_trainer.data.images.measurements import Depth, depth_of
+from ddpm_trainer.data.images.resize import Target, resize_entry
 from ddpm_trainer.data.images.value_ranges import ValueRanges
 
 _ASKED_FOR_DEPTH = 64

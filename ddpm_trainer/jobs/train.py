@@ -4,15 +4,15 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOptions
 from ddpm_trainer.config.given import DATA_KEYS, FolderOptions
-from ddpm_trainer.config.inheritance import inherit, kept_from_its_run
+from ddpm_trainer.config.inheritance import as_flags, inherit, kept_from_its_run
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
-from ddpm_trainer.config.section import FlatSettings, flag
+from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.jobs.data import open_data, reader_for
@@ -30,7 +30,6 @@ from ddpm_trainer.weights.load import Base, find_base, open_base, refuse_another
 from ddpm_trainer.weights.places import Whereabouts
 
 _RESULTS = Path("results")
-_SHOWN_IF_KEPT = ("data", "condition_data", "fit", "background", "resize_filter", "largest_side", "flip", "shift")
 
 
 def job_for(request: Layers) -> Job:
@@ -76,26 +75,20 @@ def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
     base = open_base(str(source), config, vae)
     if required:
         refuse_another_schedule(required, base.spec)
-    of_its_data = {} if options.stored.flat else _kept_from_its_run(context, base)
+    of_its_data = _kept_from_its_run(context, base) if options.stored == Layer() else {}
     return base, inherit(options, base.model.spec, of_its_data).with_found(base.spec.given())
 
 
 def _kept_from_its_run(context: RunContext, base: Base) -> FlatSettings:
     """Return the settings of the data that a new run takes from its base, and name those that change what it sees."""
     typed, file = context.options.typed, Path(base.spec.base)
-    if is_a_checkpoint := file.suffix == ".pt":
-        run, folder = settings_of(read_checkpoint(file, shapes_only=True)), RunFolder(file.parent)
-        moved = {key: folder.place_in_config(key) for key in DATA_KEYS}
-        run = Layer(run.flat | {key: place for key, place in moved.items() if place})
-    elif base.model.spec.is_pipeline:
-        return {}
+    if file.suffix == ".pt":
+        places = {key: place for key in DATA_KEYS if (place := RunFolder(file.parent).place_in_config(key))}
+        kept = kept_from_its_run(typed, settings_of(read_checkpoint(file, shapes_only=True)), places)
     else:
-        run = base.model.spec.settings
-    kept = kept_from_its_run(typed, run, knows_its_data=is_a_checkpoint)
-    usual = ReadingOptions().stored() | UsageOptions().stored()
-    shown = [key for key in _SHOWN_IF_KEPT if key not in typed.flat and kept.get(key) not in (None, usual.get(key))]
-    if phrases := [flag(key) if kept[key] is True else f"{flag(key)} {kept[key]}" for key in shown]:
-        context.distributed.say(f"As in the run of --from: {', '.join(phrases)}")
+        kept = {} if base.model.spec.is_pipeline else kept_from_its_run(typed, base.model.spec.settings, None)
+    if flags := as_flags(kept, typed):
+        context.distributed.say(f"As in the run of --from: {', '.join(flags)}")
     return kept
 
 

@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 
 from ddpm_trainer import Diffusion, Images, Trainer, TrainerError
 from tests.api.networks import Small
-from tests.helpers import Jittered, Regression, assert_same_run, loader, noise_picture
+from tests.helpers import Jittered, Regression, assert_same_run, checkpoint, loader, noise_picture
 
 PICTURES = [noise_picture(number, (6, 4)) for number in range(6)]
 BYTES = torch.tensor(np.stack(PICTURES)).permute(0, 3, 1, 2)
@@ -105,3 +105,12 @@ def test_an_open_picture_is_turned_upright_as_its_file_is():
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (48, 40), "red").save("a.jpg", exif=exif)
     assert Images([Image.open("a.jpg")]).shape == Images("a.jpg").shape == (3, 48, 40)
+
+
+def test_a_run_of_eight_bits_goes_on_so_in_a_program():
+    images = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    for data, stop in ((Images(images, bits=8), 1), (Images(images), 2)):
+        Trainer(
+            Diffusion(Small(), data), data, out="run", steps=2, stop_at_step=stop, batch_size=2, num_samples=0
+        ).train()
+    assert (checkpoint("run")["step"], checkpoint("run")["settings"]["bits"]) == (2, 8)

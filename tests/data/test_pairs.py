@@ -240,7 +240,7 @@ def test_the_rule_of_the_names_is_shown_and_stored():
 def test_a_tables_own_pairs_are_not_called_masks():
     said = []
     read(said.append, **listed("prompt.json"), image_column="image")
-    assert not [line for line in said if "passed over" in line]
+    assert not said
 
 
 def reduced_input(pixels, side=16):

@@ -20,7 +20,7 @@ def paired(pictures, partners):
         ("{n:04}", "{n:04}x4", "* with *x4"),
         ("{s}/{t}/{t}_{n:06}_000019_leftImg8bit", "{s}/{t}/{t}_{n:06}_000019_gtFine_color", "gtFine_color"),
         ("{k:04}_001_L/{k:04}_GT_SRGB_01{m}", "{k:04}_001_L/{k:04}_NOISY_SRGB_01{m}", "*_GT_* with *_NOISY_*"),
-        ("{t}/{t} ({n})", "{t}/{t} ({n})_mask", "_mask"),
+        ("{t}/{t} ({n})", "{t}/{t} ({n})_mask", "* with *_mask"),
         ("{t}/images/img_{n}", "{t}/labels/lbl_{n}", "labels/lbl_*"),
         ("{t}/{n}", "{t}/masks/{n}", "masks/*"),
         ("{t}/{n}", "masks/{t}/{n}", "masks/*"),

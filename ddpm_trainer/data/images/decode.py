@@ -196,6 +196,11 @@ def is_on_its_side(orientation: int) -> bool:
     return orientation >= 5
 
 
+def array_of(image: Image.Image) -> np.ndarray:
+    """Return [height, width, channels]."""
+    return np.atleast_3d(np.asarray(image))
+
+
 def is_grey(image: Image.Image) -> bool:
     """Return whether the image is stored without colour. Ask before loading."""
     return image.mode in ("1", "L", "LA") or is_deep_grey(image) or png_raw_mode(image) == "LA;16B"

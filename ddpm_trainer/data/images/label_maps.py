@@ -3,6 +3,8 @@
 import numpy as np
 from PIL import Image
 
+from ddpm_trainer.data.images.decode import array_of
+
 _AS_LABELS = "as labels"
 _FEW_COLOURS = 128
 _MOST_COLOURS = 4096
@@ -38,7 +40,7 @@ def flat_share(pixels: np.ndarray) -> float:
 
 
 def _has_few_flat_colours(image: Image.Image, most: int) -> bool:
-    return image.getcolors(most) is not None and flat_share(np.atleast_3d(image)) >= _LEAST_FLAT_SHARE
+    return image.getcolors(most) is not None and flat_share(array_of(image)) >= _LEAST_FLAT_SHARE
 
 
 def _is_label_map(image: Image.Image, cell: float) -> bool:
@@ -48,7 +50,7 @@ def _is_label_map(image: Image.Image, cell: float) -> bool:
     """
     if not _has_few_flat_colours(image, _MOST_COLOURS):
         return False
-    pixels = np.atleast_3d(image)
+    pixels = array_of(image)
     firsts, numbers, areas = _numbered(pixels)
     if len(areas) > _FEW_COLOURS:  # then they must be regions, and not the shades of a subject on a plain ground
         is_region = np.bincount(numbers.ravel(), _run_lengths(numbers).ravel() > 1) >= areas / 2
@@ -67,7 +69,7 @@ def _resized_labels(image: Image.Image, size: tuple[int, int], box: Box | None) 
     cell = min((right - left) / size[0], (bottom - top) / size[1])
     if cell <= 1:
         return resized
-    pixels = np.atleast_3d(image)
+    pixels = array_of(image)
     firsts, numbers, areas = _numbered(pixels)
     ys, xs = np.nonzero(_is_thin(numbers, cell) & (numbers != areas.argmax()))
     rows = np.floor((ys + 0.5 - top) * size[1] / (bottom - top)).astype(int)

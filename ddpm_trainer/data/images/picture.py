@@ -23,6 +23,7 @@ from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges, 
 from ddpm_trainer.errors import TrainerError
 
 _ROUNDING = 0.01
+_RGBA = InputForm(channels=4, bits=8, bands=False, white=WHITE, ranges={})
 _OTHER_COLOUR_SPACES = ("YCbCr", "HSV", "LAB", "RGBX")
 
 Picture = str | os.PathLike[str] | Image.Image | Tensor
@@ -57,7 +58,9 @@ def _as_tensor(pixels: np.ndarray) -> Tensor:
     return rearrange(torch.tensor(pixels).float(), "h w c -> 1 c h w") / np.iinfo(pixels.dtype).max
 
 
-def read_whole(picture: Picture, form: InputForm, background: str, half: str | None = None) -> np.ndarray:
+def read_whole(
+    picture: Picture, form: InputForm = _RGBA, background: str = "#ffffff", half: str | None = None
+) -> np.ndarray:
     """Return a picture at its own size as uint8 or uint16 [height, width, channels], read as training images are."""
     cut = Cut(half, whole=True)
     target = Target(1, 1, form.channels, background=background, cut=cut, bits=form.bits, bands=form.bands)

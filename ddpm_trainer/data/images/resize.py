@@ -3,23 +3,37 @@
 import hashlib
 import io
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageColor
 
 from ddpm_trainer.config.data import PICTURE_CHANNELS
-from ddpm_trainer.data.entries import Entry, Extent, Unusable, blaming_the_file
-from ddpm_trainer.data.images.decode import NotAnImage, is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
+from ddpm_trainer.data.entries import Entry, Extent, Unusable
+from ddpm_trainer.data.images.decode import (
+    NotAnImage,
+    array_of,
+    is_grey,
+    is_on_its_side,
+    load_eight_bit,
+    opened,
+    orientation_of,
+)
 from ddpm_trainer.data.images.label_maps import filter_for, resized_by
 from ddpm_trainer.data.images.masks import marked_in
-from ddpm_trainer.data.images.measurements import is_tiff, measurements_in
-from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, extent_of, to_bytes
+from ddpm_trainer.data.images.measurements import (
+    depth_of,
+    is_tiff,
+    measurements_in,
+    open_content,
+    values_of,
+    with_channels,
+)
+from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, to_bytes
 
 # The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
@@ -43,7 +57,6 @@ _FEWEST_STEPS_IN_A_SIDE = 4
 _MOST_OBLONG = 4
 
 _FAINTEST_COLOUR = 12  # of 255, between a pixel's channels; JPEG leaves less than this in a grey picture
-_LUMA = (0.299, 0.587, 0.114)  # as in core/images.py, whose torch the decoding processes are spared
 
 
 @dataclass(frozen=True)
@@ -103,27 +116,6 @@ class Resized(NamedTuple):
     """The suffix, the type, black and white, if it was no ordinary picture and is not kept as one."""
 
 
-class Depth(NamedTuple):
-    """What kind of values an image has."""
-
-    channels: int
-    bits: int = 8
-    are_bands: bool = False
-
-
-class _Values(NamedTuple):
-    """An image as the numbers that its file or its array holds."""
-
-    values: np.ndarray
-    """[height, width, channels]."""
-    ends: Range
-    suffix: str
-    digest: int
-    orientation: int = 1
-    are_bands: bool = False
-    extent: Extent | None = None
-
-
 def resize_entry(entry: Entry, target: Target) -> Resized:
     """Decode an entry and bring it to the target, or raise `Unusable`."""
     if target.cut.is_mask:
@@ -131,84 +123,44 @@ def resize_entry(entry: Entry, target: Target) -> Resized:
     keeps_values = target.bits > 8 or target.bands
     if isinstance(entry.content, np.ndarray):
         if keeps_values or entry.content.shape[2] not in PICTURE_CHANNELS:
-            return _resize_values(_values_of(entry, target), entry, target)
+            return _resize_values(entry, target)
         return _resize_array(entry, _as_bytes(entry.content, entry.ends), target)
     if target.bands or (keeps_values and depth_of(entry).bits > 8):
-        return _resize_values(_values_of(entry, target), entry, target)
+        return _resize_values(entry, target)
     try:
         return _resize_file(entry, target)
     except NotAnImage:  # to Pillow, which opens no TIFF file of bands or of floats in colour
-        return _resize_values(_values_of(entry, target), entry, target)
+        return _resize_values(entry, target)
 
 
-def depth_of(entry: Entry) -> Depth:
-    """Return what an entry's header says. Four channels of deep integers are bands: no such array has transparency."""
-    if isinstance(array := entry.content, np.ndarray):
-        channels, is_deep = array.shape[2], array.dtype not in (np.uint8, np.bool_)
-        has_no_alpha = channels == 4 and array.dtype.kind != "f" and max(entry.ends) > _OPAQUE
-        return Depth(channels, 16 if is_deep else 8, channels not in PICTURE_CHANNELS or has_no_alpha)
-    with _open_content(entry) as file:
-        with measurements_in(file, entry.name) as found:
-            if found:
-                return Depth(found.shape[2], 16 if found.is_deep else 8, found.are_bands)
-        with opened(file, entry.name) as image:
-            return Depth(4 if image.has_transparency_data else 1 if is_grey(image) else 3)
-
-
-def _values_of(entry: Entry, target: Target) -> _Values:
-    if isinstance(array := entry.content, np.ndarray):
-        digest = digest_of(array.tobytes())
-        return _Values(array, entry.ends, ".npy", digest, are_bands=array.shape[2] not in PICTURE_CHANNELS)
-    with _open_content(entry) as file:
-        digest = digest_of(file)
-        file.seek(0)
-        with measurements_in(file, entry.name) as found:
-            if found:
-                values, orientation = found.load()
-                extent = extent_of(values, found.bits)
-                ends = target.ranges.range_of(extent) if extent else (0, _OPAQUE)
-                return _Values(values, ends, found.suffix, digest, orientation, found.are_bands, extent)
-        with opened(file, entry.name) as image:
-            values = np.atleast_3d(load_eight_bit(image, file, target.ranges)[0])
-            return _Values(values, (0, _OPAQUE), ".tif", digest, orientation_of(image))
-
-
-def _resize_values(source: _Values, entry: Entry, target: Target) -> Resized:
+def _resize_values(entry: Entry, target: Target) -> Resized:
     """Resize each channel by itself, as floats in 0..1."""
-    values, (black, white) = source.values, source.ends
+    source = values_of(entry, target.ranges)
+    values, (black, white), digest = source.values, source.ends, digest_of(source.values.tobytes())
     if values.shape[2] != target.channels and (target.bands or source.are_bands):
         raise Unusable(f"has {values.shape[2]} channel(s), and the images are read with {target.channels}")
     is_own_form = (target.bits > 8 and values.itemsize > 1) or (target.bands and values.dtype != bool)
-    facts = {
+    facts: dict[str, Any] = {
         "extent": source.extent,
         "own_form": (source.suffix, values.dtype.name, black, white) if is_own_form else None,
     }
     if _needs_no_resizing(values, entry, target) and source.orientation == 1:
-        return Resized(to_bytes(values, black, white, target.bits), source.digest, values.shape[:2])._replace(**facts)
+        return Resized(to_bytes(values, black, white, target.bits), digest, values.shape[:2])._replace(**facts)
 
     unit = ((values.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
     if unit.shape[2] != target.channels:
         facts["lost_transparency"] = unit.shape[2] == 4 and bool(unit[..., 3].min() < 1)
         facts["lost_colour"] = target.channels == 1 and _has_colour(_OPAQUE * unit)
-        unit = _with_channels(unit, target)
+        unit = with_channels(unit, target.channels, target.background)
     has_colours = target.channels > 1 and not target.bands
     backgrounds = [*ImageColor.getrgb(target.background), 0]
     planes = []
     for channel in range(target.channels):
         background = "#" + f"{backgrounds[channel]:02x}" * 3 if has_colours else target.background
-        plane = _Decoded(Image.fromarray(unit[..., channel]), source.orientation, None, source.digest)
+        plane = _Decoded(Image.fromarray(unit[..., channel]), source.orientation, None, digest)
         planes.append(_resize_image(plane, entry, replace(target, channels=1, background=background)))
     whole = None if planes[0].whole is None else np.dstack([plane.whole for plane in planes])  # type: ignore[misc]
     return planes[0]._replace(pixels=np.dstack([plane.pixels for plane in planes]), whole=whole, **facts)
-
-
-def _with_channels(unit: np.ndarray, target: Target) -> np.ndarray:
-    """Return grey, RGB or RGBA in 0..1 as another of the three."""
-    colours = np.broadcast_to(unit[..., :3], (*unit.shape[:2], 3))
-    if unit.shape[2] == 4:
-        colours = colours * unit[..., 3:] + (1 - unit[..., 3:]) * ImageColor.getrgb(target.background) / _OPAQUE
-    as_target = {1: [colours @ _LUMA], 3: [colours], 4: [colours, np.ones(unit.shape[:2])]}
-    return np.dstack(as_target[target.channels]).astype(np.float32)
 
 
 def _has_colour(pixels: np.ndarray) -> bool:
@@ -224,9 +176,9 @@ def _resize_mask(entry: Entry, target: Target) -> Resized:
     if isinstance(entry.content, np.ndarray):
         values, orientation = entry.content, 1
     else:
-        with _open_content(entry) as file, opened(file, entry.name) as image:
+        with open_content(entry) as file, opened(file, entry.name) as image:
             is_deep = image.mode.startswith(("I", "F"))  # where scaling to bytes would lose class numbers
-            values = np.atleast_3d(image if is_deep else load_eight_bit(image, file, target.ranges)[0])
+            values = array_of(image if is_deep else load_eight_bit(image, file, target.ranges)[0])
             orientation = orientation_of(image)
     has_alpha = values.shape[2] in (2, 4) and values.dtype == np.uint8
     marked = marked_in(values[..., :-1], values[..., -1]) if has_alpha else marked_in(values)
@@ -250,7 +202,7 @@ def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
 
 
 def _resize_file(entry: Entry, target: Target) -> Resized:
-    with _open_content(entry) as file, opened(file, entry.name) as image:
+    with open_content(entry) as file, opened(file, entry.name) as image:
         width, height = full_size = image.size
         if _is_plain(entry, target):
             # A JPEG decodes several times as fast at 1/2, 1/4 or 1/8. Twice the size leaves the filter enough.
@@ -351,7 +303,7 @@ def measure_entry(entry: Entry, exact_up_to: int) -> tuple[tuple[int, int], bool
     if isinstance(entry.content, np.ndarray):
         height, width, channels = entry.content.shape
         return (height, width), channels == 1
-    with _open_content(entry) as file:
+    with open_content(entry) as file:
         with measurements_in(file, entry.name) if is_tiff(file) else nullcontext() as found:
             if found and found.shape[2] > 1:
                 return found.shape[:2], False
@@ -367,17 +319,6 @@ def _measure_picture(file: IO[bytes], name: str, exact_up_to: int) -> tuple[tupl
         if is_on_its_side(orientation_of(image)):
             return (image.width, image.height), grey
         return (image.height, image.width), grey
-
-
-@contextmanager
-def _open_content(entry: Entry) -> Iterator[IO[bytes]]:
-    """Yield an entry's content as a binary file, or raise `Unusable`."""
-    if isinstance(entry.content, Unusable):
-        raise entry.content
-    with blaming_the_file(entry.name, "cannot be opened"):
-        file = entry.content.open("rb") if isinstance(entry.content, Path) else io.BytesIO(bytes(entry.content))
-    with file:
-        yield file
 
 
 def digest_of(content: bytes | IO[bytes]) -> int:
@@ -436,7 +377,7 @@ def _to_pixels(image: Image.Image, target: Target) -> np.ndarray:
     if image.mode == "F":
         canvas = Image.new("F", size, ImageColor.getcolor(target.background, "L") / _OPAQUE)  # type: ignore[operator]
         canvas.paste(image, (left, top))
-        return to_bytes(np.atleast_3d(canvas), 0, 1, target.bits)
+        return to_bytes(array_of(canvas), 0, 1, target.bits)
     if image.mode in ("LA", "RGBA") or image.size != size:
         background_alpha = "00" if target.channels == 4 else "ff"
         canvas = Image.new("RGBA", size, target.background + background_alpha)

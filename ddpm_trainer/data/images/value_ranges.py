@@ -127,7 +127,7 @@ class ValueRanges:
 def to_bytes(values: np.ndarray, black: float, white: float, bits: int = 8) -> np.ndarray:
     """Scale black..white to all the levels of uint8 or uint16, clipping what lies outside."""
     top = 2**bits - 1
-    scaled = (values.astype(np.float32 if bits == 8 else np.float64) - black) * np.float32(top / (white - black))
+    scaled = (values.astype("float32" if bits == 8 else "float64") - black) * np.float32(top / (white - black))
     return scaled.round().clip(0, top).astype(f"uint{bits}")
 
 

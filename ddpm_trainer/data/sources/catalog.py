@@ -233,6 +233,8 @@ class Catalog:
             note += f" {unmatched:,} row(s) match no one file."
         if table.faults:
             note += f" {len(table.faults):,} row(s) are passed over: {' '.join(table.faults[0])}."
+        if self._spec.image_column and len(rows) == len(table.rows) and not table.faults:
+            return  # whoever names its column knows of the table
         self._findings.notes.append(f"{note} --metadata chooses another table, or none.")
 
     def _table(self, name: str, read: Read, limit: int) -> Table:

@@ -16,7 +16,7 @@ from ddpm_trainer.data.sources.names import match_key, stem_of
 from ddpm_trainer.errors import TrainerError
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
-_FIRST_TO_LAST_WORD = re.compile(r"[^\W_](.*[^\W_])?", re.DOTALL)
+_FIRST_TO_LAST_WORD = re.compile(r"[^-_. /](.*[^-_. /])?", re.DOTALL)
 _SEPARATORS = re.compile(r"[-_. /]+")
 _PROBES = 16
 _LOOKALIKES = 8  # of each probe
@@ -121,7 +121,7 @@ def _rule_between(ours: str, theirs: str) -> Rule:
     """
     sides = [_TOKEN.findall(path) for path in (ours, theirs)]
     patterns = ["", ""]
-    for kind, *ends in SequenceMatcher(None, *sides, autojunk=False).get_opcodes():
+    for kind, *ends in SequenceMatcher(None, sides[0], sides[1], autojunk=False).get_opcodes():
         for side, tokens in enumerate(sides):
             text = "".join(tokens[ends[2 * side] : ends[2 * side + 1]])
             patterns[side] += _FIRST_TO_LAST_WORD.sub("*", text) if kind == "equal" else text
