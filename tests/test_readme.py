@@ -4,8 +4,10 @@ import shutil
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
+from PIL import Image
 
 from ddpm_trainer.cli.commands import COMMANDS
 from ddpm_trainer.config.formulas import ScalingOptions
@@ -24,8 +26,13 @@ def readers_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     for name in ("photos", "rex", "sketches", "boots"):
         write_pictures(folder / name, 8)
-    for name in ("picture.png", "small.jpg", "old.png", "cat.jpg", "hole.png"):
+    for name in ("picture.png", "small.jpg", "old.png", "cat.jpg"):
         noise_picture(0).save(folder / name)
+    Image.fromarray(np.eye(8, dtype=bool)).save(folder / "hole.png")
+    for path in list(write_pictures(folder / "scans", 8).glob("*/*.png")):
+        shutil.copy(folder / "hole.png", path.with_stem(f"{path.stem}_mask"))
+    (folder / "bands").mkdir()
+    np.save(folder / "bands/tiles.npy", np.random.default_rng(0).random((4, 8, 8, 6)))
     shutil.copytree(ROOT / "samples", folder / "samples")
     job = "--recipe tiny --steps 1 --num-samples 1 --held-out 0.25"
     succeed(f"train --data {folder}/photos {job} --out {folder}/results/photos")

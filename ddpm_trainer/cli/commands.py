@@ -192,7 +192,7 @@ def _info(flags: Layer) -> None:
         "sheet": "Write a contact sheet of up to 100 images.",
         "dump": "Write every image as the model will see it.",
         "image_size": "N or HxW pixels, as for train.",
-        "channels": "1, 3, or 4 to keep transparency.",
+        "channels": "1, 3, 4 to keep transparency, or a number of bands.",
         "fit": "crop or pad images of another aspect ratio.",
         "condition": "Show each image beside its input, as for train.",
         "condition_data": "Match a folder of inputs, as for train.",

@@ -30,7 +30,7 @@ def write_sheet(flags: Layer) -> None:
     rows = math.ceil(len(files) / columns)
     pictures, width, height = [], 0, 0
     for file in files:
-        pictures.append(picture := picture_of(read_whole(file, 4, "#ffffff", {})))
+        pictures.append(picture := picture_of(read_whole(file)))
         width, height = max(width, options.scale * picture.width), max(height, options.scale * picture.height)
         if columns * width * rows * height > MOST_PIXELS:
             raise TrainerError(f"With {file}, the sheet would be over the limit of {MOST_PIXELS:,} pixels.")

@@ -14,6 +14,7 @@ from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_e
 _LOOKED_AT = 32
 _FEWEST_COLOURS, _MOST_COLOURS = 3, 32  # two make a mask or a line drawing
 _LEAST_PIXELS_PER_COLOUR = 8
+_FEWEST_DIFFERENT_ROWS = 5  # fewer make a flag or a test card
 _LARGEST_SIDE = 128  # in the artist's pixels
 _LARGEST_FILE_SIDE = 1024
 _AS_IT_IS = Target(1, 1, 4, cut=Cut(whole=True))
@@ -73,7 +74,7 @@ def _enlargement_of(pixels: np.ndarray) -> int:
 
 def _has_few_colours(pixels: np.ndarray) -> bool:
     height, width, _ = pixels.shape
-    if max(height, width) > _LARGEST_SIDE:
+    if max(height, width) > _LARGEST_SIDE or len(np.unique(pixels, axis=0)) < _FEWEST_DIFFERENT_ROWS:
         return False
     colours = len(np.unique(pixels.reshape(-1, 4), axis=0))
     return _FEWEST_COLOURS <= colours <= min(_MOST_COLOURS, height * width // _LEAST_PIXELS_PER_COLOUR)

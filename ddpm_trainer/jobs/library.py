@@ -34,7 +34,19 @@ from ddpm_trainer.training.run import RunContext
 
 _OF_A_MODULE = {"kind": "module"}
 # `Images` reads before it knows of the run, and so without these.
-_KEPT_ON_RESUME = ("fingerprint", "classes", "detected", "splits_by_file", "use_images")
+_KEPT_ON_RESUME = (
+    *("fingerprint", "classes", "detected", "splits_by_file", "use_images"),
+    *(
+        "pixel_art",
+        "channels",
+        "bits",
+        "bands",
+        "resize_filter",
+        "condition_filter",
+        "condition_bits",
+        "condition_growth",
+    ),
+)
 
 
 class Call(NamedTuple):
@@ -80,7 +92,7 @@ def own_module_job(call: Call, model: nn.Module, images: ReadImages) -> Job:
 
 def own_network_job(call: Call, model: DiffusionModel, images: ReadImages) -> Job:
     """Return the job that `ddpm-trainer train` would, had it built this model."""
-    context, dataset = _open(call, images, without(model.spec.settings.flat, "mixture_screened"))
+    context, dataset = _open(call, images, without(model.spec.settings.flat, "mixture_screened", "own_form"))
     model.spec = with_loss_network(context, ModelSpec.of(context.options.merged))
     options = context.options.with_defaults(formulas.training_of(model.spec, context.options.merged))
     job = diffusion_job(replace(context, options=options), model, dataset, base=None)

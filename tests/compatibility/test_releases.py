@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from ddpm_trainer import load
+from ddpm_trainer.cli.commands import COMMANDS
+from ddpm_trainer.cli.main import parse
 from ddpm_trainer.config.given import TRAIN_SECTIONS
 from ddpm_trainer.config.section import DERIVED, fields_of, without
 from ddpm_trainer.storage.migrate import migrate_settings
@@ -83,7 +85,10 @@ def test_every_flag_and_choice_is_still_there():
     for command, before in expected("flags").items():
         flags = surface.flags_of(command)
         for flag, kind in before.items():
-            assert set(kind) <= set(flags[flag]) if isinstance(kind, list) else kind == flags[flag], (command, flag)
+            if isinstance(kind, list) and flags[flag] == "value":  # it is no longer limited to a few choices
+                assert all(parse(COMMANDS[command], ["x"] * (command != "train") + [flag, choice]) for choice in kind)
+            else:
+                assert set(kind) <= set(flags[flag]) if isinstance(kind, list) else kind == flags[flag], (command, flag)
 
 
 @pytest.mark.parametrize("release", cases.CASES)

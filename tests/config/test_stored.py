@@ -32,6 +32,9 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
     for path in Path(inputs).glob("*/*.png"):  # in 16 bits, so that they have a range of values to store
         Image.fromarray((200 * pixels(path)[..., 0]).astype("uint16")).save(path)
     pairs = {"condition_data": inputs, "val_data": str(pictures), "val_condition_data": inputs}
+    for path in write_pictures("masks", 10).glob("*/*.png"):
+        Image.new("1", (8, 8)).save(path)
+    further = {"more_condition_data": "masks", "with_masks": True, "mask_data": "masks"}
     single_file(base, "sd_1", "base.safetensors")
     adapter = {"lora_down.weight": torch.ones(1, 4, 3, 3), "lora_up.weight": torch.ones(16, 1, 1, 1)}
     save_file({f"lora_unet_conv_in.{name}": tensor for name, tensor in adapter.items()}, "lora.safetensors")
@@ -45,10 +48,11 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
         {"steps": 1, "mixture_clusters": 2, "head_start": True, "class_conditional": True},
         {"steps": 1, "recipe": "tiny", "vae": str(base), **pairs},
         {"steps": 1, "recipe": "tiny", "condition": "grayscale", "largest_side": 8},
+        {"steps": 1, "recipe": "tiny", "data": inputs, "condition_data": str(pictures), **further},
     ]
     stored = set(SourceOptions.model_fields)  # which is stored field by field
     for number, flags in enumerate(launches):
-        stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.stored().keys()
+        stored |= trainer_for(out=f"run-{number}", **small | flags)._run.config.stored().keys()
     lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}
     assert (
         lasting - stored == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_PROGRAM | CHECKED_WITH_A_LOSS_NETWORK | ONLY_FROM_A_HUB

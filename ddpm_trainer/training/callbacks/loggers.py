@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
@@ -35,7 +35,7 @@ class _Wandb:
         shared.login_timeout = shared.login_timeout or _WANDB_LOGIN_SECONDS
         entity, _, project = str(run.config.output.wandb).rpartition("/")
         can_give_up = "finish_timeout" in wandb.Settings.model_fields  # older releases wait for their upload
-        patience = {"finish_timeout": _WANDB_FINISH_SECONDS} if can_give_up else {}
+        patience: dict[str, Any] = {"finish_timeout": _WANDB_FINISH_SECONDS} if can_give_up else {}
         start = partial(
             wandb.init,
             entity=entity or None,
