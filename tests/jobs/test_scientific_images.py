@@ -44,6 +44,7 @@ FORMS = {
     "6 bands of bytes": (".npy", np.save, 6, np.uint8, (0, 255)),
     "2 bands of floats": (".npy", np.save, 2, np.float32, (-1, 1)),
     "CT": (".npy", np.save, 1, np.int16, (-1000, 3000)),
+    "CT in a TIFF": (".tif", lambda path, values: tifffile.imwrite(path, values[..., 0]), 1, np.int16, (-1000, 3000)),
     "grey PNG": (".png", write_png, 1, np.uint16, (0, 65535)),
     "12 bits in an RGB PNG": (".png", write_png, 3, np.uint16, (0, 4095)),
     "4 bands in a TIFF": (".tif", write_tiff, 4, np.uint16, (100, 10_000)),

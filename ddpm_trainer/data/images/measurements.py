@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import tifffile
-from PIL import Image, ImageColor
+from PIL import ExifTags, Image, ImageColor
 
 from ddpm_trainer.config.data import MOST_CHANNELS, PICTURE_CHANNELS
 from ddpm_trainer.config.inputs import WHITE
@@ -184,6 +184,8 @@ def _of_pillow(image: Image.Image, file: IO[bytes]) -> Measurements | None:
             values = values.astype(np.uint16) << 8 | low_bytes(file, raw_mode)
         if bits and white_is_zero(image):
             values = 2**bits - 1 - values
+        if image.mode == "I" and getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (16,):
+            values = values.astype(np.int16)  # which Pillow has widened
         return values.astype(np.uint16) if bits else values, orientation_of(image)
 
     return Measurements(
