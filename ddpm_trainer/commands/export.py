@@ -21,7 +21,16 @@ from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import is_watched
 from ddpm_trainer.export.card import Card, write_card
-from ddpm_trainer.export.formats import appearing_whole, refuse_a_used_folder, write_model
+from ddpm_trainer.export.formats import (
+    FORMATS_WITH_OUR_SAMPLERS,
+    TRACED_FORMATS,
+    appearing_whole,
+    ready_to_write,
+    refuse_a_used_folder,
+    write_model,
+)
+from ddpm_trainer.export.web_page import PAGE_NAME, write_page
+from ddpm_trainer.export.web_runtime import fetch_runtime
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import sample_grid
 from ddpm_trainer.pretrained.pipelines import ready_to_sample
@@ -30,7 +39,6 @@ from ddpm_trainer.storage.layout import RunFolder, step_of
 from ddpm_trainer.storage.summary import Summary, summarise
 from ddpm_trainer.weights.load import LoadedModel
 
-_FORMATS_WITH_OUR_SAMPLERS = ("safetensors", "onnx")
 _PICTURES = 25
 _PICTURES_FROM_A_PIPELINE = 4
 
@@ -39,20 +47,30 @@ def export_run(flags: Layer, out: Path) -> None:
     """Write the chosen weights and their card."""
     options, weights = flags.section(ExportOptions), flags.section(WeightOptions)
     sampling, about = flags.section(SamplingOptions), flags.section(CardOptions)
-    if (keys := sampling.given_keys()) and options.format not in _FORMATS_WITH_OUR_SAMPLERS:
-        raise TrainerError(f"--format {options.format} holds none of our samplers, so {flag(keys[0])} does not apply.")
+    kind = options.format
+    if (keys := sampling.given_keys()) and kind not in FORMATS_WITH_OUR_SAMPLERS:
+        raise TrainerError(f"--format {kind} holds none of our samplers, so {flag(keys[0])} does not apply.")
+    flags.refuse_meaningless(flags, (ExportOptions,))
     refuse_a_used_folder(out)
+    runtime = fetch_runtime(options.runtime_from) if options.offline or options.runtime_from else {}
     checked, training = despite_pruning(lambda: _open(flags))
-    model = checked.opened.model
 
     with appearing_whole(out.resolve()) as folder:
-        snippet = write_model(model, options.format, folder)
+        model = ready_to_write(checked.opened.model, kind)
+        card = Card(about, _provenance(checked.opened, weights), training, checked.note)
+        if kind in TRACED_FORMATS:
+            say("Tracing the model for ONNX, which can take a few minutes for a large one.")
+        if kind == "web":
+            write_page(model, card, runtime, folder)
+        snippet = "" if kind == "web" else write_model(model, kind, folder)
         is_as_in_grids = weights.is_tracked_ema and not keys
         picture = _picture(checked, training if is_as_in_grids else None, pictures=about.pictures)
-        card = Card(about, _provenance(checked.opened, weights), training, checked.note, picture)
-        write_card(card, model.spec, options.format, snippet, folder)
+        write_card(replace(card, picture=picture), model.spec, kind, snippet, folder)
     upload = shlex.join(["hf", "upload", "OWNER/NAME", str(options.out)])
-    say(f"Wrote {options.out}; its README.md shows how to load it. To share it on the Hugging Face Hub: {upload}")
+    if kind == "web":
+        say(f"Open {out / PAGE_NAME} in a browser. To share it as a Hugging Face Space: {upload} --repo-type space")
+    else:
+        say(f"Wrote {options.out}; its README.md shows how to load it. To share it on the Hugging Face Hub: {upload}")
 
 
 def _open(flags: Layer) -> tuple[Checked, Summary | None]:

@@ -17,6 +17,7 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import is_watched, measure_copying
 from ddpm_trainer.evaluation.lineage import Lineage, NoTrainingData, lineage_of
 from ddpm_trainer.export.card import CopyNote
+from ddpm_trainer.export.formats import refuse_what_cannot_go
 from ddpm_trainer.jobs.first_guess import count_images_in_mixture
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.standing import COPYING_SHARE, are_of, last_share, not_seen_to_copy, read_scores
@@ -40,6 +41,7 @@ def open_checked(flags: Layer) -> Checked:
     """Return the weights that the flags ask for, or of a run folder the last that do not copy. Refuse any others."""
     options = flags.section(ExportOptions)
     opened = _open(options.run, flags)
+    refuse_what_cannot_go(opened.model, options.format)
     try:
         lineage = lineage_of(opened, flags.section(TrainingDataOptions)) if is_watched(opened.model.spec) else None
     except NoTrainingData as error:

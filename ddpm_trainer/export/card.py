@@ -14,7 +14,7 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.scores import FEWEST_TO_TRUST
 from ddpm_trainer.core.console import duration
 from ddpm_trainer.core.images import save_png
-from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, is_dataset_name, is_hub_model
+from ddpm_trainer.core.locations import HUB_DATASET_PREFIX, TORCHVISION_DATASETS, is_hub_model, split_revision
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.pretrained.export import base_name
 from ddpm_trainer.storage.standing import COPYING_SHARE
@@ -64,7 +64,13 @@ class Card:
     training: Summary | None
     """Of the checkpoint, with only those measurements that are true of these very weights."""
     copies: CopyNote
-    picture: Image.Image | None
+    picture: Image.Image | None = None
+
+    @property
+    def credit(self) -> list[str]:
+        """The sentences on whose the training images are."""
+        is_bundled = self.training and not _data_location(self.training)
+        return [*filter(None, [self.options.credit, _BUNDLED_CREDIT if is_bundled else None])]
 
 
 def write_card(card: Card, spec: ModelSpec, kind: str, snippet: str, folder: Path) -> None:
@@ -84,10 +90,9 @@ def write_card(card: Card, spec: ModelSpec, kind: str, snippet: str, folder: Pat
         picture=_PICTURE_NAME if card.picture else None,
         base=base_name(spec),
         base_is_on_the_hub=spec.base is not None and is_hub_model(spec.base.base),
-        hub_dataset=data.removeprefix(HUB_DATASET_PREFIX).partition("@")[0] if data.startswith("hf:") else None,
+        hub_dataset=_hub_dataset(data),
         facts=_facts(training) if training else {},
         scores=_scores(training) if training else {},
-        credit=[*filter(None, [card.options.credit, _BUNDLED_CREDIT if training and not data else None])],
     )
     (folder / "README.md").write_bytes(encode_text(text))
     if card.picture:
@@ -98,10 +103,17 @@ def _data_location(training: Summary | None) -> str:
     return training.settings.get("data", "") if training else ""
 
 
+def _hub_dataset(data: str) -> str | None:
+    """Return the name of a data set on the Hub. `hf:` also takes a folder on this machine, whose path is private."""
+    name = split_revision(data.removeprefix(HUB_DATASET_PREFIX))[0]
+    return name if data.startswith(HUB_DATASET_PREFIX) and is_hub_model(name) else None
+
+
 def _facts(training: Summary) -> dict[str, str]:
     """Return the table of the training. Only public data is named."""
     settings, data = training.settings, _data_location(training)
-    name = data if is_dataset_name(data) else "a local data set" if data else "a sample of Fashion-MNIST"
+    is_public = _hub_dataset(data) or data in TORCHVISION_DATASETS
+    name = data if is_public else "a local data set" if data else "a sample of Fashion-MNIST"
     facts = {
         "Data": name if training.images is None else f"{training.images:,} images from {name}",
         "Steps": f"{training.step:,} of {training.total_steps:,}, with {settings.get('batch_size')} images in each",

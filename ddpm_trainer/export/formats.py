@@ -12,7 +12,8 @@ from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, explaining_write_errors
 from ddpm_trainer.core.locations import is_hub_model, public_name
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.export.onnx_file import write_onnx
+from ddpm_trainer.export.onnx_file import refuse_what_onnx_cannot_hold, write_onnx
+from ddpm_trainer.export.web_page import refuse_what_a_page_cannot_show
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.export import write_adapter, write_kohya, write_pipeline
 from ddpm_trainer.pretrained.families.base import EXPORT_FOLDER
@@ -20,16 +21,28 @@ from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.storage.exports import EXPORT_NAME, write_export
 from ddpm_trainer.weights.places import remember_places_of
 
+TRACED_FORMATS = ("onnx", "web")
+FORMATS_WITH_OUR_SAMPLERS = ("safetensors", *TRACED_FORMATS)
+
 _CONFIG_FILES = ("model_index.json", "*config.json")
 
 
-def write_model(model: DiffusionModel, kind: str, folder: Path) -> str:
-    """Write the model in a format, and return code that samples from it inside that folder.
+def refuse_what_cannot_go(model: DiffusionModel, kind: str) -> None:
+    """Refuse a model that the format is known not to hold, before the slow check for copies."""
+    if kind in TRACED_FORMATS:
+        refuse_what_onnx_cannot_hold(model, kind)
+    if kind == "web":
+        refuse_what_a_page_cannot_show(model)
 
-    Any LoRA adapter may be merged into the model's weights on the way.
-    """
-    if kind == "diffusers" or (kind in ("safetensors", "onnx") and not model.spec.is_pipeline):
-        model = merge_lora(model)
+
+def ready_to_write(model: DiffusionModel, kind: str) -> DiffusionModel:
+    """Return the model with any LoRA adapter merged into its weights, unless the format keeps the two apart."""
+    is_merged = kind == "diffusers" or (kind in FORMATS_WITH_OUR_SAMPLERS and not model.spec.is_pipeline)
+    return merge_lora(model) if is_merged else model
+
+
+def write_model(model: DiffusionModel, kind: str, folder: Path) -> str:
+    """Write the model in any format but web, and return code that samples from it inside that folder."""
     snippet = _WRITERS[kind](model, folder)
     remove_origins(folder)
     return snippet.replace(f'"{EXPORT_FOLDER}"', '"."')

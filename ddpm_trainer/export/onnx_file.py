@@ -5,14 +5,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.inputs import Task
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.errors import TrainerError, import_extra
-from ddpm_trainer.export.recurrence import recurrence_of
+from ddpm_trainer.export.recurrence import own_recurrence
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.sampling import plan_samples
-from ddpm_trainer.networks.layers import Block
 
 ONNX_NAME = "model.onnx"
 
@@ -22,30 +19,23 @@ _IMAGES_IN_THE_SNIPPET = 4
 
 def write_onnx(model: DiffusionModel, folder: Path) -> str:
     """Write the model's own sampler, and return code that runs it. The model must have no adapters."""
-    _refuse_what_cannot_go(model)
-    import_extra("onnxscript", "onnx")
     from ddpm_trainer.export.onnx_graph import build_graph
 
-    for module in model.modules():
-        if isinstance(module, Block):
-            module.recompute = False
-    spec = model.spec
-    any_request = ConditionRequest(
-        class_=list(spec.conditioning.classes[:1]), input="any" if spec.conditioning.inputs else None
-    )
-    recurrence = recurrence_of(model, plan_samples(model, 1, 0, spec.sampling, any_request))
-    graph = build_graph(model.requires_grad_(requires_grad=False), recurrence, _example_conditions(spec))
+    graph = build_graph(model, own_recurrence(model), _example_conditions(model.spec))
     (folder / ONNX_NAME).write_bytes(graph.SerializeToString())
-    return _snippet(spec)
+    return _snippet(model.spec)
 
 
-def _refuse_what_cannot_go(model: DiffusionModel) -> None:
+def refuse_what_onnx_cannot_hold(model: DiffusionModel, kind: str) -> None:
+    """Refuse a model that cannot be traced. `kind` is the format that was asked for."""
     if model.spec.is_pipeline:
-        raise TrainerError("--format onnx is for our own networks, not a diffusers model. Use --format diffusers.")
+        raise TrainerError(f"--format {kind} is for our own networks, not a diffusers model. Use --format diffusers.")
     if model.spec.autoencoder:
-        raise TrainerError("--format onnx cannot hold the autoencoder of a --vae model. Use --format safetensors.")
+        raise TrainerError(f"--format {kind} cannot hold the autoencoder of a --vae model. Use --format safetensors.")
     if sum(parameter.nbytes for parameter in model.parameters()) > _MOST_BYTES:
-        raise TrainerError("--format onnx holds up to 2 GB of weights, and this model has more.")
+        raise TrainerError(f"--format {kind} holds up to 2 GB of weights, and this model has more.")
+    import_extra("onnxscript", "onnx")
+    own_recurrence(model)  # which refuses a sampler of too many steps
 
 
 def _example_conditions(spec: ModelSpec) -> dict[str, Tensor]:

@@ -1,13 +1,13 @@
-"""The whole sampler as one ONNX graph: a loop over any steps in closed form, and then one over the network's.
+"""ONNX graphs: of the whole sampler, and of its denoiser alone.
 
-torch traces the body of each loop once. So the weights are stored once, and the file's size and the time to write it
-do not grow with the number of steps.
+The sampler is a loop over any steps in closed form, and then one over the network's. torch traces the body of each loop
+once. So the weights are stored once, and the file's size and the time to write it do not grow with the number of steps.
 """
 
 import logging
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -15,14 +15,17 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from torch import Tensor
+from onnx.external_data_helper import set_external_data
+from torch import Tensor, nn
 
-from ddpm_trainer.export.onnx_step import SamplerStep, State, row_of
+from ddpm_trainer.export.onnx_step import Denoise, SamplerStep, State, row_of
 from ddpm_trainer.export.recurrence import Call, Recurrence
 from ddpm_trainer.models.backbones import ClosedForm
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.networks.layers import Block
 
 _OPSET = 18
+_LEAST_BYTES_OF_WEIGHTS = 1024  # a smaller constant may decide a shape, and must then be in the graph itself
 _CARRIED = (*State._fields, "shuffled")
 
 
@@ -65,7 +68,7 @@ def build_graph(model: DiffusionModel, recurrence: Recurrence, given: Mapping[st
     carried = [graph.op("Mul", "noise", graph.constant(recurrence.first_scale)), *["noise"] * (len(_CARRIED) - 1)]
     for closed_form, group in groupby(recurrence.calls, closed_form_of):
         calls, prefix = list(group), "closed form/" if closed_form else "network/"
-        traced = _trace(SamplerStep(model, closed_form), given, row_of(calls[0], model))
+        traced = _trace_turn(SamplerStep(model, closed_form), given, row_of(calls[0], model))
         body = _loop_body(traced, prefix, model, calls, list(given), is_stochastic=bool(recurrence.noisy_steps))
         results = [f"{prefix}last_{name}" for name in _CARRIED]
         turns = graph.constant(len(calls), np.int64)
@@ -82,31 +85,73 @@ def _images(name: str, shape: Sequence[int]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", *shape])
 
 
-def _trace(step: SamplerStep, given: Mapping[str, Tensor], row: list[float]) -> onnx.GraphProto:
-    """Return one turn's graph, without the notes on its source code, which hold this machine's paths."""
-    *state, fresh_noise = (torch.zeros(2, *step.model.noise_shape) for _ in _CARRIED)
+def build_denoiser(model: DiffusionModel, closed_form: ClosedForm | None) -> onnx.ModelProto:
+    """Return the graph of one call of `Denoise` on one image. Its fixed sizes let a runtime plan it once."""
+    conditioning, size = model.spec.conditioning, model.spec.image.image_size
+    given = {"noise": torch.zeros(1, *model.noise_shape)}
+    if conditioning.classes:
+        given["label"] = torch.zeros(1, dtype=torch.int64)
+    if inputs := conditioning.inputs:
+        given |= {"input": torch.zeros(1, inputs.condition_channels, *size), "known": torch.ones(1, 1, *size)}
+    examples = (torch.zeros(1, *model.noise_shape), torch.zeros(1), given, torch.zeros(1, dtype=torch.bool))
+    return _trace(Denoise(model, closed_form), examples, ["noisy", "half_logsnr", *given, "hidden"], ["clean"])
+
+
+def take_out_weights(graphs: Iterable[onnx.ModelProto], file_name: str) -> bytes:
+    """Make graphs read their weights from one file, and return its content. What they share is in it once."""
+    offsets: dict[bytes, int] = {}
+    end = 0
+    for tensor in (tensor for graph in graphs for tensor in graph.graph.initializer):
+        content = tensor.raw_data
+        if tensor.data_type == TensorProto.FLOAT and len(content) >= _LEAST_BYTES_OF_WEIGHTS:
+            if content not in offsets:
+                offsets[content], end = end, end + len(content)
+            set_external_data(tensor, file_name, offsets[content], len(content))
+            tensor.ClearField("raw_data")
+    return b"".join(offsets)
+
+
+def _trace_turn(step: SamplerStep, given: Mapping[str, Tensor], row: list[float]) -> onnx.GraphProto:
+    """Return one turn's graph, for any number of images."""
+    *state, fresh_noise = (torch.zeros(2, *step.denoise.model.noise_shape) for _ in _CARRIED)
     rows = {0: torch.export.Dim.DYNAMIC}
+    return _trace(
+        step,
+        (State(*state), dict(given), fresh_noise, torch.tensor(row)),
+        inputs=[*State._fields, *given, "fresh_noise", "row"],
+        outputs=[f"next_{name}" for name in State._fields],
+        dynamic_shapes=(State(*[rows] * len(state)), dict.fromkeys(given, rows), rows, None),  # type: ignore[arg-type]
+    ).graph
+
+
+def _trace(
+    module: nn.Module, examples: tuple[Any, ...], inputs: list[str], outputs: list[str], dynamic_shapes: Any = None
+) -> onnx.ModelProto:
+    """Return a module's graph, without the notes on its source code, which hold this machine's paths."""
+    for block in module.modules():
+        if isinstance(block, Block):
+            block.recompute = False
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     # Without gradients, a backbone may look at its noise levels to skip the network, and a trace cannot branch.
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         program = torch.onnx.export(
-            step.eval(),
-            (State(*state), dict(given), fresh_noise, torch.tensor(row)),
-            input_names=[*State._fields, *given, "fresh_noise", "row"],
-            output_names=[f"next_{name}" for name in State._fields],
-            dynamic_shapes=(State(*[rows] * len(state)), dict.fromkeys(given, rows), rows, None),  # type: ignore[arg-type]
+            module.eval().requires_grad_(requires_grad=False),
+            examples,
+            input_names=inputs,
+            output_names=outputs,
+            dynamic_shapes=dynamic_shapes,
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,
         )
     logger.setLevel(level)
     assert program is not None
-    graph = program.model_proto.graph
-    for node in graph.node:
+    traced = program.model_proto
+    for node in traced.graph.node:
         node.ClearField("metadata_props")
-    return graph
+    return traced
 
 
 def _loop_body(

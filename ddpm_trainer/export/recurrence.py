@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.core.randomness import Purpose
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.models.sampling import Model, SampleRequest, final_state, noise_for
+from ddpm_trainer.models.sampling import Model, SampleRequest, final_state, noise_for, plan_samples
 
 # Each call has three entries in a vector.
 _NOISY, _CLEAN, _FRESH = range(3)
@@ -36,6 +37,14 @@ class Call(NamedTuple):
     of_fresh_noise: float
     fresh_step: int
     """The sampler's own number for that fresh noise."""
+
+    @property
+    def weights(self) -> list[float]:
+        return [self.of_noisy, self.of_clean, self.of_earlier_noisy, self.of_earlier_clean, self.of_fresh_noise]
+
+    def is_within(self, interval: tuple[float, float]) -> bool:
+        """Return whether its sigma lies in an interval of guidance."""
+        return interval[0] <= float(torch.tensor(-self.half_logsnr).sigmoid()) <= interval[1]
 
 
 class Recurrence(NamedTuple):
@@ -85,6 +94,13 @@ def recurrence_of(model: Model, request: SampleRequest) -> Recurrence:
         of_images = (now[_NOISY], now[_CLEAN], before[_NOISY], before[_CLEAN], now[_FRESH])
         calls.append(Call(half_logsnr, *of_images, fresh_step=fresh_steps[number] if now[_FRESH] else 0))
     return Recurrence(float(first[0, _FRESH]), calls)
+
+
+def own_recurrence(model: Model) -> Recurrence:
+    """Return what the model's own sampler does, which is the same under any condition."""
+    conditioning = model.spec.conditioning
+    conditions = ConditionRequest(class_=list(conditioning.classes[:1]), input="any" if conditioning.inputs else None)
+    return recurrence_of(model, plan_samples(model, 1, 0, model.spec.sampling, conditions))
 
 
 def save_noise(model: Model, request: SampleRequest, file: BinaryIO) -> None:
