@@ -219,13 +219,15 @@ def _evaluate(flags: Layer) -> None:
     positional=Positional("run", "a run folder or a checkpoint"),
     examples=(
         "results/photos --out exported --license cc-by-4.0",
+        "results/photos --out page --format web",
         "results/photos --out portable --format onnx",
         "results/tuned --out adapter --format kohya",
     ),
     everyday={
         "out": "A new or empty folder.",
-        "format": "safetensors (the default), for ddpm_trainer.load; onnx, which needs no torch; diffusers; "
-        "lora; or kohya, for ComfyUI and A1111.",
+        "format": "safetensors (the default), for ddpm_trainer.load; web, a page for any browser; onnx, which needs "
+        "no torch; diffusers; lora; or kohya, for ComfyUI and A1111.",
+        "offline": "With --format web, make a page that needs no network.",
         "allow_copies": "Export a model that copies its training images.",
         "title": "The card's heading.",
         "credit": "A sentence on whose the training images are.",

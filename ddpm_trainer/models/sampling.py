@@ -147,7 +147,13 @@ def sample_all(model: Model, request: SampleRequest) -> Tensor:
     return torch.cat([sample_batch(model, request, indices)[-1] for indices in request.batches()])
 
 
-def sample_grid(model: Model, count: int, seed: int, examples: Iterable[Batch]) -> Image.Image:
+def sample_grid(
+    model: Model,
+    count: int,
+    seed: int,
+    examples: Iterable[Batch],
+    draw: Callable[[Model, SampleRequest], Tensor] = sample_all,
+) -> Image.Image:
     """Return the grid of a milestone: a full row for each class or preview prompt, or else about a square."""
     request = plan_samples(model, count, seed, model.spec.sampling, model.spec.conditioning.previews(), examples)
     if model.spec.conditioning.inputs:
@@ -157,7 +163,7 @@ def sample_grid(model: Model, count: int, seed: int, examples: Iterable[Batch]) 
         request = replace(request, count=rows * columns, images_per_turn=columns)
     batches = max(1, request.count // request.batch_size)
     request = replace(request, batch_size=math.ceil(request.count / batches))  # so that no batch is mostly padding
-    return to_grid(sample_all(model, request), columns if rows > 1 else None)
+    return to_grid(draw(model, request), columns if rows > 1 else None)
 
 
 def _grid_of_triples(model: Model, request: SampleRequest, examples: Iterable[Batch]) -> Image.Image:
