@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from PIL import Image
+from torch import Tensor
 
 from ddpm_trainer.commands.export_checks import Checked, open_checked
 from ddpm_trainer.config.commands import WeightOptions
@@ -14,7 +16,7 @@ from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.section import flag
-from ddpm_trainer.core.console import say
+from ddpm_trainer.core.console import ProgressBar, say
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.images import from_pixels, to_grid
 from ddpm_trainer.core.locations import is_hub_model
@@ -32,7 +34,7 @@ from ddpm_trainer.export.formats import (
 from ddpm_trainer.export.web_page import PAGE_NAME, write_page
 from ddpm_trainer.export.web_runtime import fetch_runtime
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.sampling import sample_grid
+from ddpm_trainer.models.sampling import Model, SampleRequest, sample_batch, sample_grid
 from ddpm_trainer.pretrained.pipelines import ready_to_sample
 from ddpm_trainer.storage.checkpoints import MissingCheckpoint, despite_pruning
 from ddpm_trainer.storage.layout import RunFolder, step_of
@@ -137,4 +139,14 @@ def _sample_pictures(model: DiffusionModel) -> Image.Image | None:
         return None
     say("Sampling the card's pictures; --no-pictures leaves them out.")
     model = ready_to_sample(model, Distributed(LaunchOptions().timeout).device)
-    return sample_grid(model, _PICTURES_FROM_A_PIPELINE if model.spec.is_pipeline else _PICTURES, seed=0, examples=())
+    count = _PICTURES_FROM_A_PIPELINE if model.spec.is_pipeline else _PICTURES
+    return sample_grid(model, count, seed=0, examples=(), draw=_sample_with_progress)
+
+
+def _sample_with_progress(model: Model, request: SampleRequest) -> Tensor:
+    batches = []
+    with ProgressBar("sampling", request.count, "image") as bar:
+        for indices in request.batches():
+            batches.append(sample_batch(model, request, indices)[-1])
+            bar.advance(len(batches[-1]))
+    return torch.cat(batches)

@@ -90,6 +90,7 @@ def _measure(opened: LoadedModel, lineage: Lineage, held: int | None) -> Checked
     model = opened.model.to(Distributed(LaunchOptions().timeout).device)
     shares = opened.checkpoint["run"]["copies"].values() if opened.checkpoint else ()
     training = lineage.dataset.training
+    say(f"Sampling from {opened.location}, to look for copies of training images.")
     found = measure_copying(model, training, lineage.are_copies, _FIRST_SAMPLES, is_suspected=any(shares))
     model.cpu()
     bases, counted = lineage.bases, f"{found.are_copies.sum()} of {len(found.samples)}"

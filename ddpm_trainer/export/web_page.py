@@ -110,7 +110,7 @@ def _write_as_scripts(name: str, content: bytes, folder: Path) -> dict[str, list
     addresses = []
     for number, start in enumerate(range(0, len(packed), _PART_BYTES)):
         path, part = f"{_FILES}/{name}.{number}.js", base64.b64encode(packed[start : start + _PART_BYTES])
-        (folder / path).write_bytes(b'document.currentScript.part = "%s";\n' % part)
+        (folder / path).write_bytes(b'document.currentScript.base64 = "%s";\n' % part)
         addresses.append(f"{path}?{version}")
     return {"scripts": addresses}
 

@@ -1,12 +1,17 @@
 import contextlib
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from huggingface_hub import ModelCard, constants
 
 from ddpm_trainer import load
+from ddpm_trainer.config.export import CardOptions
+from ddpm_trainer.export.card import Card, CopyNote, write_card
+from ddpm_trainer.storage.summary import summarise
 from tests.data.layouts import write
 from tests.helpers import column, names, pixels, succeed, write_pictures
 from tests.pretrained import pipelines
@@ -55,7 +60,7 @@ def test_it_has_the_data_the_steps_and_only_the_scores_and_pictures_of_these_wei
 def test_a_users_text_in_a_card_is_neither_html_nor_markdown():
     write("a.png b.png", {"metadata.csv": "file,label\na.png,<script>x\nb.png,![a|b](c)```\n"})
     succeed("train --recipe tiny --data data --class-conditional --steps 1 --num-samples 0 --out run")
-    succeed("export run --out exported --no-pictures --title '<b>' --license 'x\nbase_model: y' --sample-steps 1")
+    succeed("export run --out exported --no-pictures --title '<b>\nbase_model: y' --sample-steps 1")
     _, _, before, _, after = re.split(r"(?m)^(?:---|````(?:python)?)$", card())
     assert "&lt;script&gt;" in after and r"!\[a\|b\](c)" in before and "<" not in before + after
     assert ModelCard(card()).data.base_model is None and len(run_snippet()["images"]) == 16
@@ -81,6 +86,37 @@ def test_an_export_loads_by_its_name_on_the_hub(tiny, refused, monkeypatch):
     for name in ("someone/cats", f"someone/cats@{commit}"):
         assert torch.equal(load(name).sample(2), load("run").sample(2))
     assert "Cannot load someone/dogs" in refused("sample someone/dogs --out drawn")
+
+
+@pytest.mark.parametrize(
+    ("typed", "identifier"), [("MIT", "mit"), (" CC BY-NC 4.0", "cc-by-nc-4.0"), ("Apache_2.0", "apache-2.0")]
+)
+def test_a_licence_becomes_the_hubs_identifier(typed, identifier):
+    assert CardOptions(license=typed).license == identifier
+
+
+def test_a_licence_that_would_stop_an_upload_is_refused_at_once(refused):
+    assert "Did you mean cc0-1.0?" in refused("export run --license cc0-1 --out exported")
+    assert "Bad --license" in refused("export run --license 'mit\nbase_model: y' --out exported")
+
+
+@pytest.mark.parametrize("data", ["hf:{folder}/secret", "hf:secret", "hf:home/secret", "hf:someone/cats@abc"])
+def test_only_a_data_set_on_the_hub_is_named(tiny, tmp_path, data):
+    Path("home/secret").mkdir(parents=True)
+    tiny("--out run --steps 1")
+    training = summarise(Path("run/model-1.pt"))
+    training = replace(training, settings=training.settings | {"data": data.format(folder=tmp_path)})
+    write_card(Card(CardOptions(), "", training, CopyNote()), load("run").spec, "safetensors", "", Path())
+    assert "secret" not in card(".")
+    assert ModelCard(card(".")).data.datasets == (["someone/cats"] if "cats" in data else None)
+
+
+def test_slow_sampling_shows_its_progress(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.core.console._SECONDS_BETWEEN_LINES", -1)
+    tiny("--out run --steps 1 --sample-steps 1")
+    succeed("export run --out once --no-pictures")
+    succeed("export once --out twice")
+    assert re.search(r"(?s)checking for copies 1/\d+, .* left.*sampling 25/25", capsys.readouterr().out)
 
 
 def test_a_sampler_is_refused_for_a_format_without_ours(refused):

@@ -28,6 +28,7 @@ export class CloseUp {
     onClick("save", () => this.#shown?.file && download(this.#shown.file, `${this.#shown.name}.png`));
     onClick("vary", () => this.#vary());
     byId("difference", HTMLInputElement).onchange = () => this.#vary();
+    this.#slider.onchange = () => this.#shown?.file || this.#draw(); // in case the drawing was stopped
     this.#slider.oninput = () => this.#show(this.#frames[this.#slider.valueAsNumber]);
   }
 

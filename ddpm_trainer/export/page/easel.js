@@ -4,7 +4,7 @@ import { byId, create, onClick } from "./dom.js";
 import { paintStrokes } from "./strokes.js";
 
 const MASK_COLOUR = "#ff3d81";
-const SWATCHES = 12;
+const SWATCHES = 11;
 const KEY_STEP = 0.02; // of the picture's sides
 /** @type {Record<string, number[]>} */
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };

@@ -143,7 +143,7 @@ async function packed(place, onPart) {
       script.onload = script.onerror = resolve;
     });
     script.remove();
-    if (!("part" in script)) {
+    if (!("base64" in script)) {
       const advice =
         location.protocol === "file:"
           ? "Keep the folder “files” beside this page. If they came in a zip file, extract all of it first."
@@ -151,7 +151,7 @@ async function packed(place, onPart) {
       throw new DOMException(`A part of the model, ${src.split("?")[0]}, did not load. ${advice}`, "NotFoundError");
     }
     onPart();
-    return String(script.part);
+    return String(script.base64);
   });
   return { parts: await Promise.all(parts) };
 }

@@ -78,10 +78,7 @@ export class Gallery {
     byId("save-all", HTMLButtonElement).disabled = !this.#pictures.some((picture) => picture.file);
     byId("more", HTMLButtonElement).disabled = isComplete && this.#pictures.length === MOST_PICTURES;
     const first = this.#grid.querySelector("img");
-    if (first?.dataset.state === "done") {
-      byId("icon", HTMLLinkElement).href = first.src;
-      byId("glow", HTMLImageElement).src = first.src;
-    }
+    if (first?.dataset.state === "done") byId("icon", HTMLLinkElement).href = first.src;
   }
 
   /** Finish a grid that was stopped, or else lengthen it. */

@@ -26,7 +26,7 @@ function followAddress() {
   const { settings, faults } = readAddress(pageModel);
   if (faults.length) showError(faults.join(" "));
   else clearError();
-  seedField.value = settings.seed;
+  if (seedField.value !== settings.seed) seedField.value = settings.seed; // which would move the caret
   guidanceField.value = String(settings.guidance);
   byId("guidance-value", HTMLOutputElement).value = String(settings.guidance);
   if (classField) classField.value = String(settings.label);

@@ -22,6 +22,7 @@ export async function runTask(task) {
   running.abort();
   running = new AbortController();
   const { signal } = running;
+  if (!byId("retry", HTMLButtonElement).hidden) clearError(); // that of an earlier task
   try {
     await task(signal);
     if (!signal.aborted) announce("Done.");
@@ -49,10 +50,7 @@ export function showError(error, retry) {
   byId("fault", HTMLElement).textContent = error instanceof Error ? error.message : String(error);
   const button = byId("retry", HTMLButtonElement);
   button.hidden = !retry;
-  button.onclick = () => {
-    clearError();
-    retry?.();
-  };
+  button.onclick = retry ?? null;
   errorBox.hidden = false;
   errorBox.scrollIntoView({ block: "nearest" });
 }
