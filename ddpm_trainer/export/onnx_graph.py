@@ -18,7 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import set_external_data
 from torch import Tensor, nn
 
-from ddpm_trainer.export.onnx_step import Denoise, SamplerStep, State, row_of
+from ddpm_trainer.export.onnx_step import Denoise, Palette, SamplerStep, State, has_palette, probe_arguments, row_of
 from ddpm_trainer.export.recurrence import Call, Recurrence
 from ddpm_trainer.models.backbones import ClosedForm
 from ddpm_trainer.models.diffusion_model import DiffusionModel
@@ -66,6 +66,7 @@ def build_graph(model: DiffusionModel, recurrence: Recurrence, given: Mapping[st
 
     # Only the first of these is read before it is written, and the last, which a stochastic sampler shuffles.
     carried = [graph.op("Mul", "noise", graph.constant(recurrence.first_scale)), *["noise"] * (len(_CARRIED) - 1)]
+    given = {"noise": torch.zeros(2, *shape), **given}
     for closed_form, group in groupby(recurrence.calls, closed_form_of):
         calls, prefix = list(group), "closed form/" if closed_form else "network/"
         traced = _trace_turn(SamplerStep(model, closed_form), given, row_of(calls[0], model))
@@ -74,7 +75,14 @@ def build_graph(model: DiffusionModel, recurrence: Recurrence, given: Mapping[st
         turns = graph.constant(len(calls), np.int64)
         graph.nodes.append(helper.make_node("Loop", [turns, "", *carried], results, body=body))
         carried = results
-    graph.op("Identity", carried[_CARRIED.index("images")], output="images")
+    images = carried[_CARRIED.index("images")]
+    if has_palette(model.spec):
+        palette = onnx.compose.add_prefix_graph(build_palette(model).graph, "palette/")
+        graph.op("Identity", carried[_CARRIED.index("noisy")], output="palette/images")
+        graph.nodes += palette.node
+        graph.constants += palette.initializer
+        images = graph.op("Div", graph.op("Add", "palette/finished", graph.constant(1)), graph.constant(2))
+    graph.op("Identity", images, output="images")
 
     whole = helper.make_graph(graph.nodes, "sampler", inputs, [_images("images", shape)], graph.constants)
     opsets = [helper.make_opsetid("", _OPSET)]
@@ -87,14 +95,14 @@ def _images(name: str, shape: Sequence[int]) -> onnx.ValueInfoProto:
 
 def build_denoiser(model: DiffusionModel, closed_form: ClosedForm | None) -> onnx.ModelProto:
     """Return the graph of one call of `Denoise` on one image. Its fixed sizes let a runtime plan it once."""
-    conditioning, size = model.spec.conditioning, model.spec.image.image_size
-    given = {"noise": torch.zeros(1, *model.noise_shape)}
-    if conditioning.classes:
-        given["label"] = torch.zeros(1, dtype=torch.int64)
-    if inputs := conditioning.inputs:
-        given |= {"input": torch.zeros(1, inputs.condition_channels, *size), "known": torch.ones(1, 1, *size)}
-    examples = (torch.zeros(1, *model.noise_shape), torch.zeros(1), given, torch.zeros(1, dtype=torch.bool))
-    return _trace(Denoise(model, closed_form), examples, ["noisy", "half_logsnr", *given, "hidden"], ["clean"])
+    examples = probe_arguments(model, half_logsnr=0.0)
+    return _trace(Denoise(model, closed_form), examples, ["noisy", "half_logsnr", *examples[2], "hidden"], ["clean"])
+
+
+def build_palette(model: DiffusionModel) -> onnx.ModelProto:
+    """Return the graph of `Palette`, for any number of images."""
+    examples, shapes = (torch.zeros(2, *model.noise_shape),), ({0: torch.export.Dim.DYNAMIC},)
+    return _trace(Palette(model.spec.sampling.palette), examples, ["images"], ["finished"], shapes)
 
 
 def take_out_weights(graphs: Iterable[onnx.ModelProto], file_name: str) -> bytes:

@@ -1,5 +1,6 @@
 """What an export traces: one call of the denoiser, or one whole turn of a sampler's loop."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +9,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ddpm_trainer.config.inputs import WHITE, InputOptions
+from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.data.images.picture import stretched
 from ddpm_trainer.export.recurrence import Call
 from ddpm_trainer.models.backbones import ClosedForm
 from ddpm_trainer.models.conditioning import keeping_the_input, of_inputs
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.palette import with_palette
 
 
 class State(NamedTuple):
@@ -43,7 +46,8 @@ class Denoise(nn.Module):
     def forward(self, noisy: Tensor, half_logsnr: Tensor, given: dict[str, Tensor], hidden: Tensor) -> Tensor:
         """Return the clean images. The model is told nothing about the rows where `hidden` is true.
 
-        `given` holds "label", "input" in -1..1 and "known", as far as the model has them.
+        `given` holds the sampler's first "noise" and, as far as the model has them, "label", "input" in -1..1 and
+        "known".
         """
         model = self.model
         condition = Condition(
@@ -57,6 +61,37 @@ class Denoise(nn.Module):
         return clean.clamp(-1, 1) if model.spec.objective.clamp_loss and model.spec.sampling.clip_sample else clean
 
 
+def probe_arguments(model: DiffusionModel, half_logsnr: float) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
+    """Return arguments of `Denoise` for one image. page/runtime.js makes the same, to check its own result."""
+
+    def pattern(channels: int) -> Tensor:
+        shape = (1, channels, *model.noise_shape[1:])
+        return (torch.arange(math.prod(shape), dtype=torch.float64).sin() / 2).float().reshape(shape)
+
+    conditioning, given = model.spec.conditioning, {"noise": pattern(model.noise_shape[0])}
+    if conditioning.classes:
+        given["label"] = torch.zeros(1, dtype=torch.int64)
+    if inputs := conditioning.inputs:
+        given |= {"input": pattern(inputs.condition_channels), "known": (pattern(1) > 0).float()}
+    return pattern(model.noise_shape[0]), torch.tensor([half_logsnr]), given, torch.tensor([False])
+
+
+def has_palette(spec: ModelSpec) -> bool:
+    """Return whether `sample` finishes this model's pictures as pixel art. It never does so with an input."""
+    return bool(spec.sampling.palette) and not spec.conditioning.inputs
+
+
+class Palette(nn.Module):
+    """Finishes images in -1..1 as pixel art."""
+
+    def __init__(self, colours: int) -> None:
+        super().__init__()
+        self._colours = colours
+
+    def forward(self, images: Tensor) -> Tensor:
+        return with_palette(images, self._colours)
+
+
 class SamplerStep(nn.Module):
     """Calls the guided denoiser once, and forms the sum that follows."""
 
@@ -68,7 +103,7 @@ class SamplerStep(nn.Module):
             self._down, self._across = (_bicubic(side // inputs.factor, side) for side in model.spec.image.image_size)
 
     def forward(self, state: State, given: dict[str, Tensor], fresh_noise: Tensor, row: Tensor) -> State:
-        """`given` holds the graph's inputs "label", "input" and "mask", as far as the model has them."""
+        """`given` holds the graph's inputs "noise", "label", "input" and "mask", as far as the model has them."""
         noisy, inputs = state.noisy, self._spec.conditioning.inputs
         half_logsnr, guidance, *weights = row.unbind()
         if inputs:

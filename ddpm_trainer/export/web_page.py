@@ -15,15 +15,19 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ddpm_trainer.config.inputs import Task
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.text import encode_text, hash_of_bytes
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.export import web_runtime
 from ddpm_trainer.export.card import Card
+from ddpm_trainer.export.onnx_step import Denoise, has_palette, probe_arguments
 from ddpm_trainer.export.recurrence import Recurrence, own_recurrence
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.sampling import refuse_non_finite
 from ddpm_trainer.pretrained.export import base_name
 
 PAGE_NAME = "index.html"
@@ -32,6 +36,7 @@ _FILES, _WEIGHTS = "files", "weights"
 _PART_BYTES = 3 * 2**20  # small enough to show progress, and to be stored as plain text on the Hub
 _MOST_BYTES = 10**9  # WebAssembly has 4 GiB, and loading holds the weights about three times
 _SHOWN_CHANNELS = (1, 3, 4)
+_PROBED_VALUES = 64
 _PURE_NOISE = -80.0  # stands for a half log-SNR of -inf, which neither JSON nor WebGPU has
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(.+)";\n', re.MULTILINE)
 
@@ -47,12 +52,14 @@ def refuse_what_a_page_cannot_show(model: DiffusionModel) -> None:
 
 def write_page(model: DiffusionModel, card: Card, runtime: Mapping[str, bytes], folder: Path) -> None:
     """Write the page, its graphs and any files of the runtime. The page downloads those that it is not given."""
-    from ddpm_trainer.export.onnx_graph import build_denoiser, take_out_weights
+    from ddpm_trainer.export.onnx_graph import build_denoiser, build_palette, take_out_weights
 
     recurrence = own_recurrence(model)
     closed_forms = [model.backbone.closed_form_at(call.half_logsnr) for call in recurrence.calls]
     names = {form: "closed-form.onnx" if form else "network.onnx" for form in closed_forms}
     graphs = {name: build_denoiser(model, form) for form, name in names.items()}
+    if has_palette(model.spec):
+        graphs["palette.onnx"] = build_palette(model)
     contents = {_WEIGHTS: take_out_weights(graphs.values(), _WEIGHTS)}
     contents |= {name: graph.SerializeToString() for name, graph in graphs.items()}
 
@@ -64,6 +71,8 @@ def write_page(model: DiffusionModel, card: Card, runtime: Mapping[str, bytes], 
     }
     description = _describe(model.spec, recurrence, [names[form] for form in closed_forms])
     description |= {"files": {name: scripts[name] for name in contents}, "runtimes": builds}
+    levels = [call["halfLogsnr"] for call in description["calls"] if call["graph"] == names[None]]
+    description["probe"] = _probe(model, levels[len(levels) // 2])
     _write_index(model.spec, card, description, folder, may_reach=None if runtime else web_runtime.ADDRESS)
 
 
@@ -83,6 +92,7 @@ def _describe(spec: ModelSpec, recurrence: Recurrence, graph_of_each_call: list[
     return {
         **dict(zip(("channels", "height", "width"), spec.image.shape, strict=True)),
         "classes": spec.conditioning.classes,
+        "hasNoiseByClass": bool(spec.conditioning.classes) and sampling.noise_by_class,
         "guidance": sampling.guidance,
         "canBeGuided": spec.conditioning.can_be_guided,
         "clipsEstimates": sampling.clip_sample,
@@ -93,14 +103,22 @@ def _describe(spec: ModelSpec, recurrence: Recurrence, graph_of_each_call: list[
             "task": inputs.task.name.lower(),
             "channels": inputs.condition_channels,
             "factor": inputs.factor,
-            "filter": inputs.condition_filter,
+            "filter": inputs.condition_filter if inputs.task is Task.PAIRS else "bicubic",
             "white": inputs.condition_white,
             "scale": inputs.condition_scale,
-            "largestSide": inputs.largest_side,
-            "isPadded": spec.image.fit == "pad",
+            "largestSide": spec.image.largest_side,
+            "isPadded": spec.image.fit != "crop",
             "background": spec.image.background,
         },
     }
+
+
+@torch.no_grad()
+def _probe(model: DiffusionModel, half_logsnr: float) -> dict[str, Any]:
+    """Return some values of the network's estimate for a test pattern, by which a page checks its runtime."""
+    clean = refuse_non_finite(Denoise(model, None)(*probe_arguments(model, half_logsnr))).flatten()
+    values = clean[torch.arange(_PROBED_VALUES) * len(clean) // _PROBED_VALUES]
+    return {"halfLogsnr": half_logsnr, "values": [round(value, 5) for value in values.tolist()]}
 
 
 def _write_as_scripts(name: str, content: bytes, folder: Path) -> dict[str, list[str]]:

@@ -92,6 +92,14 @@ def test_an_image_to_image_model_gives_what_sample_gives_for_an_input(tiny, cond
     assert np.abs(as_pixels(images) - as_pixels(expected.numpy())).max() <= 2
 
 
+def test_pixel_art_gets_its_palette(tiny):
+    tiny("--out run --steps 8 --lr 0.03 --sample-steps 2 --palette 3")
+    succeed("sample run --count 3 --save-noise --out drawn")
+    succeed("export run --format onnx --no-pictures --out exported")
+    images = as_pixels(session().run(None, dict(np.load("drawn/noise.npz")))[0])
+    assert np.abs(images - [pixels(path) for path in sorted(Path("drawn").glob("*.png"))]).max() <= 1
+
+
 def test_a_diffusers_model_is_refused_by_name(refused):
     assert "not a diffusers model" in refused(f"export {FIXTURES}/bases/unconditional --format onnx --out exported")
     assert not Path("exported").exists()

@@ -1,5 +1,7 @@
 """The exported page, in Chromium, against `sample`. The browser can resolve no name, so it has only this machine."""
 
+import base64
+import gzip
 import io
 import json
 import re
@@ -139,7 +141,9 @@ def classes(site):
 
 def test_a_plain_model_draws_what_sample_draws_on_the_published_runtime_and_on_no_other(tab, monkeypatch):
     monkeypatch.setattr(web_runtime, "ADDRESS", PUBLISHED)
-    sampler = "--mixture-clusters 4 --mixture-first --mixture-steps 4 --sampler ddim --eta 0.75 --clamp-loss"
+    sampler = (
+        "--mixture-clusters 4 --mixture-first --mixture-steps 4 --sampler ddim --eta 0.75 --clamp-loss --palette 5"
+    )
     train(write_pictures("data", 32), f"{sampler} --out run")
     succeed("export run --format web --out page")
     page, changed = tab(PHONE, offline=True), {"body": "throw 'another runtime'"}
@@ -157,6 +161,7 @@ def test_a_plain_model_draws_what_sample_draws_on_the_published_runtime_and_on_n
     assert sorted(path.name for path in Path("page/files").iterdir()) == [
         "closed-form.onnx.0.js",
         "network.onnx.0.js",
+        "palette.onnx.0.js",
         "weights.0.js",
     ]
 
@@ -233,7 +238,7 @@ def test_a_gpu_that_fails_gives_way_to_webassembly_which_shows_progress_and_can_
     expect(done.nth(count)).to_be_attached()
 
 
-def test_a_missing_file_a_damaged_one_and_a_bad_address_are_named(classes, tab):
+def test_a_missing_file_a_damaged_one_wrong_numbers_and_a_bad_address_are_named(classes, tab):
     page, part = tab(PHONE), Path("page/files/weights.0.js")
     shutil.copytree(classes[1], "page")
     whole = part.read_text()
@@ -243,6 +248,11 @@ def test_a_missing_file_a_damaged_one_and_a_bad_address_are_named(classes, tab):
     part.write_text(whole[:1000] + whole[1004:])
     page.click("#retry")
     expect(page.get_by_role("alert")).to_contain_text("A file of the model is damaged")
+    packed = whole.split('"')[1]
+    weights = 1.1 * np.frombuffer(gzip.decompress(base64.b64decode(packed)), np.float32)
+    part.write_text(whole.replace(packed, base64.b64encode(gzip.compress(weights.tobytes())).decode()))
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("A test of the model gave wrong numbers")
     part.write_text(whole)
     page.goto(f"{address_of('page')}#seed=5&class=<i>&count=1e9")
     expect(page.get_by_role("alert")).to_contain_text(re.compile("cannot use “class=<i>”.*cannot use “count=1e9”"))

@@ -52,17 +52,18 @@ export class Gallery {
     this.#draw();
   }
 
-  /** @param {Settings} settings @param {number} index */
-  #add({ seed, label: chosen, guidance }, index) {
-    const { classes } = this.#model;
-    const label = chosen < 0 && classes.length ? index % classes.length : chosen; // in turn, as `sample` takes them
-    const description = `Picture ${index + 1}${label < 0 ? "" : `: ${classes[label]}`}`;
+  /** @param {Settings} settings @param {number} place */
+  #add({ seed, label: chosen, guidance }, place) {
+    const { classes, hasNoiseByClass } = this.#model;
+    const label = chosen < 0 && classes.length ? place % classes.length : chosen; // in turn, as `sample` takes them
+    const index = chosen >= 0 && hasNoiseByClass ? place * classes.length + chosen : place;
+    const description = `Picture ${place + 1}${label < 0 ? "" : `: ${classes[label]}`}`;
     const picture = new Picture(
       { mix: [{ seed, index, label, weight: 1 }], guidance },
       `${seed}-${index}`,
       description,
     );
-    const onclick = () => location.assign(addressWith(this.#model, { picture: index }));
+    const onclick = () => location.assign(addressWith(this.#model, { picture: place }));
     const cell = create("button", { className: "cell", onclick }, picture.shownIn());
     if (label !== chosen) cell.append(create("span", { ariaHidden: "true" }, classes[label]));
     this.#pictures.push(picture);

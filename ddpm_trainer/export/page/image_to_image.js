@@ -1,5 +1,6 @@
 // Drawing a picture from a picture of any size, as models/image_to_image.py does.
 
+import { resizedInput } from "./label_maps.js";
 import { noiseOfPlaces } from "./noise.js";
 import { luma, makePixels, resized, toPixels } from "./pixels.js";
 import { runSampler } from "./sampler.js";
@@ -7,8 +8,6 @@ import { paintStrokes } from "./strokes.js";
 import { Blend, cropped, scaled, tilesOver } from "./tiles.js";
 
 /** @typedef {{pixels: Pixels, holes: Pixels | null}} Input The holes are 255 where a pixel is to be painted. */
-
-const MOST_LABEL_COLOURS = 128;
 
 /**
  * @param {Model} model @param {Inputs} inputs @param {Denoiser} denoise
@@ -19,13 +18,8 @@ export async function drawFromInput(model, inputs, denoise, source, given, repor
   let { pixels, holes } = await readInput(inputs, given);
   if (inputs.task === "upscale") pixels = resized(pixels, scaled(workingSize, 1 / inputs.factor), "bicubic");
 
-  // What lies under a hole must not reach the model, as it would through the filter's outer lobes.
-  const { data, channels } = pixels;
-  const visible = makePixels(pixels, channels, (at, channel) =>
-    holes?.data[at] ? 127 : data[at * channels + channel],
-  );
   const shown = {
-    pixels: resized(visible, workingSize, filterFor(inputs, pixels)),
+    pixels: resizedInput(holes ? greyedOut(pixels, holes) : pixels, workingSize, inputs.filter),
     holes: holes && hardened(resized(hardened(holes), workingSize, "bilinear")),
   };
   const output = await sampleInTiles(model, inputs, denoise, source, shown, report);
@@ -67,23 +61,11 @@ async function readInput({ task, channels, background }, { file, strokes, size }
 }
 
 /**
- * @param {Inputs} inputs @param {Pixels} pixels
- * @returns {Filter}
+ * What lies under a hole must not reach the model, as it would through the filter's outer lobes.
+ * @param {Pixels} pixels @param {Pixels} holes
  */
-function filterFor({ task, filter }, { data, channels, width, height }) {
-  if (task !== "pairs") return "bicubic";
-  if (filter !== "auto") return filter;
-  // A label map has few colours, and most pixels have the very colour of their neighbour.
-  const colours = new Set();
-  let flat = 0;
-  for (let at = 0, last = -1; at < width * height && colours.size <= MOST_LABEL_COLOURS; at++) {
-    let colour = 0;
-    for (let channel = 0; channel < channels; channel++) colour = 256 * colour + data[at * channels + channel];
-    if (colour !== last) colours.add(colour);
-    else if (at % width) flat++;
-    last = colour;
-  }
-  return colours.size <= MOST_LABEL_COLOURS && 2 * flat >= (width - 1) * height ? "nearest" : "bicubic";
+function greyedOut({ data, channels }, holes) {
+  return makePixels(holes, channels, (at, channel) => (holes.data[at] ? 127 : data[at * channels + channel]));
 }
 
 /** @param {Pixels} holes */

@@ -2,12 +2,14 @@
 
 /** @import { RunGraph } from "./sampler.js" */
 
+const TOLERANCE = 0.004; // half a step of 8 bits
+
 /**
  * Return a function that runs a graph. Each graph takes from the feeds those that it has inputs for.
  * @param {ToWorker & {kind: "start"}} message
  * @returns {Promise<RunGraph>}
  */
-export async function startRuntime({ backend, runtime, files: { weights, ...graphs } }) {
+export async function startRuntime({ model, backend, runtime, files: { weights, ...graphs } }) {
   const [module, binary, data] = await Promise.all([...runtime, weights].map(unpacked));
   /** @type {typeof import("onnxruntime-common")} */
   const ort = await import(URL.createObjectURL(new Blob([module], { type: "text/javascript" })));
@@ -18,22 +20,51 @@ export async function startRuntime({ backend, runtime, files: { weights, ...grap
   const sessions = {};
   for (const [name, graph] of Object.entries(graphs)) {
     sessions[name] = await ort.InferenceSession.create(await unpacked(graph), {
-      executionProviders: [backend],
+      // Only the network is worth a trip to the GPU. In its usual layout, NHWC, onnxruntime-web 1.31 gets a
+      // convolution of 6 or 9 channels wrong, and our networks begin with one.
+      executionProviders: [name === "network.onnx" ? { name: backend, preferredLayout: "NCHW" } : "wasm"],
       externalData: [{ path: "weights", data }],
       logSeverityLevel: 3, // errors only
     });
   }
 
-  return async (graph, feeds) => {
+  /** @type {RunGraph} */
+  const runGraph = async (graph, feeds) => {
     const tensors = sessions[graph].inputMetadata.map((input) => {
       if (!input.isTensor) throw new Error(`The model's input ${input.name} is no tensor.`);
       const value = feeds[input.name];
       const data = value instanceof Float32Array ? value : [value];
-      return [input.name, new ort.Tensor(input.type, /** @type {Float32Array} */ (data), input.shape.map(Number))];
+      const shape = input.shape.map((side) => Number(side) || 1); // a graph may take any number of images
+      return [input.name, new ort.Tensor(input.type, /** @type {Float32Array} */ (data), shape)];
     });
-    const { clean } = await sessions[graph].run(Object.fromEntries(tensors));
-    return /** @type {Planes} */ (clean.data);
+    const [output] = Object.values(await sessions[graph].run(Object.fromEntries(tensors)));
+    return /** @type {Planes} */ (output.data);
   };
+  await checkResults(model, runGraph);
+  return runGraph;
+}
+
+/**
+ * Throw unless the network gives what it gave in torch. A faulty GPU kernel would otherwise draw nonsense in silence.
+ * @param {Model} model @param {RunGraph} runGraph
+ */
+async function checkResults({ channels, height, width, inputs, probe }, runGraph) {
+  /** @param {number} planes */
+  const pattern = (planes) => new Float32Array(planes * height * width).map((_, place) => Math.sin(place) / 2);
+  const clean = await runGraph("network.onnx", {
+    noisy: pattern(channels),
+    half_logsnr: probe.halfLogsnr,
+    noise: pattern(channels),
+    label: 0,
+    input: pattern(inputs?.channels ?? 0),
+    known: pattern(1).map((value) => Number(value > 0)),
+    hidden: false,
+  });
+  const step = clean.length / probe.values.length;
+  const errors = probe.values.map(
+    (value, at) => Math.abs(clean[Math.floor(at * step)] - value) / (1 + Math.abs(value)),
+  );
+  if (!(Math.max(...errors) < TOLERANCE)) throw new Error("A test of the model gave wrong numbers.");
 }
 
 /** @param {Packed} file */

@@ -7,20 +7,21 @@ import { toPixels } from "./pixels.js";
 
 /**
  * Return a new picture, from a mix of the noises of some seeds.
- * @param {Model} model @param {Denoiser} denoise @param {Source[]} mix @param {Reporter} report
+ * @param {Model} model @param {RunGraph} runGraph @param {Job} job @param {Reporter} report
  */
-export async function drawPicture(model, denoise, mix, report) {
+export async function drawPicture(model, runGraph, job, report) {
+  const denoise = guidedDenoiser(model, runGraph, job);
   const count = model.channels * model.height * model.width;
   /** @param {number} purpose @param {number} step */
   const noise = (purpose, step) =>
-    weightedSum(mix.map((source) => [source.weight, noiseOfPicture(source, purpose, step, count)]));
+    weightedSum(job.mix.map((source) => [source.weight, noiseOfPicture(source, purpose, step, count)]));
 
   const planes = await runSampler(model, noise, async (noisy, call, first, shareAt) => {
     const clean = await denoise(noisy, call, { noise: first });
     await report(shareAt(1), () => toPixels(clean, model));
     return clean;
   });
-  return toPixels(planes, model);
+  return toPixels("palette.onnx" in model.files ? await runGraph("palette.onnx", { images: planes }) : planes, model);
 }
 
 /**

@@ -12,8 +12,12 @@ interface Model {
   /** The first noisy image is standard normal noise times this. */
   firstScale: number;
   calls: Call[];
+  /** Whether each class has noises of its own. */
+  hasNoiseByClass: boolean;
+  /** Evenly spread values of what the network makes of a test pattern at this level, as torch computed them. */
+  probe: { halfLogsnr: number; values: number[] };
   inputs: Inputs | null;
-  /** Its graphs, and the file "weights" that they share. */
+  /** Its graphs, and the file "weights" that they share. The graph "palette.onnx" finishes pixel art. */
   files: Record<string, Place>;
   /** Each backend's module and its WebAssembly. */
   runtimes: Record<Backend, Place[]>;
@@ -34,7 +38,7 @@ interface Inputs {
   task: "pairs" | "upscale" | "colour" | "inpaint";
   channels: number;
   factor: number;
-  filter: Filter | "auto";
+  filter: Filter | "auto" | "labels";
   white: number;
   scale: number;
   largestSide: number | null;

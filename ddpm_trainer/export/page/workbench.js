@@ -136,7 +136,8 @@ export class Workbench {
     const strokes = this.#easel?.strokes ?? [];
     const given = { file, size, strokes, workingSize: workingSizes[this.#detail.selectedIndex] };
     const name = `${file.name.replace(/\.[^.]*$/, "")}-${seed}`;
-    const output = new Picture({ mix: [{ seed, index: 0, label, weight: 1 }], guidance, given }, name, "The result");
+    const index = this.#model.hasNoiseByClass ? Math.max(0, label) : 0;
+    const output = new Picture({ mix: [{ seed, index, label, weight: 1 }], guidance, given }, name, "The result");
     const hasWork = task !== "inpaint" || hasHoles || strokes.length > 0;
 
     this.#showBefore(given);

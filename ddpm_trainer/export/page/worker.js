@@ -28,11 +28,10 @@ self.onmessage = async (/** @type {MessageEvent<ToWorker>} */ { data: message, p
 /** @param {Job} job @param {Reporter} report */
 async function draw(job, report) {
   const { model, runGraph } = started;
-  const denoise = guidedDenoiser(model, runGraph, job);
   const pixels =
     model.inputs && job.given
-      ? await drawFromInput(model, model.inputs, denoise, job.mix[0], job.given, report)
-      : await drawPicture(model, denoise, job.mix, report);
+      ? await drawFromInput(model, model.inputs, guidedDenoiser(model, runGraph, job), job.mix[0], job.given, report)
+      : await drawPicture(model, runGraph, job, report);
   const [{ seed, index }, ...others] = job.mix;
   return toPng(pixels, { Software: "ddpm-trainer", ...(others.length ? {} : { seed, index }) });
 }
