@@ -1,5 +1,7 @@
 """No export holds a picture, a caption, a file's name or a path of the user's."""
 
+import base64
+import gzip
 import io
 import os
 import re
@@ -21,8 +23,8 @@ _OURS = "--widths 8 --depth 1"
 _LORA = "--lora-rank 2 --trigger-word sks"
 MODELS = {
     "plain": ("--network ddpm-unet --widths 8 --attention-stages 0", "safetensors onnx diffusers"),
-    "class": (f"{_OURS} --class-conditional", "safetensors onnx"),
-    "pairs": (f"{_OURS} --condition-data {INPUTS}", "safetensors onnx"),
+    "class": (f"{_OURS} --class-conditional", "safetensors web"),
+    "pairs": (f"{_OURS} --condition-data {INPUTS}", "safetensors web"),
     "colouring": (f"{_OURS} --condition grayscale --no-crops", "safetensors onnx"),
     "latents": (f"{_OURS} --vae sd/vae", "safetensors"),
     "unconditional pipeline": ("--from ddpm --lora-rank 2", "safetensors diffusers lora"),
@@ -66,6 +68,8 @@ def leaks(folder, pictures):
     found = set()
     for path in filter(Path.is_file, Path(folder).rglob("*")):
         content = path.read_bytes()
+        if path.suffix == ".js":  # a file of a page, which is small enough here to be in one part
+            content = gzip.decompress(base64.b64decode(content.split(b'"')[1]))
         images = [Image.open(io.BytesIO(content[match.start() :])) for match in re.finditer(b"\x89PNG\r\n", content)]
         content += ascii([path.relative_to(folder), *(image.text for image in images)]).encode()
         found |= {(word, path.name) for word in words if word.encode() in content}

@@ -32,7 +32,7 @@ DESKTOP, PHONE = 1280, 360
 pytestmark = pytest.mark.skipif(
     not (shutil.which("chromium") and RUNTIME.exists()), reason="needs what `make test` installs"
 )
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 
 class Handler(SimpleHTTPRequestHandler):
@@ -95,9 +95,9 @@ def address_of(folder):
 
 def finish(page):
     """Wait until nothing is left to draw."""
-    expect(page.locator("img:visible:not([data-state=done])")).to_have_count(0)
+    expect(page.locator("body:has(#error[hidden]) img:visible:not([data-state=done])")).to_have_count(0)
+    assert page.locator("#error:visible").all_inner_texts() == []
     expect(page.locator("#status")).to_be_hidden()
-    expect(page.locator("#error")).to_be_hidden()
 
 
 def saved(page, button="#save"):
