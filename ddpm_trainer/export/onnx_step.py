@@ -53,8 +53,9 @@ class Denoise(nn.Module):
         condition = Condition(
             class_ids=given.get("label"), input_images=given.get("input"), input_known=given.get("known")
         )
+        condition = model.conditioner.completed(condition, given["noise"])
         if self._closed_form:
-            clean = self._closed_form(noisy, half_logsnr, model.conditioner.encode(condition, hidden).class_ids)
+            clean = self._closed_form(noisy, half_logsnr, model.conditioner.encode(condition, hidden))
         else:
             predict = model.predictor(condition, hidden, model.spec.sampling)
             clean = model.objective.denoiser(predict)(noisy, half_logsnr)
