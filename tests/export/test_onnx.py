@@ -13,6 +13,7 @@ from ddpm_trainer.config.sampling import SamplerName
 from ddpm_trainer.core.randomness import Purpose
 from ddpm_trainer.export.recurrence import recurrence_of
 from ddpm_trainer.models.sampling import final_state, plan_samples
+from tests.compatibility.loss_network import write_loss_network
 from tests.export.test_card import run_snippet
 from tests.helpers import ROOT, noise_picture, pixels, succeed, write_pictures
 
@@ -51,6 +52,8 @@ def test_the_table_of_each_sampler_does_what_the_sampler_does(sampler):
 def test_a_guided_stochastic_sampler_with_a_mixture_gives_the_samples_at_any_batch_size():
     data = write_pictures("data", 32)
     model = "--class-conditional --widths 8,16 --depth 1 --mixture-clusters 4 --activation-checkpointing --early-head"
+    write_loss_network("resnet")
+    model += " --feature-loss 0.5 --loss-network resnet --loss-scale 2 --hidden-classes 2"
     succeed(f"train --data {data} {model} --steps 8 --lr 0.03 --batch-size 8 --num-samples 0 --out run")
     sampling = (
         "--mixture-steps 4 --sampler ddim --eta 0.75 --guidance 2 --internal-guidance 3 --guidance-interval 0.3,0.9"
@@ -92,7 +95,7 @@ def test_an_image_to_image_model_gives_what_sample_gives_for_an_input(tiny, cond
     assert np.abs(as_pixels(images) - as_pixels(expected.numpy())).max() <= 2
 
 
-def test_pixel_art_gets_its_palette(tiny):
+def test_pixel_art_gets_its_palette(tiny, short_palette):
     tiny("--out run --steps 8 --lr 0.03 --sample-steps 2 --palette 3")
     succeed("sample run --count 3 --save-noise --out drawn")
     succeed("export run --format onnx --no-pictures --out exported")

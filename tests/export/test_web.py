@@ -21,6 +21,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 from ddpm_trainer.export import web_runtime
+from tests.compatibility.loss_network import write_loss_network
 from tests.helpers import ROOT, noise_picture, pixels, succeed, write_pictures
 
 RUNTIME = ROOT / "node_modules/onnxruntime-web"
@@ -60,7 +61,8 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
+    arguments.append("--js-flags=--liftoff-only --wasm-lazy-validation")  # tiny models repay no better compiler
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
 
@@ -139,12 +141,13 @@ def classes(site):
     return folder / "run", folder / "page"
 
 
+@pytest.mark.usefixtures("short_palette")
 def test_a_plain_model_draws_what_sample_draws_on_the_published_runtime_and_on_no_other(tab, monkeypatch):
     monkeypatch.setattr(web_runtime, "ADDRESS", PUBLISHED)
-    sampler = (
-        "--mixture-clusters 4 --mixture-first --mixture-steps 4 --sampler ddim --eta 0.75 --clamp-loss --palette 5"
-    )
-    train(write_pictures("data", 32), f"{sampler} --out run")
+    write_loss_network("resnet")
+    model = "--mixture-clusters 4 --mixture-first --clamp-loss --feature-loss 0.5 --loss-network resnet"
+    sampler = "--mixture-steps 4 --sampler ddim --eta 0.75 --guidance 1.25 --palette 5"
+    train(write_pictures("data", 32), f"{model} --hidden-classes 2 --loss-scale 2 {sampler} --out run")
     succeed("export run --format web --out page")
     page, changed = tab(PHONE, offline=True), {"body": "throw 'another runtime'"}
 
