@@ -115,7 +115,7 @@ def test_slow_sampling_shows_its_progress(tiny, capsys, monkeypatch):
     monkeypatch.setattr("ddpm_trainer.core.console._SECONDS_BETWEEN_LINES", -1)
     tiny("--out run --steps 1 --sample-steps 1")
     succeed("export run --out once --no-pictures")
-    succeed("export once --out twice")
+    succeed("export once --out twice --pictures")
     assert re.search(r"(?s)checking for copies 1/\d+, .* left.*sampling 25/25", capsys.readouterr().out)
 
 
