@@ -121,7 +121,7 @@ def _probe(model: DiffusionModel, half_logsnr: float) -> dict[str, Any]:
     return {"halfLogsnr": half_logsnr, "values": [round(value, 5) for value in values.tolist()]}
 
 
-def _write_as_scripts(name: str, content: bytes, folder: Path) -> dict[str, list[str]]:
+def _write_as_scripts(name: str, content: bytes, folder: Path) -> dict[str, Any]:
     """Write a file as scripts that each hand the page a part of it, and return their addresses."""
     packed = gzip.compress(content, compresslevel=6, mtime=0)
     version = hash_of_bytes([packed], digits=8)  # so that no browser joins cached parts of an earlier export to these
