@@ -46,6 +46,9 @@ def refuse_what_a_page_cannot_show(model: DiffusionModel) -> None:
     for channels in (model.spec.image.channels, *([inputs.condition_channels] if inputs else [])):
         if channels not in _SHOWN_CHANNELS:
             raise TrainerError(f"--format web shows grey, RGB and RGBA, not {channels} channels. Use --format onnx.")
+    image, forms = model.spec.image, inputs.forms if inputs else []
+    if image.with_masks or image.bands or len(forms) > 1 or any(form.bands or form.bits > 8 for form in forms):
+        raise TrainerError("--format web has no masks, bands, deep inputs or several inputs. Use --format onnx.")
     if sum(parameter.nbytes for parameter in model.parameters()) > _MOST_BYTES:
         raise TrainerError("--format web holds up to 1 GB of weights, and this model has more. Use --format onnx.")
 

@@ -49,6 +49,8 @@ def to_pipeline(model: DiffusionModel) -> Any:
         raise TrainerError(
             "No stock diffusers pipeline decodes the latents of --vae as we do. Use --format safetensors."
         )
+    if spec.image.with_masks or spec.image.bands:
+        raise TrainerError(f"No stock diffusers pipeline gives masks or bands. {_WAY_OUT}")
     if kinds := spec.conditioning.kinds:
         raise TrainerError(f"No stock diffusers pipeline passes {kinds[0]} to such a U-Net. {_WAY_OUT}")
     if spec.objective.objective == "edm":
