@@ -190,12 +190,12 @@ class _Source:
     def depth_for(self, settings: ReadingOptions) -> Depth:
         """Return the depth that is given, completed from the images. Open channels of pictures are left as 0."""
         channels, bits, bands = settings.channels, settings.bits, settings.bands
-        if channels and channels not in PICTURE_CHANNELS:
-            bands = True
         if bits is None or bands is None or (bands and not channels):
             usual = Depth(*self._asked(("depth",), lambda: usual_depth(all_entries(self._containers))))
             bits, bands = bits or usual.bits, usual.are_bands if bands is None else bands
             channels = channels or (usual.channels if bands else 0)
+        if channels and channels not in PICTURE_CHANNELS and not bands:
+            raise TrainerError(f"--channels {channels} is for images of that many bands. Pictures have 1, 3 or 4.")
         return Depth(channels or 0, bits, bands)
 
     def is_nearly_grey(self) -> bool:
