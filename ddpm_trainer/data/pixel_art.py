@@ -14,7 +14,7 @@ from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_e
 _LOOKED_AT = 32
 _FEWEST_COLOURS, _MOST_COLOURS = 3, 32  # two make a mask or a line drawing
 _LEAST_PIXELS_PER_COLOUR = 8
-_FEWEST_DIFFERENT_ROWS = 5  # fewer make a flag or a test card
+_FEWEST_DIFFERENT_ROWS = 4  # fewer make a flag or a test card
 _LARGEST_SIDE = 128  # in the artist's pixels
 _LARGEST_FILE_SIDE = 1024
 _AS_IT_IS = Target(1, 1, 4, cut=Cut(whole=True))
