@@ -148,7 +148,11 @@ def _sample(flags: Layer) -> None:
     sections=(InfoOptions, OverwriteOptions),
     positional=Positional("run", "a run folder, a checkpoint or an export", is_repeated=True),
     examples=("results/photos", "results/*", "results/photos --gif training.gif"),
-    everyday={"json_": "Print JSON.", "gif": "Write an animation of the run's grids of samples."},
+    everyday={
+        "json_": "Print JSON.",
+        "gif": "Write an animation of the run's grids of samples.",
+        "html": "Write a page with the runs side by side.",
+    },
 )
 def _info(flags: Layer) -> None:
     """Tell what a run is, how far it has come and how to continue it. Several runs are compared in a table."""
@@ -184,7 +188,7 @@ def _check_data(flags: Layer) -> None:
 
 @_command(
     "evaluate",
-    "score a run, or one set of images against another",
+    "score runs or sets of images, and compare them",
     sections=(
         EvaluateOptions,
         OverwriteOptions,
@@ -195,18 +199,19 @@ def _check_data(flags: Layer) -> None:
         GuideOptions,
         DeviceOptions,
     ),
-    positional=Positional("run", "anything that `sample` takes, or images in any form that --data takes"),
-    examples=("results/photos", "results/photos --search", "drawn --reference photos"),
+    positional=Positional("run", "anything that `sample` takes, or images that --data takes", is_repeated=True),
+    examples=("results/photos", "results/*", "results/photos --protocol fid", "drawn --reference photos"),
     everyday={
         "count": "The number of samples. Default: 1000.",
         "reference": "The real images. Default: the run's own.",
-        "features": "dinov2, or inception for the standard FID.",
+        "protocol": "Score as papers do: fid or fd-dinov2.",
+        "network": "FILE.py:CLASS, for a network of your own.",
         "search": "Look for the best EMA length and autoguidance.",
         "out": "The folder for scores.json, copies.csv and copies.png.",
     },
 )
 def _evaluate(flags: Layer) -> None:
-    """Score a run, or one set of images against another. Compare only scores with the same features and counts."""
+    """Score a run, or a set of images against another, and each class of them. Several are compared on one page."""
     from ddpm_trainer.commands.evaluate import evaluate
 
     evaluate(flags)

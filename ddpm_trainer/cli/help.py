@@ -19,7 +19,7 @@ _FLAG_COLUMN = 26
 _PLACEHOLDERS = {
     "SIZE": "image_size",
     "DIR": "out cache_dir dump",
-    "FILE": "config metadata image mask sheet gif",
+    "FILE": "config metadata image mask sheet gif html",
     "MODEL": "from_ base_config vae guide loss_network features",
     "NAME": "recipe hf_config image_column label_column caption_column text_encoding class_ license",
     "PROJECT": "wandb",
@@ -36,6 +36,7 @@ _PLACEHOLDERS = {
     "SIGMA": "final_noise mixture_until",
     "FACTOR": "noise_shift max_loss_rise loss_scale",
     "KIND": "condition",
+    "NETWORK": "network",
     "P_OR_auto": "augment",
     "B1,B2": "betas",
     "BLACK,WHITE": "value_range",

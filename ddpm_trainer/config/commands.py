@@ -83,6 +83,8 @@ class InfoOptions(Section):
     """Print JSON: an object for one run, and a list of them for several."""
     gif: PathText | None = None
     """Also write an animation of the run's grids of samples to this GIF file."""
+    html: PathText | None = None
+    """Also write a page with the runs' samples, curves and scores side by side to this HTML file."""
 
 
 class PictureOptions(Section):
@@ -112,6 +114,8 @@ class WeightOptions(Section):
     """Likewise, the pipeline whose configs describe a base that is a single file."""
     vae: PathText | None = None
     """Likewise, your copy of the autoencoder that the model was trained with."""
+    network: list[str] | None = None
+    """For a run of a network of your own: its code, as FILE.py:CLASS. May be repeated, for runs of several classes."""
 
     @property
     def is_tracked_ema(self) -> bool:
@@ -121,7 +125,7 @@ class WeightOptions(Section):
     @property
     def are_chosen(self) -> bool:
         """Whether the weights were chosen, and not left to the default."""
-        return bool(set(self.given_keys()) - {"base", "base_config", "vae"})
+        return bool(set(self.given_keys()) - {"base", "base_config", "vae", "network"})
 
 
 class GuideOptions(Section):

@@ -13,12 +13,13 @@ from ddpm_trainer.config.layers import Layers
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX
-from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.jobs.data import open_data, reader_for
 from ddpm_trainer.jobs.diffusion import diffusion_job
 from ddpm_trainer.jobs.latents import find_autoencoder, with_latents
+from ddpm_trainer.jobs.own_network import resolve_own_model, with_own_network
 from ddpm_trainer.jobs.settings import refuse_early, resolve_model
 from ddpm_trainer.jobs.text_to_image import text_to_image_job
+from ddpm_trainer.models.network_file import NetworkFile
 from ddpm_trainer.storage.checkpoints import settings_of
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.run_folder import open_checkpoint
@@ -34,26 +35,25 @@ _RESULTS = Path("results")
 def job_for(request: Layers) -> Job:
     """Return the job that a command asks for. Nothing is written but the data's cache."""
     context = RunContext.open(_run_folder(request), request)
-    resume = context.start.resume
-    if resume and not ModelSpec(resume.settings.layer).is_built_in:
-        raise TrainerError(
-            f"{resume.path} is of a module of your own. Continue it with Trainer, or choose another --out."
-        )
+    context, network = with_own_network(context)
+    if network:
+        return _image_job(context, None, network)
     base, options = _open_base(context)
     kind = base.model.spec.kind if base else "network"
     context = replace(context, options=options.with_found({"kind": kind}))
     return text_to_image_job(context, base) if base and kind == "text-to-image" else _image_job(context, base)
 
 
-def _image_job(context: RunContext, base: Base | None) -> Job:
+def _image_job(context: RunContext, base: Base | None, network: NetworkFile | None = None) -> Job:
     """Return a job without prompts: new images or image to image, in pixels or in latents, with or without a base."""
     refuse_early(context)
     autoencoder = find_autoencoder(context)
     context, dataset = open_data(context, reader_for(context, base), autoencoder)
     if autoencoder:
         context, dataset = with_latents(context, dataset, autoencoder)
-    context, spec = resolve_model(context, dataset, base)
-    model = build_model(spec, base.model if base else None, context.options.section(ScheduleOptions).seed, autoencoder)
+    context, spec = resolve_own_model(context) if network else resolve_model(context, dataset, base)
+    seed = context.options.section(ScheduleOptions).seed
+    model = build_model(spec, base.model if base else None, seed, autoencoder, network)
     return diffusion_job(context, model, dataset, base)
 
 

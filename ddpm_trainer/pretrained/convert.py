@@ -44,7 +44,8 @@ def to_pipeline(model: DiffusionModel) -> Any:
     diffusers = import_extra("diffusers", "pretrained")
     spec, network = model.spec, model.network
     if not isinstance(network, DdpmUNet):
-        raise TrainerError(f"diffusers has no network like --network {spec.network.network}. {_WAY_OUT}")
+        name = spec.settings.flat.get("own_network", spec.network.network)
+        raise TrainerError(f"diffusers has no network like --network {name}. {_WAY_OUT}")
     if spec.autoencoder:
         raise TrainerError(
             "No stock diffusers pipeline decodes the latents of --vae as we do. Use --format safetensors."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,8 @@ from ddpm_trainer.models.conditioning import build_conditioner
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.mixture_residual import MixtureResidual
+from ddpm_trainer.models.network_file import OwnNetwork
+from ddpm_trainer.models.own_network import OwnBackbone
 from ddpm_trainer.models.perceptual import perceptual_terms
 from ddpm_trainer.networks.ddpm_unet import DdpmUNet
 from ddpm_trainer.networks.layers import Block, NetworkShape, SpatialGate, TokenStack
@@ -43,12 +46,16 @@ Grid = tuple[int, int]
 
 
 def build_model(
-    spec: ModelSpec, base: DiffusionModel | None = None, seed: int = 0, autoencoder: FoundAutoencoder | None = None
+    spec: ModelSpec,
+    base: DiffusionModel | None = None,
+    seed: int = 0,
+    autoencoder: FoundAutoencoder | None = None,
+    network: OwnNetwork | None = None,
 ) -> DiffusionModel:
     """Return a model with its base's weights, and otherwise with new ones from the seed.
 
     The modules of `base` are taken over or changed, so the caller must not use it afterwards. A caller that
-    has the spec's `autoencoder` open already may give it.
+    has the spec's `autoencoder` open already may give it. A user's `network` takes the place of ours.
     """
     if base and isinstance(base.backbone, PipelineBackbone):
         model = build_fine_tune(base.backbone.family, spec)
@@ -56,12 +63,18 @@ def build_model(
     else:
         codec = _build_codec(spec, autoencoder)
         seed_globals(seed, Purpose.INITIALISE)  # only now, since building an autoencoder may draw weights
-        model = compose_model(spec, codec, lambda shape: NetworkBackbone(build_network(spec.network, shape)))
+        model = compose_model(spec, codec, partial(_build_backbone, spec, network))
         if base:
             _take_weights(model, base)
     if spec.lora:
         add_lora(model, spec.lora)
     return model
+
+
+def _build_backbone(spec: ModelSpec, own: OwnNetwork | None, shape: NetworkShape) -> Backbone:
+    if own is None:
+        return NetworkBackbone(build_network(spec.network, shape))
+    return OwnBackbone(own, shape, build_conditioner(spec).input_channels)
 
 
 def build_network(options: NetworkOptions, shape: NetworkShape) -> nn.Module:
