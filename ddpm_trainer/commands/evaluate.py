@@ -1,119 +1,235 @@
-"""`ddpm-trainer evaluate`: the scores of a model or of a set of images, and a check for copies."""
+"""`ddpm-trainer evaluate`: the scores of models or of sets of images, and a check for copies."""
 
-import glob
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from PIL import Image
 
+from ddpm_trainer.commands.evaluate_sources import Result, Scored, Sources, is_model, obstacle_to_usefulness
 from ddpm_trainer.config.commands import GuideOptions, OverwriteOptions, TrainingDataOptions, WeightOptions
-from ddpm_trainer.config.data import ReadingOptions
-from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import DeviceOptions, LaunchOptions
 from ddpm_trainer.config.layers import Layer
-from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
-from ddpm_trainer.config.scores import FEWEST_TO_TRUST, EvaluateOptions, FeatureOptions
+from ddpm_trainer.config.scores import FEWEST_TO_TRUST, EvaluateOptions
 from ddpm_trainer.config.section import flag
-from ddpm_trainer.core.console import say
+from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import make_folder, remove
-from ddpm_trainer.core.locations import is_hub_model
+from ddpm_trainer.core.images import from_pixels, to_grid
+from ddpm_trainer.core.locations import is_dataset_name, is_hub_model
 from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.core.process import set_up_for_sampling
-from ddpm_trainer.data.cache import default_cache_dir
-from ddpm_trainer.data.dataset import DataReader, Dataset
-from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.evaluation.copy_report import CopyReport
-from ddpm_trainer.evaluation.features import Extractor
-from ddpm_trainer.evaluation.fidelity import compare_with_truth
-from ddpm_trainer.evaluation.lineage import NoTrainingData, bases_of, has_captions, reading_of, training_data_of
-from ddpm_trainer.evaluation.scoring import Scorer, Scores, choose_reference, plan_scored_samples, some_rows
-from ddpm_trainer.evaluation.search import Trials, best
-from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX, ready_to_sample
+from ddpm_trainer.evaluation.pictures import Pictures
+from ddpm_trainer.evaluation.usefulness import Labelled, measure_usefulness
+from ddpm_trainer.models.network_file import NetworkFile, choose_network
+from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX
+from ddpm_trainer.report.comparison import Entry, comparison_as_text, write_comparison
 from ddpm_trainer.report.page import write_report
+from ddpm_trainer.report.scores import scores_as_text
 from ddpm_trainer.storage.checkpoints import settings_of
-from ddpm_trainer.storage.exports import EXPORT_NAME
 from ddpm_trainer.storage.layout import RunFolder, warning_of_output_in_data
-from ddpm_trainer.storage.standing import weights_id
-from ddpm_trainer.storage.summary import summarise
-from ddpm_trainer.weights.load import LoadedModel
+from ddpm_trainer.storage.summary import Summary, summarise
 from ddpm_trainer.weights.posthoc_ema import open_chosen
 
 _SCORES, _TABLE, _SHEET = _FILES = "scores.json", "copies.csv", "copies.png"
+_PAGE = "comparison.html"
 _DEFAULT_FOLDER = Path("results/evaluation")
-
-Result = dict[str, Any]
-"""The content of scores.json, or a part of it."""
-
-
-@dataclass(frozen=True)
-class _Scored:
-    """Samples that have been scored."""
-
-    samples: np.ndarray
-    scores: Scores
-    description: Result
-    """What was compared with what."""
-    names: list[str]
-    """What to call each sample."""
-    originals: Examples | None
-    """What the samples might be copies of, if that is known."""
-    held_out: Examples | None = None
-    run: RunFolder | None = None
-    """The run folder that they came from."""
+_SAMPLES_SHOWN = 36
+_MOST_FOR_THE_CLASSIFIER = 5000  # real images to train on, and to test on. Their features are the slow part.
 
 
 def evaluate(flags: Layer) -> None:
-    """Write the scores and the search for copies, and print them on the main process. The others help to sample."""
-    options, overwrite = flags.section(EvaluateOptions), flags.section(OverwriteOptions).overwrite
+    """Score each source, and compare them if there are several. The other processes of a launch help to sample."""
+    options = flags.section(EvaluateOptions)
     distributed = Distributed(LaunchOptions().timeout, device_type=flags.section(DeviceOptions).device)
-    if out := options.out:
-        distributed.on_main(lambda: refuse_to_replace([Path(out, name) for name in _FILES], overwrite=overwrite))
+    sources = distributed.on_main(partial(_checked_sources, flags))
     with set_up_for_sampling(distributed.device, options.threads):
         evaluation = _Evaluation(flags, distributed)
-        scored = evaluation.of_model() if _is_model(options.run) else evaluation.of_images()
-        if distributed.is_main:
-            _print(_conclude(scored, options, distributed, overwrite=overwrite))
+        if len(sources) == 1:
+            evaluation.of_one(sources[0])
+        else:
+            evaluation.of_several(sources)
 
 
-def _is_model(source: str) -> bool:
+def _checked_sources(flags: Layer) -> list[str]:
+    """Return what to score. All that can be seen to be wrong with any source is raised before the first is scored."""
+    options, sources = flags.section(EvaluateOptions), list(dict.fromkeys(flags.section(EvaluateOptions).run))
+    if missing := [source for source in sources if not _may_exist(source)]:
+        raise TrainerError(f"{Path(missing[0]).absolute()} does not exist.")
+    models = list(filter(is_model, sources))
+    if not models:
+        _refuse_flags_for_a_model(flags, sources[0])
+    elif options.image_size:
+        raise TrainerError("--image-size is for a folder of images; a model is scored at its own size.")
+    if options.reference and is_model(options.reference) and (models or options.image_size):
+        raise TrainerError(
+            f"--reference {options.reference} is a run. That stands for its data only when folders of images are "
+            "scored, and at its own size."
+        )
+    if options.reference is None:
+        if not models:
+            raise TrainerError(f"{sources[0]} holds images, not a model: give --reference.")
+        for other in (source for source in sources if source not in models):  # as results/* may take in
+            warn(f"{other} is no model, and is left out. To score images, give --reference.")
+        sources = models
+    networks = list(map(NetworkFile.named, flags.section(WeightOptions).network or ()))
+    for source in models if len(sources) > 1 else ():
+        if name := _summary_of(source).settings.get("own_network"):
+            choose_network(networks, name, source)
+    return sources
+
+
+def _may_exist(source: str) -> bool:
+    is_a_pattern = re.search(r"[*?\[{]", source) is not None
+    return Path(source).exists() or is_a_pattern or is_hub_model(source) or is_dataset_name(source)
+
+
+def _refuse_flags_for_a_model(flags: Layer, source: str) -> None:
+    options = flags.section(EvaluateOptions)
+    keys = [key for kind in (SamplingOptions, WeightOptions, GuideOptions) for key in flags.section(kind).given_keys()]
+    keys += ["search"] * options.search
+    if flags.section(TrainingDataOptions).data and not (options.reference and is_model(options.reference)):
+        keys.append("data")
+    if keys:
+        raise TrainerError(f"{source} holds images, not a model, so {flag(keys[0])} does not apply.")
+
+
+def _summary_of(source: str) -> Summary:
     path = Path(source)
-    marks = ("metrics.jsonl", PIPELINE_INDEX, EXPORT_NAME, "model-*.pt")
-    return path.suffix in (".pt", ".safetensors") or is_hub_model(source) or any(any(path.glob(mark)) for mark in marks)
+    if not is_model(source):
+        return Summary(path, "images", {})
+    return summarise(path) if path.exists() and not (path / PIPELINE_INDEX).exists() else Summary(path, "export", {})
 
 
-def _conclude(scored: _Scored, options: EvaluateOptions, distributed: Distributed, *, overwrite: bool) -> Result:
-    """Look for copies, and write and return all the results."""
-    originals = scored.originals
-    copies = CopyReport(Originals(originals), scored.samples, scored.names, scored.held_out) if originals else None
+class _Evaluation:
+    """Scores sources, and decides where their results go."""
+
+    def __init__(self, flags: Layer, distributed: Distributed) -> None:
+        self._options = flags.section(EvaluateOptions)
+        self._weights = flags.section(WeightOptions)
+        self._overwrite = flags.section(OverwriteOptions).overwrite
+        self._distributed = distributed
+        self._sources = Sources(flags, distributed)
+
+    def of_one(self, source: str) -> None:
+        out = self._distributed.on_main(partial(self._prepare_folder, _FILES))
+        self._score(source, out, in_its_run=not self._options.out)
+
+    def of_several(self, sources: list[str]) -> None:
+        """Score each into its run folder, or else into a numbered folder beside the page that compares them."""
+        folders = [f"{number}-{Path(source).absolute().name}" for number, source in enumerate(sources, 1)]
+        files = [_PAGE, *(f"{folder}/{name}" for folder in folders for name in _FILES)]
+        out, entries = self._distributed.on_main(partial(self._prepare_folder, files)), []
+        for source, folder in zip(sources, folders, strict=True):
+            self._distributed.say(f"Scoring {source}")
+            in_its_run = not self._options.out and Path(source).is_dir()  # two checkpoints may be of one run
+            result, grid = self._score(source, out / folder, in_its_run=in_its_run)
+            entries.append(Entry(replace(_summary_of(source), scores=result), grid))
+            self._distributed.say("")
+        if self._distributed.is_main:
+            say(comparison_as_text([entry.summary for entry in entries]))
+            write_comparison(entries, out / _PAGE, overwrite=self._overwrite)
+            say(f"\nTheir samples and curves are side by side in {out / _PAGE}")
+
+    def _prepare_folder(self, files: Sequence[str]) -> Path:
+        """Return --out, once it is known to take these files, or else a folder that holds no earlier results."""
+        if self._options.out:
+            out = Path(self._options.out)
+            refuse_to_replace([out / name for name in files], overwrite=self._overwrite)
+            make_folder(out)  # to fail before the slow work
+            return out
+        numbered = (Path(f"{_DEFAULT_FOLDER}-{number}") for number in itertools.count(2))
+        for folder in itertools.chain([_DEFAULT_FOLDER], numbered):
+            if self._overwrite or not any((folder / name).exists() for name in (*files, _SCORES, _PAGE)):
+                break
+        return folder
+
+    def _score(self, source: str, out: Path, *, in_its_run: bool) -> tuple[Result, Image.Image]:
+        """Write and print the results of a source, and return them with a grid of its first samples.
+
+        With `in_its_run`, a run's results go to its own folder and not to `out`.
+        """
+        run = None
+        if is_model(source):
+            opened = open_chosen(source, self._weights, is_one_of_several=len(self._options.run) > 1)
+            folder = RunFolder(Path(opened.location).parent)
+            if in_its_run and opened.checkpoint and folder.log.exists():
+                run, out = folder, folder.scores.parent
+            if opened.checkpoint and (warning := warning_of_output_in_data(out, settings_of(opened.checkpoint))):
+                self._distributed.warn(warning)
+            scored = self._sources.of_model(opened)
+        else:
+            scored = self._sources.of_images(source)
+
+        def conclude() -> tuple[Result, Image.Image]:
+            result, copies = _complete(scored, self._options)
+            result["device"] = self._distributed.device.type
+            say(scores_as_text(result | self._keep(result, copies, out, run)))
+            return result, to_grid(from_pixels(scored.samples[:_SAMPLES_SHOWN]))
+
+        return self._distributed.on_main(conclude)
+
+    def _keep(self, result: Result, copies: CopyReport | None, out: Path, run: RunFolder | None) -> Result:
+        """Write the results, and return a line that says where."""
+        try:
+            _write(result, copies, out, overwrite=self._overwrite or run is not None)  # a run's own files are ours
+            if run and (newest := summarise(run.path).saved):
+                write_report(run, newest.settings, newest.step, newest.run["held_out_since"])
+        except TrainerError as error:
+            if self._options.out:
+                raise
+            # Nobody asked for these files, and a run that is someone else's can still be scored.
+            warn(f"The scores are only printed; give --out to keep them. {error}")
+            return {}
+        return {"written to": out}
+
+
+def _complete(scored: Scored, options: EvaluateOptions) -> tuple[Result, CopyReport | None]:
+    """Return all the results: the scores, the search for copies, and for labelled samples those of each class."""
+    samples, real = scored.samples, scored.real
+    copies = CopyReport(Originals(real.originals), samples, scored.names, real.unseen) if real.originals else None
     result: Result = {**scored.scores, **(copies.figures if copies else {"copies": None})}
-    result |= {"samples": len(scored.samples), **scored.description, "device": distributed.device.type}
-    if min(result["samples"], result["reference_images"]) < FEWEST_TO_TRUST:
-        distributed.warn(f"With under {FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")
+    result |= {"samples": len(samples), **scored.description}
+    if min(len(samples), result["reference_images"]) < FEWEST_TO_TRUST:
+        warn(f"With under {FEWEST_TO_TRUST} images on a side, these scores are mostly chance.")
     if copies and result["copies"] is None:
-        distributed.warn(f"The real images are all one picture, so copies cannot be counted. Look at {_SHEET}.")
+        warn(f"The real images are all one picture, so copies cannot be counted. Look at {_SHEET}.")
 
-    out = _folder_for_results(options, scored.run, overwrite=overwrite)
-    run = None if options.out else scored.run
-    try:
-        _write(result, copies, out, overwrite=overwrite or run is not None)  # a run's own files are ours
-        if run and (newest := summarise(run.path).saved):
-            write_report(run, newest.settings, newest.step, newest.run["held_out_since"])
-    except TrainerError as error:
-        if options.out:
-            raise
-        # Nobody asked for these files, and a run that is someone else's can still be scored.
-        distributed.warn(f"The scores are only printed; give --out to keep them. {error}")
-        return result
-    return result | {"written to": out}
+    if set(samples.classes) & set(scored.scorer.reference.classes):
+        result["by_class"] = {
+            name: scored.scorer.score_class(name, samples, scored.features)
+            | {"copies": copies.share_among(samples.labels == name) if copies else None}
+            for name in samples.classes
+        }
+    if samples.classes and options.tests_usefulness:
+        if obstacle := obstacle_to_usefulness(real, samples.classes):
+            warn(f"Usefulness is not measured: {obstacle}")
+        else:
+            result["usefulness"] = _usefulness(scored, options.reference_count or _MOST_FOR_THE_CLASSIFIER)
+    return result, copies
+
+
+def _usefulness(scored: Scored, most: int) -> Result:
+    split = scored.real.split
+    assert split and split.held_out
+    training, test = Pictures.first_of(split.training, most), Pictures.first_of(split.held_out, most)
+    if len(training) < len(split.training):
+        warn(f"The classifier gets {most:,} of {len(split.training):,} real images. --reference-count gives it more.")
+    if len(test) < FEWEST_TO_TRUST:
+        warn(f"With {len(test)} held-out images, usefulness is mostly chance. Train with a larger --held-out.")
+    classes = Pictures.first_of(split.training).classes
+    real, held_out = (
+        Labelled.among(classes, scored.scorer.features_of_real(each), each.labels) for each in (training, test)
+    )
+    return measure_usefulness(classes, real, Labelled.among(classes, scored.features, scored.samples.labels), held_out)
 
 
 def _write(result: Result, copies: CopyReport | None, out: Path, *, overwrite: bool) -> None:
@@ -125,179 +241,3 @@ def _write(result: Result, copies: CopyReport | None, out: Path, *, overwrite: b
         remove(out / _SHEET)
     text = json.dumps(result, indent=2).encode() + b"\n"
     write_output(out / _SCORES, lambda file: file.write(text), overwrite=overwrite)
-
-
-def _folder_for_results(options: EvaluateOptions, run: RunFolder | None, *, overwrite: bool = False) -> Path:
-    """Return --out, or the run's own folder for them, or else one that holds no earlier results."""
-    if options.out:
-        return Path(options.out)
-    if run:
-        return run.scores.parent
-    folders = itertools.chain([_DEFAULT_FOLDER], (Path(f"{_DEFAULT_FOLDER}-{number}") for number in itertools.count(2)))
-    return next(folder for folder in folders if overwrite or not any((folder / name).exists() for name in _FILES))
-
-
-class _Evaluation:
-    """Finds the samples and the real images that the flags ask for, and scores them."""
-
-    def __init__(self, flags: Layer, distributed: Distributed) -> None:
-        self._options = flags.section(EvaluateOptions)
-        self._data = flags.section(TrainingDataOptions)
-        self._sampling = flags.section(SamplingOptions)
-        self._weights = flags.section(WeightOptions)
-        self._guiding = flags.section(GuideOptions)
-        self._precision = flags.section(DeviceOptions).precision(str(distributed.accelerator.mixed_precision))
-        self._distributed = distributed
-        self._reader = DataReader(distributed.warn)
-        self._extractor = Extractor(flags.section(FeatureOptions).features, distributed.device)
-
-    def of_images(self) -> _Scored:
-        """Score one set of images against another."""
-        options = self._options
-        from_sample = (Path(options.run) / "sample-000000.png").exists()  # then a grid beside them is not a sample
-        source = f"{glob.escape(options.run)}/sample-*.png" if from_sample else options.run
-        reading = ReadingOptions(cache_dir=self._data.cache_dir).but(image_size=options.image_size)
-        images = self._reader.examples(source, reading)
-        self._refuse_flags_for_a_model()
-        if options.reference is None:
-            raise TrainerError(f"{options.run} holds images, not a model: give --reference.")
-
-        height, width, channels = images.store.pixels.shape[1:]
-        alike = ReadingOptions(cache_dir=self._data.cache_dir, image_size=(height, width), channels=channels)
-        reference = self._reader.examples(options.reference, alike, with_twins=True)
-        rows, names = some_rows(images, options.count), images.store.names()
-        samples = images.store.pixels[rows]
-        scorer, description = self._scorer_for(reference)
-        description |= {"source": options.run, "reference": options.reference, "image_size": f"{height}x{width}"}
-        scores = self._distributed.on_main(lambda: scorer.score(samples))
-        return _Scored(samples, scores, description, [names[row] for row in rows], reference)
-
-    def of_model(self) -> _Scored:
-        """Sample from a model and score that: once, or in a search."""
-        options = self._options
-        if options.image_size:
-            raise TrainerError("--image-size is for a folder of images; a model is scored at its own size.")
-        opened = open_chosen(options.run, self._weights)
-        folder = RunFolder(Path(opened.location).parent)
-        run = folder if opened.checkpoint and folder.log.exists() else None
-        if opened.checkpoint:
-            out = _folder_for_results(options, run)
-            if warning := warning_of_output_in_data(out, settings_of(opened.checkpoint)):
-                self._distributed.warn(warning)
-        dataset = self._training_data(opened)
-        reference, reference_name = self._reference(opened, dataset)
-        scorer, description = self._scorer_for(reference)
-
-        model = ready_to_sample(opened.model, self._distributed.device)
-        sampling = model.spec.sampling_with(self._sampling)
-        request = plan_scored_samples(model, options.count, options.seed, sampling, reference)
-        request = replace(request, precision=self._precision)
-        trials = Trials(opened, request, self._weights, self._guiding, scorer, self._distributed)
-        unguided, guided = trials.search() if options.search else ([trials.as_asked()], [])
-        chosen = best(unguided)
-
-        description |= {"reference": reference_name, "source": opened.location, "weights": self._weights.weights}
-        if opened.checkpoint:
-            description["step"] = step = opened.checkpoint["step"]
-            description["weights_id"] = weights_id(step, opened.checkpoint["run"])
-        description |= {"sampler": sampling.sampler, "sample_steps": sampling.sample_steps}
-        description |= {"guidance": sampling.guidance, **chosen.choices, "seed": options.seed}
-        if self._precision != "no":
-            description["mixed_precision"] = self._precision
-        if guided:
-            description["best_guided"] = best(guided).row
-        if options.search:
-            description["trials"] = [trial.row for trial in (*unguided, *guided)]
-        scores = chosen.scores
-        if model.spec.conditioning.inputs:
-            compare = partial(compare_with_truth, chosen.samples, reference, self._extractor)
-            scores = {**self._distributed.on_main(compare), **scores}
-        if dataset and model.spec.conditioning.inputs and reference is dataset.training:
-            self._distributed.warn(
-                "These outputs are of training inputs, and should be like their images. No copies are counted."
-            )
-            dataset = None
-        names = [str(index) for index in range(len(chosen.samples))]
-        originals, held_out = (dataset.training, dataset.held_out) if dataset else (None, None)
-        of_bases = partial(self._copies_of_bases, model.spec, chosen.samples)
-        scores = {**scores, **(self._distributed.on_main(of_bases) if dataset else {})}
-        return _Scored(chosen.samples, scores, description, names, originals, held_out, run)
-
-    def _copies_of_bases(self, spec: ModelSpec, samples: np.ndarray) -> Scores:
-        """Return the share of a fine-tune's samples that copy an image of an earlier run, if there are such images."""
-        bases = bases_of(spec, self._data.cache_dir)
-        if not bases.is_whole:
-            self._distributed.warn(f"{bases.caveat} {bases.lost or ''}".strip())
-        found = [Originals(dataset.training).are_copies(samples) for dataset in bases.datasets]
-        return {"base_copies": float(np.any(found, axis=0).mean())} if found else {}
-
-    def _refuse_flags_for_a_model(self) -> None:
-        keys = [*self._sampling.given_keys(), *self._weights.given_keys(), *self._guiding.given_keys()]
-        keys += [key for key, is_given in (("search", self._options.search), ("data", self._data.data)) if is_given]
-        if keys:
-            raise TrainerError(f"{self._options.run} holds images, not a model, so {flag(keys[0])} does not apply.")
-
-    def _scorer_for(self, reference: Examples) -> tuple[Scorer, Result]:
-        """Return a scorer, and a description of it."""
-        options = self._options
-        if options.out:
-            self._distributed.on_main(lambda: make_folder(Path(str(options.out))))  # to fail before the slow work
-        cache = Path(self._data.cache_dir or default_cache_dir())
-        scorer = Scorer(self._extractor, reference, options.reference_count or options.count, cache)
-        return scorer, {"features": self._extractor.name, "reference_images": len(scorer.reference_rows)}
-
-    def _training_data(self, opened: LoadedModel) -> Dataset | None:
-        """Return what the model was trained on. With a --reference, scores can do without it."""
-        try:
-            return training_data_of(opened, self._data, self._distributed.warn, keep_cache=True)
-        except NoTrainingData as error:
-            if self._data.data:
-                raise
-            if not self._options.reference:
-                raise TrainerError(f"{error} To score against other real images, give --reference.") from error
-            self._distributed.warn(f"The samples are not checked for copies. {error}")
-            return None
-
-    def _reference(self, opened: LoadedModel, dataset: Dataset | None) -> tuple[Examples, str]:
-        """Return the real images to score against, and their name."""
-        location, spec = self._options.reference, opened.model.spec
-        if location is None:
-            assert dataset is not None
-            return choose_reference(dataset, self._options.count)
-        stored = settings_of(opened.checkpoint) if opened.checkpoint else spec.settings
-        reading = reading_of(stored, self._data)
-        inputs = stored.section(InputOptions) if spec.conditioning.inputs else None
-        if inputs and not inputs.condition and not reading.condition_column:
-            raise TrainerError("--reference has no inputs for this model. Train with --val-data to score other pairs.")
-        classes = spec.conditioning.classes if inputs else ()
-        return self._reader.examples(
-            location, reading, classes, with_captions=has_captions(spec), inputs=inputs
-        ), location
-
-
-def _print(result: Result) -> None:
-    for name, value in result.items():
-        if name not in ("trials", "best_guided"):
-            say(f"{name:18}{_as_text(value)}")
-    if trials := result.get("trials"):
-        _print_trials(trials)
-
-
-def _print_trials(trials: Sequence[Mapping[str, Any]]) -> None:
-    say("\nThose scores are of the best trial without autoguidance. A length of - is the checkpoint's own weights.")
-    _print_row(trials[0].keys())
-    for trial in trials:
-        _print_row(trial.values())
-    winner = min(trials, key=lambda trial: trial["frechet"])
-    flags = [f"{flag(key)} {winner[key]:g}" for key in ("ema_length", "autoguidance") if winner[key] not in (None, 1)]
-    say(f"The lowest distance is with {' '.join(flags) or 'neither flag'}.")
-
-
-def _print_row(cells: Iterable[object]) -> None:
-    say("".join(f"{_as_text(cell):14}" for cell in cells).rstrip())
-
-
-def _as_text(value: object) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -2,40 +2,37 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ddpm_trainer.config.commands import InfoOptions, OverwriteOptions
-from ddpm_trainer.config.given import TRAIN_SECTIONS
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.section import fields_of
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.outputs import refuse_to_replace
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.report.history import write_animation
+from ddpm_trainer.report.comparison import SCORES, Entry, comparison_as_text, write_comparison
+from ddpm_trainer.report.history import read_grids, write_animation
+from ddpm_trainer.report.tables import cell, in_columns
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.standing import RANKED_MEASURES, is_copying, last_share
 from ddpm_trainer.storage.summary import Summary, summarise
 
-_SCORES = ("psnr", "ssim", "distance", "frechet", "kid", "precision", "recall", "copies")
 _DATA_KEYS = ("image_size", "channels", "classes", "condition", "condition_data")
 _MODEL_KEYS = ("objective", "widths", "vae", "base", "lora_rank", "sampler", "sample_steps")
-_LONGEST_CELL = 40
-_HASH_DIGITS_SHOWN = 8
 
 
 def tell(flags: Layer) -> None:
-    """Print what is known of each run, and write any animation."""
+    """Print what is known of each run, and write any animation or page."""
     options, overwrite = flags.section(InfoOptions), flags.section(OverwriteOptions).overwrite
     is_one = len(options.run) == 1
     if options.gif and not (is_one and options.gif.lower().endswith(".gif")):
         raise TrainerError("--gif takes one run folder, and a file name that ends in .gif.")
-    if options.gif:
-        refuse_to_replace([Path(options.gif)], overwrite=overwrite)
+    if options.html and not options.html.lower().endswith((".html", ".htm")):
+        raise TrainerError("--html takes a file name that ends in .html.")
+    refuse_to_replace(map(Path, filter(None, [options.gif, options.html])), overwrite=overwrite)
     summaries, faults = [], []
-    for path in options.run:
+    for path in dict.fromkeys(options.run):
         try:
             summaries.append(summarise(Path(path)))
         except TrainerError as error:  # results/* may well take in a folder that is no run
@@ -47,10 +44,12 @@ def tell(flags: Layer) -> None:
 
     if options.gif:
         write_animation(RunFolder(summaries[0].path), Path(options.gif), overwrite=overwrite)
+    if options.html:
+        write_comparison(list(map(_entry, summaries)), Path(options.html), overwrite=overwrite)
     if options.json_:
         say(json.dumps(as_json(summaries[0]) if is_one else list(map(as_json, summaries)), indent=2))
     else:
-        say(describe(summaries[0]) if is_one else compare(summaries))
+        say(describe(summaries[0]) if is_one else comparison_as_text(summaries))
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -83,6 +82,7 @@ def describe(summary: Summary) -> str:
     """Return a line for each thing that is known of one run."""
     report = RunFolder(summary.path).report
     by_script = summary.needs_own_code and summary.state not in ("running", "export")
+    began_by = "command or the program" if "own_network" in summary.settings else "program"
     lines = {
         "Run": f"{summary.path} ({summary.state})",
         "Data": _data(summary),
@@ -94,47 +94,16 @@ def describe(summary: Summary) -> str:
         "Copies": _copies(summary),
         "Scores": _scores(summary),
         "Report": report.exists() and str(report),
-        "Continue": "run the program that began it again" if by_script else _command(summary),
+        "Continue": f"run the {began_by} that began it again" if by_script else _command(summary),
     }
-    return _table([title, text] for title, text in lines.items() if isinstance(text, str) and text)
+    return in_columns([title, text] for title, text in lines.items() if isinstance(text, str) and text)
 
 
-def compare(summaries: Sequence[Summary]) -> str:
-    """Return a table with a column for each run: the settings that differ, and then how each did."""
-    keys = dict.fromkeys(key for summary in summaries for key in summary.settings)
-    differing = [
-        _row(key.rstrip("_"), [summary.settings.get(key) for summary in summaries])
-        for key in keys
-        if _differs(key, summaries)
-    ]
-
-    of_runs = list(map(_outcomes, summaries))
-    outcomes = {name: [of_run[name] for of_run in of_runs] for name in of_runs[0]}
-    known = [_row(name, values) for name, values in outcomes.items() if values.count(None) < len(values)]
-    return _table([["", *(str(summary.path) for summary in summaries)], *differing, [], *known])
-
-
-def _differs(key: str, summaries: Sequence[Summary]) -> bool:
-    """Return whether runs differ in a setting. One that a run does not store has its default there."""
-    field = fields_of(TRAIN_SECTIONS).get(key)
-    first, *others = (summary.settings.get(key, field and field.default) for summary in summaries)
-    return any(other != first for other in others)
-
-
-def _outcomes(summary: Summary) -> dict[str, object]:
-    best, scores = summary.best, summary.scores
-    return {
-        "state": summary.state,
-        "step": summary.step,
-        "time": summary.seconds and duration(summary.seconds),
-        "parameters": summary.parameters,
-        "loss": summary.loss,
-        **{title: summary.held_out.get(key) for key, title in RANKED_MEASURES.items()},
-        "best": best and (best.checkpoint.name if best.checkpoint else "removed"),
-        "copies in training": last_share(summary.copies),
-        **{key: scores.get(key) for key in _SCORES},
-        "scored": f"step {scores.get('step')}, {scores.get('samples')} by {scores.get('features')}" if scores else None,
-    }
+def _entry(summary: Summary) -> Entry:
+    """Return a run with its last grid. That of an image-to-image model holds real images, and is left out."""
+    has_inputs = "condition_channels" in summary.settings
+    grids = [] if has_inputs or not summary.path.is_dir() else read_grids(RunFolder(summary.path), most=2)
+    return Entry(summary, grids[-1].picture if grids else None)
 
 
 def _command(summary: Summary) -> str | None:
@@ -225,29 +194,8 @@ def _copies(summary: Summary) -> str | None:
 
 def _scores(summary: Summary) -> str | None:
     if scores := summary.scores:
-        figures = ", ".join(f"{key} {_cell(scores[key])}" for key in _SCORES if scores.get(key) is not None)
-        return f"{figures} ({_outcomes(summary)['scored']})"
-    can_be_scored = summary.saved and not summary.needs_own_code
-    return f"none yet: ddpm-trainer evaluate {shlex.quote(str(summary.path))}" if can_be_scored else None
-
-
-def _row(name: str, values: Sequence[Any]) -> list[str]:
-    if name.endswith("fingerprint"):
-        values = [value and value[:_HASH_DIGITS_SHOWN] for value in values]
-    cells = list(map(_cell, values))
-    return [name, *(cell if len(cell) <= _LONGEST_CELL else f"...{cell[3 - _LONGEST_CELL :]}" for cell in cells)]
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_cell, value)) or "-"
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return "-" if value is None else str(value)
-
-
-def _table(rows: Iterable[Sequence[str]]) -> str:
-    """Return rows in columns. A line break or a terminal's control code in a cell is spelt out."""
-    cells = [["".join(c if c.isprintable() else ascii(c)[1:-1] for c in cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*filter(None, cells), strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        figures = ", ".join(f"{key} {cell(scores[key])}" for key in SCORES if scores.get(key) is not None)
+        return f"{figures} (step {scores.get('step')}, {scores.get('samples')} by {scores.get('features')})"
+    name = summary.settings.get("own_network")
+    command = ["ddpm-trainer", "evaluate", str(summary.path), *(["--network", f"FILE.py:{name}"] if name else [])]
+    return f"none yet: {shlex.join(command)}" if summary.saved and (name or not summary.needs_own_code) else None

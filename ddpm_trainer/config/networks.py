@@ -1,10 +1,10 @@
 """Settings of the backbone: the kind of model, its network, and the Gaussian mixture that may wrap that."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from ddpm_trainer.config.section import AUTO, DERIVED, FIXED, Follows, Needs, Section, split_commas
+from ddpm_trainer.config.section import AUTO, DERIVED, FIXED, TRANSIENT, Follows, Needs, Section, split_commas
 
 Kind = Literal["module", "own-network", "network", "pipeline", "text-to-image"]
 Width = Annotated[int, Field(gt=0, le=8192, multiple_of=8)]
@@ -13,7 +13,7 @@ Stages = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(split_commas)]
 TokenMixer = Literal["attention", "gate"]
 
 _NOT_OF_DIFFUSERS = "cannot be added to a diffusers model"
-OUR_NETWORK = Needs("kind", ("network",), _NOT_OF_DIFFUSERS)
+OUR_NETWORK = Needs("kind", ("network",), f"{_NOT_OF_DIFFUSERS}, or to a network of your own")
 OUR_DIFFUSION = Needs("kind", ("network", "own-network"), _NOT_OF_DIFFUSERS)
 TEXT_TO_IMAGE = Needs("kind", ("text-to-image",), "needs --from a text-to-image pipeline")
 WITH_TOKENS = Needs("network", ("unet", "transformer"))
@@ -37,7 +37,10 @@ class NetworkOptions(Section):
     """The network"""
 
     network: Annotated[Literal["unet", "ddpm-unet", "transformer"], FIXED, OUR_NETWORK] = "unet"
-    """A light U-Net with token blocks at the bottom, the 2020 paper's U-Net, or a diffusion transformer."""
+    """unet is a light U-Net with token blocks at the bottom, ddpm-unet the 2020 paper's, and transformer a diffusion
+    transformer. FILE.py:CLASS is a network of your own."""
+    network_file: Annotated[str | None, DERIVED, TRANSIENT] = None
+    """Where --network names a user's code. No run stores it, since a stored file must never make code run."""
     widths: Annotated[Widths, *_SIZE] = AUTO
     """Channels at each stage, finest first, such as 32,64. A transformer has one."""
     patch_size: Annotated[int, Field(gt=0, le=512), *_SIZE, WITH_TOKENS] = AUTO
@@ -60,6 +63,14 @@ class NetworkOptions(Section):
     """The share of activations dropped in each block."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time, the same result."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_a_users_file_apart(cls, values: Any) -> Any:
+        network = values.get("network") if isinstance(values, dict) else None
+        if isinstance(network, str) and (".py" in network or ":" in network):
+            return {"network_file" if key == "network" else key: value for key, value in values.items()}
+        return values
 
     @property
     def has_weights_per_position(self) -> bool:

@@ -11,6 +11,7 @@ from ddpm_trainer.core.images import from_pixels, to_grid
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.evaluation.copies import Matches, Originals
+from ddpm_trainer.evaluation.pictures import Pictures
 from ddpm_trainer.report.history import enlarged, with_captions
 
 _PAIRS_SHOWN = 24
@@ -23,11 +24,11 @@ class CopyReport:
     """The matches of some named samples, beside those of as many held-out images, which show what is usual."""
 
     def __init__(
-        self, originals: Originals, samples: np.ndarray, names: Sequence[str], held_out: Examples | None
+        self, originals: Originals, samples: Pictures, names: Sequence[str], held_out: Examples | None
     ) -> None:
         self._originals = originals
         self._samples = samples
-        self._matches = originals.search(samples)
+        self._matches = originals.search(samples.pixels, samples.rows)
         self._kinds = {"sample": (names, self._matches)}
         if held_out:
             rows, its_names = held_out.rows[: len(samples)], held_out.store.names()
@@ -40,6 +41,10 @@ class CopyReport:
         if "held out" in self._kinds:
             figures |= {f"held_out_{key}": value for key, value in self._figures_of(self._kinds["held out"][1]).items()}
         return figures
+
+    def share_among(self, chosen: np.ndarray) -> float | None:
+        """Return the share of copies among the samples where `chosen` is true."""
+        return float(self._matches.are_copies[chosen].mean()) if self._originals.can_tell else None
 
     def _figures_of(self, matches: Matches) -> dict[str, float | None]:
         share = float(matches.are_copies.mean()) if self._originals.can_tell else None

@@ -1,5 +1,7 @@
 """How close each output of an image-to-image model is to its truth. Images are uint8 [n, height, width, channels]."""
 
+from collections import defaultdict
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -8,9 +10,11 @@ from torch import Tensor
 
 from ddpm_trainer.config.inputs import WHITE
 from ddpm_trainer.core.batch import Batch
+from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.images import as_channels, to_bytes
 from ddpm_trainer.data.stream import Examples, FixedBatches
-from ddpm_trainer.evaluation.features import Extractor, in_batches
+from ddpm_trainer.evaluation.features import BATCH, Extractor
+from ddpm_trainer.evaluation.pictures import Pictures
 
 _LEAST_SQUARED_ERROR = 1 / 12  # that of rounding to 8 bits, which keeps a perfect image's PSNR finite
 
@@ -20,23 +24,21 @@ _WINDOW_STD = 1.5
 _C1, _C2 = (0.01 * WHITE) ** 2, (0.03 * WHITE) ** 2
 
 
-def compare_with_truth(outputs: np.ndarray, examples: Examples, extractor: Extractor) -> dict[str, float]:
+def compare_with_truth(outputs: Pictures, examples: Examples, extractor: Extractor) -> dict[str, float]:
     """Return the scores of the outputs of the first examples, each beside that of the input taken for the output."""
-    count = len(outputs)
-    truth = examples.store.pixels[examples.rows[:count]]
-    baseline = np.concatenate([_without_a_model(batch) for batch in FixedBatches(examples, count)])
-
-    def features(images: np.ndarray) -> Tensor:
-        return extractor.of(in_batches(images), count)
-
-    true_features = features(truth)
-    scores = {}
-    for prefix, images in (("", outputs), ("baseline_", baseline)):
-        batches = list(zip(in_batches(images), in_batches(truth), strict=True))
-        scores[f"{prefix}psnr"] = float(torch.cat([psnr(*pair) for pair in batches]).mean())
-        scores[f"{prefix}ssim"] = float(torch.cat([ssim(*pair) for pair in batches]).mean())
-        scores[f"{prefix}distance"] = float((features(images) - true_features).norm(dim=1).mean())
-    return scores
+    count, scores = len(outputs), defaultdict(list)
+    truths = Pictures.first_of(examples, count)
+    with ProgressBar("comparing", count, "image") as bar:
+        for first, batch in zip(range(0, count, BATCH), FixedBatches(examples, count, BATCH), strict=True):
+            places = slice(first, first + BATCH)
+            truth = truths[places]
+            true_features = extractor.of_batch(truth)
+            for prefix, images in (("", outputs[places]), ("baseline_", _without_a_model(batch))):
+                scores[f"{prefix}psnr"].append(psnr(images, truth))
+                scores[f"{prefix}ssim"].append(ssim(images, truth))
+                scores[f"{prefix}distance"].append((extractor.of_batch(images) - true_features).norm(dim=1))
+            bar.advance(len(truth))
+    return {name: float(torch.cat(values).mean()) for name, values in scores.items()}
 
 
 def _without_a_model(batch: Batch) -> np.ndarray:

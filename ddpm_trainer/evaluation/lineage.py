@@ -21,7 +21,7 @@ from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.storage.checkpoints import Checkpoint, is_foreign, settings_of
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.resume import with_latest_places
-from ddpm_trainer.storage.run_folder import open_checkpoint
+from ddpm_trainer.storage.run_folder import open_checkpoint, open_for_use
 from ddpm_trainer.weights.load import LoadedModel
 
 Warn = Callable[[str], None]
@@ -50,6 +50,15 @@ def training_data_of(opened: LoadedModel, options: TrainingDataOptions, warn: Wa
         raise NoTrainingData(f"{opened.location} does not say what it was trained on. Name those images with --data.")
     usage = UsageOptions(held_out=0, fingerprint="")  # a reader that is asked for a fingerprint decodes every file
     return DataReader(warn, keep_cache=keep_cache).dataset(reading_of(spec.settings, options), usage)
+
+
+def data_of_run(source: str, options: TrainingDataOptions, warn: Warn) -> Dataset:
+    """Return the data of a run or of a checkpoint, without building its model."""
+    path, checkpoint = open_for_use(Path(source))
+    settings = settings_of(checkpoint)
+    if not settings.section(UsageOptions).fingerprint:
+        raise NoTrainingData(f"{path} was trained on its program's own data. Name the images themselves.")
+    return _data_of(checkpoint, path, ModelSpec(settings), options, warn, keep_cache=True)
 
 
 def _data_of(

@@ -1,11 +1,17 @@
 """Distances between two sets of features, each [n, dimensions]."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-_ROWS_AT_ONCE = 1000  # bounds the memory
+# These bound the memory.
+_ROWS_AT_ONCE = 8192
+_DISTANCES_AT_ONCE = 2**24
+
+_MOST_NEIGHBOURS = 50_000  # of one set, for precision and recall, whose cost is its square. Their paper takes so many.
+_CPU = torch.device("cpu")
 
 # KID's blocks, in images of one set.
 _KID_USUAL_BLOCKS = 10
@@ -29,9 +35,12 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 def _fit_gaussian(features: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean, and a matrix R such that the covariance is R'R, in float64."""
-    mean = features.double().mean(0)
-    scaled = (features - mean) / math.sqrt(len(features) - 1)
-    return mean, torch.linalg.qr(scaled, mode="r").R
+    blocks = features.split(_ROWS_AT_ONCE)
+    mean = torch.stack([block.double().sum(0) for block in blocks]).sum(0) / len(features)
+    root = mean.new_empty(0, len(mean))
+    for block in blocks:  # R'R is the sum of squares of all the rows so far, so R can stand in for them
+        root = torch.linalg.qr(torch.cat([root, block - mean]), mode="r").R
+    return mean, root / math.sqrt(len(features) - 1)
 
 
 def kernel_distance(first: Tensor, second: Tensor) -> tuple[float, float | None]:
@@ -42,10 +51,10 @@ def kernel_distance(first: Tensor, second: Tensor) -> tuple[float, float | None]
     blocks = _kid_block_count(len(first), len(second))
     generator = torch.Generator().manual_seed(0)
 
-    def shuffled_blocks(features: Tensor) -> tuple[Tensor, ...]:
+    def shuffled_blocks(features: Tensor) -> Iterator[Tensor]:
         order = torch.randperm(len(features), generator=generator)  # images may come sorted by class
         used = order[: blocks * _KID_LARGEST_BLOCK]  # a far larger set has more than the other has blocks for
-        return features[used].double().tensor_split(blocks)
+        return (features[rows].double() for rows in used.tensor_split(blocks))
 
     pairs = zip(shuffled_blocks(first), shuffled_blocks(second), strict=True)
     estimates = torch.stack([_squared_mmd(x, y) for x, y in pairs])
@@ -80,19 +89,23 @@ def knn_coverage(queries: Tensor, others: Tensor, neighbours: int = 3) -> float:
     images this is precision, and the other way round it is recall (Kynkaanniemi et al., 2019, arXiv 1904.06991,
     equations 1 and 2).
     """
+
+    def distances_from(points: Tensor) -> Iterator[Tensor]:
+        return (torch.cdist(rows, others) for rows in points.split(max(1, _DISTANCES_AT_ONCE // len(others))))
+
     rank = neighbours + 1  # the nearest is the point itself
-    radii = torch.cat([torch.cdist(rows, others).kthvalue(rank).values for rows in others.split(_ROWS_AT_ONCE)])
-    covered = torch.cat([(torch.cdist(rows, others) <= radii).any(1) for rows in queries.split(_ROWS_AT_ONCE)])
-    return float(covered.double().mean())
+    radii = torch.cat([block.topk(rank, largest=False).values[:, -1] for block in distances_from(others)])
+    return sum(int((block <= radii).any(1).sum()) for block in distances_from(queries)) / len(queries)
 
 
-def compare(samples: Tensor, reference: Tensor) -> dict[str, float | None]:
-    """Return every score of `samples` against `reference`, by name."""
+def compare(samples: Tensor, reference: Tensor, device: torch.device = _CPU) -> dict[str, float | None]:
+    """Return every score of `samples` against `reference`, by name. Neighbours are searched for on the `device`."""
     kid, kid_error = kernel_distance(samples, reference)
+    ours, theirs = samples[:_MOST_NEIGHBOURS].to(device), reference[:_MOST_NEIGHBOURS].to(device)
     return {
         "frechet": frechet_distance(samples, reference),
         "kid": kid,
         "kid_error": kid_error,
-        "precision": knn_coverage(samples, reference),
-        "recall": knn_coverage(reference, samples),
+        "precision": knn_coverage(ours, theirs),
+        "recall": knn_coverage(theirs, ours),
     }

@@ -5,17 +5,20 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.scores import FEWEST_IMAGES
 from ddpm_trainer.core.images import to_pixels
+from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.stream import Examples, FixedBatches
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.evaluation.features import Extractor, in_batches
+from ddpm_trainer.evaluation.features import Extractor
 from ddpm_trainer.evaluation.metrics import compare
+from ddpm_trainer.evaluation.pictures import Pictures
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import SampleRequest, plan_samples, sample_batch
 
@@ -27,21 +30,34 @@ class Scorer:
 
     def __init__(self, extractor: Extractor, reference: Examples, count: int, cache: Path) -> None:
         self.extractor = extractor
-        self.reference_rows = some_rows(reference, count)
-        self._pixels = reference.store.pixels
-        self._cache = cache
+        self.reference = scored_part(reference, count)
+        self.cache = cache
 
     @cached_property
     def _reference_features(self) -> Tensor:
-        return self.extractor.of_stored(self._pixels, self.reference_rows, self._cache)
+        return self.features_of_real(self.reference)
 
-    def score(self, samples: np.ndarray) -> Scores:
-        return self.score_batches(in_batches(samples), len(samples))
+    @property
+    def reference_fingerprint(self) -> str:
+        """A hash of the real images as they are scored."""
+        return hash_of_bytes((images.tobytes() for images in self.reference.batches()), digits=12)
+
+    def features_of_real(self, pictures: Pictures) -> Tensor:
+        return self.extractor.of_stored(pictures.pixels, pictures.rows, self.cache)
+
+    def score(self, features: Tensor) -> Scores:
+        return compare(features, self._reference_features, self.extractor.device)
 
     def score_batches(self, batches: Iterable[np.ndarray], count: int) -> Scores:
         """Score `count` samples as they come, without keeping them."""
-        reference = self._reference_features
-        return compare(self.extractor.of(batches, count), reference)
+        return self.score(self.extractor.of(batches, count))
+
+    def score_class(self, name: str, samples: Pictures, features: Tensor) -> Scores:
+        """Score the samples of one class against its real images. With too few of either, only count them."""
+        ours = features[torch.from_numpy(samples.labels == name)]
+        theirs = self._reference_features[torch.from_numpy(self.reference.labels == name)]
+        are_enough = min(len(ours), len(theirs)) >= FEWEST_IMAGES
+        return {"samples": len(ours), "reference_images": len(theirs)} | (compare(ours, theirs) if are_enough else {})
 
 
 def choose_reference(dataset: Dataset, count: int) -> tuple[Examples, str]:
@@ -56,11 +72,11 @@ def choose_reference(dataset: Dataset, count: int) -> tuple[Examples, str]:
     return dataset.training, "training images"
 
 
-def some_rows(examples: Examples, count: int) -> np.ndarray:
-    """Return the store's rows of up to `count` examples. They are ordered by a hash, so the first are a fair draw."""
+def scored_part(examples: Examples, count: int) -> Pictures:
+    """Return a fair draw of up to `count` examples, which must be enough to score."""
     if len(examples) < FEWEST_IMAGES:
         raise TrainerError(f"Scores need at least {FEWEST_IMAGES} images on each side, and one has {len(examples)}.")
-    return examples.rows[:count]
+    return Pictures.first_of(examples, count)
 
 
 def plan_scored_samples(

@@ -1,15 +1,17 @@
 """Scoring a model as it is asked for, or searching for its best EMA length and weight of autoguidance."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ddpm_trainer.config.commands import GuideOptions, WeightOptions
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.evaluation.pictures import Pictures, class_names, draw_to_disk
 from ddpm_trainer.evaluation.scoring import Scorer, Scores, sample_bytes
 from ddpm_trainer.models.sampling import Autoguidance, SampleRequest
 from ddpm_trainer.weights.history import open_autoguidance, open_guide
@@ -28,7 +30,9 @@ class Trial:
     """None is the checkpoint's own weights."""
     autoguidance: float
     scores: Scores
-    samples: np.ndarray
+    samples: Pictures
+    features: Tensor
+    """Only the main process has these and the samples."""
 
     @property
     def choices(self) -> dict[str, float | None]:
@@ -39,10 +43,9 @@ class Trial:
         """Its entry in scores.json."""
         return self.choices | self.scores
 
-
-def best(trials: Sequence[Trial]) -> Trial:
-    """Return the trial with the lowest Frechet distance."""
-    return min(trials, key=lambda trial: trial.scores["frechet"] or 0.0)
+    @property
+    def distance(self) -> float:
+        return self.scores["frechet"] or 0.0
 
 
 @dataclass(frozen=True)
@@ -60,25 +63,27 @@ class Trials:
     def as_asked(self) -> Trial:
         return self._run(self.weights.ema_length, open_autoguidance(self.opened, self.guiding))
 
-    def search(self) -> tuple[list[Trial], list[Trial]]:
-        """Return the trials of lengths without guidance, and those of weights at the best length.
+    def search(self) -> tuple[Trial, dict[str, Any]]:
+        """Return the best trial of the lengths without guidance, and the entries of scores.json for all trials.
 
-        What a flag has fixed is not searched.
+        Weights of guidance are tried at that length. What a flag has fixed is not searched.
         """
         model = self.opened.model
         # All that is needed from the run folder is read first, since a live run may prune it during the trials.
         guidances = self._guidances_to_try()
         mixes = self._mixes_to_try()
-        unguided = [self._announce_and_run(self.weights.ema_length, None)]
-        best_weights = _copy_of_weights(model)
+        best, best_weights = self._announce_and_run(self.weights.ema_length, None), _copy_of_weights(model)
+        rows = [best.row]
         for length, weights in mixes.items():
             model.load_state_dict(weights)
-            unguided.append(self._announce_and_run(length, None))
-            if best(unguided) is unguided[-1]:
-                best_weights = weights
+            trial = self._announce_and_run(length, None)
+            rows.append(trial.row)
+            if trial.distance < best.distance:
+                best, best_weights = trial, weights
         model.load_state_dict(best_weights)
-        best_length = best(unguided).ema_length
-        return unguided, [self._announce_and_run(best_length, autoguidance) for autoguidance in guidances]
+        guided = [self._announce_and_run(best.ema_length, autoguidance).row for autoguidance in guidances]
+        best_guided = {"best_guided": min(guided, key=lambda row: row["frechet"] or 0.0)} if guided else {}
+        return best, {**best_guided, "trials": [*rows, *guided]}
 
     def _mixes_to_try(self) -> dict[float, dict[str, Tensor]]:
         if self.opened.checkpoint is None or self.weights.are_chosen:
@@ -105,10 +110,17 @@ class Trials:
     def _run(self, length: float | None, autoguidance: Autoguidance | None) -> Trial:
         """Sample and score. The model has the weights of that length already."""
         request = replace(self.request, autoguidance=autoguidance)
-        sample = partial(sample_bytes, self.opened.model, request)
-        samples = np.concatenate(self.distributed.share_out("drawing", request.batches(), sample))
-        scores = self.distributed.on_main(lambda: self.scorer.score(samples))
-        return Trial(length, _weight(autoguidance), scores, samples)
+        model, distributed = self.opened.model, self.distributed
+        pixels = draw_to_disk(partial(sample_bytes, model, request), request, distributed, self.scorer.cache)
+        samples = Pictures(pixels, np.arange(len(pixels)), _labels_of(request, model.spec.conditioning.classes))
+        features = self.scorer.extractor.of(samples.batches(), len(samples)) if distributed.is_main else torch.empty(0)
+        scores = distributed.on_main(lambda: self.scorer.score(features))
+        return Trial(length, _weight(autoguidance), scores, samples, features)
+
+
+def _labels_of(request: SampleRequest, classes: tuple[str, ...]) -> np.ndarray:
+    numbers = request.condition_of(range(request.count)).class_ids if classes else None
+    return class_names(classes, np.full(request.count, -1) if numbers is None else numbers.numpy())
 
 
 def _weight(autoguidance: Autoguidance | None) -> float:

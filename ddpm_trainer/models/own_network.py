@@ -1,15 +1,17 @@
 """A user's network as a backbone, and the trial call that names a mistake in it before any training."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.core.randomness import keeping_globals
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.models.backbones import NetworkBackbone, NoisyImages
+from ddpm_trainer.models.network_file import NetworkFile, OwnNetwork
 from ddpm_trainer.networks.layers import NetworkShape
 
 _TRIAL_IMAGES = 2
@@ -19,8 +21,10 @@ _TRIAL_TIME = 500.0
 class OwnBackbone(NetworkBackbone):
     """A module whose `forward(x, t)` is the prediction. Any labels, and then any inputs, are further arguments."""
 
-    def __init__(self, network: nn.Module, shape: NetworkShape, input_channels: int) -> None:
+    def __init__(self, network: OwnNetwork, shape: NetworkShape, input_channels: int) -> None:
         """`input_channels` are those of `shape.in_channels` that are the inputs', and so not in x."""
+        if isinstance(network, NetworkFile):
+            network = network.build(replace(shape, in_channels=shape.in_channels - input_channels))
         super().__init__(network)
         self._shape = shape
         self._input_channels = input_channels

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import cycle
 from typing import NamedTuple
 
 Points = Sequence[tuple[float, float]]
@@ -50,7 +49,18 @@ class Chart(NamedTuple):
 
 FRAME = Frame(width=440, height=230, left=58, right=420, top=10, bottom=206)
 
-_COLOURS = ("#2a78d6", "#e8590c", "#2f9e44", "#9c36b5", "#868e96")
+_COLOURS = (
+    "#2a78d6",
+    "#e8590c",
+    "#2f9e44",
+    "#9c36b5",
+    "#868e96",
+    "#c2255c",
+    "#0c8599",
+    "#b08900",
+    "#8d5a3b",
+    "#74b816",
+)
 _MOST_DOTS = 60  # a line with more points is shown without dots
 
 _LEAST_LOGARITHMIC_RATIO = 3  # of the highest value to the lowest
@@ -65,15 +75,20 @@ def chart(title: str, series: Mapping[str, Points], *, logarithmic: bool = False
 
     `logarithmic` allows a logarithmic y axis, which is used if the values are positive and far enough apart.
     """
-    series = {name: points for name, points in series.items() if points}
-    if not series:
+    if not any(series.values()):
         return None
     axes = _Axes([point for points in series.values() for point in points], logarithmic=logarithmic)
     lines = [
-        Line(name, colour, [(axes.svg_x(x), axes.svg_y(y)) for x, y in points])
-        for (name, points), colour in zip(series.items(), cycle(_COLOURS))
+        Line(name, colour_of(place), [(axes.svg_x(x), axes.svg_y(y)) for x, y in points])
+        for place, (name, points) in enumerate(series.items())
+        if points
     ]
     return Chart(title, lines, axes.x_ticks(), axes.y_ticks())
+
+
+def colour_of(place: int) -> str:
+    """Return the colour of a series by its place, so that it has the same in every chart."""
+    return _COLOURS[place % len(_COLOURS)]
 
 
 class _Axes:

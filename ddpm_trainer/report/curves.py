@@ -29,6 +29,11 @@ def read_curves(path: Path) -> Curves:
         return Curves(list(map(_mean, log.stretches(_POINTS, _ROWS_PER_POINT))), log.validated())
 
 
+def points_of(rows: list[Row], key: str) -> list[tuple[float, float]]:
+    """Return (step, value) for each row that has a value for `key`."""
+    return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+
+
 def _mean(rows: list[Row]) -> Row:
     """Return the mean of each key, over the rows that have a value for it."""
     values_by_name = defaultdict(list)

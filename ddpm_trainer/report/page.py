@@ -11,8 +11,10 @@ from PIL import Image
 from ddpm_trainer.core.files import atomic_write
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.report.charts import FRAME, Chart, Points, chart
-from ddpm_trainer.report.curves import Curves, copying_warning, overfitting_warning, read_curves
+from ddpm_trainer.report.curves import Curves, copying_warning, overfitting_warning, points_of, read_curves
 from ddpm_trainer.report.history import read_grids, spread
+from ddpm_trainer.report.scores import further_tables, main_rows, standing
+from ddpm_trainer.report.tables import Rows, cell
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.metrics_log import Row
 from ddpm_trainer.storage.standing import read_scores
@@ -27,7 +29,7 @@ _BY_NOISE = "val/loss_by_noise/"
 # What the trainer itself logs. Any other key gets a chart like that of the loss.
 _BUILT_IN_KEYS = ("step", "loss", "lr", "lr_effective", "grad_norm", "ema_decay", "skipped")
 
-_TEMPLATES = Environment(
+TEMPLATES = Environment(
     loader=PackageLoader("ddpm_trainer", "report"),
     autoescape=True,
     undefined=StrictUndefined,
@@ -40,8 +42,9 @@ def write_report(folder: RunFolder, settings: Mapping[str, object], step: int, h
     """Write the run's report.html, and return the page's warning about the held-out loss, if it has one."""
     curves = read_curves(folder.log)
     warning = overfitting_warning(curves, held_out_since)
+    scores = read_scores(folder)
     has_inputs = "condition_channels" in settings  # its grids have the real images in them
-    page = _TEMPLATES.get_template("page.html").render(
+    page = TEMPLATES.get_template("page.html").render(
         name=folder.path.resolve().name,
         step=step,
         warnings=filter(None, [copying_warning(curves), warning]),
@@ -50,8 +53,10 @@ def write_report(folder: RunFolder, settings: Mapping[str, object], step: int, h
         real_images=None if has_inputs else _real_images(folder),
         charts=filter(None, _charts(curves)),
         frame=FRAME,
-        scores=_cells(_scores(folder)),
-        settings=_cells(settings),
+        scores=_cut_short(main_rows({key: value for key, value in scores.items() if value is not None})),
+        standing=standing(scores),
+        further_tables=further_tables(scores),
+        settings=_cut_short([[key, cell(value, digits=5)] for key, value in settings.items()]),
     )
     with atomic_write(folder.report) as file:
         file.write(encode_text(page))
@@ -66,18 +71,18 @@ def _charts(curves: Curves) -> Iterable[Chart | None]:
     validation_keys = [key for key in validation_keys if key != "copies"]
     other_keys = [key for key in dict.fromkeys(training_keys + validation_keys) if not _is_built_in(key)]
     for key in ("loss", *other_keys):
-        series = {"training": _points(training, key), "held out": _points(validation, f"val/{key}")}
+        series = {"training": points_of(training, key), "held out": points_of(validation, f"val/{key}")}
         yield chart(key, series, logarithmic=True)
 
-    yield chart("share of samples that copy a training image", {"": _points(validation, "val/copies")})
+    yield chart("share of samples that copy a training image", {"": points_of(validation, "val/copies")})
 
     by_noise = {f"step {row['step']:,}": _loss_by_noise(row) for row in spread(validation, _MOST_LINES_BY_NOISE)}
     yield chart("held-out loss, from most noise to least", by_noise, logarithmic=True)
 
     rate_keys = [key for key in training_keys if key.startswith("lr/")] or ["lr"]
-    yield chart("learning rate", {key: _points(training, key) for key in rate_keys})
-    yield chart("effective rate", {"": _points(training, "lr_effective")}, logarithmic=True)
-    yield chart("gradient norm", {"": _points(training, "grad_norm")}, logarithmic=True)
+    yield chart("learning rate", {key: points_of(training, key) for key in rate_keys})
+    yield chart("effective rate", {"": points_of(training, "lr_effective")}, logarithmic=True)
+    yield chart("gradient norm", {"": points_of(training, "grad_norm")}, logarithmic=True)
 
 
 def _keys(rows: list[Row]) -> list[str]:
@@ -87,11 +92,6 @@ def _keys(rows: list[Row]) -> list[str]:
 
 def _is_built_in(key: str) -> bool:
     return key in _BUILT_IN_KEYS or key.startswith(("lr/", "loss_by_noise/"))
-
-
-def _points(rows: list[Row], key: str) -> Points:
-    """Return (step, value) for each row that has a value for `key`."""
-    return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
 
 
 def _loss_by_noise(row: Row) -> Points:
@@ -120,16 +120,5 @@ def data_url(grid: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _scores(folder: RunFolder) -> dict[str, object]:
-    """Return the last evaluation's scores, or none if they cannot be read."""
-    scores = read_scores(folder)
-    best_guided = scores.pop("best_guided", {})
-    scores |= {f"best guided: {key}": value for key, value in best_guided.items()}
-    return {key: value for key, value in scores.items() if key != "trials" and value is not None}
-
-
-def _cells(values: Mapping[str, object]) -> dict[str, str]:
-    """Return each value as the text of a table's cell."""
-    return {
-        key: f"{value:.5g}" if isinstance(value, float) else str(value)[:_LONGEST_CELL] for key, value in values.items()
-    }
+def _cut_short(rows: Rows) -> Rows:
+    return [[text[:_LONGEST_CELL] for text in row] for row in rows]

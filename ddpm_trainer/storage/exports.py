@@ -23,7 +23,8 @@ def write_export(path: Path, spec: ModelSpec, weights: Mapping[str, Any]) -> Non
     from safetensors.torch import save
 
     description = json.dumps({"format_version": FORMAT_VERSION, "settings": spec.exported()})
-    tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
+    # Each is copied, since the format refuses tensors that share memory, as the tied weights of a user's network do.
+    tensors = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
     path.write_bytes(save(tensors, {EXPORT_KEY: description, "format": "pt"}))
 
 

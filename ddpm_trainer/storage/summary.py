@@ -29,7 +29,7 @@ from ddpm_trainer.storage.standing import (
     read_scores,
 )
 
-State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export"]
+State = Literal["running", "paused", "finished", "diverged", "not saved", "checkpoint", "export", "images"]
 
 _ROWS_AVERAGED = 100
 

@@ -84,7 +84,7 @@ def open_guide(opened: LoadedModel, source: str | None) -> DiffusionModel:
     if source is None or source.isdecimal():
         milestone = int(source) if source else None
         return despite_pruning(lambda: open_guide(opened, str(_own_guide(opened, milestone).absolute())))
-    guide = open_model(source, where=Whereabouts.as_in(opened.model.spec)).model
+    guide = open_model(source, where=Whereabouts.as_in(opened.model.spec), networks=opened.networks).model
     of_guide = _traits(guide)
     for trait, of_model in _traits(opened.model).items():
         if of_guide[trait] != of_model:

@@ -1,6 +1,6 @@
 """Loading a model from a run, a checkpoint, an export or a diffusers pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.networks import KindOptions
 from ddpm_trainer.core.hub import model_file
 from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revision
 from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.network_file import NeedsOwnNetwork, NetworkFile, OwnNetwork, choose_network
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder, replace_vae
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
@@ -35,6 +37,8 @@ class LoadedModel(NamedTuple):
     location: str
     """Where to find the same weights again. For a run folder, this is the checkpoint that was chosen."""
     checkpoint: Checkpoint | None = None
+    networks: Sequence[OwnNetwork] = ()
+    """The user's networks that were offered for it, which another checkpoint of its run needs too."""
 
 
 class Base(NamedTuple):
@@ -46,8 +50,10 @@ class Base(NamedTuple):
     """What its run remembers of its images, if it is a checkpoint."""
 
 
-def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) -> LoadedModel:
-    """Return the model at a source, on the CPU and in evaluation mode."""
+def open_model(
+    source: str, *, ema: bool = True, where: Whereabouts = UNSAID, networks: Sequence[OwnNetwork] = ()
+) -> LoadedModel:
+    """Return the model at a source, on the CPU and in evaluation mode. A user's model takes one of `networks`."""
     path = Path(source).expanduser().absolute()
     if path.suffix == ".ckpt" and path.is_file():
         raise TrainerError(f"{path} is a pickle, which can run code as it loads. Use the model's .safetensors file.")
@@ -68,12 +74,10 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
     else:
         path, checkpoint = open_for_use(path)
         settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))
-    spec = ModelSpec(settings)
-    if not spec.is_built_in:
-        raise TrainerError(
-            f"{path} is of a network or a module of your own, so only your code can build it. "
-            "For a run of Diffusion, call load(RUN, network=YourNetwork())."
-        )
+    kind = settings.section(KindOptions)
+    if kind.kind == "module":
+        raise TrainerError(f"{path} is of a module of your own, with its own loss, so only your code can sample it.")
+    network = choose_network(networks, kind.own_network, path) if kind.own_network else None
 
     spec = ModelSpec.of(settings)
     required = spec.required_base
@@ -82,9 +86,12 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
     spec, autoencoder = _find_autoencoder(spec, base, path, where)
     if base:
         spec = spec.but(base=base.spec.base, base_config=base.spec.base_config)
-    model = build_model(spec, base.model if base else None, autoencoder=autoencoder)
+    model = build_model(spec, base.model if base else None, autoencoder=autoencoder, network=network)
+    # A program's run knows the class, which a function in the file may build. Other code may fit the weights by chance.
+    if isinstance(network, NetworkFile) and kind.own_network not in (network.name, type(model.network).__name__):
+        raise TrainerError(f"{path} is of {kind.own_network}, and --network names {network.name}.")
     load_weights(model, weights, path)
-    return LoadedModel(model.eval(), str(path), checkpoint)
+    return LoadedModel(model.eval(), str(path), checkpoint, networks)
 
 
 def _download_export(name: str, revision: str | None) -> Path | None:
@@ -100,7 +107,10 @@ def _download_export(name: str, revision: str | None) -> Path | None:
 
 def open_base(source: str, config: str | None = None, vae: str | None = None) -> Base:
     """Return the model at a source as a base, with a fingerprint of its weights. Its own --vae may now be at `vae`."""
-    opened = open_model(source, where=Whereabouts(base_config=config, vae=vae, is_a_hint=True))
+    try:
+        opened = open_model(source, where=Whereabouts(base_config=config, vae=vae, is_a_hint=True))
+    except NeedsOwnNetwork:
+        raise TrainerError(f"{source} is of a network of your own, which --from cannot fine-tune.") from None
     model = merge_lora(opened.model)
     fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None

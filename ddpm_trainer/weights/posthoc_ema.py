@@ -16,6 +16,7 @@ from ddpm_trainer.config.commands import WeightOptions
 from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.errors import TrainerError
+from ddpm_trainer.models.network_file import NetworkFile
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.storage.checkpoints import despite_pruning, ema_weights_of, load_weights
 from ddpm_trainer.storage.retention import best_milestone
@@ -29,13 +30,19 @@ _SMALLEST_DECAY = 1e-300  # the first update's is 0, which has no logarithm
 _RANK_CUTOFF = 1e-6
 
 
-def open_chosen(source: str, options: WeightOptions) -> LoadedModel:
-    """Return the model at a source with its live weights, its tracked EMA, or an EMA of another length."""
+def open_chosen(source: str, options: WeightOptions, *, is_one_of_several: bool = False) -> LoadedModel:
+    """Return the model at a source with its live weights, its tracked EMA, or an EMA of another length.
+
+    If it `is_one_of_several`, a --network may be meant for another.
+    """
     if options.best:
         source = str(best_milestone(Path(source).expanduser()))
         say(f"The best milestone is {source}.")
     where = Whereabouts(options.base, options.base_config, options.vae)
-    opened = open_model(source, ema=options.weights == "ema", where=where)
+    networks = list(map(NetworkFile.named, options.network or ()))
+    opened = open_model(source, ema=options.weights == "ema", where=where, networks=networks)
+    if networks and opened.model.spec.is_built_in and not is_one_of_several:
+        raise TrainerError(f"{opened.location} is not of a network of your own, so --network does not apply.")
     if options.ema_length:
         (weights,) = mix_ema_lengths(opened, [options.ema_length])
         load_weights(opened.model, weights, opened.location)

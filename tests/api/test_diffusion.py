@@ -164,6 +164,6 @@ Trainer(Diffusion(Small(), data), data, out="run", steps=4, save_every=2, num_sa
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_each_example_trains_and_samples(example, pictures, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(example), str(pictures), "2"])
-    runpy.run_path(str(example))
+    runpy.run_path(str(example), run_name="__main__")
     (run,) = Path("results").iterdir()
     assert checkpoint(run)["step"] == 2 and "sample-1.png" in names(run)

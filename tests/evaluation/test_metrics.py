@@ -48,3 +48,11 @@ def test_kid_is_finite_and_unbiased_against_a_far_larger_set(monkeypatch):
     monkeypatch.setattr("ddpm_trainer.evaluation.metrics._KID_LARGEST_BLOCK", 25)
     estimate, error = kernel_distance(cloud(101, 0), cloud(1300, 1))
     assert abs(estimate) < 4 * error
+
+
+def test_the_scores_do_not_depend_on_the_blocks_that_bound_their_memory(monkeypatch):
+    first, second = torch.randn(2, 90, 6, generator=torch.Generator().manual_seed(0))
+    whole = compare(first, second + 0.8)
+    monkeypatch.setattr("ddpm_trainer.evaluation.metrics._ROWS_AT_ONCE", 4)
+    monkeypatch.setattr("ddpm_trainer.evaluation.metrics._DISTANCES_AT_ONCE", 700)
+    assert compare(first, second + 0.8) == pytest.approx(whole, rel=1e-9)
