@@ -65,7 +65,7 @@ def _shrunk(command, arguments, features):
             kept += sorted(map(str, Path().glob(word))) if "*" in word else [SHRUNK.get(before, word)]
     added = {
         "train": "--steps 1 --batch-size 2 --num-samples 1 --sample-steps 2",
-        "evaluate": f"--count 4 {features}",
+        "evaluate": "--count 4" if "--features" in arguments else f"--count 4 {features}",
     }
     if "--condition" in arguments:  # a crop must fit into the tiny photographs
         kept += ["--image-size", "8"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from benchmarks.fid_agreement import write_random_weights
 from ddpm_trainer.cli.commands import COMMANDS
 from ddpm_trainer.config.formulas import ScalingOptions
 from ddpm_trainer.config.section import flag
@@ -30,12 +31,15 @@ def readers_folder(tmp_path_factory):
     job = "--recipe tiny --steps 1 --num-samples 1 --held-out 0.25"
     succeed(f"train --data {folder}/photos {job} --out {folder}/results/photos")
     succeed(f"sample {folder}/results/photos --count 4 --out {folder}/drawn")
+    write_random_weights(inception := tmp_path_factory.mktemp("inception") / "inception.pth")
     text = str(pipelines.text_to_image(tmp_path_factory.mktemp("text")))
     classes = write_pictures(tmp_path_factory.mktemp("classes"), 10)
     for number, path in enumerate(list(classes.glob("*/*.png"))):
         os.renames(path, classes / str(number) / "a.png")
     return folder, {
         "BASE": text,
+        "network.py:MyNetwork": f"{ROOT}/tests/api/networks.py:Small",
+        "inception.pth": str(inception),
         "stabilityai/sd-vae-ft-mse": f"{text}/vae",
         "sd_xl_base_1.0.safetensors": str(pipelines.sdxl(tmp_path_factory.mktemp("sdxl"))),
         "google/ddpm-cifar10-32": str(pipelines.unconditional(tmp_path_factory.mktemp("plain"))),

@@ -75,6 +75,11 @@ class ModelSpec:
         return self.settings.section(KindOptions).kind
 
     @cached_property
+    def own_network(self) -> str | None:
+        """The name of a user's class, if the model is around one."""
+        return self.settings.section(KindOptions).own_network
+
+    @cached_property
     def image(self) -> ImageOptions:
         return self.settings.section(ImageOptions)
 

@@ -75,7 +75,7 @@ def _loading_code(spec: ModelSpec) -> str:
     base, vae = spec.base, spec.autoencoder
     needed = {"base": base and base.base, "base_config": base and base.base_config, "vae": vae and vae.vae}
     local = [f", {key}={public_name(place)!r}" for key, place in needed.items() if place and not is_hub_model(place)]
-    if name := spec.settings.flat.get("own_network"):  # its code is not in the export
+    if name := spec.own_network:  # its code is not in the export
         local.append(f', network="network.py:{name}"')
     note = "  # the paths of your copies" if len(local) > 1 else "  # the path of your copy" if local else ""
     return f'model = load("{EXPORT_FOLDER}"{"".join(local)}){note}'

@@ -44,7 +44,7 @@ def to_pipeline(model: DiffusionModel) -> Any:
     diffusers = import_extra("diffusers", "pretrained")
     spec, network = model.spec, model.network
     if not isinstance(network, DdpmUNet):
-        name = spec.settings.flat.get("own_network", spec.network.network)
+        name = spec.own_network or spec.network.network
         raise TrainerError(f"diffusers has no network like --network {name}. {_WAY_OUT}")
     if spec.autoencoder:
         raise TrainerError(
