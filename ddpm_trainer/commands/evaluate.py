@@ -29,7 +29,7 @@ from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.evaluation.copy_report import CopyReport
 from ddpm_trainer.evaluation.pictures import Pictures
 from ddpm_trainer.evaluation.usefulness import Labelled, measure_usefulness
-from ddpm_trainer.models.network_file import NetworkFile, choose_network
+from ddpm_trainer.models.network_file import NetworkFile, network_for
 from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX
 from ddpm_trainer.report.comparison import Entry, comparison_as_text, write_comparison
 from ddpm_trainer.report.page import write_report
@@ -64,6 +64,8 @@ def _checked_sources(flags: Layer) -> list[str]:
     options, sources = flags.section(EvaluateOptions), list(dict.fromkeys(flags.section(EvaluateOptions).run))
     if missing := [source for source in sources if not _may_exist(source)]:
         raise TrainerError(f"{Path(missing[0]).absolute()} does not exist.")
+    if len(sources) > 1:  # results/* takes in what an earlier evaluation wrote
+        sources = [source for source in sources if not _holds(Path(source), (_SCORES, _PAGE))] or sources
     models = list(filter(is_model, sources))
     if not models:
         _refuse_flags_for_a_model(flags, sources[0])
@@ -80,11 +82,20 @@ def _checked_sources(flags: Layer) -> list[str]:
         for other in (source for source in sources if source not in models):  # as results/* may take in
             warn(f"{other} is no model, and is left out. To score images, give --reference.")
         sources = models
-    networks = list(map(NetworkFile.named, flags.section(WeightOptions).network or ()))
-    for source in models if len(sources) > 1 else ():
-        if name := _summary_of(source).settings.get("own_network"):
-            choose_network(networks, name, source)
+    if len(sources) > 1:
+        _refuse_what_cannot_be_built(models, flags.section(WeightOptions))
     return sources
+
+
+def _refuse_what_cannot_be_built(models: list[str], weights: WeightOptions) -> None:
+    networks = list(map(NetworkFile.named, weights.network or ()))
+    for source in models:
+        if settings := _summary_of(source).settings:
+            network_for(Layer(settings), networks, source)
+
+
+def _holds(folder: Path, files: Sequence[str]) -> bool:
+    return any((folder / name).exists() for name in files)
 
 
 def _may_exist(source: str) -> bool:
@@ -147,10 +158,8 @@ class _Evaluation:
             make_folder(out)  # to fail before the slow work
             return out
         numbered = (Path(f"{_DEFAULT_FOLDER}-{number}") for number in itertools.count(2))
-        for folder in itertools.chain([_DEFAULT_FOLDER], numbered):
-            if self._overwrite or not any((folder / name).exists() for name in (*files, _SCORES, _PAGE)):
-                break
-        return folder
+        folders = itertools.chain([_DEFAULT_FOLDER], numbered)
+        return next(folder for folder in folders if self._overwrite or not _holds(folder, (*files, _SCORES, _PAGE)))
 
     def _score(self, source: str, out: Path, *, in_its_run: bool) -> tuple[Result, Image.Image]:
         """Write and print the results of a source, and return them with a grid of its first samples.

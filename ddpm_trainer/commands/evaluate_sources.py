@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ddpm_trainer.commands.sample_table import NAME as TABLE_NAME
 from ddpm_trainer.config.commands import GuideOptions, TrainingDataOptions, WeightOptions
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.config.inputs import InputOptions
@@ -46,6 +47,8 @@ from ddpm_trainer.weights.load import LoadedModel
 
 Result = dict[str, Any]
 """The content of scores.json, or a part of it."""
+
+_SAMPLE_FILES = f"sample-{'[0-9]' * 6}.*"
 
 
 @dataclass(frozen=True)
@@ -118,10 +121,7 @@ class Sources:
 
     def _read_samples(self, source: str, form: ReadingOptions | None = None) -> Examples:
         """Return the images of a source: in the `form` of a run's data, or at the size that the flags ask for."""
-        options = self._options
-        # Beside the files of `sample`, or beside its folders of classes, a grid is no sample.
-        pattern = next((each for each in ("sample-*.png", "*/sample-*.png") if any(Path(source).glob(each))), None)
-        location = f"{glob.escape(source)}/{pattern}" if pattern else source
+        options, location = self._options, _only_the_samples(source)
         reading = ReadingOptions(cache_dir=self._data.cache_dir).but(image_size=options.image_size)
         if form:
             reading = reading.but(image_size=form.image_size, channels=form.channels)
@@ -273,6 +273,14 @@ def obstacle_to_usefulness(real: Real, classes: list[str]) -> str | None:
     if len(set(Pictures.first_of(real.split.held_out).classes) & set(known)) < 2:
         return "the held-out images are of fewer than two classes."
     return None
+
+
+def _only_the_samples(source: str) -> str:
+    """Return the source, or if `sample` wrote it a pattern of its pictures and their table, which leaves out grids."""
+    found = [each for each in (_SAMPLE_FILES, f"*/{_SAMPLE_FILES}", TABLE_NAME) if any(Path(source).glob(each))]
+    if found in ([], [TABLE_NAME]):
+        return source
+    return f"{glob.escape(source)}/" + (f"{{{','.join(found)}}}" if found[1:] else found[0])
 
 
 def _has_a_split(images: Examples) -> bool:

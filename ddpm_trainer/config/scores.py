@@ -59,7 +59,7 @@ class EvaluateOptions(Section):
     """Score as papers do: 50,000 samples against all training images, in Inception's features or DINOv2-large's. fid
     agrees with torch-fidelity, and pytorch-fid with that package. --features may name your copy of the weights."""
     count: ScoredCount | None = None
-    """The number of samples. Default: 1000 from a model, and all that a folder holds; with --protocol, 50,000."""
+    """The number of samples. Default: 1000. For a folder it is all of its images, and with --protocol 50,000."""
     reference_count: ScoredCount | None = None
     """The most real images to use. Default: the same as --count; with --protocol, all."""
     usefulness: bool | None = None

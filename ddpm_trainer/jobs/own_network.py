@@ -5,7 +5,7 @@ from dataclasses import replace
 from ddpm_trainer.config import formulas
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.networks import KindOptions, NetworkOptions
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.recipe import with_library_recipe
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.errors import TrainerError
@@ -24,7 +24,7 @@ def with_own_network(context: RunContext) -> tuple[RunContext, NetworkFile | Non
         raise TrainerError("A config file cannot name code to run. Give --network FILE.py:CLASS in the command.")
     if (text := flags.section(NetworkOptions).network_file) is None:
         if resume and not ModelSpec(resume.settings.layer).is_built_in:
-            name = resume.settings.layer.section(KindOptions).own_network
+            name = ModelSpec(resume.settings.layer).own_network
             what, how = ("network", f"--network FILE.py:{name}") if name else ("module", "Trainer")
             raise TrainerError(
                 f"{resume.path} is of a {what} of your own. Continue it with {how}, or choose another --out."

@@ -17,6 +17,8 @@ from typing import Any
 
 from torch import nn
 
+from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.networks import KindOptions
 from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.errors import TrainerError, did_you_mean, first_line
 from ddpm_trainer.networks.layers import NetworkShape
@@ -90,8 +92,13 @@ OwnNetwork = NetworkFile | nn.Module
 """A user's network: still to be built, or as their program has built it."""
 
 
-def choose_network(offered: Sequence[OwnNetwork], name: str, source: object) -> OwnNetwork:
-    """Return the one of the offered networks that a stored model was trained with, by the `name` that it has stored."""
+def network_for(stored: Layer, offered: Sequence[OwnNetwork], source: object) -> OwnNetwork | None:
+    """Return the one of the offered networks that a stored model was trained with, or None if it needs none."""
+    kind = stored.section(KindOptions)
+    if kind.kind == "module":
+        raise TrainerError(f"{source} is of a module of your own, with its own loss, so only your code can sample it.")
+    if (name := kind.own_network) is None:
+        return None
     fitting = [each for each in dict.fromkeys(offered) if isinstance(each, NetworkFile) and each.name == name]
     if len(fitting) > 1:
         raise TrainerError(

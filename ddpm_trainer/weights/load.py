@@ -8,13 +8,12 @@ from torch import Tensor
 
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.networks import KindOptions
 from ddpm_trainer.core.hub import model_file
 from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revision
 from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.network_file import NeedsOwnNetwork, NetworkFile, OwnNetwork, choose_network
+from ddpm_trainer.models.network_file import NeedsOwnNetwork, NetworkFile, OwnNetwork, network_for
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder, replace_vae
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
@@ -74,10 +73,7 @@ def open_model(
     else:
         path, checkpoint = open_for_use(path)
         settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))
-    kind = settings.section(KindOptions)
-    if kind.kind == "module":
-        raise TrainerError(f"{path} is of a module of your own, with its own loss, so only your code can sample it.")
-    network = choose_network(networks, kind.own_network, path) if kind.own_network else None
+    network, name = network_for(settings, networks, path), ModelSpec(settings).own_network
 
     spec = ModelSpec.of(settings)
     required = spec.required_base
@@ -88,8 +84,8 @@ def open_model(
         spec = spec.but(base=base.spec.base, base_config=base.spec.base_config)
     model = build_model(spec, base.model if base else None, autoencoder=autoencoder, network=network)
     # A program's run knows the class, which a function in the file may build. Other code may fit the weights by chance.
-    if isinstance(network, NetworkFile) and kind.own_network not in (network.name, type(model.network).__name__):
-        raise TrainerError(f"{path} is of {kind.own_network}, and --network names {network.name}.")
+    if isinstance(network, NetworkFile) and name not in (network.name, type(model.network).__name__):
+        raise TrainerError(f"{path} is of {name}, and --network names {network.name}.")
     load_weights(model, weights, path)
     return LoadedModel(model.eval(), str(path), checkpoint, networks)
 

@@ -1,7 +1,6 @@
 """Scores by class, and the usefulness of labelled samples."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -90,10 +89,7 @@ def test_a_run_and_a_folder_of_its_samples_are_tested_on_what_the_run_held_out(d
     )
     assert "Usefulness" in Path("run/report.html").read_text()
 
-    succeed("sample run --count 8 --out flat")
-    for number, path in enumerate(sorted(Path("flat").glob("sample-*.png"))):
-        Path("drawn", list(COLOURS)[number % 2]).mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, Path("drawn", list(COLOURS)[number % 2]))
+    succeed("sample run --per-class 4 --out drawn --grid")
     succeed(f"evaluate drawn --reference run --count 8 --out out {features}")
     assert scores("out")["usefulness"]["trained_on"]["real"] == result["usefulness"]["trained_on"]["real"]
     assert scores("out")["frechet"] == pytest.approx(result["frechet"], rel=1e-4)
@@ -104,3 +100,13 @@ def test_a_run_and_a_folder_of_its_samples_are_tested_on_what_the_run_held_out(d
     assert "usefulness" not in scores("unsplit") and "known to be held out" in capsys.readouterr().err
     assert "known to be held out" in refused(f"evaluate drawn --reference data/train --usefulness {features}")
     assert "is a run" in refused(f"evaluate run --reference run {features}")
+
+
+@pytest.mark.parametrize("count", ["--per-class 4", "--count 8"])
+def test_samples_keep_the_classes_of_their_table_even_if_no_folder_can_have_that_name(data, tiny, features, count):
+    Path("data/train/red").rename("data/train/red: 50%")
+    tiny("--data data/train --class-conditional --out run --steps 1 --sample-steps 1")
+    succeed(f"sample run {count} --out drawn --grid")
+    succeed(f"evaluate drawn --reference run --out out {features}")
+    found = {name: (each["samples"], each["reference_images"]) for name, each in scores("out")["by_class"].items()}
+    assert found == {"blue": (4, 8), "red: 50%": (4, 12)}

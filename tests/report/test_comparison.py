@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, succeed, write_pictures
+from tests.helpers import ROOT, finish, launch, succeed, write_pictures
 from tests.report.test_report import browser  # noqa: F401
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -69,3 +69,13 @@ def test_in_a_browser_runs_stand_side_by_side_each_in_one_colour_and_names_stay_
     of_b = page.locator("figcaption b").nth(1).get_attribute("style").removeprefix("color:")
     assert page.locator("[aria-label='held-out loss'] polyline").get_attribute("stroke") == of_b
     assert "the training images" in page.inner_text(".warning")
+
+
+def test_two_processes_share_the_samples_and_find_what_one_does(tiny, features):
+    tiny("--out a --steps 1 --class-conditional --held-out 0.4")
+    tiny("--out b --steps 2")
+    command = f"evaluate a b --count 40 --sample-steps 1 {features}"  # three batches, of which the last is short
+    succeed(f"{command} --out one")
+    finish(launch(f"-m ddpm_trainer {command} --out two", processes=2))
+    for name in ("1-a/scores.json", "1-a/copies.csv", "2-b/scores.json", "comparison.html"):
+        assert Path("one", name).read_bytes() == Path("two", name).read_bytes()
