@@ -230,7 +230,7 @@ def _check_data(flags: Layer) -> None:
         "count": "The number of samples. Default: 1000.",
         "reference": "The real images. Default: the run's own.",
         "protocol": "Score as papers do: fid or fd-dinov2.",
-        "network": "FILE.py:CLASS, for a network of your own.",
+        "network": "The code of a network of your own.",
         "search": "Look for the best EMA length and autoguidance.",
         "out": "The folder for scores.json, copies.csv and copies.png.",
     },

@@ -36,7 +36,6 @@ _PLACEHOLDERS = {
     "SIGMA": "final_noise mixture_until",
     "FACTOR": "noise_shift max_loss_rise loss_scale",
     "KIND": "condition",
-    "NETWORK": "network",
     "P_OR_auto": "augment",
     "B1,B2": "betas",
     "BLACK,WHITE": "value_range",
@@ -147,7 +146,8 @@ def placeholder(key: str, field: FieldInfo) -> str:
         return ""
     if named := [word for word, keys in _PLACEHOLDERS.items() if key in keys.split()]:
         return named[0]
-    if choices := [str(choice) for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]:
+    choices = [str(choice) for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]
+    if choices := choices + ["FILE.py:CLASS"] * (key == "network"):
         return "|".join(choices)
     if PathText in types:
         return "PATH"
