@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.images import from_pixels, to_grid
 from ddpm_trainer.core.text import encode_text
 from ddpm_trainer.data.stream import Examples
@@ -14,6 +15,7 @@ from ddpm_trainer.evaluation.copies import Matches, Originals
 from ddpm_trainer.evaluation.pictures import Pictures
 from ddpm_trainer.report.history import enlarged, with_captions
 
+_SEARCHED_AT_ONCE = 256
 _PAIRS_SHOWN = 24
 _SHEET_COLUMNS = 8
 _LEAST_CAPTION_WIDTH = 64  # pixels
@@ -28,7 +30,7 @@ class CopyReport:
     ) -> None:
         self._originals = originals
         self._samples = samples
-        self._matches = originals.search(samples.pixels, samples.rows)
+        self._matches = _search_in_parts(originals, samples)
         self._kinds = {"sample": (names, self._matches)}
         if held_out:
             rows, its_names = held_out.rows[: len(samples)], held_out.store.names()
@@ -71,6 +73,17 @@ class CopyReport:
         captions = ["sample", "real"] * min(len(pairs), _SHEET_COLUMNS // 2)
         sheet = enlarged(to_grid(tiles, columns=len(captions)), _LEAST_CAPTION_WIDTH * len(captions))
         with_captions(sheet, captions).save(file, "PNG")
+
+
+def _search_in_parts(originals: Originals, samples: Pictures) -> Matches:
+    matches = Matches(*(np.empty(len(samples), kind) for kind in (np.int64, np.float32, np.float32)))
+    with ProgressBar("looking for copies", len(samples), "image") as bar:
+        for first in range(0, len(samples), _SEARCHED_AT_ONCE):
+            places = slice(first, first + _SEARCHED_AT_ONCE)
+            for whole, part in zip(matches, originals.search(samples.pixels, samples.rows[places]), strict=True):
+                whole[places] = part
+            bar.advance(len(samples.rows[places]))
+    return matches
 
 
 def _as_text(name: str) -> str:

@@ -80,12 +80,16 @@ class Extractor:
 
     def of(self, batches: Iterable[np.ndarray], count: int) -> Tensor:
         """Return the features of all the batches. `count` is their number of images, for the progress bar."""
-        features = []
+        # One block, and not a list: each small tensor that is kept would pin the large freed ones around it in the heap.
+        features, done = torch.empty(0), 0
         with ProgressBar("features", count, "image") as bar:
             for images in batches:
-                features.append(self.of_batch(images))
+                of_images = self.of_batch(images)
+                features = features if done else torch.empty(count, of_images.shape[1])
+                features[done : done + len(images)] = of_images
+                done += len(images)
                 bar.advance(len(images))
-        return torch.cat(features)
+        return features[:done]
 
     def of_stored(self, pixels: np.ndarray, rows: np.ndarray, cache: Path) -> Tensor:
         """Return the features of `pixels[rows]`. Each image's are computed once, and then kept in the cache folder."""

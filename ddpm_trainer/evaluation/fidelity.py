@@ -1,6 +1,7 @@
 """How close each output of an image-to-image model is to its truth. Images are uint8 [n, height, width, channels]."""
 
 from collections import defaultdict
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ _C1, _C2 = (0.01 * WHITE) ** 2, (0.03 * WHITE) ** 2
 
 def compare_with_truth(outputs: Pictures, examples: Examples, extractor: Extractor) -> dict[str, float]:
     """Return the scores of the outputs of the first examples, each beside that of the input taken for the output."""
-    count, scores = len(outputs), defaultdict(list)
+    count = len(outputs)
+    scores: dict[str, list[float]] = defaultdict(list)
     truths = Pictures.first_of(examples, count)
     with ProgressBar("comparing", count, "image") as bar:
         for first, batch in zip(range(0, count, BATCH), FixedBatches(examples, count, BATCH), strict=True):
@@ -34,11 +36,11 @@ def compare_with_truth(outputs: Pictures, examples: Examples, extractor: Extract
             truth = truths[places]
             true_features = extractor.of_batch(truth)
             for prefix, images in (("", outputs[places]), ("baseline_", _without_a_model(batch))):
-                scores[f"{prefix}psnr"].append(psnr(images, truth))
-                scores[f"{prefix}ssim"].append(ssim(images, truth))
-                scores[f"{prefix}distance"].append((extractor.of_batch(images) - true_features).norm(dim=1))
+                scores[f"{prefix}psnr"] += psnr(images, truth).tolist()
+                scores[f"{prefix}ssim"] += ssim(images, truth).tolist()
+                scores[f"{prefix}distance"] += (extractor.of_batch(images) - true_features).norm(dim=1).tolist()
             bar.advance(len(truth))
-    return {name: float(torch.cat(values).mean()) for name, values in scores.items()}
+    return {name: fmean(values) for name, values in scores.items()}
 
 
 def _without_a_model(batch: Batch) -> np.ndarray:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 # These bound the memory.
 _ROWS_AT_ONCE = 8192
-_DISTANCES_AT_ONCE = 2**24
+_DISTANCES_AT_ONCE = 2**22
 
 _MOST_NEIGHBOURS = 50_000  # of one set, for precision and recall, whose cost is its square. Their paper takes so many.
 _CPU = torch.device("cpu")
@@ -94,7 +94,10 @@ def knn_coverage(queries: Tensor, others: Tensor, neighbours: int = 3) -> float:
         return (torch.cdist(rows, others) for rows in points.split(max(1, _DISTANCES_AT_ONCE // len(others))))
 
     rank = neighbours + 1  # the nearest is the point itself
-    radii = torch.cat([block.topk(rank, largest=False).values[:, -1] for block in distances_from(others)])
+    radii, done = others.new_empty(len(others)), 0  # a list of small parts would pin each freed block in the heap
+    for block in distances_from(others):
+        radii[done : done + len(block)] = block.topk(rank, largest=False).values[:, -1]
+        done += len(block)
     return sum(int((block <= radii).any(1).sum()) for block in distances_from(queries)) / len(queries)
 
 
