@@ -42,6 +42,10 @@ class TextOptions(Section):
     """Train the text encoder too, or both of SDXL's, as the parameter group "text"."""
     trigger_word: Annotated[Words | None, FIXED] = None
     """Begin every caption that lacks this word with it. An image without a caption gets the word alone."""
+    caption_marks: Annotated[bool, FIXED] = False
+    """Put the trigger word where a caption has [trigger], and keep the tags before ||| in place. Default: on."""
+    clip_skip: Annotated[int, Field(ge=1, le=12), FIXED] = 1
+    """Stable Diffusion 1 and 2: the text encoder's layer to read, counted from its last. Many anime models need 2."""
     shuffle_tags: Annotated[bool, FIXED] = False
     """Put a caption's comma-separated tags in a new order each time that it is seen."""
     keep_tags: Annotated[NonNegativeInt, FIXED, Needs("shuffle_tags")] = 0
@@ -49,6 +53,13 @@ class TextOptions(Section):
     folder_repeats: Annotated[bool, FIXED] = False
     """Show the images in a folder such as 10_name ten times an epoch, with "name" for any missing caption."""
     repeats_fingerprint: Annotated[str | None, Field(title="the folders' repeats"), FIXED, DERIVED] = None
+    kohya_project: Annotated[str | None, DERIVED] = None
+    """The project folder or the dataset.toml that --data was, and that has its repeats and class tokens."""
+    loss_mask: Annotated[bool, FIXED] = False
+    """Count the loss only where NAME-masklabel.png is white, or without such a file where the image is opaque."""
+    unmasked_weight: Annotated[float, Field(ge=0, le=1), FIXED, Needs("loss_mask")] = 0.0
+    """How much the rest of the image counts."""
+    masks_fingerprint: Annotated[str | None, Field(title="the masks of --loss-mask"), FIXED, DERIVED] = None
     buckets: Annotated[bool, FIXED] = False
     """Train each image near its own aspect ratio, at the area of --image-size. Default: on, unless --fit or an
     oblong --image-size is given."""
@@ -63,9 +74,9 @@ class TextOptions(Section):
     """DreamBooth: images of the subject's kind, for prior preservation."""
     class_fingerprint: Annotated[str | None, Field(title="the images of --class-data"), FIXED, DERIVED] = None
     class_prompt: Annotated[str | None, FIXED] = None
-    """DreamBooth: the prompt for those."""
+    """DreamBooth: the prompt for those. Default: their captions."""
     prior_weight: Annotated[
-        NonNegativeFloat, FIXED, Needs("class_prompt", reason="needs --class-data and --class-prompt")
+        NonNegativeFloat, FIXED, Needs("class_data", reason="needs --class-data and --class-prompt")
     ] = 1.0
     """DreamBooth: the factor on their loss."""
     preview_prompts: Prompts | None = None

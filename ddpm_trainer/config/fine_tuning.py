@@ -20,18 +20,18 @@ class FineTuningOptions(Section):
     """Fine-tuning"""
 
     from_: PathText | None = None
-    """Start at step 0 from these weights: a run, a checkpoint, a .safetensors file of Stable Diffusion, or a diffusers
+    """Start at step 0 from these weights: a run, a checkpoint, a model in a single .safetensors file, or a diffusers
     pipeline by path or as NAME[@REVISION]."""
     base_config: Annotated[ModelLocation | None, TEXT_TO_IMAGE] = None
-    """For a single file: a pipeline of the same layout, by name or path, of which only the configs and tokenizers are
-    read. Default: that of Stable Diffusion 1.5 or XL on the Hub."""
+    """For a single file: a pipeline of the same layout, by name or path. Stable Diffusion takes only its configs, by
+    default those of 1.5 or XL on the Hub. A flow transformer also takes its text encoder and its autoencoder."""
     base_precision: Annotated[BasePrecision, TEXT_TO_IMAGE] = "fp32"
-    """Of Stable Diffusion's frozen weights. Default: on CUDA that of --mixed-precision, else bf16, or fp16 on a
+    """Of a text-to-image model's frozen weights. Default: on CUDA that of --mixed-precision, else bf16, or fp16 on a
     card without it; elsewhere fp32."""
     base: Annotated[str, DERIVED] = AUTO
     """The very file or pipeline that --from led to."""
     base_fingerprint: Annotated[str, Field(title="the base model (--from)"), FIXED, DERIVED] = AUTO
-    """A hash of its weights."""
+    """A hash of its weights, or of a sample of them."""
     base_schedule: Annotated[str | None, DERIVED] = None
     """A hash of a pipeline's noise schedule, if it is known. It is compared when the base is opened."""
 
@@ -46,9 +46,13 @@ class LoraOptions(Section):
     lora_alpha: Annotated[PositiveFloat, FIXED, Needs("lora_rank")] = AUTO
     """Adapters are scaled by alpha / rank. Default: the rank."""
     lora_targets: Annotated[Targets | None, FIXED, Needs("lora_rank")] = None
-    """Ends of the names of the layers to adapt, as A,B. Default: the attention projections."""
+    """Ends of the names of the layers to adapt, as A,B. Default: the attention projections, or in a flow transformer
+    every linear layer of its blocks."""
     from_lora: Annotated[ModelLocation | None, FIXED, TEXT_TO_IMAGE] = None
-    """Go on training this LoRA file, in kohya's format, on the base of --from. It decides the rank and the layers."""
+    """Go on training this LoRA file, in kohya's format or diffusers', on the base of --from. It decides the rank and
+    the layers."""
+    quantize_base: Annotated[bool, FIXED, Needs("lora_rank"), TEXT_TO_IMAGE] = False
+    """Keep a flow transformer's frozen blocks in 4 bits (NF4, by bitsandbytes), in about a quarter of the memory."""
 
 
 class AutoencoderOptions(Section):

@@ -25,12 +25,12 @@ class ObjectiveOptions(Section):
     objective: Annotated[Literal["flow", "ddpm", "edm"], FIXED] = "flow"
     """Flow matching, DDPM or EDM."""
     prediction: Annotated[Prediction, FIXED, _DDPM] = "v"
-    """ddpm: what the network outputs."""
+    """ddpm: what the network outputs. A base decides it, unless that is a single file."""
     noise_schedule: Annotated[Literal["linear", "cosine", "sigmoid"], FIXED, _DDPM, OUR_DIFFUSION] = "cosine"
     """ddpm: how noise grows over the timesteps."""
     timesteps: Annotated[int, Field(ge=2, le=100_000), FIXED, _DDPM] = 1000
     """ddpm: the number of noise levels."""
-    zero_terminal_snr: Annotated[bool, FIXED, _DDPM, OUR_DIFFUSION] = False
+    zero_terminal_snr: Annotated[bool, FIXED, _DDPM] = False
     """ddpm: make the last timestep pure noise."""
     min_snr: Annotated[NonNegativeFloat, FIXED, _DDPM] = 0.0
     """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual, and 0 is off."""

@@ -51,6 +51,8 @@ class SamplingOptions(Section):
     """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
     internal_guidance: Annotated[NonNegativeFloat, Needs("early_head", reason="needs a model with --early-head")] = 1.0
     """Steer away from the output of --early-head, at no further cost: 1 is none, and 1.5 is usual."""
+    domain_guidance: Annotated[NonNegativeFloat, Needs("lora_rank", reason="needs a model with a LoRA")] = 1.0
+    """Steer a LoRA away from its base, at twice the work: 1 is none, and 1.5 is usual."""
     guidance_interval: Interval = (0.0, 1.0)
     """LOW,HIGH: use any kind of guidance only where noise / (signal + noise) lies in this range."""
 

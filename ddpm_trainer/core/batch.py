@@ -21,6 +21,8 @@ class Condition(NamedTuple):
     captions: list[str] | None = None
     text_embeddings: Tensor | None = None
     """[n, tokens, width], which the network attends to."""
+    text_mask: Tensor | None = None
+    """[n, tokens]: 1 for a caption's own tokens, and 0 for padding. None stands for no padding."""
     pooled_text: Tensor | None = None
     """[n, width]: one embedding of the whole caption."""
     framing: Tensor | None = None
@@ -83,6 +85,8 @@ class Batch(NamedTuple):
     prior: Prior | None = None
     precomputed: Tensor | None = None
     """What the model's codec makes of the images, where that has been computed once and kept."""
+    loss_weights: Tensor | None = None
+    """[n, 1, height, width] in 0..1: how much the error at each pixel counts."""
 
 
 @runtime_checkable

@@ -50,6 +50,7 @@ class Purpose(IntEnum):
     CAPTION = 20
     WARP = 21
     REDRAW = 22
+    CAPTION_CHOICE = 23
 
 
 def root_key(seed: int, purpose: Purpose, counter: int = 0) -> int:

@@ -1,7 +1,4 @@
-"""The batches of a text-to-image run: images of one size at a time, with their captions and their framing.
-
-Captions follow the habits of Stable Diffusion's users: trigger words, shuffled tags and 10_name folders.
-"""
+"""The batches of a text-to-image run: images of one size at a time, with their captions, framing and masks."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ddpm_trainer.config.data import UsageOptions
 from ddpm_trainer.core.batch import Batch
-from ddpm_trainer.core.randomness import Purpose, child_keys, permutation, root_key
+from ddpm_trainer.core.randomness import Purpose, child_keys, root_key, uniform
 from ddpm_trainer.data.buckets import batch_of_step, epoch_length
+from ddpm_trainer.data.captions import Caption
 from ddpm_trainer.data.images.resize import Size
-from ddpm_trainer.data.stream import Examples, example_indices, send
+from ddpm_trainer.data.stream import Examples, augment, example_indices, send
 from ddpm_trainer.errors import TrainerError
 
 _CPU = torch.device("cpu")
@@ -32,10 +31,18 @@ class Captioned:
     """Examples of one size, with what training makes of each one's caption and folder."""
 
     examples: Examples
-    captions: Sequence[str]
+    choices: Sequence[Sequence[Caption]]
+    """The captions of each, of which one is drawn each time that it is seen."""
     repeats: Sequence[int]
     """How often each is seen in an epoch."""
     fit: str
+    masks: np.ndarray | None = None
+    """[n, height, width] in 0..1: where the loss counts."""
+
+    @cached_property
+    def captions(self) -> list[str]:
+        """All the captions of all the examples."""
+        return [caption.plain for choices in self.choices for caption in choices]
 
     @property
     def size(self) -> Size:
@@ -60,22 +67,29 @@ class Captioned:
         corners = ((self.scales[:, None] * own_sizes - self.size) / 2).round().clip(min=0)
         return np.concatenate([own_sizes, corners, np.broadcast_to(self.size, corners.shape)], axis=1, dtype=np.float32)
 
-    def described(self, batch: Batch, indices: np.ndarray) -> Batch:
-        """Return a batch of these examples with their captions and their framing."""
+    def described(self, batch: Batch, indices: np.ndarray, captions: list[str] | None = None) -> Batch:
+        """Return a batch of these examples with their framing, and these captions or else the first of each."""
         framing = send(torch.from_numpy(self.framing[indices]), batch.keys.device)
-        captions = [self.captions[index] for index in indices]
+        captions = captions or [self.choices[index][0].plain for index in indices]
         return batch._replace(condition=batch.condition._replace(captions=captions, framing=framing))
 
 
 class CaptionedStream:
     """An endless sequence of shuffled epochs, in which each step's examples are from one bucket."""
 
-    def __init__(self, buckets: Sequence[Captioned], augmentation: UsageOptions, kept_tags: int | None = None) -> None:
+    def __init__(
+        self,
+        buckets: Sequence[Captioned],
+        augmentation: UsageOptions,
+        kept_tags: int | None = None,
+        unmasked_weight: float = 0.0,
+    ) -> None:
         """Shuffle the tags of each caption after the first `kept_tags`. None leaves captions as they are."""
         self._buckets = buckets
         self._counts = tuple(len(bucket.epoch) for bucket in buckets)
         self._augmentation = augmentation
         self._kept_tags = kept_tags
+        self._unmasked_weight = unmasked_weight
 
     def __len__(self) -> int:
         return sum(self._counts)
@@ -87,13 +101,19 @@ class CaptionedStream:
         bucket, indices = self._examples_at(seed, step, positions, batch_size)
         key = root_key(seed, Purpose.EXAMPLE, step)
         batch = bucket.examples.batch(indices, key, positions, batch_size, device, self._augmentation)
-        batch = bucket.described(batch, indices)
-        if self._kept_tags is None:
+        keys = child_keys(key, torch.tensor(positions))  # reading the batch's own would wait for a GPU
+        captions = [self._caption(bucket.choices[index], key) for index, key in zip(indices, keys, strict=True)]
+        batch = bucket.described(batch, indices, captions)
+        if bucket.masks is None:
             return batch
-        keys = child_keys(key, torch.tensor(positions)).tolist()  # reading the batch's own would wait for a GPU
-        pairs = zip(batch.condition.captions or (), keys, strict=True)
-        captions = [shuffle_tags(caption, self._kept_tags, key) for caption, key in pairs]
-        return batch._replace(condition=batch.condition._replace(captions=captions))
+        masks = send(torch.from_numpy(bucket.masks[indices, None]), device)
+        masks = augment(batch._replace(images=masks, precomputed=None), self._augmentation, keys).images
+        return batch._replace(loss_weights=masks + (1 - masks) * self._unmasked_weight)
+
+    def _caption(self, choices: Sequence[Caption], key: Tensor) -> str:
+        quantile = float(uniform(key[None], Purpose.CAPTION_CHOICE, [1]))
+        caption = choices[int(quantile * len(choices))]
+        return caption.plain if self._kept_tags is None else caption.shuffled(self._kept_tags, int(key))
 
     def _examples_at(self, seed: int, step: int, positions: range, batch_size: int) -> tuple[Captioned, np.ndarray]:
         if len(self._buckets) == 1:  # a batch can then run on into the next epoch, as in any other run
@@ -146,27 +166,10 @@ def repeat_folder_of(name: str) -> RepeatFolder | None:
     return None
 
 
-def checked_repeats(name: str) -> RepeatFolder:
-    """Return what an image's folders say of it. Outside such a folder, it is seen once."""
-    folder = repeat_folder_of(name) or RepeatFolder(1, "")
+def check_repeats(folder: RepeatFolder, name: str) -> None:
+    """Refuse the folder of an image if it has more repeats than can be meant, or none."""
     if not 1 <= folder.repeats <= _MOST_REPEATS:
         raise TrainerError(
             f"--folder-repeats would show {name} {folder.repeats:,} times an epoch, and takes 1 to {_MOST_REPEATS:,}. "
-            "Rename its folder."
+            "Rename its folder, or change its num_repeats."
         )
-    return folder
-
-
-def with_trigger(caption: str, trigger: str | None) -> str:
-    """Return the caption with the trigger as its first tag, unless it has the trigger already."""
-    if trigger is None or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
-        return caption
-    return f"{trigger}, {caption}" if caption else trigger
-
-
-def shuffle_tags(caption: str, kept: int, key: int) -> str:
-    """Return the caption with all but the first `kept` of its tags in an order that depends on the key alone."""
-    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
-    rest = tags[kept:]
-    order = permutation(int(child_keys(torch.tensor(key), int(Purpose.CAPTION))), len(rest))
-    return ", ".join([*tags[:kept], *(rest[index] for index in order)])

@@ -1,13 +1,26 @@
 """Ways to steer sampling. Each wraps a denoiser in another, so each works with every sampler."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ddpm_trainer.diffusion.process import Denoiser
 
+Limit = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(guided estimate, strong estimate, noisy images) -> the guided estimate, perhaps reined in."""
+
+
+def _unlimited(guided: Tensor, strong: Tensor, noisy: Tensor) -> Tensor:
+    return guided
+
 
 def apply_guidance(
-    strong: Denoiser, weak: Denoiser, weight: float, interval: tuple[float, float] = (0.0, 1.0)
+    strong: Denoiser,
+    weak: Denoiser,
+    weight: float,
+    interval: tuple[float, float] = (0.0, 1.0),
+    limit: Limit = _unlimited,
 ) -> Denoiser:
     """Return a denoiser that extrapolates from `weak` through `strong`, wherever sigma lies in `interval`.
 
@@ -20,13 +33,19 @@ def apply_guidance(
 
     def denoise(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
         clean = strong(noisy, half_logsnr)
-        return weak(noisy, half_logsnr).lerp(clean, weight) if _is_within(interval, half_logsnr) else clean
+        if not _is_within(interval, half_logsnr):
+            return clean
+        return limit(weak(noisy, half_logsnr).lerp(clean, weight), clean, noisy)
 
     return denoise
 
 
 def apply_guidance_in_one_call(
-    strong: Denoiser, both: Denoiser, weight: float, interval: tuple[float, float] = (0.0, 1.0)
+    strong: Denoiser,
+    both: Denoiser,
+    weight: float,
+    interval: tuple[float, float] = (0.0, 1.0),
+    limit: Limit = _unlimited,
 ) -> Denoiser:
     """Return what `apply_guidance` does. `both` takes the images twice: for `strong`, and then for the weak one."""
 
@@ -34,7 +53,7 @@ def apply_guidance_in_one_call(
         if not _is_within(interval, half_logsnr):
             return strong(noisy, half_logsnr)
         clean, weak = both(torch.cat([noisy, noisy]), torch.cat([half_logsnr, half_logsnr])).chunk(2)
-        return weak.lerp(clean, weight)
+        return limit(weak.lerp(clean, weight), clean, noisy)
 
     return denoise
 

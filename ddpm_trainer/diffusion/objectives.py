@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddpm_trainer.config.objectives import ObjectiveOptions, Prediction
@@ -54,10 +55,22 @@ class Objective(nn.Module, ABC):
         """Return [n] factors on the target's error."""
         return torch.ones_like(half_logsnr)
 
-    def errors(self, prediction: Tensor, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor) -> Tensor:
-        """Return the mean error of each example's prediction of the target, [n], before the weight."""
+    def errors(
+        self, prediction: Tensor, clean: Tensor, epsilon: Tensor, half_logsnr: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """Return the mean error of each example's prediction of the target, [n], before the weight.
+
+        A `mask` is [n, 1, height, width] at the images' size or a multiple of it, and weighs each position.
+        """
         difference = prediction - self.target(clean, epsilon, half_logsnr)
-        return self._penalty(difference, clean, half_logsnr).flatten(1).mean(1)
+        penalty = self._penalty(difference, clean, half_logsnr)
+        if mask is not None:
+            penalty = penalty * F.adaptive_avg_pool2d(mask, (clean.shape[2], clean.shape[3]))
+        return penalty.flatten(1).mean(1)
+
+    def at_size(self, image_size: tuple[int, int] | None) -> "Objective":
+        """Return the objective for sampling at another size than the model's own, if its levels depend on that."""
+        return self
 
     def _penalty(self, difference: Tensor, clean: Tensor, half_logsnr: Tensor) -> Tensor:
         """Return the cost of each value by which a prediction differs from its target."""

@@ -75,6 +75,10 @@ class Backbone(Part, ABC):
         steps = max(1, round(strength * (len(levels) - 1)))
         return Levels([], levels[-1 - steps :])
 
+    def limit_guided(self, guided: Tensor, strong: Tensor, noisy: Tensor) -> Tensor:
+        """Return what becomes of a clean estimate under classifier-free guidance. `strong` is that without it."""
+        return guided
+
     def closed_form_at(self, half_logsnr: float) -> ClosedForm | None:
         """Return the denoiser that is all of the prediction at this level, if the network has no part in it."""
         return None

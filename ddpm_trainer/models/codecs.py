@@ -66,37 +66,40 @@ class Identity(Codec):
 class Autoencoder(Codec):
     """Diffusion in the latents of a pipeline's AutoencoderKL, as the pipeline scales them."""
 
+    moments = 2
+    """The numbers that `precompute` gives for each latent value."""
+
     def __init__(self, vae: Any, stride: int) -> None:
         """`stride` is the number of pixels to a side of one latent position."""
-        self._vae = vae
+        self.vae = vae
         self.stride = stride
 
     def precompute(self, images: Tensor) -> Tensor:
         """Return the posterior's mean and standard deviation, joined along the channels."""
         with torch.autocast(images.device.type, enabled=False):  # these autoencoders overflow in fp16
-            posterior = self._vae.encode(images).latent_dist
+            posterior = self.vae.encode(images).latent_dist
         return torch.cat([posterior.mean, posterior.std], dim=1)
 
     def finish(self, precomputed: Tensor, keys: Tensor) -> Tensor:
         mean, std = precomputed.chunk(2, dim=1)
-        return (mean + std * normal(keys, Purpose.LATENT, mean.shape[1:])) * self._vae.config.scaling_factor
+        return (mean + std * normal(keys, Purpose.LATENT, mean.shape[1:])) * self.vae.config.scaling_factor
 
     def decode(self, clean: Tensor) -> Tensor:
         """Return the images. If a GPU has no room for that, as beside SDXL on 8 GB, they are decoded in tiles."""
-        latents = clean.float() / self._vae.config.scaling_factor
+        latents = clean.float() / self.vae.config.scaling_factor
         with torch.autocast(clean.device.type, enabled=False):
             with suppress(torch.OutOfMemoryError):
-                return self._vae.decode(latents).sample
-            self._vae.tile_latent_min_size = _LATENTS_IN_A_TILE
-            self._vae.tile_sample_min_size = _LATENTS_IN_A_TILE * self.stride
-            return self._vae.tiled_decode(latents).sample
+                return self.vae.decode(latents).sample
+            self.vae.tile_latent_min_size = _LATENTS_IN_A_TILE
+            self.vae.tile_sample_min_size = _LATENTS_IN_A_TILE * self.stride
+            return self.vae.tiled_decode(latents).sample
 
     def encoded_shape(self, image_shape: Shape) -> Shape:
         _, height, width = image_shape
-        return self._vae.config.latent_channels, height // self.stride, width // self.stride
+        return self.vae.config.latent_channels, height // self.stride, width // self.stride
 
     def modules(self) -> dict[str, nn.Module]:
-        return {"vae": self._vae}
+        return {"vae": self.vae}
 
 
 class StandardisedLatents(Codec):

@@ -1,6 +1,7 @@
 """The built-in model: a backbone, an objective, a codec, a conditioner and losses. The loop sees only its `forward`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from ddpm_trainer.core.batch import Batch, Condition
 from ddpm_trainer.core.randomness import Purpose, normal_quantile, uniforms
 from ddpm_trainer.data.images.picture import Picture, name_of
 from ddpm_trainer.data.warps import WarpControl, warp
-from ddpm_trainer.diffusion.guidance import guide_internally
+from ddpm_trainer.diffusion.guidance import apply_guidance, guide_internally
 from ddpm_trainer.diffusion.objectives import QUANTILE_MARGIN, Objective, Predictor
 from ddpm_trainer.diffusion.process import add_noise, clean_from
 from ddpm_trainer.errors import TrainerError
@@ -84,7 +85,8 @@ class DiffusionModel(nn.Module):
         noisy = add_noise(clean, epsilon, half_logsnr)
         prediction, early = split_heads(predict(noisy, half_logsnr).to(clean.dtype))
         prediction, to_judge = fork(prediction, self.terms)
-        losses = self.objective.weight(half_logsnr) * self.objective.errors(prediction, clean, epsilon, half_logsnr)
+        errors = self.objective.errors(prediction, clean, epsilon, half_logsnr, batch.loss_weights)
+        losses = self.objective.weight(half_logsnr) * errors
         if not self.training:
             return validation_scalars(losses, batch)
         scalars = training_scalars(losses, batch)
@@ -116,7 +118,19 @@ class DiffusionModel(nn.Module):
     def predictor(
         self, condition: Condition, drop_condition: Tensor, sampling: SamplingOptions | None = None
     ) -> Predictor:
-        """Return the backbone as a function of noisy images and their levels, under any internal guidance."""
+        """Return the backbone as a function of noisy images and their levels, under any guidance from within."""
+        tuned = self._internally_guided(condition, drop_condition, sampling)
+        if sampling is None or sampling.domain_guidance == 1:
+            return tuned
+        # Domain guidance (Zhong et al., 2025, arXiv 2504.01521). The clean image is affine in a prediction, so
+        # guiding either is the same.
+        with _adapters_off(self):
+            of_base = _adapters_off(self)(self._internally_guided(condition, drop_condition, sampling))
+        return apply_guidance(tuned, of_base, sampling.domain_guidance, sampling.guidance_interval)
+
+    def _internally_guided(
+        self, condition: Condition, drop_condition: Tensor, sampling: SamplingOptions | None
+    ) -> Predictor:
         of_heads = self._predictor_of_heads(condition, drop_condition)
 
         def predict(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
@@ -214,3 +228,16 @@ class DiffusionModel(nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:  # noqa: FBT001, FBT002
         return super().load_state_dict(state_dict, strict and not self.spec.required_base, assign)
+
+
+@contextmanager
+def _adapters_off(model: nn.Module) -> Iterator[None]:
+    """Scale the model's LoRA adapters to nothing during the block. Disabling them would also freeze them."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+    try:
+        for layer in layers:
+            layer.scale_layer(0)
+        yield
+    finally:
+        for layer in layers:
+            layer.unscale_layer()

@@ -12,7 +12,7 @@ from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.networks.ddpm_unet import NORM_EPSILON, DdpmUNet
-from ddpm_trainer.pretrained.families.base import PREDICTIONS
+from ddpm_trainer.pretrained.families.ddpm import PREDICTIONS
 
 _WAY_OUT = "Train with --recipe ddpm for diffusers, or export with --format safetensors."
 

@@ -8,9 +8,10 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.pretrained.convert import to_pipeline
 from ddpm_trainer.pretrained.families.base import EXPORT_FOLDER, Family, PipelineBackbone
+from ddpm_trainer.pretrained.families.flow import FlowTransformer
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
+from ddpm_trainer.pretrained.families.text_to_image import TextToImage
 from ddpm_trainer.pretrained.kohya import write_lora_file
-from ddpm_trainer.pretrained.pipelines import set_precision
 
 KOHYA_NAME = "lora.safetensors"
 
@@ -21,32 +22,35 @@ _MOST_DDPM_STEPS = 100
 
 def write_pipeline(model: DiffusionModel, folder: Path) -> str:
     """Write a whole pipeline, from a model without adapters."""
-    if isinstance(model.backbone, PipelineBackbone):
-        pipeline = model.backbone.family.pipeline
-        set_precision(model.backbone.family, "fp32")
-        _, height, width = model.noise_shape
-        pipeline.unet.register_to_config(sample_size=height if height == width else (height, width))
+    arguments = f'"{EXPORT_FOLDER}"'
+    if not isinstance(model.backbone, PipelineBackbone):
+        to_pipeline(model).save_pretrained(folder)
     else:
-        pipeline = to_pipeline(model)
-    pipeline.save_pretrained(folder)
-    return _LOAD.format("DiffusionPipeline", "from_pretrained", f'"{EXPORT_FOLDER}"') + _sampling_code(model.spec)
+        family = model.backbone.family
+        family.write_pipeline(folder, model.spec.image.image_size)
+        if family.variant and isinstance(family, FlowTransformer):  # whose other files are copied under their names
+            arguments += f", variant={family.variant!r}"
+    return _LOAD.format("DiffusionPipeline", "from_pretrained", arguments) + _sampling_code(model)
 
 
 def write_adapter(model: DiffusionModel, folder: Path) -> str:
     """Write the LoRA adapters alone."""
     family = _family_under_adapter(model, "lora")
-    attaching_code = family.write_adapter(model.groups(), folder)
-    return _base_loading_code(family, model.spec) + attaching_code + _sampling_code(model.spec)
+    attaching_code = family.write_adapter(folder)
+    return _base_loading_code(family, model.spec) + attaching_code + _sampling_code(model)
 
 
 def write_kohya(model: DiffusionModel, folder: Path) -> str:
     """Write the LoRA adapters as one file for ComfyUI and A1111."""
     family = _family_under_adapter(model, "kohya")
     if not isinstance(family, StableDiffusion):
-        raise TrainerError("--format kohya is for LoRA on Stable Diffusion. For this model, use --format lora.")
+        raise TrainerError(
+            "--format kohya is for LoRA on Stable Diffusion. For this model, use --format lora, "
+            "which is also the file for ComfyUI."
+        )
     write_lora_file(family, model.spec, base_name(model.spec) or "", folder / KOHYA_NAME)
     attaching_code = f'pipeline.load_lora_weights("{EXPORT_FOLDER}", weight_name="{KOHYA_NAME}")\n'
-    return _base_loading_code(family, model.spec) + attaching_code + _sampling_code(model.spec)
+    return _base_loading_code(family, model.spec) + attaching_code + _sampling_code(model)
 
 
 def base_name(spec: ModelSpec) -> str | None:
@@ -73,6 +77,8 @@ def _base_loading_code(family: Family, spec: ModelSpec) -> str:
     """Return the code that loads the base as it was loaded to train. A base on this machine goes by its name alone."""
     assert spec.base is not None
     location, options = spec.base.base, dict[str, str | None](variant=family.variant)
+    if isinstance(family, FlowTransformer) and Path(location).is_file():
+        return _transformer_loading_code(family, spec)
     if is_hub_model(location):
         options["revision"] = split_revision(location)[1]
     if (config := spec.base.base_config) and Path(location).is_file():
@@ -85,11 +91,28 @@ def _base_loading_code(family: Family, spec: ModelSpec) -> str:
     return code + family.adjusting_code
 
 
-def _sampling_code(spec: ModelSpec) -> str:
+def _transformer_loading_code(family: FlowTransformer, spec: ModelSpec) -> str:
+    """Return the code that loads a transformer from a single file, and the rest from --base-config."""
+    assert spec.base and spec.base.base_config
+    rest = split_revision(public_name(spec.base.base_config))[0]
+    pipeline, transformer = type(family.pipeline).__name__, type(family.denoiser).__name__
+    return (
+        f"from diffusers import {pipeline}, {transformer}\nfrom safetensors.torch import load_file\n\n"
+        f"file = load_file({base_name(spec)!r})  # the path of your copy of the base\n"
+        "tensors = {name.removeprefix('model.diffusion_model.'): tensor for name, tensor in file.items()}\n"
+        f"transformer = {transformer}.from_single_file(tensors, config={rest!r}, subfolder='transformer')\n"
+        f"pipeline = {pipeline}.from_pretrained({rest!r}, transformer=transformer)\n"
+    )
+
+
+def _sampling_code(model: DiffusionModel) -> str:
+    spec = model.spec
     if text := spec.conditioning.text:
-        prompt = next(iter(text.public_prompts), "a prompt")
+        assert isinstance(model.backbone, PipelineBackbone) and isinstance(model.backbone.family, TextToImage)
         height, width = spec.image.image_size
-        return f"image = pipeline({prompt!r}, height={height}, width={width}).images[0]"
+        arguments = {"prompt": next(iter(text.public_prompts), "a prompt"), "height": height, "width": width}
+        arguments |= model.backbone.family.sampling_arguments(spec)
+        return f"image = pipeline({', '.join(f'{key}={value!r}' for key, value in arguments.items())}).images[0]"
     steps = _FLOW_STEPS
     if spec.objective.objective == "ddpm":
         steps = min(spec.objective.timesteps, _MOST_DDPM_STEPS)

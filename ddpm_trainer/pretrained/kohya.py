@@ -7,19 +7,16 @@ underscores for dots.
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
-from torch import Tensor, nn
+from safetensors.torch import save
 
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.pretrained.families.base import ADAPTER, adapted_layers
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.families.stable_diffusion_xl import StableDiffusionXL
-from ddpm_trainer.pretrained.lora import ending_of
-from ddpm_trainer.pretrained.single_file import read_header
+from ddpm_trainer.pretrained.families.text_to_image import stored_path
 
 _DOWN, _UP, _ALPHA = "lora_down.weight", "lora_up.weight", "alpha"
 
@@ -42,40 +39,6 @@ _LDM_RESNET_NAMES = {
 }
 
 
-class Adapter(NamedTuple):
-    """One layer's adapter, as a file has it."""
-
-    down: Tensor
-    """[rank, inputs, ...]"""
-    up: Tensor
-    """[outputs, rank, ...]"""
-    alpha: float
-
-    @property
-    def rank(self) -> int:
-        return len(self.down)
-
-
-class LoraFile(NamedTuple):
-    """The adapters of a file, by the component and the path of the layers that they belong to."""
-
-    adapters: dict[tuple[str, str], Adapter]
-
-    @property
-    def widest(self) -> Adapter:
-        """One of the adapters of the highest rank."""
-        return max(self.adapters.values(), key=lambda adapter: adapter.rank)
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        """The --lora-targets that reach all of its layers."""
-        return tuple(sorted({ending_of(path) for _, path in self.adapters}))
-
-    @property
-    def adapts_text(self) -> bool:
-        return any(component != "unet" for component, _ in self.adapters)
-
-
 def write_lora_file(family: StableDiffusion, spec: ModelSpec, base_name: str, path: Path) -> None:
     """Write the pipeline's adapters in fp32."""
     tensors = {}
@@ -88,69 +51,15 @@ def write_lora_file(family: StableDiffusion, spec: ModelSpec, base_name: str, pa
     path.write_bytes(save(tensors, _metadata(family, spec, base_name, path.stem)))
 
 
-def read_lora_file(path: Path, family: StableDiffusion) -> LoraFile:
-    """Return a file's adapters for a pipeline that has none yet. Refuse one that holds anything else."""
-    names = read_header(path).shapes
-    if not any(name.endswith(_DOWN) for name in names):
-        raise TrainerError(f"{path} is not a LoRA in kohya's format: no tensor's name ends in {_DOWN}.")
-    if others := [name for name in names if name.partition(".")[2] not in (_DOWN, _UP, _ALPHA)]:
-        raise TrainerError(f"{path} holds more than plain LoRA, such as {others[0]}. DoRA and LyCORIS are not read.")
-
-    tensors = load_file(path)
-    layers = _layers_by_name(family)
-    adapters = {}
-    for name in dict.fromkeys(key.partition(".")[0] for key in tensors):
-        down, up = tensors.get(f"{name}.{_DOWN}"), tensors.get(f"{name}.{_UP}")
-        if down is None or up is None:
-            raise TrainerError(f"{path} has only a part of the adapter {name}.")
-        if name not in layers or not _fits(down, up, _weight_at(family, *layers[name])):
-            raise TrainerError(f"{path} is for another kind of base: its {name} fits no layer of this one.")
-        alpha = float(tensors.get(f"{name}.{_ALPHA}", 0)) or len(down)  # kohya reads none, or 0, as the rank
-        adapters[layers[name]] = Adapter(down.float(), up.float(), alpha)
-    return LoraFile(adapters)
-
-
-@torch.no_grad()
-def load_adapters(family: StableDiffusion, file: LoraFile) -> None:
-    """Make the pipeline's new adapters compute what the file's do, whatever the rank and alpha of each of those.
-
-    Any further ranks and layers stay as they were made, with no effect until they train.
-    """
-    for (component, path), adapter in file.adapters.items():
-        layer: Any = getattr(family.pipeline, component).get_submodule(path)
-        down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
-        factor = adapter.alpha / adapter.rank / layer.scaling[ADAPTER]
-        down[: adapter.rank] = adapter.down.reshape(adapter.rank, *down.shape[1:])
-        up[:, : adapter.rank] = factor * adapter.up.reshape(len(up), adapter.rank, *up.shape[2:])
-
-
-def _fits(down: Tensor, up: Tensor, weight: Tensor) -> bool:
-    """Return whether up @ down has a weight's shape. A 1x1 convolution and a linear layer count as the same."""
-    rank = len(down)
-    return down.numel() == rank * weight[0].numel() and up.shape[:2] == (len(weight), rank) == up.flatten(1).shape
-
-
-def _weight_at(family: StableDiffusion, component: str, path: str) -> Tensor:
-    return getattr(family.pipeline, component).get_submodule(path).weight
-
-
-def _layers_by_name(family: StableDiffusion) -> dict[str, tuple[str, str]]:
-    """Return the component and path of each layer that can be adapted. Trainers use both namings of the U-Net."""
-    return {
-        _name_of(family, component, path, ldm_names=ldm_names): (component, path)
-        for component in family.kohya_prefixes
-        for path, layer in getattr(family.pipeline, component).named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d)
-        for ldm_names in (False, True)
-    }
+def kohya_names(family: StableDiffusion, component: str, path: str) -> list[str]:
+    """Return what files call a layer. Trainers use both namings of the U-Net."""
+    return [_name_of(family, component, path, ldm_names=ldm_names) for ldm_names in (False, True)]
 
 
 def _name_of(family: StableDiffusion, component: str, path: str, *, ldm_names: bool) -> str:
-    if component == "unet":
-        path = ldm_path(path, family.pipeline.unet) if ldm_names else path
-    elif path.startswith("encoder."):
-        path = f"text_model.{path}"  # the level that transformers 5 has dropped from CLIPTextModel
-    return f"{family.kohya_prefixes[component]}_{path.replace('.', '_')}"
+    if component == "unet" and ldm_names:
+        path = ldm_path(path, family.denoiser)
+    return f"{family.kohya_prefixes[component]}_{stored_path(component, path).replace('.', '_')}"
 
 
 def ldm_path(path: str, unet: Any) -> str:
@@ -179,8 +88,8 @@ def ldm_path(path: str, unet: Any) -> str:
 def _metadata(family: StableDiffusion, spec: ModelSpec, base_name: str, title: str) -> dict[str, str]:
     """Return what other tools show of a LoRA, and sort it by: kohya's keys, and those of Stability's ModelSpec."""
     assert spec.lora and spec.conditioning.text
-    predicts_v = family.prediction == "v"
-    is_v2 = family.pipeline.unet.config.cross_attention_dim == _SD_2_TEXT_WIDTH
+    predicts_v = spec.objective.prediction == "v"
+    is_v2 = family.denoiser.config.cross_attention_dim == _SD_2_TEXT_WIDTH
     if isinstance(family, StableDiffusionXL):
         version, architecture = "sdxl_base_v1-0", "stable-diffusion-xl-v1-base"
     elif is_v2:
@@ -195,6 +104,7 @@ def _metadata(family: StableDiffusion, spec: ModelSpec, base_name: str, title: s
         "ss_network_alpha": spec.lora.lora_alpha,
         "ss_base_model_version": f"{version}_v" if predicts_v and version.startswith("sd_") else version,
         "ss_v2": is_v2,
+        "ss_clip_skip": None if isinstance(family, StableDiffusionXL) else spec.conditioning.text.clip_skip,
         "ss_sd_model_name": base_name,
         "ss_resolution": (width, height),
         "modelspec.sai_model_spec": "1.0.0",

@@ -22,26 +22,34 @@ def add_lora(model: DiffusionModel, spec: LoraOptions) -> None:
     """Add adapters to each of the model's parameter groups, and freeze everything else."""
     peft = import_extra("peft", "pretrained")
     model.requires_grad_(requires_grad=False)
+    family = model.backbone.family if isinstance(model.backbone, PipelineBackbone) else None
+    in_blocks = family.block_layers() if family and not spec.lora_targets else None
     unused = set(spec.lora_targets or ())
     for name, module in model.groups().items():
-        targets = _targets_in(module, spec.lora_targets or _ATTENTION_PROJECTIONS, group=name)
-        unused -= set(targets)
-        config = peft.LoraConfig(r=spec.lora_rank, lora_alpha=spec.lora_alpha, target_modules=targets)
+        targets = in_blocks or _paths_in(module, spec.lora_targets or _ATTENTION_PROJECTIONS, group=name)
+        unused = {ending for ending in unused if not any(_ends_in(path, ending) for path in targets)}
+        # As a pattern, since peft takes a list's entries for endings, and one path may be the end of another.
+        config = peft.LoraConfig(
+            r=spec.lora_rank, lora_alpha=spec.lora_alpha, target_modules="|".join(map(re.escape, targets))
+        )
         peft.inject_adapter_in_model(config, module)
         for layer in adapted_layers(module).values():  # peft gives them their layer's dtype, which may be half
             layer.lora_A.float()
             layer.lora_B.float()
-    if isinstance(model.backbone, PipelineBackbone):
-        for module in model.backbone.family.unused_modules():
-            module.requires_grad_(requires_grad=False)
+    for module in family.unused_modules() if family else ():
+        module.requires_grad_(requires_grad=False)
     if unused:
         raise TrainerError(f"No linear or convolutional layer's name ends in {min(unused)}, from --lora-targets.")
 
 
-def _targets_in(module: nn.Module, endings: Sequence[str], group: str) -> list[str]:
-    """Return those of the endings that some layer's name has, of which there must be one."""
-    paths = [f".{path}" for path, layer in module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    targets = [ending for ending in endings if any(path.endswith(f".{ending}") for path in paths)]
+def _ends_in(path: str, ending: str) -> bool:
+    return f".{path}".endswith(f".{ending}")
+
+
+def _paths_in(module: nn.Module, endings: Sequence[str], group: str) -> list[str]:
+    """Return the paths of the layers whose names end so, of which there must be one."""
+    paths = [path for path, layer in module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    targets = [path for path in paths if any(_ends_in(path, ending) for ending in endings)]
     if not targets:
         listed = ", ".join(sorted(set(map(ending_of, paths))))
         raise TrainerError(f"No layer of the group {group!r} matches --lora-targets. Its layers end in {listed}.")

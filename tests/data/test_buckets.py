@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.data.buckets import batch_of_step, epoch_length
-from ddpm_trainer.data.captioned import checked_repeats, shuffle_tags, with_trigger
+from ddpm_trainer.data.captioned import check_repeats, repeat_folder_of
+from ddpm_trainer.data.captions import Caption, choices_of
 from ddpm_trainer.data.images.resize import bucket_sizes, nearest_bucket
 from ddpm_trainer.errors import TrainerError
 from tests.helpers import noise_picture, pixels, succeed
@@ -65,11 +67,17 @@ def test_check_data_shows_the_buckets_and_dumps_each_image_upright_in_its_own(ca
     [("a dog", "sks, a dog"), ("", "sks"), ("a SKS dog", "a SKS dog"), ("tasks", "sks, tasks")],
 )
 def test_a_trigger_begins_only_the_captions_that_lack_it(caption, expected):
-    assert with_trigger(caption, "sks") == expected
+    assert choices_of(caption, TextOptions(trigger_word="sks")) == [Caption(expected)]
+
+
+def test_bars_fix_the_tags_at_either_end_and_do_not_train():
+    (caption,) = choices_of("a, b ||| c, d|||e", TextOptions(trigger_word="sks", caption_marks=True))
+    assert {caption.shuffled(1, key) for key in range(20)} == {"sks, a, b, c, d, e", "sks, a, b, d, c, e"}
+    assert choices_of("[trigger] ||| a", TextOptions())[0].plain == "[trigger] ||| a"  # as an earlier run began
 
 
 def test_shuffling_keeps_the_first_tags_and_gives_every_order_of_the_rest_alike():
-    orders = Counter(shuffle_tags("sks,one , a,b b,, c", 2, key) for key in range(600))
+    orders = Counter(Caption("sks,one , a,b b,, c").shuffled(2, key) for key in range(600))
     assert len(orders) == 6 and min(orders.values()) > 70
     assert all(
         order.startswith("sks, one, ") and sorted(order.split(", ")[2:]) == ["a", "b b", "c"] for order in orders
@@ -77,8 +85,8 @@ def test_shuffling_keeps_the_first_tags_and_gives_every_order_of_the_rest_alike(
 
 
 def test_the_innermost_numbered_folder_gives_the_repeats():
-    assert checked_repeats("2_set/10_sks dog/more/7_1.png") == (10, "sks dog")
-    assert checked_repeats("dogs/7_1.png") == (1, "")
+    assert repeat_folder_of("2_set/10_sks dog/more/7_1.png") == (10, "sks dog")
+    assert repeat_folder_of("dogs/7_1.png") is None
     for name in ("0_none/a.png", "2024_holiday/a.png"):
         with pytest.raises(TrainerError, match="Rename its folder"):
-            checked_repeats(name)
+            check_repeats(repeat_folder_of(name), name)

@@ -49,10 +49,10 @@ def autoencoder(width=16, **options):
     return diffusers.AutoencoderKL(sample_size=16, **blocks, **_sizes(width), **options)
 
 
-def text_to_image(folder, width=16, prediction="v_prediction", **unet_options):
+def text_to_image(folder, width=16, prediction="v_prediction", text_layers=1, **unet_options):
     """Stable Diffusion's layout, for 16x16 images and prompts of up to 22 letters."""
     torch.manual_seed(0)
-    text_encoder = transformers.CLIPTextModel(_clip_config(width, 1))
+    text_encoder = transformers.CLIPTextModel(_clip_config(width, text_layers))
     vae = autoencoder(width)
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,

@@ -1,6 +1,7 @@
 """Bases as people have them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -105,3 +106,70 @@ def test_a_changed_noise_schedule_is_not_resumed_on(tiny, refused):
     assert "noise schedule" in refused("train --out run")
     shutil.move("base", "moved")
     assert "noise schedule" in refused("train --out run --from moved")
+
+
+@pytest.mark.parametrize(
+    ("marks", "flags"), [(["v_pred", "ztsnr"], ""), ([], "--prediction v --zero-terminal-snr")], ids=["marks", "flags"]
+)
+def test_v_and_zero_terminal_snr_reach_the_plan_the_run_and_the_card(bases, quick, capsys, marks, flags):
+    pipelines.single_file(bases["sd_1"], "sd_1", "v.safetensors", **{mark: torch.zeros(0) for mark in marks})
+    Path("configs").symlink_to(bases["sd_1"])
+    succeed(
+        f"train --from v.safetensors --base-config configs {quick} --lora-rank 1 --out run {flags} --stop-at-step 1"
+    )
+    assert "predicts v, with zero terminal SNR" in capsys.readouterr().out
+    succeed("train --out run")
+    succeed("export run --format lora --out adapter --no-pictures")
+    made, snippet = {}, re.search(r"```python\n(.*?)image =", Path("adapter/README.md").read_text(), re.DOTALL)[1]
+    exec(snippet.replace('"."', '"adapter"'), made)
+    model, scheduler = load("run"), made["pipeline"].scheduler
+    assert model.objective.alpha_bar[-1] == scheduler.alphas_cumprod[-1] == 0
+    assert stock.difference(stock.theirs(made["pipeline"]), stock.ours(model)) < stock.ROUNDING
+
+
+def rewritten(path, change):
+    save_file({name: each.contiguous() for name, each in change(load_file(path)).items()}, "changed.safetensors")
+    return "changed.safetensors"
+
+
+def test_files_that_other_tools_take_are_taken(bases):
+    def fingerprint(path, family):
+        return open_base(str(path), str(bases[family])).spec.base_fingerprint
+
+    def with_older_names(tensors):
+        stray = {"lora_unet_conv_in.alpha": torch.ones(1)}
+        return {name.replace("transformer.text_model.", "transformer."): each for name, each in tensors.items()} | stray
+
+    def with_a_linear_projection(tensors):
+        name = "conditioner.embedders.1.model.text_projection"
+        return {f"{name}.weight": tensors.pop(name).T} | tensors
+
+    for family, change in (("sd_1", with_older_names), ("sdxl", with_a_linear_projection)):
+        usual = pipelines.single_file(bases[family], family, f"{family}.safetensors")
+        assert fingerprint(rewritten(usual, change), family) == fingerprint(usual, family)
+
+
+def test_half_precision_stays_so_beside_an_autoencoder_in_fp32_and_under_plain_names(bases):
+    path = pipelines.single_file(bases["sd_1"], "sd_1", "base.safetensors")
+    mixed = rewritten(
+        path, lambda all_: {key: each if "first_stage" in key else each.half() for key, each in all_.items()}
+    )
+    diffusers.DiffusionPipeline.from_pretrained(bases["sd_1"], dtype=torch.float16).save_pretrained("half")
+    for base in (open_base(mixed, str(bases["sd_1"])), open_base("half")):
+        pipeline = base.model.backbone.family.pipeline
+        assert (pipeline.unet.dtype, pipeline.text_encoder.dtype, pipeline.vae.dtype) == (torch.half,) * 2 + (
+            torch.float,
+        )
+
+
+def test_a_file_without_an_autoencoder_takes_a_vae_and_other_gaps_are_named(bases, quick, refused):
+    path = pipelines.single_file(bases["sd_1"], "sd_1", "base.safetensors")
+    command = f"train --from changed.safetensors --base-config {bases['sd_1']} {quick} --lora-rank 1 --lr 1e-12"
+    rewritten(path, lambda tensors: tensors | {"edm_vpred.sigma_max": torch.ones(1)})
+    assert "EDM's noise levels" in refused(command)
+    rewritten(path, lambda tensors: {name: each for name, each in tensors.items() if "attn1.to_q" not in name})
+    assert "lacks some of the tensors" in refused(command)
+    rewritten(path, lambda tensors: {name: each for name, each in tensors.items() if "first_stage" not in name})
+    assert "has no autoencoder" in refused(command)
+    succeed(f"{command} --vae {bases['sd_1']} --out run")
+    assert stock.difference(stock.ours(load("run")), stock.ours(load(bases["sd_1"]))) < stock.ROUNDING

@@ -10,7 +10,7 @@ import transformers
 
 from ddpm_trainer import load
 from ddpm_trainer.models.codecs import Autoencoder
-from ddpm_trainer.pretrained.pipelines import precision_for
+from ddpm_trainer.pretrained.precision import precision_for
 from tests.helpers import checkpoint, column, succeed, trainer_for
 from tests.pretrained import pipelines, stock
 
@@ -94,7 +94,7 @@ def test_only_the_frozen_denoiser_and_text_encoders_are_in_half_precision(job, p
     ],
 )
 def test_the_default_precision_suits_the_card_and_gives_way_to_the_users(monkeypatch, device, ampere, named, expected):
-    monkeypatch.setattr("ddpm_trainer.pretrained.pipelines.is_ampere_or_later", lambda device: ampere)
+    monkeypatch.setattr("ddpm_trainer.pretrained.precision.is_ampere_or_later", lambda device: ampere)
     assert precision_for(torch.device(device), named) == expected
 
 

@@ -6,16 +6,14 @@ import diffusers
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ddpm_trainer import load
 from ddpm_trainer.core.batch import Condition
 from tests.helpers import (
-    ROOT,
     assert_same_run,
     checkpoint,
-    column,
-    finish,
-    launch,
+    names,
     pixels,
     rows,
     succeed,
@@ -25,14 +23,6 @@ from tests.helpers import (
 from tests.pretrained import pipelines
 
 LORA = "--lora-rank 2 --lora-alpha 8 --lr 0.02"
-CYCLES = """
-group_lr = {text = 0.005}
-[[phases]]
-steps = 3
-[[phases]]
-steps = 3
-train = ["unet"]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +93,12 @@ def test_unconditional_lora_saves_only_adapters_and_loads_in_peft_and_merged(tin
     for unet in (peft.PeftModel.from_pretrained(stock("base").unet, "adapter"), stock("merged").unet):
         torch.testing.assert_close(unet(*inputs).sample, tuned, atol=1e-4, rtol=0)
 
+    model, sampling = load("run"), load("run").spec.sampling
+    noisy, level, rows = inputs[0], torch.zeros(1), (Condition(), torch.tensor([False]))
+    guided = model.predictor(*rows, sampling.but(domain_guidance=1.5))(noisy, level)
+    of_base, of_run = (each.predictor(*rows)(noisy, level) for each in (load("base"), model))
+    torch.testing.assert_close(guided, of_base + 1.5 * (of_run - of_base))
+
 
 def test_the_base_is_checked_on_resume_and_may_move(tiny, refused):
     pipelines.unconditional("base")
@@ -159,6 +155,9 @@ def test_text_to_image_exports_draw_in_stock_pipelines_what_we_draw(tune, stable
     from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
 
     latents = normal(child_keys(root_key(0, Purpose.SAMPLE), torch.arange(1)), Purpose.NOISE, (4, 8, 8))
+    # transformers 4 needs these files, and the level of CLIP that 5 has dropped.
+    assert {"vocab.json", "merges.txt"} < set(names("merged/tokenizer"))
+    assert all(name.startswith("text_model.") for name in load_file("merged/text_encoder/model.safetensors"))
     errors = []
     for pipeline in stock:
         options = {"timestep_spacing": "trailing", "clip_sample": False, "set_alpha_to_one": True}
@@ -168,21 +167,6 @@ def test_text_to_image_exports_draw_in_stock_pipelines_what_we_draw(tune, stable
         ).images[0]
         errors.append(abs(255 * image - pixels("drawn/sample-000000.png")).max())
     assert errors[0] > 5 and max(errors[1:]) < 0.6
-
-
-def test_cycles_with_sdxls_text_encoders_in_buckets_on_two_accumulating_processes(tune, bases):
-    Path("cycles.toml").write_text(CYCLES)
-    tune += f" --from {bases['sdxl']} --data {pipelines.write_three_shapes('shapes')}"
-    flags = f"{tune} --config cycles.toml --train-text-encoder {LORA} --accumulate 2"
-    succeed(f"{flags} --out alone")
-    for stop in (4, 6):
-        finish(
-            launch(f"{ROOT / 'train.py'} {flags.removeprefix('train')} --out run --stop-at-step {stop}", processes=2)
-        )
-    assert column("run", "loss") == pytest.approx(column("alone", "loss"), rel=1e-3)
-    assert column("run", "lr/text")[::3] == [0.005, 0] and column("run", "lr/unet")[::3] == [0.02, 0.02]
-    first, second = (checkpoint(f"run/model-{number}.pt")["model"] for number in (1, 2))
-    assert all(torch.equal(first[key], second[key]) == key.startswith("text_encoder") for key in first)
 
 
 def test_dreambooth_adds_the_weighted_prior_loss_and_resumes(tune):

@@ -2,12 +2,14 @@ import re
 from pathlib import Path
 
 import diffusers
+import peft
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ddpm_trainer import load
+from ddpm_trainer.core.batch import Condition
 from tests.helpers import assert_same_run, checkpoint, succeed
 from tests.pretrained import pipelines, stock
 
@@ -88,7 +90,8 @@ def test_another_trainers_file_with_mixed_ranks_is_continued_and_then_no_longer_
         (adapter("attn2_to_k", 2, inputs=768), "", "for another kind of base"),
         (adapter("attn3_to_k", 2), "", "for another kind of base"),
         (adapter("attn2_to_k", 2) | {"lora_unet_conv_in.dora_scale": torch.ones(1)}, "", "DoRA and LyCORIS"),
-        ({"unet.to_q.lora_A.weight": torch.ones(1)}, "", "not a LoRA in kohya's format"),
+        ({"unet.to_q.lora_A.weight": torch.ones(1)}, "", "only a part of the adapter"),
+        ({"lora_unet_conv_in.lokr_w1": torch.ones(1)}, "", "not a LoRA in kohya's format"),
         (adapter("attn2_to_k", 4), "--lora-rank 2", "has rank 4"),
     ],
 )
@@ -113,3 +116,37 @@ def test_the_cards_snippet_loads_a_single_file_with_another_autoencoder_and_give
     exec(snippet.replace("height=", "num_inference_steps=1, height="), made)
     assert made["image"].size == (16, 16)
     assert stock.difference(stock.theirs(made["pipeline"]), stock.ours(load("run"))) < stock.ROUNDING
+
+
+def test_a_lora_in_diffusers_format_is_continued_with_the_alpha_of_its_metadata(bases, quick):
+    torch.manual_seed(0)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(bases["sd_1"])
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_v", "to_out.0"], init_lora_weights=False)
+    config.alpha_pattern = {"attn2.to_v": 1}
+    pipeline.unet.add_adapter(config)
+    layers = peft.get_peft_model_state_dict(pipeline.unet)
+    pipeline.save_lora_weights("theirs", layers, unet_lora_adapter_metadata=config.to_dict())
+    succeed(f"train --from {bases['sd_1']} --from-lora theirs {quick} --steps 1 --lr 1e-12 --out run")
+    assert stock.difference(stock.ours(load("run")), stock.theirs(pipeline)) < stock.ROUNDING
+
+
+def test_a_clip_skip_reads_the_layer_that_diffusers_does_and_goes_with_the_lora(quick, bases, refused):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(pipelines.text_to_image("base", text_layers=3))
+    succeed(f"train --from base {quick} --lora-rank 1 --lr 1e-12 --clip-skip 2 --train-text-encoder --out run")
+    saved = checkpoint("run")
+    assert len(saved["opt"]["state"]) == len(saved["model"])  # the last layer, which has no gradient, does not train
+    for kind in ("kohya", "lora"):
+        succeed(f"export run --format {kind} --out {kind} --no-pictures")
+    assert "clip_skip=1)" in Path("lora/README.md").read_text()
+    names = load_file("lora/pytorch_lora_weights.safetensors")  # as transformers 4 has them, and 5 reads them
+    assert "text_encoder.text_model.encoder.layers.1.self_attn.q_proj.lora_A.weight" in names
+
+    succeed(f"train --from base --from-lora kohya {quick} --lr 1e-12 --out next")
+    ours = load("next").conditioner.encode(Condition(captions=["a cat"]), torch.tensor([False])).text_embeddings
+    states = pipeline.text_encoder(
+        **pipeline.tokenizer("a cat", padding="max_length", return_tensors="pt", return_attention_mask=False),
+        output_hidden_states=True,
+    ).hidden_states
+    torch.testing.assert_close(ours, pipeline.text_encoder.final_layer_norm(states[-2]))
+    assert "has 3 layer(s)" in refused(f"train --from base {quick} --clip-skip 4")
+    assert "leave --clip-skip out" in refused(f"train --from {bases['sdxl']} {quick} --clip-skip 2")

@@ -1,8 +1,8 @@
 """What the adapter of a family of diffusers pipelines provides, and the backbone that all of them share."""
 
 import copy
-import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,29 +10,20 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
-from ddpm_trainer.config.objectives import Prediction
-from ddpm_trainer.config.sampling import SamplerName
 from ddpm_trainer.core.batch import Condition
-from ddpm_trainer.core.text import hash_of_bytes
+from ddpm_trainer.diffusion.objectives import Objective
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.backbones import Backbone, NoisyImages
 from ddpm_trainer.models.codecs import Codec
 from ddpm_trainer.models.conditioning import Conditioner
-
-PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "sample": "clean", "v_prediction": "v"}
-"""Our name for each of diffusers' prediction types."""
-
-_DEFAULT_SAMPLER: SamplerName = "dpmpp-2m"
+from ddpm_trainer.pretrained.stored import sampled_fingerprint
 
 EXPORT_FOLDER = "path/to/this/folder"
 """What stands for an export's own folder in the code on its card."""
 
-_SCHEDULE_KEYS = (
-    *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "trained_betas"),
-    *("rescale_betas_zero_snr", "prediction_type"),
-)
+PIPELINE_INDEX = "model_index.json"
+
 ADAPTER = "default"
 """peft's name for a layer's only adapter."""
 
@@ -42,9 +33,11 @@ class Family(ABC):
 
     class_names: ClassVar[tuple[str, ...]]
     """The pipeline classes that have this layout."""
-    added_conditions: ClassVar[str | None] = None
-    """The U-Net's `addition_embed_type`."""
+    denoiser_name: ClassVar[str]
+    """What the pipeline calls its denoiser, which is also the name of its parameter group."""
 
+    schedule_hash: str
+    """A hash of the settings of the noise schedule that it came with."""
     variant: str | None = None
     """Which of a repository's weights were loaded, if not the plain ones."""
     adjusting_code = ""
@@ -54,10 +47,6 @@ class Family(ABC):
         self.pipeline = pipeline
         self.source = source
         """Where to find the same pipeline again. On the Hub, that is its name with the very commit."""
-        schedule = json.loads(pipeline.scheduler.to_json_string())
-        _check_layout(source, pipeline, schedule, self.added_conditions)
-        self.scheduler = import_extra("diffusers", "pretrained").DDPMScheduler.from_config(schedule)
-        """The process that the pipeline was trained on, whichever sampler it came with."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Return a copy that shares all frozen weights, also those of encoders that are kept outside the model."""
@@ -68,12 +57,21 @@ class Family(ABC):
 
     @classmethod
     def loading_options(cls) -> dict[str, Any]:
-        """Return further arguments for `from_pretrained`."""
+        """Return further arguments for the pipeline, such as None for a component that is never needed."""
         return {}
+
+    @classmethod
+    @abstractmethod
+    def open(cls, pipeline_class: Any, folder: Path, variant: str | None, source: str) -> Self:
+        """Return the pipeline in a folder, with its weights in the precision in which they are stored."""
 
     @abstractmethod
     def spec(self) -> ModelSpec:
         """Return the spec of the pipeline as it is, with the sampling that suits it."""
+
+    @abstractmethod
+    def objective(self, spec: ModelSpec) -> Objective:
+        """Return what its denoiser has learnt to predict, and at which noise levels."""
 
     @abstractmethod
     def codec(self, spec: ModelSpec) -> Codec:
@@ -84,63 +82,68 @@ class Family(ABC):
         """Return what makes its denoiser's further inputs."""
 
     @abstractmethod
-    def call_denoiser(self, inputs: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
-        """Return its denoiser's prediction."""
+    def call_denoiser(self, inputs: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        """Return its prediction of the objective's target, from [n, channels, height, width] and a time of 0..1000."""
 
     @abstractmethod
-    def write_adapter(self, adapted: dict[str, nn.Module], folder: Path) -> str:
-        """Write the LoRA adapters of these parameter groups, and return the code that attaches them to `pipeline`."""
+    def write_pipeline(self, folder: Path, image_size: tuple[int, int]) -> None:
+        """Write the whole pipeline, which has no adapters."""
+
+    @abstractmethod
+    def write_adapter(self, folder: Path) -> str:
+        """Write the LoRA adapters, and return the code that attaches them to `pipeline`."""
+
+    @property
+    @abstractmethod
+    def size_multiple(self) -> int:
+        """What an image's sides must be a multiple of."""
+
+    @property
+    @abstractmethod
+    def native_size(self) -> tuple[int, int]:
+        """The height and width that it was trained at, in pixels."""
+
+    @property
+    def denoiser(self) -> Any:
+        return getattr(self.pipeline, self.denoiser_name)
 
     @property
     def modules(self) -> list[nn.Module]:
-        """All of its components that have weights."""
+        """All of its loaded components that have weights."""
         return [component for component in self.pipeline.components.values() if isinstance(component, nn.Module)]
-
-    @property
-    def text_encoders(self) -> dict[str, nn.Module]:
-        """Its text encoders, by their names in the pipeline."""
-        return {}
-
-    def unused_modules(self) -> list[nn.Module]:
-        """Return the layers that the prediction does not depend on. They get no gradient, which DDP would wait for."""
-        return []
-
-    @property
-    def schedule_hash(self) -> str:
-        """A hash of the settings of its noise schedule. Their results could round otherwise on another CPU."""
-        settings = json.dumps([self.scheduler.config[key] for key in _SCHEDULE_KEYS])
-        return hash_of_bytes([settings.encode()], digits=16)
 
     @property
     def stride(self) -> int:
         """The pixels to a side of one position of the denoiser's input."""
         return getattr(self.pipeline, "vae_scale_factor", 1)
 
-    @property
-    def size_multiple(self) -> int:
-        """What an image's sides must be a multiple of."""
-        halvings = len(self.pipeline.unet.config.block_out_channels) - 1
-        return self.stride * 2**halvings
+    def weights(self) -> Iterator[Tensor]:
+        for module in self.modules:
+            yield from module.parameters()
+
+    def fingerprint(self) -> str:
+        return sampled_fingerprint(self.weights())
+
+    def block_layers(self) -> list[str] | None:
+        """Return the paths of the denoiser's layers that LoRA adapts by default. None is for those of attention."""
+        return None
+
+    def unused_modules(self) -> list[nn.Module]:
+        """Return the layers that the prediction does not depend on. They get no gradient, which DDP would wait for."""
+        return []
+
+    def limit_guided(self, guided: Tensor, strong: Tensor, noisy: Tensor) -> Tensor:
+        """Return what the pipeline makes of a guided estimate of the clean image. See `Backbone.limit_guided`."""
+        return guided
 
     def check_size(self, image_size: tuple[int, int]) -> None:
         if any(side % self.size_multiple for side in image_size):
             raise TrainerError(f"This model needs an --image-size that is a multiple of {self.size_multiple}.")
 
-    @property
-    def native_size(self) -> tuple[int, int]:
-        """The height and width that it was trained at, in pixels."""
-        size = self.pipeline.unet.config.sample_size
-        height, width = (size, size) if isinstance(size, int) else size
-        return self.stride * height, self.stride * width
-
-    @property
-    def prediction(self) -> Prediction:
-        return PREDICTIONS[self.scheduler.config.prediction_type]
-
-    def _spec(self, **own: Any) -> ModelSpec:
-        """Return the spec of the pipeline as it is, from what all families state alike and these settings."""
-        schedule = {"objective": "ddpm", "prediction": self.prediction, "timesteps": len(self.scheduler.alphas_cumprod)}
-        return ModelSpec.of(Layer({"image_size": list(self.native_size), "sampler": _DEFAULT_SAMPLER} | schedule | own))
+    def _refuse_layout(self, checks: dict[str, object]) -> None:
+        """Refuse a pipeline whose class is supported, but which would train or sample wrongly."""
+        if faults := [fault for fault, is_found in checks.items() if is_found]:
+            raise TrainerError(f"{self.source} {faults[0]}, and that layout is not supported.")
 
 
 class PipelineBackbone(Backbone):
@@ -150,31 +153,18 @@ class PipelineBackbone(Backbone):
         self.family = family
 
     def predict(self, images: NoisyImages, condition: Condition) -> Tensor:
-        with at_precision_of(self.family.pipeline.unet):
-            prediction = self.family.call_denoiser(images.network_input, images.time.long(), condition)
+        with at_precision_of(self.family.denoiser):
+            prediction = self.family.call_denoiser(images.network_input, images.time, condition)
         return prediction.float()
 
+    def limit_guided(self, guided: Tensor, strong: Tensor, noisy: Tensor) -> Tensor:
+        return self.family.limit_guided(guided, strong, noisy)
+
     def modules(self) -> dict[str, nn.Module]:
-        return {"network": self.family.pipeline.unet}
+        return {"network": self.family.denoiser}
 
     def groups(self) -> dict[str, nn.Module]:
-        return {"unet": self.family.pipeline.unet}
-
-
-def _check_layout(source: str, pipeline: Any, schedule: dict[str, Any], added_conditions: str | None) -> None:
-    """Refuse a pipeline whose class is supported, but which would train or sample wrongly."""
-    unet = pipeline.unet.config
-    has_other_conditions = unet.get("addition_embed_type") != added_conditions or unet.get("time_cond_proj_dim")
-    checks = {
-        f"uses {type(pipeline.scheduler).__name__}, which has no DDPM schedule": "beta_schedule" not in schedule,
-        f"predicts {schedule.get('prediction_type')}": schedule.get("prediction_type", "epsilon") not in PREDICTIONS,
-        f"has a U-Net from {unet.in_channels} channels to {unet.out_channels}": unet.in_channels != unet.out_channels,
-        "needs class labels": unet.get("num_class_embeds") or unet.get("class_embed_type"),
-        "needs further conditions": has_other_conditions,
-        "does not state its image size": unet.sample_size is None,
-    }
-    if faults := [fault for fault, is_found in checks.items() if is_found]:
-        raise TrainerError(f"{source} {faults[0]}, and that layout is not supported.")
+        return {self.family.denoiser_name: self.family.denoiser}
 
 
 def adapted_layers(module: nn.Module) -> dict[str, Any]:
@@ -185,6 +175,6 @@ def adapted_layers(module: nn.Module) -> dict[str, Any]:
 
 
 def at_precision_of(module: nn.Module) -> AbstractContextManager[Any]:
-    """Return a context in which a module whose own weights are in half precision takes fp32 inputs and adapters."""
-    weight = next(module.parameters())
-    return nullcontext() if weight.dtype == torch.float32 else torch.autocast(weight.device.type, weight.dtype)
+    """Return a context in which a module that has weights in half precision takes fp32 inputs and adapters."""
+    half = next((each for each in module.parameters() if each.dtype in (torch.float16, torch.bfloat16)), None)
+    return nullcontext() if half is None else torch.autocast(half.device.type, half.dtype)

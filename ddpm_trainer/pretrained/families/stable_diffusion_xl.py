@@ -17,6 +17,7 @@ class StableDiffusionXL(StableDiffusion):
     class_names = ("StableDiffusionXLPipeline",)
     added_conditions = "text_time"
     guidance = 5.0
+    usual_configs = "stabilityai/stable-diffusion-xl-base-1.0"
     kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     kohya_has_ldm_names = True
 
@@ -30,6 +31,10 @@ class StableDiffusionXL(StableDiffusion):
     def loading_options(cls) -> dict[str, Any]:
         return {"add_watermarker": False}
 
+    def check_clip_skip(self, clip_skip: int) -> None:
+        if clip_skip != 1:
+            raise TrainerError("SDXL always reads its text encoders' last layer but one, so leave --clip-skip out.")
+
     @property
     def text_encoders(self) -> dict[str, nn.Module]:
         return {"text_encoder": self.pipeline.text_encoder, "text_encoder_2": self.pipeline.text_encoder_2}
@@ -42,7 +47,7 @@ class StableDiffusionXL(StableDiffusion):
     def empty_prompt_is_zeros(self) -> bool:
         return self.pipeline.config.force_zeros_for_empty_prompt
 
-    def embed(self, tokens: Sequence[Tensor]) -> Condition:
+    def embed_tokens(self, tokens: Sequence[Tensor]) -> Condition:
         """Return both encoders' last layers but one, side by side, and the second's pooled output."""
         first = self.pipeline.text_encoder(tokens[0], output_hidden_states=True)
         second = self.pipeline.text_encoder_2(tokens[1], output_hidden_states=True)
@@ -53,10 +58,10 @@ class StableDiffusionXL(StableDiffusion):
         first = self.pipeline.text_encoder
         return [first.encoder.layers[-1], first.final_layer_norm]
 
-    def call_denoiser(self, inputs: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
+    def call_denoiser(self, inputs: Tensor, time: Tensor, condition: Condition) -> Tensor:
         framing = condition.framing
         if framing is None:  # a sample is asked to be a whole photograph of its own size
             height, width = (self.stride * side for side in inputs.shape[2:])
             framing = torch.tensor([height, width, 0, 0, height, width], device=inputs.device).expand(len(inputs), -1)
         added = {"text_embeds": condition.pooled_text, "time_ids": framing.float()}
-        return self.pipeline.unet(inputs, timesteps, condition.text_embeddings, added_cond_kwargs=added).sample
+        return self.denoiser(inputs, time.long(), condition.text_embeddings, added_cond_kwargs=added).sample
