@@ -61,7 +61,7 @@ def write_samples(flags: Layer, out: Path) -> None:
         opened = open_chosen(options.run, flags.section(WeightOptions))
         if opened.checkpoint and (warning := warning_of_output_in_data(out, settings_of(opened.checkpoint))):
             distributed.warn(warning)
-        model = ready_to_sample(opened.model, distributed.device)
+        model = ready_to_sample(opened.model, distributed.device, flags.section(ConditionRequest))
         request = _plan(model, options, flags.section(SamplingOptions), flags.section(ConditionRequest))
         request = replace(request, autoguidance=open_autoguidance(opened, flags.section(GuideOptions)))
         request = replace(request, precision=device.precision(str(distributed.accelerator.mixed_precision)))

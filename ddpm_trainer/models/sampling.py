@@ -209,7 +209,7 @@ def _trajectory(model: Model, request: SampleRequest, denoise: Denoiser, noise: 
     """Return the sampler's state after each of its steps."""
     sampling, original, device = request.sampling, request.original, model.device
     exact, half_logsnrs = model.backbone.sampling_levels(
-        model.objective, sampling, original.strength if original else 1.0
+        model.objective.at_size(request.image_size), sampling, original.strength if original else 1.0
     )
     epsilon = noise(Purpose.NOISE, 0)
     first = torch.full([len(epsilon)], (exact or half_logsnrs)[0], device=device)
@@ -247,13 +247,14 @@ def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, cou
         denoise = apply_guidance(denoise, worse, autoguidance.weight, sampling.guidance_interval)
     if sampling.guidance != 1:
         negative = Condition.join([request.conditions.negative] * count)
+        how = (sampling.guidance, sampling.guidance_interval, model.backbone.limit_guided)
         # One call of twice the size halves the launches.
         if not autoguidance and _shapes_of(wanted) == _shapes_of(negative):
             both = denoiser_of(model, Condition.join([wanted, negative]), 2 * count)
-            denoise = apply_guidance_in_one_call(denoise, both, sampling.guidance, sampling.guidance_interval)
+            denoise = apply_guidance_in_one_call(denoise, both, *how)
         else:
             weak = denoiser_of(model, negative)
-            denoise = apply_guidance(denoise, weak, sampling.guidance, sampling.guidance_interval)
+            denoise = apply_guidance(denoise, weak, *how)
     return clip_to_pixels(denoise) if sampling.clip_sample else denoise
 
 
