@@ -19,6 +19,7 @@ from ddpm_trainer.jobs.diffusion import diffusion_job
 from ddpm_trainer.jobs.latents import find_autoencoder, with_latents
 from ddpm_trainer.jobs.settings import refuse_early, resolve_model
 from ddpm_trainer.jobs.text_to_image import text_to_image_job
+from ddpm_trainer.pretrained.stored import SAMPLED
 from ddpm_trainer.storage.checkpoints import settings_of
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.run_folder import open_checkpoint
@@ -71,7 +72,7 @@ def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
         where = Whereabouts(base_config=config, vae=vae, is_a_hint=True)
         base = find_base(required, resume.path, where) if required else None
         return base, inherit(options, base.model.spec if base else stored)
-    base = open_base(str(source), config, vae)
+    base = open_base(str(source), config, vae, like=required.base_fingerprint if required else SAMPLED)
     if required:
         refuse_another_schedule(required, base.spec)
     return base, inherit(options, base.model.spec).with_found(base.spec.given())

@@ -19,7 +19,7 @@ from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX, load_pipeline
-from ddpm_trainer.pretrained.single_file import read_header
+from ddpm_trainer.pretrained.stored import SAMPLED, read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
 from ddpm_trainer.storage.exports import EXPORT_KEY, EXPORT_NAME, read_export
 from ddpm_trainer.storage.layout import RunFolder
@@ -98,11 +98,17 @@ def _download_export(name: str, revision: str | None) -> Path | None:
     return path if found == EXPORT_NAME else None
 
 
-def open_base(source: str, config: str | None = None, vae: str | None = None) -> Base:
-    """Return the model at a source as a base, with a fingerprint of its weights. Its own --vae may now be at `vae`."""
+def open_base(source: str, config: str | None = None, vae: str | None = None, like: str = SAMPLED) -> Base:
+    """Return the model at a source as a base, with a fingerprint of its weights. Its own --vae may now be at `vae`.
+
+    A pipeline's fingerprint is of a sample of its weights, unless it is to be compared with one `like` that is not.
+    """
     opened = open_model(source, where=Whereabouts(base_config=config, vae=vae, is_a_hint=True))
     model = merge_lora(opened.model)
-    fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
+    if isinstance(model.backbone, PipelineBackbone) and like.startswith(SAMPLED):
+        fingerprint = model.backbone.family.fingerprint()
+    else:
+        fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
     found = {"base": opened.location, "base_fingerprint": fingerprint}
     spec = FineTuningOptions().but(from_=source, base_schedule=schedule, base_config=config, **found)
@@ -113,7 +119,7 @@ def find_base(required: FineTuningOptions, file: Path, where: Whereabouts = UNSA
     """Return the base of the fine-tune in a checkpoint or an export, from the first place that still has it."""
 
     def open_at(place: Place) -> Base:
-        base = open_base(place.location, place.config, where.vae)
+        base = open_base(place.location, place.config, where.vae, like=required.base_fingerprint)
         if base.spec.base_fingerprint != required.base_fingerprint:
             raise TrainerError(f"The base model at {place.location} is not the one that it was trained on.")
         return base
