@@ -150,8 +150,8 @@ class SourceOptions(Section):
     group_by: Annotated[str | None, Field(min_length=1), FIXED] = None
     """Images of one patient, video or scene stay on one side of the split, and count as one for privacy. Give a
     column of the data's tables, or a regular expression for the part of their paths that they share."""
-    caption_lines: Literal["join", "first"] = "join"
-    """What to take of a caption file that has several lines."""
+    caption_lines: Literal["join", "first", "random"] = "join"
+    """What to take of a caption file that has several lines. random draws one each time that the image is seen."""
     text_encoding: Encoding | None = None
     """Of captions and tables, such as cp1252 or shift-jis. Default: UTF-8, or else it is detected and named."""
     delimiter: Annotated[str | None, FIXED, DERIVED] = None

@@ -50,6 +50,8 @@ def inherit(options: Layers, base: ModelSpec) -> Layers:
     recipe, *typed = options.given
     dictated = dictated_by(base)
     inherited = dictated | _SUGGESTED
+    if base.kind == "text-to-image":  # a single file may not state these, so its job judges them
+        dictated -= {"prediction", "zero_terminal_snr", "noise_shift"}
     size = options.typed.section(ImageOptions).image_size
     if size and must_be_stretched(base, size):
         if options.section(LoraOptions).lora_rank:

@@ -75,13 +75,13 @@ class Sidecars:
         return Annotation(label, caption, group=from_json.group)
 
     def _caption(self, image: str, text: str) -> str:
-        """Return a caption file's text as one line. Its lines may be one wrapped caption, or several captions."""
+        """Return a file's captions, one to a line. Its own lines may be one wrapped caption, or several captions."""
         lines = [line for line in map(tidy, text.split("\n")) if line]
         if len(lines) > 1 and self._spec.caption_lines == "join":
-            advice = "--caption-lines first takes the first alone."
+            advice = "--caption-lines first takes the first alone, and random draws one each time."
             self._findings.tally("image(s) have a caption of several lines, which are joined", image, advice)
             return " ".join(lines)
-        return lines[0] if lines else ""
+        return "\n".join(lines if self._spec.caption_lines == "random" else lines[:1])
 
     def _text(self, stems: Iterable[str], suffix: str) -> str:
         """Return the text of the first of the stems that has a file with this suffix, or ""."""
