@@ -29,7 +29,10 @@ _PRESENT_BY: dict[type[Section], str] = {
 """The parts that a model may have, each with the setting that it then has."""
 _SECTIONS: Sections = (*_ALWAYS, *_PRESENT_BY, UsageOptions)
 
-_PRIVATE_KEYS = ("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions")
+_PRIVATE_KEYS = (
+    *("from_", "from_lora", "class_data", "kohya_project"),
+    *("condition_data", "val_condition_data", "preview_captions"),
+)
 _MODEL_KEYS = ("base", "base_config", "vae")
 _UNSHIFTED_SIDE = 64
 _SMALLEST_JUDGED_SIDE, _MOST_LOSS_SCALE = 64, 8
@@ -161,7 +164,8 @@ class ModelSpec:
 
     def as_public_table(self) -> FlatSettings:
         """Return the settings by name, for a model card."""
-        settings = without(self.exported(), "base_fingerprint", "base_schedule", "repeats_fingerprint")
+        hashes = ("base_fingerprint", "base_schedule", "repeats_fingerprint", "masks_fingerprint")
+        settings = without(self.exported(), *hashes)
         return {key: value for key, value in settings.items() if value not in ([], {})}
 
 
