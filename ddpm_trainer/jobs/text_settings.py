@@ -69,6 +69,8 @@ def settle_options(context: RunContext, family: TextToImage, base: ModelSpec) ->
     for cache, obstacle in obstacles_to_caching(options).items():
         if getattr(options.section(TextOptions), cache):
             raise TrainerError(f"{flag(cache)} cannot go with {obstacle}, which changes what is encoded at each step.")
+    if options.section(TextOptions).loss_mask and options.section(ReadingOptions).crops:
+        raise TrainerError("--loss-mask cannot go with --crops.")
     if context.request.section(FineTuningOptions).base_config and not Path(family.source).is_file():
         raise TrainerError("--base-config is for a base that is a single file, and this one has configs of its own.")
     if isinstance(family, StableDiffusion) and (vae := options.section(AutoencoderOptions)).vae:

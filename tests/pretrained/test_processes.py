@@ -11,7 +11,7 @@ from PIL import Image
 from ddpm_trainer import load
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.diffusion.samplers import sample_ddim
-from tests.helpers import assert_same_run, checkpoint, column, finish, launch, trainer_for
+from tests.helpers import assert_identical, checkpoint, column, finish, launch, rows, trainer_for
 from tests.pretrained import flow_pipelines, pipelines
 
 CYCLES = """
@@ -34,7 +34,7 @@ def subject(height, width):
 
 def error_of_samples(model, size):
     """The squared error, as a share of their energy, of what the model draws against the subject's latents."""
-    wanted = model.codec.encode(subject(*size)[None], torch.zeros(1))
+    wanted = model.codec.encode(subject(*size)[None], torch.zeros(1)).detach()
     denoise = model.objective.denoiser(model.predictor(Condition(captions=["zork"]), torch.tensor([False])))
     noise = torch.randn(wanted.shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
@@ -50,7 +50,8 @@ def test_sdxl_takes_its_cycles_and_flux2_learns_a_subject_in_three_shapes_and_re
     for size in SHAPES:
         Image.fromarray(np.uint8(127.5 * (subject(*size).permute(1, 2, 0) + 1))).save(f"zork/{size}.png")
     flux = {"from_": flow_pipelines.flux2_klein("klein", width=8), "data": "zork", "trigger_word": "zork"}
-    flux |= COMMON | {"image_size": 16, "lora_rank": 8, "steps": 40, "save_every": 38}
+    flux |= COMMON | {"image_size": 16, "lora_rank": 8, "lr": 0.03, "steps": 40, "save_every": 38}
+    flux |= {"lora_targets": "x_embedder,linear,proj_out,to_qkv_mlp_proj,to_out"}  # a random base needs its ends too
     runs = [sdxl | {"out": "cycles", "stop_at_step": stop} for stop in (4, 6)]
     runs += [flux | {"out": "whole"}, flux | {"out": "resumed", "resume": "whole/model-1.pt"}]
     Path("runs.json").write_text(json.dumps(runs))
@@ -63,7 +64,8 @@ def test_sdxl_takes_its_cycles_and_flux2_learns_a_subject_in_three_shapes_and_re
     assert all(torch.equal(first[key], second[key]) == key.startswith("text_encoder") for key in first)
 
     assert "in 3 buckets" in output and "2 process(es) on cpu x 2 micro-batch(es)" in output
-    assert_same_run("whole", "resumed")
+    for part in ("step", "model", "ema", "opt"):
+        assert_identical(checkpoint("whole")[part], checkpoint("resumed")[part])
+    assert rows("whole")[38:] == rows("resumed")
     before, after = ([error_of_samples(model, size) for size in SHAPES] for model in (load("klein"), load("whole")))
-    print(before, after)
     assert max(after) < 0.25 * min(before)

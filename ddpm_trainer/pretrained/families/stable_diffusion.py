@@ -117,6 +117,8 @@ class StableDiffusion(DdpmFamily, TextToImage):
     def embed_tokens(self, tokens: Sequence[Tensor]) -> Condition:
         """Return what the denoiser reads, from each tokenizer's [n, token_limit] tokens."""
         encoder = self.pipeline.text_encoder
+        if self.clip_skip == 1:
+            return Condition(text_embeddings=encoder(tokens[0]).last_hidden_state)
         states = encoder(tokens[0], output_hidden_states=True).hidden_states
         return Condition(text_embeddings=encoder.final_layer_norm(states[-self.clip_skip]))
 
