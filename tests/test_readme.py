@@ -13,7 +13,7 @@ from ddpm_trainer.config.section import flag
 from scripts.write_reference import PAGE, RECIPES_PAGE, recipes_page, reference
 from tests.helpers import ROOT, noise_picture, succeed, trainer_for, write_pictures
 from tests.manual import blocks_of, follow
-from tests.pretrained import pipelines
+from tests.pretrained import flow_pipelines, pipelines
 
 PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -37,7 +37,7 @@ def readers_folder(tmp_path_factory):
     return folder, {
         "BASE": text,
         "stabilityai/sd-vae-ft-mse": f"{text}/vae",
-        "sd_xl_base_1.0.safetensors": str(pipelines.sdxl(tmp_path_factory.mktemp("sdxl"))),
+        "black-forest-labs/FLUX.2-klein-base-4B": str(flow_pipelines.z_image(tmp_path_factory.mktemp("flow"))),
         "google/ddpm-cifar10-32": str(pipelines.unconditional(tmp_path_factory.mktemp("plain"))),
         "/usr/share/datasets/fashion-mnist": str(classes),
     }

@@ -52,7 +52,8 @@ class SamplingOptions(Section):
     internal_guidance: Annotated[NonNegativeFloat, Needs("early_head", reason="needs a model with --early-head")] = 1.0
     """Steer away from the output of --early-head, at no further cost: 1 is none, and 1.5 is usual."""
     domain_guidance: Annotated[NonNegativeFloat, Needs("lora_rank", reason="needs a model with a LoRA")] = 1.0
-    """Steer a LoRA away from its base, at twice the work: 1 is none, and 1.5 is usual."""
+    """Steer a LoRA away from its base, at twice the work; 1 is none. Default: 1.5 on an unconditional diffusers model,
+    and else 1."""
     noise_by_class: Annotated[bool, Needs("class_conditional")] = True
     """Give each class noise of its own. With --no-noise-by-class, one seed draws a like picture for any --class."""
     palette: Annotated[int, Field(ge=0, le=256), IN_PIXELS] = 0

@@ -15,6 +15,7 @@ from ddpm_trainer.config.fine_tuning import (
 from ddpm_trainer.config.launch import LaunchOptions, named_precision
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.section import FlatSettings, flag, without
 from ddpm_trainer.data.kohya_project import Project, read_project
 from ddpm_trainer.errors import TrainerError, import_extra
@@ -41,15 +42,15 @@ def with_project(context: RunContext, family: TextToImage) -> tuple[RunContext, 
     if project.regularisation and not options.is_given("class_data"):
         found["class_data"] = project.regularisation.location
         distributed.say(f"Class images: the project's regularisation images, {found['class_data']}")
-    settings = Layer.checked(project.settings, options.sections, str(project.path)).flat
-    notes = list(project.notes)
+    settings, notes = {"folder_repeats": True} | project.settings, list(project.notes)
     if settings.get("shuffle_tags") and not family.keeps_text_encoders:
         settings = without(settings, "shuffle_tags")
         notes.append(f"shuffle_caption in {project.path.name} is not followed, since this model's text is cached.")
     if is_new:
+        checked = Layer.checked(settings, options.sections, str(project.path))
+        options = replace(options, defaults=options.defaults.under(checked, options.sections))
         for note in notes:
             distributed.warn(note)
-        options = replace(options, defaults=Layer(options.defaults.flat | {"folder_repeats": True} | settings))
     return replace(context, options=options.with_found(found)), project
 
 
@@ -80,7 +81,7 @@ def settle_options(context: RunContext, family: TextToImage, base: ModelSpec) ->
 
 
 def _refuse_what_the_base_rules_out(options: Layers, family: TextToImage, base: ModelSpec) -> None:
-    text, typed = options.section(TextOptions), options.typed.flat
+    text, typed = options.section(TextOptions), options.typed.section(ObjectiveOptions).given()
     for key in ("prediction", "zero_terminal_snr") if base.objective.objective == "ddpm" else ():
         stated = getattr(base.objective, key)
         # A single file often does not say, so a flag may. A file that asks for zero terminal SNR has said.
@@ -98,8 +99,8 @@ def _refuse_what_the_base_rules_out(options: Layers, family: TextToImage, base: 
     }
     if asked := next((name for name, is_asked in ruled_out.items() if is_asked), None):
         raise TrainerError(f"This model's text encoder is unloaded before training begins, which rules out {asked}.")
-    if text.clip_skip != 1 or "vae" in typed:
-        raise TrainerError(f"{'--vae' if 'vae' in typed else '--clip-skip'} is for Stable Diffusion. Leave it out.")
+    if (vae := options.section(AutoencoderOptions).vae) or text.clip_skip != 1:
+        raise TrainerError(f"{'--vae' if vae else '--clip-skip'} is for Stable Diffusion. Leave it out.")
     if options.section(LoraOptions).quantize_base:
         import_extra("bitsandbytes", "quantize")
 
@@ -119,8 +120,8 @@ def _with_what_is_possible(options: Layers, precision: BasePrecision) -> Layers:
     """Return the options with buckets and caches unless something rules them out. `precision` suits the device."""
     height, width = options.merged_given.section(ReadingOptions).image_size or (1, 1)
     # Class images would have to be cropped and encoded once for each bucket.
-    chose_one_size = height != width or options.is_given("fit") or options.section(TextOptions).class_data
-    chose_one_size = chose_one_size or options.section(ReadingOptions).crops
+    chose_one_size = height != width or options.is_given("fit") or bool(options.section(TextOptions).class_data)
+    chose_one_size |= bool(options.section(ReadingOptions).crops)
     obstacles = obstacles_to_caching(options)
     caches = {cache: cache not in obstacles for cache in ("cache_latents", "cache_text")}
     return options.with_defaults(caches | {"buckets": not chose_one_size, "base_precision": precision})

@@ -134,7 +134,7 @@ def _alpha_in(config: dict[str, Any], component: str, path: str, rank: int) -> f
 
 def _layers_by_name(family: TextToImage) -> dict[str, tuple[str, str]]:
     """Return the component and the path of each layer that can be adapted, by every name that files give it."""
-    layers = {}
+    layers: dict[str, tuple[str, str]] = {}
     for component, module in family.adaptable.items():
         for path, layer in module.named_modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):

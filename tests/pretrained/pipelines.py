@@ -1,12 +1,14 @@
 """Small pipelines made of the real diffusers and transformers classes, with random weights."""
 
 import re
+import shutil
 import string
 from pathlib import Path
 
 import diffusers
 import torch
 import transformers
+from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from ddpm_trainer.pretrained.kohya import ldm_path
@@ -124,6 +126,13 @@ def single_file(folder, family, path, dtype=torch.float32, **extra):
     tensors = {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()} | extra
     save_file({name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}, path)
     return path
+
+
+def put_in_the_hubs_cache(folder, name, commit, branch="main"):
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs" / branch).write_text(commit)
 
 
 def _renamed(name, *rules):

@@ -8,7 +8,6 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from ddpm_trainer import load
@@ -16,13 +15,7 @@ from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.weights.load import open_base
 from tests.helpers import assert_same_run, checkpoint, succeed
 from tests.pretrained import pipelines, stock
-
-
-def put_in_the_hubs_cache(folder, name, commit, branch="main"):
-    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    shutil.copytree(folder, repository / "snapshots" / commit)
-    (repository / "refs").mkdir(exist_ok=True)
-    (repository / "refs" / branch).write_text(commit)
+from tests.pretrained.pipelines import put_in_the_hubs_cache
 
 
 @pytest.mark.parametrize("family", pipelines.FAMILIES)

@@ -95,7 +95,7 @@ def test_unconditional_lora_saves_only_adapters_and_loads_in_peft_and_merged(tin
 
     model, sampling = load("run"), load("run").spec.sampling
     noisy, level, rows = inputs[0], torch.zeros(1), (Condition(), torch.tensor([False]))
-    guided = model.predictor(*rows, sampling.but(domain_guidance=1.5))(noisy, level)
+    guided = model.predictor(*rows, sampling)(noisy, level)
     of_base, of_run = (each.predictor(*rows)(noisy, level) for each in (load("base"), model))
     torch.testing.assert_close(guided, of_base + 1.5 * (of_run - of_base))
 

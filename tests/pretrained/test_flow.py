@@ -19,6 +19,7 @@ from ddpm_trainer.models.sampling import plan_samples, sample_all
 from ddpm_trainer.weights.load import open_base
 from tests.helpers import assert_same_run, checkpoint, column, names, pixels, succeed, trainer_for
 from tests.pretrained import flow_pipelines
+from tests.pretrained.pipelines import put_in_the_hubs_cache
 from tests.pretrained.stock import GUIDANCE, PROMPT, ROUNDING, STEPS, difference
 
 every_family = pytest.mark.parametrize("family", flow_pipelines.FAMILIES)
@@ -260,16 +261,16 @@ def test_a_transformer_in_a_single_file_takes_the_rest_from_its_pipeline(flows, 
     tensors = stock(flows["qwen_image"]).transformer.state_dict()
     save_file({f"model.diffusion_model.{name}": 0.9 * each for name, each in tensors.items()}, "mix.safetensors")
     assert "a transformer of Qwen-Image. Give --base-config" in refused("train --from mix.safetensors")
-    Path("rest").symlink_to(flows["qwen_image"])
-    succeed(f"train --from mix.safetensors --base-config rest {quick} --image-size 16 --lora-rank 2 --out run")
+    put_in_the_hubs_cache(flows["qwen_image"], "someone/rest", "a" * 40)
+    succeed(f"train --from mix.safetensors --base-config someone/rest {quick} --image-size 16 --lora-rank 2 --out run")
     succeed("export run --format lora --out adapter --no-pictures")
     made, snippet = {}, re.search(r"```python\n(.*?)```", Path("adapter/README.md").read_text(), re.DOTALL)[1]
     exec(snippet.replace('"."', '"adapter"').replace("height=", "num_inference_steps=2, height="), made)
     assert difference(theirs(made["pipeline"], "qwen_image"), ours(load("run"))) < ROUNDING
-    assert difference(theirs(stock("rest"), "qwen_image"), ours(load("run"))) > 0.01
+    assert difference(theirs(stock("someone/rest"), "qwen_image"), ours(load("run"))) > 0.01
 
     save_file({name: each.to(torch.float8_e4m3fn) for name, each in tensors.items()}, "fp8.safetensors")
-    assert "quantized already" in refused("train --from fp8.safetensors --base-config rest")
+    assert "quantized already" in refused("train --from fp8.safetensors --base-config someone/rest")
     assert "Cannot load" in refused(f"train --from mix.safetensors --base-config {flows['sana']}")
 
 

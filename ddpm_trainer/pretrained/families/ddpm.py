@@ -60,8 +60,10 @@ class DdpmFamily(Family):
     def open(cls, pipeline_class: Any, folder: Path, variant: str | None, source: str) -> Self:
         names = ("unet", "text_encoder", "text_encoder_2")
         dtypes = {name: stored_dtype(mapped_tensors(folder / name, variant)) for name in names}
-        options = {"variant": variant, "dtype": dtypes | {"default": torch.float32}, **cls.loading_options()}
-        return cls(pipeline_class.from_pretrained(str(folder), **options), source)
+        dtype = torch.float16 if variant == "fp16" else dtypes | {"default": torch.float32}
+        return cls(
+            pipeline_class.from_pretrained(str(folder), variant=variant, dtype=dtype, **cls.loading_options()), source
+        )
 
     @property
     def scheduler(self) -> Any:

@@ -218,7 +218,7 @@ class ScheduledFlow(Flow):
 
     def sampling_half_logsnrs(self, steps: int, final_noise: float = 0.0) -> list[float]:
         sigmas = self._sigmas(self._image_size, steps).double()
-        return [*(-sigmas[sigmas >= min(final_noise, sigmas[0])].logit()).tolist(), math.inf]
+        return [*(-sigmas[sigmas >= min(final_noise, float(sigmas[0]))].logit()).tolist(), math.inf]
 
 
 class FlowLatents(Autoencoder):
