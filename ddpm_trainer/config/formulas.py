@@ -35,6 +35,8 @@ _WIDTH_UNIT = 8
 _MOST_CLUSTERS = 1024
 _MOST_HIDDEN_CLASSES = 32
 
+_DOMAIN_GUIDANCE = 1.5
+
 # Wider layers sum more inputs, and need smaller steps.
 _NARROW_WIDTH, _NARROW_RATE_SCALE = 64, 6
 
@@ -165,6 +167,8 @@ def training_of(spec: ModelSpec, settings: Layer) -> FlatSettings:
     values: FlatSettings = {"lr": settings.section(UpdateOptions).usual_rate(1.0 if spec.lora else scale)}
     if spec.conditioning.hidden_classes and spec.conditioning.can_be_guided:
         values["guidance"] = settings.section(ScalingOptions).hidden_guidance
+    if spec.lora and spec.kind == "pipeline":  # which has no classifier-free guidance
+        values["domain_guidance"] = _DOMAIN_GUIDANCE
     classes = len(settings.section(UsageOptions).classes)
     if spec.is_pipeline:
         values["num_samples"] = max(PREVIEW_PROMPTS, len(spec.conditioning.previews().prompt or ()))
