@@ -35,7 +35,10 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
     single_file(base, "sd_1", "base.safetensors")
     adapter = {"lora_down.weight": torch.ones(1, 4, 3, 3), "lora_up.weight": torch.ones(16, 1, 1, 1)}
     save_file({f"lora_unet_conv_in.{name}": tensor for name, tensor in adapter.items()}, "lora.safetensors")
+    Path("project/img/1_a").mkdir(parents=True)
+    Image.new("RGBA", (16, 16), "#ff000080").save("project/img/1_a/a.png")
     launches = [
+        {"steps": 1, "from_": str(base), "data": "project", "loss_mask": True},
         {"minutes": 0.01, "epoch_length": 2, "group_lr": "model=1", "keep": 1, "threads": 1, "wandb": ""},
         {"config": "phases.toml", "objective": "edm", "early_head": True, "augment": 0.1, "mixture_clusters": 2},
         {"steps": 1, "network": "ddpm-unet", "widths": "8", "objective": "ddpm", "val_data": str(pictures)},
@@ -48,7 +51,7 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
     ]
     stored = set(SourceOptions.model_fields)  # which is stored field by field
     for number, flags in enumerate(launches):
-        stored |= trainer_for(out=f"run-{number}", **small, **flags)._run.config.stored().keys()
+        stored |= trainer_for(out=f"run-{number}", **small | flags)._run.config.stored().keys()
     lasting = {key for key, field in fields_of(TRAIN_SECTIONS).items() if TRANSIENT not in field.metadata}
     assert (
         lasting - stored == STORED_IN_ANOTHER_FORM | ONLY_FOR_A_PROGRAM | CHECKED_WITH_A_LOSS_NETWORK | ONLY_FROM_A_HUB
