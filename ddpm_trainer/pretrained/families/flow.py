@@ -128,10 +128,12 @@ class FlowTransformer(TextToImage):
         scheduler = copy.deepcopy(self.pipeline.scheduler)
         if scheduler.config.get("use_flow_sigmas"):
             scheduler.set_timesteps(steps)
+        elif steps == 1:  # which a scheduler with a terminal level would stretch by 0 / 0
+            return torch.ones(1)
         else:
             log_shift = self.log_shift(math.prod(image_size) // self.size_multiple**2, steps)
             scheduler.set_timesteps(sigmas=torch.linspace(1, 1 / steps, steps).tolist(), mu=log_shift)
-        return scheduler.sigmas[:steps].nan_to_num(1.0)  # stretching a single step to a terminal level gives 0 / 0
+        return scheduler.sigmas[:steps]
 
     def spec(self) -> ModelSpec:
         model = {"kind": "text-to-image", "channels": 3, "image_size": list(self.native_size)}
