@@ -79,8 +79,8 @@ class Extractor:
         return self._forward(pixels.expand(-1, -1, -1, 3).numpy()).to("cpu", torch.float32, copy=True)
 
     def of(self, batches: Iterable[np.ndarray], count: int) -> Tensor:
-        """Return the features of all the batches. `count` is their number of images, for the progress bar."""
-        # One block, and not a list: each small tensor that is kept would pin the large freed ones around it in the heap.
+        """Return the features of all the batches. `count` is their number of images."""
+        # One block, and not a list: each small tensor that is kept would pin large freed ones in the heap.
         features, done = torch.empty(0), 0
         with ProgressBar("features", count, "image") as bar:
             for images in batches:

@@ -1,12 +1,14 @@
 """Small pipelines made of the real diffusers and transformers classes, with random weights."""
 
 import re
+import shutil
 import string
 from pathlib import Path
 
 import diffusers
 import torch
 import transformers
+from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from ddpm_trainer.pretrained.kohya import ldm_path
@@ -49,10 +51,10 @@ def autoencoder(width=16, **options):
     return diffusers.AutoencoderKL(sample_size=16, **blocks, **_sizes(width), **options)
 
 
-def text_to_image(folder, width=16, prediction="v_prediction", **unet_options):
+def text_to_image(folder, width=16, prediction="v_prediction", text_layers=1, **unet_options):
     """Stable Diffusion's layout, for 16x16 images and prompts of up to 22 letters."""
     torch.manual_seed(0)
-    text_encoder = transformers.CLIPTextModel(_clip_config(width, 1))
+    text_encoder = transformers.CLIPTextModel(_clip_config(width, text_layers))
     vae = autoencoder(width)
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,
@@ -124,6 +126,13 @@ def single_file(folder, family, path, dtype=torch.float32, **extra):
     tensors = {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()} | extra
     save_file({name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}, path)
     return path
+
+
+def put_in_the_hubs_cache(folder, name, commit, branch="main"):
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs" / branch).write_text(commit)
 
 
 def _renamed(name, *rules):
