@@ -19,7 +19,7 @@ _FLAG_COLUMN = 26
 _PLACEHOLDERS = {
     "SIZE": "image_size",
     "DIR": "out cache_dir dump",
-    "FILE": "config metadata image mask sheet gif",
+    "FILE": "config metadata image mask sheet gif html",
     "MODEL": "from_ base_config vae guide loss_network features",
     "NAME": "recipe hf_config image_column label_column caption_column text_encoding class_ license",
     "PROJECT": "wandb",
@@ -146,7 +146,8 @@ def placeholder(key: str, field: FieldInfo) -> str:
         return ""
     if named := [word for word, keys in _PLACEHOLDERS.items() if key in keys.split()]:
         return named[0]
-    if choices := [str(choice) for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]:
+    choices = [str(choice) for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]
+    if choices := choices + ["FILE.py:CLASS"] * (key == "network"):
         return "|".join(choices)
     if PathText in types:
         return "PATH"

@@ -30,8 +30,8 @@ _PRESENT_BY: dict[type[Section], str] = {
 _SECTIONS: Sections = (*_ALWAYS, *_PRESENT_BY, UsageOptions)
 
 _PRIVATE_KEYS = (
-    *("from_", "from_lora", "class_data", "condition_data", "val_condition_data", "preview_captions"),
-    "more_condition_data",
+    *("from_", "from_lora", "class_data", "kohya_project"),
+    *("condition_data", "more_condition_data", "val_condition_data", "preview_captions"),
 )
 _MODEL_KEYS = ("base", "base_config", "vae")
 _UNSHIFTED_SIDE = 64
@@ -76,6 +76,11 @@ class ModelSpec:
     @cached_property
     def kind(self) -> Kind:
         return self.settings.section(KindOptions).kind
+
+    @cached_property
+    def own_network(self) -> str | None:
+        """The name of a user's class, if the model is around one."""
+        return self.settings.section(KindOptions).own_network
 
     @cached_property
     def image(self) -> ImageOptions:
@@ -165,7 +170,8 @@ class ModelSpec:
 
     def as_public_table(self) -> FlatSettings:
         """Return the settings by name, for a model card."""
-        settings = without(self.exported(), "base_fingerprint", "base_schedule", "repeats_fingerprint")
+        hashes = ("base_fingerprint", "base_schedule", "repeats_fingerprint", "masks_fingerprint")
+        settings = without(self.exported(), *hashes)
         return {key: value for key, value in settings.items() if value not in ([], {})}
 
 

@@ -12,7 +12,7 @@ from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.networks.ddpm_unet import NORM_EPSILON, DdpmUNet
-from ddpm_trainer.pretrained.families.base import PREDICTIONS
+from ddpm_trainer.pretrained.families.ddpm import PREDICTIONS
 
 _WAY_OUT = "Train with --recipe ddpm for diffusers, or export with --format safetensors."
 
@@ -44,7 +44,8 @@ def to_pipeline(model: DiffusionModel) -> Any:
     diffusers = import_extra("diffusers", "pretrained")
     spec, network = model.spec, model.network
     if not isinstance(network, DdpmUNet):
-        raise TrainerError(f"diffusers has no network like --network {spec.network.network}. {_WAY_OUT}")
+        name = spec.own_network or spec.network.network
+        raise TrainerError(f"diffusers has no network like --network {name}. {_WAY_OUT}")
     if spec.autoencoder:
         raise TrainerError(
             "No stock diffusers pipeline decodes the latents of --vae as we do. Use --format safetensors."

@@ -48,9 +48,11 @@ def _what_next(run: Run) -> str:
     """Return a sentence that names the report, and the command that samples from the run if there is one."""
     see = f"See {_quoted(run.folder.report)}"
     model = ModelSpec(run.config.job)
-    if not model.is_built_in:
+    if model.kind == "module":
         return f"{see}, or run: ddpm-trainer info {_quoted(run.folder.path)}"
     needs = {"text-to-image": " --prompt TEXT", "image-to-image": " --input PATH"}.get(model.conditioning.task, "")
+    if name := model.own_network:
+        needs += f" --network FILE.py:{name}"
     return f"{see}. Next: ddpm-trainer sample {_quoted(run.folder.path)}{needs} --out drawn"
 
 

@@ -1,6 +1,6 @@
 """Loading a model from a run, a checkpoint, an export or a diffusers pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +13,14 @@ from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revi
 from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.models.diffusion_model import DiffusionModel
+from ddpm_trainer.models.network_file import NeedsOwnNetwork, NetworkFile, OwnNetwork, network_for
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder, replace_vae
 from ddpm_trainer.pretrained.families.base import PipelineBackbone
 from ddpm_trainer.pretrained.families.stable_diffusion import StableDiffusion
 from ddpm_trainer.pretrained.lora import merge_lora
 from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX, load_pipeline
-from ddpm_trainer.pretrained.single_file import read_header
+from ddpm_trainer.pretrained.stored import SAMPLED, read_header
 from ddpm_trainer.storage.checkpoints import Checkpoint, load_weights, settings_of, weights_of
 from ddpm_trainer.storage.exports import EXPORT_KEY, EXPORT_NAME, read_export
 from ddpm_trainer.storage.layout import RunFolder
@@ -35,6 +36,8 @@ class LoadedModel(NamedTuple):
     location: str
     """Where to find the same weights again. For a run folder, this is the checkpoint that was chosen."""
     checkpoint: Checkpoint | None = None
+    networks: Sequence[OwnNetwork] = ()
+    """The user's networks that were offered for it, which another checkpoint of its run needs too."""
 
 
 class Base(NamedTuple):
@@ -46,8 +49,10 @@ class Base(NamedTuple):
     """What its run remembers of its images, if it is a checkpoint."""
 
 
-def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) -> LoadedModel:
-    """Return the model at a source, on the CPU and in evaluation mode."""
+def open_model(
+    source: str, *, ema: bool = True, where: Whereabouts = UNSAID, networks: Sequence[OwnNetwork] = ()
+) -> LoadedModel:
+    """Return the model at a source, on the CPU and in evaluation mode. A user's model takes one of `networks`."""
     path = Path(source).expanduser().absolute()
     if path.suffix == ".ckpt" and path.is_file():
         raise TrainerError(f"{path} is a pickle, which can run code as it loads. Use the model's .safetensors file.")
@@ -68,12 +73,7 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
     else:
         path, checkpoint = open_for_use(path)
         settings, weights = settings_of(checkpoint), without_auxiliaries(weights_of(checkpoint, ema=ema))
-    spec = ModelSpec(settings)
-    if not spec.is_built_in:
-        raise TrainerError(
-            f"{path} is of a network or a module of your own, so only your code can build it. "
-            "For a run of Diffusion, call load(RUN, network=YourNetwork())."
-        )
+    network, name = network_for(settings, networks, path), ModelSpec(settings).own_network
 
     spec = ModelSpec.of(settings)
     required = spec.required_base
@@ -82,9 +82,12 @@ def open_model(source: str, *, ema: bool = True, where: Whereabouts = UNSAID) ->
     spec, autoencoder = _find_autoencoder(spec, base, path, where)
     if base:
         spec = spec.but(base=base.spec.base, base_config=base.spec.base_config)
-    model = build_model(spec, base.model if base else None, autoencoder=autoencoder)
+    model = build_model(spec, base.model if base else None, autoencoder=autoencoder, network=network)
+    # A program's run knows the class, which a function in the file may build. Other code may fit the weights by chance.
+    if isinstance(network, NetworkFile) and name not in (network.name, type(model.network).__name__):
+        raise TrainerError(f"{path} is of {name}, and --network names {network.name}.")
     load_weights(model, weights, path)
-    return LoadedModel(model.eval(), str(path), checkpoint)
+    return LoadedModel(model.eval(), str(path), checkpoint, networks)
 
 
 def _download_export(name: str, revision: str | None) -> Path | None:
@@ -98,11 +101,20 @@ def _download_export(name: str, revision: str | None) -> Path | None:
     return path if found == EXPORT_NAME else None
 
 
-def open_base(source: str, config: str | None = None, vae: str | None = None) -> Base:
-    """Return the model at a source as a base, with a fingerprint of its weights. Its own --vae may now be at `vae`."""
-    opened = open_model(source, where=Whereabouts(base_config=config, vae=vae, is_a_hint=True))
+def open_base(source: str, config: str | None = None, vae: str | None = None, like: str = SAMPLED) -> Base:
+    """Return the model at a source as a base, with a fingerprint of its weights. Its own --vae may now be at `vae`.
+
+    A pipeline's fingerprint is of a sample of its weights, unless it is to be compared with one `like` that is not.
+    """
+    try:
+        opened = open_model(source, where=Whereabouts(base_config=config, vae=vae, is_a_hint=True))
+    except NeedsOwnNetwork:
+        raise TrainerError(f"{source} is of a network of your own, which --from cannot fine-tune.") from None
     model = merge_lora(opened.model)
-    fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
+    if isinstance(model.backbone, PipelineBackbone) and like.startswith(SAMPLED):
+        fingerprint = model.backbone.family.fingerprint()
+    else:
+        fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
     location = opened.location
     if is_hub_model(source) and location.endswith(EXPORT_NAME):  # the cache keeps it in snapshots/<commit>/
@@ -116,7 +128,7 @@ def find_base(required: FineTuningOptions, file: Path, where: Whereabouts = UNSA
     """Return the base of the fine-tune in a checkpoint or an export, from the first place that still has it."""
 
     def open_at(place: Place) -> Base:
-        base = open_base(place.location, place.config, where.vae)
+        base = open_base(place.location, place.config, where.vae, like=required.base_fingerprint)
         if base.spec.base_fingerprint != required.base_fingerprint:
             raise TrainerError(f"The base model at {place.location} is not the one that it was trained on.")
         return base
