@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.model import ModelSpec
@@ -86,6 +86,8 @@ def open_model(
     # A program's run knows the class, which a function in the file may build. Other code may fit the weights by chance.
     if isinstance(network, NetworkFile) and name not in (network.name, type(model.network).__name__):
         raise TrainerError(f"{path} is of {name}, and --network names {network.name}.")
+    if isinstance(network, nn.Module) and type(network).__name__ != name:
+        raise TrainerError(f"{path} is of {name}, and the network that was given is a {type(network).__name__}.")
     load_weights(model, weights, path)
     return LoadedModel(model.eval(), str(path), checkpoint, networks)
 

@@ -167,3 +167,12 @@ def test_each_example_trains_and_samples(example, pictures, monkeypatch):
     runpy.run_path(str(example), run_name="__main__")
     (run,) = Path("results").iterdir()
     assert checkpoint(run)["step"] == 2 and "sample-1.png" in names(run)
+
+
+def test_another_class_is_refused_even_if_the_weights_fit(pictures):
+    class Other(Small):
+        pass
+
+    Trainer(Diffusion(Small(), pictures), pictures, out="run", steps=1, batch_size=2, num_samples=0).train()
+    with pytest.raises(TrainerError, match="is of Small"):
+        load("run", network=Other())
