@@ -35,17 +35,22 @@ PAGE_NAME = "index.html"
 _FILES, _WEIGHTS = "files", "weights"
 _PART_BYTES = 3 * 2**20  # small enough to show progress, and to be stored as plain text on the Hub
 _MOST_BYTES = 10**9  # WebAssembly has 4 GiB, and loading holds the weights about three times
-_SHOWN_CHANNELS = (1, 3, 4)
 _PROBED_VALUES = 64
 _PURE_NOISE = -80.0  # stands for a half log-SNR of -inf, which neither JSON nor WebGPU has
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(.+)";\n', re.MULTILINE)
 
 
 def refuse_what_a_page_cannot_show(model: DiffusionModel) -> None:
-    inputs = model.spec.conditioning.inputs
-    for channels in (model.spec.image.channels, *([inputs.condition_channels] if inputs else [])):
-        if channels not in _SHOWN_CHANNELS:
-            raise TrainerError(f"--format web shows grey, RGB and RGBA, not {channels} channels. Use --format onnx.")
+    image, inputs = model.spec.image, model.spec.conditioning.inputs
+    forms = inputs.forms if inputs else []
+    has = {
+        "scientific bands": image.bands or any(form.bands for form in forms),
+        "masks beside its images": image.with_masks,
+        "several inputs": len(forms) > 1,
+        "inputs of over 8 bits": any(form.bits > 8 for form in forms),  # a browser knows nothing of their range
+    }
+    if unshown := [what for what, is_there in has.items() if is_there]:
+        raise TrainerError(f"--format web cannot show a model with {unshown[0]}. Use --format onnx.")
     if sum(parameter.nbytes for parameter in model.parameters()) > _MOST_BYTES:
         raise TrainerError("--format web holds up to 1 GB of weights, and this model has more. Use --format onnx.")
 
@@ -103,6 +108,7 @@ def _describe(spec: ModelSpec, recurrence: Recurrence, graph_of_each_call: list[
             "task": inputs.task.name.lower(),
             "channels": inputs.condition_channels,
             "factor": inputs.factor,
+            "growth": inputs.condition_growth or 1.0,
             "filter": inputs.condition_filter if inputs.task is Task.PAIRS else "bicubic",
             "white": inputs.condition_white,
             "scale": inputs.condition_scale,

@@ -16,10 +16,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub import SpaceCard
-from PIL import Image
+from PIL import Image, ImageDraw
 from playwright.sync_api import expect, sync_playwright
 
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, root_key
+from ddpm_trainer.data.images.label_maps import filter_for, resized_by
 from ddpm_trainer.export import web_runtime
 from tests.compatibility.loss_network import write_loss_network
 from tests.helpers import ROOT, noise_picture, pixels, succeed, write_pictures
@@ -378,7 +379,24 @@ def test_the_page_resizes_as_pillow_does():
         assert np.abs(np.array(result) - np.ravel(expected)).max() <= 1, (name, size)
 
 
+@pytest.mark.parametrize("how", ["auto", "labels"])
+def test_the_page_keeps_the_classes_of_a_label_map_and_the_lines_of_a_drawing_as_sample_does(how):
+    drawing, label_map = Image.new("RGB", (60, 45), "white"), Image.new("RGB", (60, 45), "navy")
+    label_map.paste("red", (7, 9, 33, 38))
+    for picture in (drawing, label_map):
+        ImageDraw.Draw(picture).line([(3, 4), (55, 4), (40, 41)], "black")
+    pictures = (drawing, label_map, noise_picture(0, (45, 60)))
+    given = [{"width": 60, "height": 45, "channels": 3, "data": np.ravel(each).tolist()} for each in pictures]
+    resize = f"(each) => [...module.resizedInput(each, {{width: 12, height: 9}}, '{how}').data]"
+    for picture, result in zip(pictures, in_node("label_maps.js", f"{json.dumps(given)}.map({resize})"), strict=True):
+        expected = resized_by(filter_for(picture, how, cell=5), picture, (12, 9))
+        assert np.abs(np.array(result) - np.ravel(expected)).max() <= 1
+
+
 def test_what_cannot_be_a_page_is_refused_before_any_work(refused):
+    np.save("bands.npy", np.random.default_rng(0).random((6, 8, 8, 5), np.float32))
+    train("bands.npy", "--array-layout nhwc --out run")
+    assert "cannot show a model with scientific bands" in refused("export run --format web --out page")
     base = ROOT / "tests/fixtures/release-1/bases/unconditional"
     assert "--format web is for our own networks" in refused(f"export {base} --format web --out page")
     assert "--offline needs --format web" in refused("export run --offline --out page")

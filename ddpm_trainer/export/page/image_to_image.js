@@ -23,7 +23,11 @@ export async function drawFromInput(model, inputs, denoise, source, given, repor
     holes: holes && hardened(resized(hardened(holes), workingSize, "bilinear")),
   };
   const output = await sampleInTiles(model, inputs, denoise, source, shown, report);
-  return withInputKept(resized(output, scaled(pixels, inputs.factor), "bicubic"), { pixels, holes }, inputs);
+  return withInputKept(
+    resized(output, scaled(pixels, inputs.factor * inputs.growth), "bicubic"),
+    { pixels, holes },
+    inputs,
+  );
 }
 
 /**

@@ -9,7 +9,10 @@ const MOST_WORKING_PIXELS = 2048 ** 2; // the sampler holds some 100 bytes for e
  */
 export function workingSizes(model, inputs, size) {
   const [width, height] = [inputs.factor * size.width, inputs.factor * size.height];
-  const oneTile = Math.min(1, (inputs.isPadded ? Math.min : Math.max)(model.width / width, model.height / height));
+  const oneTile = Math.min(
+    inputs.growth,
+    (inputs.isPadded ? Math.min : Math.max)(model.width / width, model.height / height),
+  );
   const asTrained = Math.min(inputs.scale, (inputs.largestSide ?? Infinity) / Math.max(width, height));
   const largest = Math.sqrt(MOST_WORKING_PIXELS / (width * height));
   const scales = [Math.min(largest, inputs.task === "upscale" ? 1 : Math.max(asTrained, oneTile))];

@@ -38,6 +38,7 @@ interface Inputs {
   task: "pairs" | "upscale" | "colour" | "inpaint";
   channels: number;
   factor: number;
+  growth: number;
   filter: Filter | "auto" | "labels";
   white: number;
   scale: number;

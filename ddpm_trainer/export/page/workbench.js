@@ -132,7 +132,7 @@ export class Workbench {
   async #draw() {
     if (!this.#input || !this.#settings) return;
     const [{ file, size, workingSizes, hasHoles }, { seed, label, guidance }] = [this.#input, this.#settings];
-    const { task } = this.#inputs;
+    const { task, growth } = this.#inputs;
     const strokes = this.#easel?.strokes ?? [];
     const given = { file, size, strokes, workingSize: workingSizes[this.#detail.selectedIndex] };
     const name = `${file.name.replace(/\.[^.]*$/, "")}-${seed}`;
@@ -145,7 +145,9 @@ export class Workbench {
     this.#output?.update(null, false);
     this.#output = output;
     byId("comparison", HTMLElement).classList.toggle("idle", !hasWork);
-    byId("output-size", HTMLElement).textContent = inWords(task === "upscale" ? given.workingSize : size);
+    byId("output-size", HTMLElement).textContent = inWords(
+      task === "upscale" ? given.workingSize : scaled(size, growth),
+    );
     const refresh = () => Object.assign(byId("save", HTMLButtonElement), { disabled: !this.#output?.file });
     refresh();
     if (hasWork) await drawAll(this.#engine, [output], refresh);
