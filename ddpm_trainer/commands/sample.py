@@ -108,7 +108,14 @@ def _draw(
 
     def save(index: int, pixels: np.ndarray, seed: int) -> None:
         own = {"label": request.name_of(index), "seed": seed, "index": index}
-        write_sample(files.path_at(index), pixels, form, overwrite=files.overwrite, **notes | own)
+        write_sample(
+            files.path_at(index),
+            pixels,
+            form,
+            overwrite=files.overwrite,
+            in_class_folder=bool(options.per_class),
+            **notes | own,
+        )
 
     def sample_and_save(indices: range) -> tuple[list[Tensor], list[int]]:
         """Return the frames that a grid or an animation needs, and the seed of each image."""

@@ -1,7 +1,7 @@
 """One sample as its files, in the form of the data that the model was trained on.
 
 NAME.png is always written. It is the sample itself if a PNG file can hold that, and else a preview beside NAME.tif or
-NAME.npy. A model of images with masks also gives NAME_mask.png.
+NAME.npy. A model of images with masks also gives NAME_mask.png, or in a class folder NAME_mask.gif.
 """
 
 import struct
@@ -31,21 +31,33 @@ def paths_of(path: Path, form: ImageOptions) -> list[Path]:
     return list(dict.fromkeys([path, *own, *[mask_path(path)] * form.with_masks]))
 
 
-def mask_path(path: Path) -> Path:
-    return path.with_stem(f"{path.stem}_mask")
+def mask_path(path: Path, *, in_class_folder: bool = False) -> Path:
+    """Return where a sample's mask goes. torchvision's ImageFolder takes any PNG file for an image, but no GIF file."""
+    return path.with_name(f"{path.stem}_mask.{'gif' if in_class_folder else 'png'}")
 
 
 def with_mask_column(row: Mapping[str, object]) -> Mapping[str, object]:
     """Return a row of metadata.csv with its mask, in a column that Hugging Face's imagefolder reads as a picture."""
-    return {**row, "mask_file_name": mask_path(Path(str(row["file_name"]))).as_posix()}
+    path = Path(str(row["file_name"]))
+    return {**row, "mask_file_name": mask_path(path, in_class_folder=len(path.parts) > 1).as_posix()}
 
 
-def write_sample(path: Path, pixels: np.ndarray, form: ImageOptions, *, overwrite: bool, **notes: object) -> None:
+def write_sample(
+    path: Path,
+    pixels: np.ndarray,
+    form: ImageOptions,
+    *,
+    overwrite: bool,
+    in_class_folder: bool = False,
+    **notes: object,
+) -> None:
     """Write uint8 or uint16 [height, width, channels], which has all that the model draws. PNG files get the notes."""
     saves: dict[Path, Save] = {}
     if form.with_masks:
         pixels, marked = pixels[..., :-1], pixels[..., -1:] > np.iinfo(pixels.dtype).max // 2
-        saves[mask_path(path)] = as_png(picture_of(marked * np.uint8(255)), **notes)
+        mask = picture_of(marked * np.uint8(255))
+        as_gif = partial(mask.save, format="GIF", optimize=False)  # which keeps 0 and 255 as the palette's numbers
+        saves[mask_path(path, in_class_folder=in_class_folder)] = as_gif if in_class_folder else as_png(mask, **notes)
     saves[path] = as_png(picture_of(high_bytes(pixels[..., : form.shown_channels] if form.bands else pixels)), **notes)
     if own := form.own_form:
         values = from_levels(pixels, own.black, own.white, np.dtype(own.dtype))

@@ -36,7 +36,7 @@ def plan(
         sampling = sampling.for_inpainting(model.spec.sampling)
     request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
     if is_tiled(model, options):
-        _check_tiling(model, options)
+        _check_tiling(model, options, request.sampling)
     image_size = _other_size(model, options)
     image = model.spec.image.but(image_size=image_size or model.spec.image.image_size)
     return replace(
@@ -63,7 +63,7 @@ def _count_of(request: SampleRequest, options: SampleOptions, *, in_tiles: bool)
     return options.per_class * len(names)
 
 
-def _check_tiling(model: DiffusionModel, options: SampleOptions) -> None:
+def _check_tiling(model: DiffusionModel, options: SampleOptions, sampling: SamplingOptions) -> None:
     if model.spec.conditioning.inputs:
         raise TrainerError("An output has the size of its --input, so leave out --width, --height and --seamless.")
     if not model.spec.image.crops:
@@ -71,6 +71,7 @@ def _check_tiling(model: DiffusionModel, options: SampleOptions) -> None:
         raise TrainerError(f"{asked} a model that was trained with --crops. This one draws whole pictures.")
     of_whole_batches = {"--no-copies": not options.copies, "--interpolate-to": options.interpolate_to is not None}
     of_whole_batches |= {flag(key): bool(getattr(options, key)) for key in ("image", "grid", "gif", "save_noise")}
+    of_whole_batches["--palette"] = bool(sampling.palette)
     if refused := next(compress(of_whole_batches, of_whole_batches.values()), None):
         raise TrainerError(f"{refused} cannot go with --width, --height or --seamless.")
 

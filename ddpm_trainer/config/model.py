@@ -212,5 +212,7 @@ def _refuse_contradictions(spec: ModelSpec) -> None:
         raise TrainerError("--min-snr gives no weight to the timestep that --zero-terminal-snr adds. Choose one.")
     if spec.conditioning.hidden_classes and spec.image.crops:
         raise TrainerError("--hidden-classes cannot go with --crops, where one picture has tiles of many kinds.")
+    if spec.sampling.palette and (spec.conditioning.inputs or spec.image.with_masks or spec.image.bands):
+        raise TrainerError("--palette is for new grey, RGB or RGBA pictures: not with input images, masks or bands.")
     if spec.sampling.guidance != 1 and not spec.conditioning.can_be_guided:
         raise TrainerError("--guidance needs a conditional model, trained with some --condition-dropout.")

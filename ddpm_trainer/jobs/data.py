@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.inputs import InputOptions, check_inputs
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layers
@@ -34,7 +35,8 @@ def open_data(
         raise TrainerError("The machines of this launch see different images under --data.")
     refuse_other_images(context, dataset)
     distributed.say(dataset.describe(in_buckets=bool(reader.buckets)))
-    if not context.start.resume and (advice := dataset.advice_on_crops()):
+    is_from_nothing = not (context.start.resume or options.section(FineTuningOptions).from_)
+    if is_from_nothing and (advice := dataset.advice_on_crops()):
         distributed.warn(advice)
     return context.with_found(dataset.spec.stored()), dataset
 

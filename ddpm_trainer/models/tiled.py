@@ -35,6 +35,7 @@ def sample_large(
         yield kept, kept.inside(block.area.times(stride)).of(image)
 
 
+@torch.no_grad()
 def sample_block(
     model: Model,
     request: SampleRequest,

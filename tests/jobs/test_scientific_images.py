@@ -9,6 +9,7 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 from ddpm_trainer import load
 from ddpm_trainer.core.images import to_bytes
@@ -189,10 +190,10 @@ def test_a_model_draws_images_with_hard_masks(mode, refused, features):
     assert_same_run("whole", "broken")
     succeed("sample whole --per-class 1 --no-copies --out drawn")
     for row in csv.DictReader(Path("drawn/metadata.csv").read_text().splitlines()):
-        assert row["mask_file_name"] == row["file_name"].replace(".png", "_mask.png")
+        assert row["mask_file_name"] == row["file_name"].replace(".png", "_mask.gif")
         assert Image.open(f"drawn/{row['file_name']}").mode == mode
         assert np.unique(pixels(f"drawn/{row['mask_file_name']}")).tolist() == [0, 255]
-    assert len(read(data="drawn", with_masks=True, strict=True).training) == 2
+    assert len(read(data="drawn", with_masks=True, strict=True).training) == len(ImageFolder("drawn")) == 2
     succeed(f"evaluate whole --count 4 {features}")
     assert "has no masks" in refused("export whole --format web --allow-copies --out page")
     Image.new("L", (16, 16)).save("scans/benign/2_mask.png")

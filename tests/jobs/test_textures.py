@@ -88,6 +88,7 @@ def test_a_seamless_picture_is_what_lies_beyond_its_own_edges(run, monkeypatch):
     )
     succeed(f"sample {run} --width 20 --height 14 --seamless --steps 2 --out drawn")
     ((block, image),) = areas
+    assert not image.requires_grad  # or memory would grow with every tile and step
     kept = block.kept.inside(block.area)
     assert pixels("drawn/sample-000000.png").shape == (14, 20, 3)
     for down, across in ((2, 0), (0, 2)):
