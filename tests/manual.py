@@ -13,7 +13,12 @@ from ddpm_trainer.cli.main import main, parse
 from tests.api.networks import Small
 from tests.helpers import ROOT
 
-SHRUNK = {"--image-size": "16", "--width": "16", "--height": "16", "--count": "4", "--batch-size": "2"}
+SHRUNK = dict.fromkeys(("--image-size", "--width", "--height"), "16") | {
+    "--largest-side": "32",
+    "--count": "4",
+    "--per-class": "2",
+    "--batch-size": "2",
+}
 LENGTHS = ("--steps", "--epochs", "--minutes", "--save-every", "--warmup-steps")
 SHRUNK_CODE = {"10_000": "2", "batch_size=64": "batch_size=2, num_samples=0", "image_size=64": "image_size=16"}
 
@@ -67,6 +72,6 @@ def _shrunk(command, arguments, features):
         "train": "--steps 1 --batch-size 2 --num-samples 1 --sample-steps 2",
         "evaluate": "--count 4" if "--features" in arguments else f"--count 4 {features}",
     }
-    if "--condition" in arguments:  # a crop must fit into the tiny photographs
+    if {"--condition", "--crops"} & set(arguments):  # a crop must fit into the tiny photographs
         kept += ["--image-size", "8"]
     return [*kept, *added.get(command, "").split()]

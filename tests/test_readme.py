@@ -16,7 +16,12 @@ from tests.helpers import ROOT, noise_picture, succeed, trainer_for, write_pictu
 from tests.manual import blocks_of, follow
 from tests.pretrained import flow_pipelines, pipelines
 
-PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BENCHMARKS_PAGE = ROOT / "benchmarks/README.md"
+PAGES = [
+    *(ROOT / name for name in ("README.md", "CONTRIBUTING.md", "samples/README.md")),
+    BENCHMARKS_PAGE,
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 @pytest.fixture(scope="module")
@@ -67,10 +72,9 @@ def test_the_table_of_recipes_is_what_their_files_say():
 
 def test_every_flag_that_a_page_gives_as_code_exists():
     known = {flag(key) for name in COMMANDS for key in COMMANDS[name].fields()} | {"--help", "--help-all"}
-    for page in PAGES:
+    for page in set(PAGES) - {BENCHMARKS_PAGE}:  # which names the benchmarks' flags
         named = re.findall(r"`(--[a-z][a-z0-9-]*[a-z0-9])[` ]", page.read_text())
-        ours = [name for name in named if page.name not in ("speed.md", "gpu.md")]  # those name benchmarks' flags too
-        assert [name for name in ours if name.replace("--no-", "--") not in known] == [], page
+        assert [name for name in named if name.replace("--no-", "--") not in known] == [], page
 
 
 @pytest.mark.parametrize("text", [text for page in PAGES for language, text in blocks_of(page) if language == "toml"])
@@ -89,8 +93,9 @@ def test_each_config_resolves_to_what_it_says(text):
     assert [phase.steps for phase in resolved.schedule.phases] == lengths
 
 
-def test_the_map_of_the_code_names_files_that_exist():
-    paths = re.findall(r"`((?:\w+/)+\w*(?:\.py)?)`", (ROOT / "docs/code.md").read_text())
+@pytest.mark.parametrize("page", ["docs/code.md", "CONTRIBUTING.md"])
+def test_the_pages_on_the_code_name_files_that_exist(page):
+    paths = set(re.findall(r"`((?:\w+/)+\w*(?:\.py)?)`", (ROOT / page).read_text())) - {"train/"}  # of a data set
     assert paths
     assert [path for path in paths if not (ROOT / "ddpm_trainer" / path).exists() and not (ROOT / path).exists()] == []
 

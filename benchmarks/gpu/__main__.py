@@ -5,7 +5,7 @@
     python -m benchmarks.gpu --out DIR --device cpu
 
 It appends each result to DIR/results.jsonl as it comes, and goes on past a part that fails or hangs. On a CPU it is a
-rehearsal: the same parts on tiny networks, whose times say nothing of a GPU. docs/gpu.md describes the parts.
+rehearsal: the same parts on tiny networks, whose times say nothing of a GPU. benchmarks/README.md has the parts.
 """
 
 import json

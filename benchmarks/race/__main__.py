@@ -1,4 +1,4 @@
-"""Quality against wall time, for this trainer and others. docs/speed.md has the method.
+"""Quality against wall time, for this trainer and others. benchmarks/README.md has the method.
 
     python -m benchmarks.race [PATTERN] --data cats.zip    # entrants-photographs.toml, on any set with a test split
     python -m benchmarks.race [PATTERN] [--device cuda]    # entrants-DEVICE.toml, on Fashion-MNIST and colour tiles
