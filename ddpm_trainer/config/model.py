@@ -31,7 +31,7 @@ _SECTIONS: Sections = (*_ALWAYS, *_PRESENT_BY, UsageOptions)
 
 _PRIVATE_KEYS = (
     *("from_", "from_lora", "class_data", "kohya_project"),
-    *("condition_data", "val_condition_data", "preview_captions"),
+    *("condition_data", "more_condition_data", "val_condition_data", "preview_captions"),
 )
 _MODEL_KEYS = ("base", "base_config", "vae")
 _UNSHIFTED_SIDE = 64

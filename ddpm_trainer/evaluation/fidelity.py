@@ -35,7 +35,7 @@ def compare_with_truth(outputs: Pictures, examples: Examples, extractor: Extract
             places = slice(first, first + BATCH)
             truth = truths[places]
             true_features = extractor.of_batch(truth)
-            for prefix, images in (("", outputs[places]), ("baseline_", _without_a_model(batch))):
+            for prefix, images in (("", outputs[places]), ("baseline_", _without_a_model(batch, truth.shape[3]))):
                 scores[f"{prefix}psnr"] += psnr(images, truth).tolist()
                 scores[f"{prefix}ssim"] += ssim(images, truth).tolist()
                 scores[f"{prefix}distance"] += (extractor.of_batch(images) - true_features).norm(dim=1).tolist()
@@ -43,14 +43,14 @@ def compare_with_truth(outputs: Pictures, examples: Examples, extractor: Extract
     return {name: fmean(values) for name, values in scores.items()}
 
 
-def _without_a_model(batch: Batch) -> np.ndarray:
+def _without_a_model(batch: Batch, channels: int) -> np.ndarray:
     """Return the inputs as images: enlarged by bicubic, or grey, or with their mean colour in the holes."""
     inputs, known = batch.condition.input_images, batch.condition.input_known
     assert inputs is not None
     if known is not None:
         mean = (inputs * known).sum((2, 3), keepdim=True) / known.sum((2, 3), keepdim=True).clamp(min=1)
         inputs = torch.lerp(mean, inputs, known)
-    return rearrange(to_bytes(as_channels(inputs, batch.images.shape[1])), "n c h w -> n h w c").numpy()
+    return rearrange(to_bytes(as_channels(inputs, channels)), "n c h w -> n h w c").numpy()
 
 
 def _planes(images: np.ndarray) -> Tensor:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, FineTuningOptions
-from ddpm_trainer.config.given import FolderOptions
-from ddpm_trainer.config.inheritance import inherit
+from ddpm_trainer.config.given import DATA_KEYS, FolderOptions
+from ddpm_trainer.config.inheritance import as_flags, inherit, kept_from_its_run
 from ddpm_trainer.config.launch import LaunchOptions
-from ddpm_trainer.config.layers import Layers
+from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.schedule import ScheduleOptions
+from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX
 from ddpm_trainer.jobs.data import open_data, reader_for
 from ddpm_trainer.jobs.diffusion import diffusion_job
@@ -21,7 +22,7 @@ from ddpm_trainer.jobs.settings import refuse_early, resolve_model
 from ddpm_trainer.jobs.text_to_image import text_to_image_job
 from ddpm_trainer.models.network_file import NetworkFile
 from ddpm_trainer.pretrained.stored import SAMPLED
-from ddpm_trainer.storage.checkpoints import settings_of
+from ddpm_trainer.storage.checkpoints import read_checkpoint, settings_of
 from ddpm_trainer.storage.layout import RunFolder
 from ddpm_trainer.storage.run_folder import open_checkpoint
 from ddpm_trainer.training.preparation import Job
@@ -75,7 +76,21 @@ def _open_base(context: RunContext) -> tuple[Base | None, Layers]:
     base = open_base(str(source), config, vae, like=required.base_fingerprint if required else SAMPLED)
     if required:
         refuse_another_schedule(required, base.spec)
-    return base, inherit(options, base.model.spec).with_found(base.spec.given())
+    of_its_data = _kept_from_its_run(context, base) if options.stored == Layer() else {}
+    return base, inherit(options, base.model.spec, of_its_data).with_found(base.spec.given())
+
+
+def _kept_from_its_run(context: RunContext, base: Base) -> FlatSettings:
+    """Return the settings of the data that a new run takes from its base, and name those that change what it sees."""
+    typed, file = context.options.typed, Path(base.spec.base)
+    if file.suffix == ".pt":
+        places = {key: place for key in DATA_KEYS if (place := RunFolder(file.parent).place_in_config(key))}
+        kept = kept_from_its_run(typed, settings_of(read_checkpoint(file, shapes_only=True)), places)
+    else:
+        kept = {} if base.model.spec.is_pipeline else kept_from_its_run(typed, base.model.spec.settings, None)
+    if flags := as_flags(kept, typed):
+        context.distributed.say(f"As in the run of --from: {', '.join(flags)}")
+    return kept
 
 
 def _run_folder(request: Layers) -> Path:
@@ -91,6 +106,8 @@ def _run_folder(request: Layers) -> Path:
         if data is None:
             loaded, _ = open_checkpoint(Path(resume))
             data = settings_of(loaded.checkpoint).section(ReadingOptions).data
+    if data is None and (base := request.section(FineTuningOptions).from_):  # whose data's name is that run's own
+        return _RESULTS / f"{_name_of(str(Path(base).parent) if base.endswith('.pt') else base)}-tuned"
     return _RESULTS / ("bundled" if data is None else _name_of(data))
 
 

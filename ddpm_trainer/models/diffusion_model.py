@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -192,7 +193,7 @@ class DiffusionModel(nn.Module):
             return sample_all_from_input(self, request, read_input(self.spec, input, mask), input_scale)
         if mask is not None:
             raise TrainerError("A mask needs an input.")
-        return sample_all(self, request)
+        return sample_all(self, replace(request, all_channels=True))
 
     @property
     def noise_shape(self) -> Shape:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddpm_trainer.config.fine_tuning import FineTuningOptions
 from ddpm_trainer.config.model import ModelSpec
@@ -86,6 +86,8 @@ def open_model(
     # A program's run knows the class, which a function in the file may build. Other code may fit the weights by chance.
     if isinstance(network, NetworkFile) and name not in (network.name, type(model.network).__name__):
         raise TrainerError(f"{path} is of {name}, and --network names {network.name}.")
+    if isinstance(network, nn.Module) and type(network).__name__ != name:
+        raise TrainerError(f"{path} is of {name}, and the network that was given is a {type(network).__name__}.")
     load_weights(model, weights, path)
     return LoadedModel(model.eval(), str(path), checkpoint, networks)
 
@@ -116,7 +118,10 @@ def open_base(source: str, config: str | None = None, vae: str | None = None, li
     else:
         fingerprint = hash_of_bytes(each.detach().float().contiguous().numpy().data for each in model.parameters())
     schedule = model.backbone.family.schedule_hash if isinstance(model.backbone, PipelineBackbone) else None
-    found = {"base": opened.location, "base_fingerprint": fingerprint}
+    location = opened.location
+    if is_hub_model(source) and location.endswith(EXPORT_NAME):  # the cache keeps it in snapshots/<commit>/
+        location = f"{split_revision(source)[0]}@{Path(location).parent.name}"
+    found = {"base": location, "base_fingerprint": fingerprint}
     spec = FineTuningOptions().but(from_=source, base_schedule=schedule, base_config=config, **found)
     return Base(model, spec, opened.checkpoint["images"] if opened.checkpoint else {})
 

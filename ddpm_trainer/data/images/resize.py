@@ -3,20 +3,37 @@
 import hashlib
 import io
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageColor
 
-from ddpm_trainer.data.entries import Entry, Extent, Unusable, blaming_the_file
-from ddpm_trainer.data.images.decode import is_grey, is_on_its_side, load_eight_bit, opened, orientation_of
+from ddpm_trainer.config.data import PICTURE_CHANNELS
+from ddpm_trainer.data.entries import Entry, Extent, Unusable
+from ddpm_trainer.data.images.decode import (
+    NotAnImage,
+    array_of,
+    is_grey,
+    is_on_its_side,
+    load_eight_bit,
+    opened,
+    orientation_of,
+)
+from ddpm_trainer.data.images.label_maps import filter_for, resized_by
 from ddpm_trainer.data.images.masks import marked_in
-from ddpm_trainer.data.images.value_ranges import ValueRanges
+from ddpm_trainer.data.images.measurements import (
+    depth_of,
+    is_tiff,
+    measurements_in,
+    open_content,
+    values_of,
+    with_channels,
+)
+from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, to_bytes
 
 # The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
@@ -39,8 +56,7 @@ _USUAL_STEP = 64  # pixels, as Stable Diffusion's trainers have it
 _FEWEST_STEPS_IN_A_SIDE = 4
 _MOST_OBLONG = 4
 
-_MOST_COLOURS = 128
-_LEAST_FLAT_SHARE = 0.5
+_FAINTEST_COLOUR = 12  # of 255, between a pixel's channels; JPEG leaves less than this in a grey picture
 
 
 @dataclass(frozen=True)
@@ -72,15 +88,18 @@ class Target:
     """The colour of padding, and of what lies behind transparency."""
     resize_filter: str = "bicubic"
     cut: Cut = field(default_factory=Cut)
+    bits: int = 8
+    bands: bool = False
+    """Whether the channels are measurements, of which every image must have as many."""
     ranges: ValueRanges = field(default_factory=lambda: ValueRanges({}), repr=False, compare=False)
-    """Black and white for grey files of over 8 bits. Where it knows none, each file is judged by itself."""
+    """Black and white for files of over 8 bits. Where it knows none, each file is judged by itself."""
 
 
 class Resized(NamedTuple):
     """One decoded image, with what is kept about its source."""
 
     pixels: np.ndarray
-    """uint8 [height, width, channels]."""
+    """uint8 or uint16 [height, width, channels]."""
     digest: int
     """63 bits of the hash of its file, or of its array."""
     source_size: tuple[int, int]
@@ -92,36 +111,90 @@ class Resized(NamedTuple):
     """The image at its bucket's size, or else all of it, if the target keeps that and `pixels` is a crop of it."""
     kept_colours: bool = False
     """Whether it was taken for a label map, and resized by nearest neighbours."""
+    lost_colour: bool = False
+    own_form: tuple[str, str, float, float] | None = None
+    """The suffix, the type, black and white, if it was no ordinary picture and is not kept as one."""
 
 
 def resize_entry(entry: Entry, target: Target) -> Resized:
     """Decode an entry and bring it to the target, or raise `Unusable`."""
     if target.cut.is_mask:
         return _resize_mask(entry, target)
+    keeps_values = target.bits > 8 or target.bands
     if isinstance(entry.content, np.ndarray):
-        return _resize_array(entry, entry.content, target)
-    return _resize_file(entry, target)
+        if keeps_values or entry.content.shape[2] not in PICTURE_CHANNELS:
+            return _resize_values(entry, target)
+        return _resize_array(entry, _as_bytes(entry.content, entry.ends), target)
+    if target.bands or (keeps_values and depth_of(entry).bits > 8):
+        return _resize_values(entry, target)
+    try:
+        return _resize_file(entry, target)
+    except NotAnImage:  # to Pillow, which opens no TIFF file of bands or of floats in colour
+        return _resize_values(entry, target)
+
+
+def _resize_values(entry: Entry, target: Target) -> Resized:
+    """Resize each channel by itself, as floats in 0..1."""
+    source = values_of(entry, target.ranges)
+    values, (black, white), digest = source.values, source.ends, digest_of(source.values.tobytes())
+    if values.shape[2] != target.channels and (target.bands or source.are_bands):
+        raise Unusable(f"has {values.shape[2]} channel(s), and the images are read with {target.channels}")
+    is_own_form = (target.bits > 8 and values.itemsize > 1) or (target.bands and values.dtype != bool)
+    facts: dict[str, Any] = {
+        "extent": source.extent,
+        "own_form": (source.suffix, values.dtype.name, black, white) if is_own_form else None,
+    }
+    if _needs_no_resizing(values, entry, target) and source.orientation == 1:
+        return Resized(to_bytes(values, black, white, target.bits), digest, values.shape[:2])._replace(**facts)
+
+    unit = ((values.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
+    if unit.shape[2] != target.channels:
+        facts["lost_transparency"] = unit.shape[2] == 4 and bool(unit[..., 3].min() < 1)
+        facts["lost_colour"] = target.channels == 1 and _has_colour(_OPAQUE * unit)
+        unit = with_channels(unit, target.channels, target.background)
+    has_colours = target.channels > 1 and not target.bands
+    backgrounds = [*ImageColor.getrgb(target.background), 0]
+    planes = []
+    for channel in range(target.channels):
+        background = "#" + f"{backgrounds[channel]:02x}" * 3 if has_colours else target.background
+        plane = _Decoded(Image.fromarray(unit[..., channel]), source.orientation, None, digest)
+        planes.append(_resize_image(plane, entry, replace(target, channels=1, background=background)))
+    whole = None if planes[0].whole is None else np.dstack([plane.whole for plane in planes])  # type: ignore[misc]
+    return planes[0]._replace(pixels=np.dstack([plane.pixels for plane in planes]), whole=whole, **facts)
+
+
+def _has_colour(pixels: np.ndarray) -> bool:
+    return bool(np.ptp(np.atleast_3d(pixels)[..., :3], axis=2).max() > _FAINTEST_COLOUR)
+
+
+def _needs_no_resizing(array: np.ndarray, entry: Entry, target: Target) -> bool:
+    has_the_shape = array.shape == (target.height, target.width, target.channels)
+    return has_the_shape and _is_plain(entry, target) and not target.cut.buckets
 
 
 def _resize_mask(entry: Entry, target: Target) -> Resized:
     if isinstance(entry.content, np.ndarray):
         values, orientation = entry.content, 1
     else:
-        with _open_content(entry) as file, opened(file, entry.name) as image:
+        with open_content(entry) as file, opened(file, entry.name) as image:
             is_deep = image.mode.startswith(("I", "F"))  # where scaling to bytes would lose class numbers
-            values = np.atleast_3d(image if is_deep else load_eight_bit(image, file, target.ranges)[0])
+            values = array_of(image if is_deep else load_eight_bit(image, file, target.ranges)[0])
             orientation = orientation_of(image)
-    marked = marked_in(values[..., :-1], values[..., -1]) if values.shape[2] in (2, 4) else marked_in(values)
+    has_alpha = values.shape[2] in (2, 4) and values.dtype == np.uint8
+    marked = marked_in(values[..., :-1], values[..., -1]) if has_alpha else marked_in(values)
     decoded = _Decoded(Image.fromarray(marked), orientation, None, digest_of(marked.tobytes()))
     return _resize_image(decoded, entry, replace(target, background="#000000", resize_filter="box"))
+
+
+def _as_bytes(array: np.ndarray, ends: Range) -> np.ndarray:
+    return array if array.dtype == np.uint8 else to_bytes(array, *ends)
 
 
 def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
     height, width, channels = array.shape
     digest = digest_of(array.tobytes())
     lost_transparency = channels == 4 and target.channels != 4 and bool(array[..., 3].min() < _OPAQUE)
-    has_the_shape = array.shape == (target.height, target.width, target.channels)
-    if has_the_shape and _is_plain(entry, target) and not target.cut.buckets:
+    if _needs_no_resizing(array, entry, target):
         return Resized(array, digest, (height, width))
     image = Image.fromarray(array[..., 0] if channels == 1 else array)
     resized = _resize_image(_Decoded(image, 1, None, digest), entry, target)
@@ -129,7 +202,7 @@ def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
 
 
 def _resize_file(entry: Entry, target: Target) -> Resized:
-    with _open_content(entry) as file, opened(file, entry.name) as image:
+    with open_content(entry) as file, opened(file, entry.name) as image:
         width, height = full_size = image.size
         if _is_plain(entry, target):
             # A JPEG decodes several times as fast at 1/2, 1/4 or 1/8. Twice the size leaves the filter enough.
@@ -153,7 +226,7 @@ def _is_plain(entry: Entry, target: Target) -> bool:
 
 
 class _Decoded(NamedTuple):
-    """An image in 8 bits, as it is stored."""
+    """An image in 8 bits, or one channel as floats in 0..1, as it is stored."""
 
     image: Image.Image
     orientation: int
@@ -166,12 +239,13 @@ def _resize_image(decoded: _Decoded, entry: Entry, target: Target) -> Resized:
     if not _is_plain(entry, target):
         image, orientation = _half_of(_upright(image, orientation), target.cut.half), 1
     source_size = (image.width, image.height) if is_on_its_side(orientation) else (image.height, image.width)
-    resample = resampling_for(image, target.resize_filter)
+    sides = _size_of_whole(image, target) if target.cut.whole else (target.width, target.height)
+    resample = filter_for(image, target.resize_filter, min(image.size) / min(sides))
     if entry.frame:
-        image = image.resize(entry.frame[::-1], resample)
+        image = resized_by(resample, image, entry.frame[::-1])
 
     if target.cut.whole:
-        resized = image.resize(_size_of_whole(image, target), resample, reducing_gap=_REDUCING_GAP)
+        resized = resized_by(resample, image, _size_of_whole(image, target), gap=_REDUCING_GAP)
         whole = _to_pixels(
             _to_srgb(resized, decoded.profile), replace(target, height=resized.height, width=resized.width)
         )
@@ -190,9 +264,8 @@ def _resize_image(decoded: _Decoded, entry: Entry, target: Target) -> Resized:
         source_size,
         lost_transparency=target.channels != 4 and _has_transparency(resized),
         whole=whole,
-        kept_colours=target.resize_filter == "auto"
-        and resample == Image.Resampling.NEAREST
-        and resized.size != image.size,
+        kept_colours=resample != target.resize_filter and resample != "bicubic" and resized.size != image.size,
+        lost_colour=target.channels == 1 and resized.mode in ("RGB", "RGBA") and _has_colour(np.asarray(resized)),
     )
 
 
@@ -230,7 +303,15 @@ def measure_entry(entry: Entry, exact_up_to: int) -> tuple[tuple[int, int], bool
     if isinstance(entry.content, np.ndarray):
         height, width, channels = entry.content.shape
         return (height, width), channels == 1
-    with _open_content(entry) as file, opened(file, entry.name) as image:
+    with open_content(entry) as file:
+        with measurements_in(file, entry.name) if is_tiff(file) else nullcontext() as found:
+            if found and found.shape[2] > 1:
+                return found.shape[:2], False
+        return _measure_picture(file, entry.name, exact_up_to)
+
+
+def _measure_picture(file: IO[bytes], name: str, exact_up_to: int) -> tuple[tuple[int, int], bool]:
+    with opened(file, name) as image:
         grey = is_grey(image)
         if max(image.size) > exact_up_to or image.height == image.width:
             return (image.height, image.width), grey
@@ -240,24 +321,13 @@ def measure_entry(entry: Entry, exact_up_to: int) -> tuple[tuple[int, int], bool
         return (image.height, image.width), grey
 
 
-@contextmanager
-def _open_content(entry: Entry) -> Iterator[IO[bytes]]:
-    """Yield an entry's content as a binary file, or raise `Unusable`."""
-    if isinstance(entry.content, Unusable):
-        raise entry.content
-    with blaming_the_file(entry.name, "cannot be opened"):
-        file = entry.content.open("rb") if isinstance(entry.content, Path) else io.BytesIO(bytes(entry.content))
-    with file:
-        yield file
-
-
 def digest_of(content: bytes | IO[bytes]) -> int:
     """Return the first 63 bits of the hash of some bytes or of a file, as an int64 that is not negative."""
     hashed = hashlib.sha256(content) if isinstance(content, bytes) else hashlib.file_digest(content, "sha256")  # type: ignore[call-overload]
     return int.from_bytes(hashed.digest()[:8]) >> 1
 
 
-def _resize_upright(image: Image.Image, target: Target, orientation: int, resample: Image.Resampling) -> Image.Image:
+def _resize_upright(image: Image.Image, target: Target, orientation: int, resample: str) -> Image.Image:
     """Scale the image to fill the target, or for "pad" to fit inside it, and turn it upright.
 
     Turning it afterwards is cheaper, and is the same because the crop is central.
@@ -276,7 +346,7 @@ def _resize_upright(image: Image.Image, target: Target, orientation: int, resamp
         left = max(0.0, (image.width - width / scale) / 2)
         top = max(0.0, (image.height - height / scale) / 2)
         box = (left, top, image.width - left, image.height - top)
-    return _upright(image.resize((width, height), resample, box, reducing_gap=_REDUCING_GAP), orientation)
+    return _upright(resized_by(resample, image, (width, height), box, _REDUCING_GAP), orientation)
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -301,17 +371,21 @@ def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | N
 
 
 def _to_pixels(image: Image.Image, target: Target) -> np.ndarray:
-    """Return uint8 [height, width, channels]. A transparent or smaller image is centred on the background."""
+    """Return [height, width, channels] at the target's depth. A smaller image is centred on the background."""
     size = (target.width, target.height)
+    left, top = (target.width - image.width) // 2, (target.height - image.height) // 2
+    if image.mode == "F":
+        canvas = Image.new("F", size, ImageColor.getcolor(target.background, "L") / _OPAQUE)  # type: ignore[operator]
+        canvas.paste(image, (left, top))
+        return to_bytes(array_of(canvas), 0, 1, target.bits)
     if image.mode in ("LA", "RGBA") or image.size != size:
         background_alpha = "00" if target.channels == 4 else "ff"
         canvas = Image.new("RGBA", size, target.background + background_alpha)
-        left = (target.width - image.width) // 2
-        top = (target.height - image.height) // 2
         canvas.alpha_composite(image.convert("RGBA"), (left, top))
         image = canvas
     image = image.convert(_MODE_BY_CHANNELS[target.channels])
-    return np.asarray(image).reshape(target.height, target.width, target.channels)
+    pixels = np.asarray(image).reshape(target.height, target.width, target.channels)
+    return pixels if target.bits == 8 else to_bytes(pixels, 0, _OPAQUE, target.bits)
 
 
 def bucket_sizes(image_size: Size, multiple: int = 1) -> tuple[Size, ...]:
@@ -336,19 +410,3 @@ def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
 
 def _log_ratio(size: Size) -> float:
     return math.log(size[0] / size[1])
-
-
-def resampling_for(image: Image.Image, resize_filter: str) -> Image.Resampling:
-    """Return the filter of that name. "auto" is nearest for a label map, and bicubic for anything else."""
-    if resize_filter == "auto":
-        return Image.Resampling.NEAREST if is_label_map(image) else Image.Resampling.BICUBIC
-    return Image.Resampling[resize_filter.upper()]
-
-
-def is_label_map(image: Image.Image) -> bool:
-    """Return whether the image has few colours, and most pixels have the very colour of their neighbour."""
-    if image.getcolors(_MOST_COLOURS) is None:
-        return False
-    pixels = np.atleast_3d(np.asarray(image))
-    is_flat = (pixels[:, 1:] == pixels[:, :-1]).all(axis=2)
-    return bool(is_flat.sum() >= _LEAST_FLAT_SHARE * is_flat.size)
