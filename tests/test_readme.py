@@ -35,7 +35,9 @@ def readers_folder(tmp_path_factory):
     for name in ("picture.png", "small.jpg", "old.png", "cat.jpg"):
         noise_picture(0).save(folder / name)
     Image.fromarray(np.eye(8, dtype=bool)).save(folder / "hole.png")
-    for path in list(write_pictures(folder / "scans", 8).glob("*/*.png")):
+    write_pictures(folder / "scans/train", 8)
+    write_pictures(folder / "scans/test", 4, first=8)
+    for path in list(folder.glob("scans/*/*/*.png")):
         shutil.copy(folder / "hole.png", path.with_stem(f"{path.stem}_mask"))
     for name in ("bands", "surface", "sprites"):
         (folder / name).mkdir()
@@ -112,8 +114,11 @@ def test_the_pages_on_the_code_name_files_that_exist(page):
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
-            if anchor:
-                assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower().replace("-", " ")
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            heading = f"# {anchor.replace('-', ' ')}\n"
+            if not target.exists() or (anchor and heading not in target.read_text().lower().replace("-", " ")):
+                broken.append((page.name, name, anchor))
+    assert broken == []
