@@ -199,6 +199,13 @@ class SourceOptions(Section):
     class_folders: Annotated[Names | None, FIXED, DERIVED] = None
     pair_names: Annotated[tuple[str, str] | None, FIXED, DERIVED] = None
     """These three have no flag. Only `as_detected` sets them, to read the data as a run did when it began."""
+    splits_by_file: Annotated[bool, Field(title="how the images are ordered and split"), FIXED, DERIVED] = False
+    """Order and split the images by their files' bytes, with no regard to their pixels or their groups."""
+
+    @property
+    def guesses_as_release_2(self) -> bool:
+        """Runs up to then split by file, and stored nothing of what was detected. They keep that reader's guesses."""
+        return self.splits_by_file
 
 
 class Detected(Section):
@@ -233,8 +240,6 @@ class ReadingOptions(SourceOptions, ImageOptions, _Location):
     """Refuse damaged files instead of skipping them."""
     cache_dir: Annotated[PathText | None, TRANSIENT] = None
     """Where decoded images are kept. Default: $DDPM_TRAINER_CACHE, else your cache folder."""
-    splits_by_file: Annotated[bool, Field(title="how the images are ordered and split"), FIXED, DERIVED] = False
-    """Order and split the images by their files' bytes, with no regard to their pixels or their groups."""
     detected: Annotated[Detected | None, Field(title="what was detected in the data"), FIXED, DERIVED] = None
 
     @property

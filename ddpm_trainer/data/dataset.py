@@ -180,8 +180,9 @@ class DataReader:
         reading = reading.but(image_size=(height, width), **found)
         if usage.shift >= min(height, width):
             raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
-        if reading.splits_by_file and usage.classes == tuple(map(str, range(len(store.classes)))):
-            store.classes = list(usage.classes)  # such a run knew a program's dataset by its classes' numbers alone
+        has_numbers = len(usage.classes) == len(store.classes) and all(map(str.isdecimal, usage.classes))
+        if reading.guesses_as_release_2 and has_numbers:
+            store.classes = list(usage.classes)  # such a run knew the classes of arrays by their numbers alone
         classes = self._classes(store) if usage.class_conditional else ()
         inputs = inputs and settle_inputs(inputs, store, pairs, reading)
 

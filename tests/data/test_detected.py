@@ -13,7 +13,7 @@ from ddpm_trainer.cli.main import main
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.storage.exports import read_export_settings
-from tests.data.layouts import npy, npz, picture, ramp, write
+from tests.data.layouts import Reading, npy, npz, picture, ramp, write
 from tests.helpers import checkpoint, rows, succeed
 
 TRAIN = "train --data data --recipe tiny --steps 2 --batch-size 2 --num-samples 0 --cache-dir cache"
@@ -53,7 +53,11 @@ GUESSES = {
             lambda siblings, spec, declared: siblings & set(spec.train_split or ()) and siblings,
         ),
     ),
-    "masks": ("cat/a.png cat/a_x.png dog/b.png", {}, (f"{SOURCES}.folders.find_companions", lambda _: {"cat/a_x.png"})),
+    "masks": (
+        "cat/a.png cat/a_x.png dog/b.png",
+        {},
+        (f"{SOURCES}.folders.find_companions", lambda *_, **__: {"cat/a_x.png"}),
+    ),
     "arrays": (
         "",
         {"set.npz": npz(images=noise(0), other=noise(1), labels=[0, 1])},
@@ -125,3 +129,24 @@ def test_a_second_set_is_judged_by_itself(monkeypatch):
     monkeypatch.setattr(*guess)
     held_out = DataReader(print).dataset(spec.reading.but(cache_dir="cache"), spec.usage).held_out
     assert held_out.class_ids(held_out.rows).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("pictures", "others", "then", "now"),
+    [
+        ("img/1.png img/1-condlabel.png img/1_mask.png reg/1.png model/sample/1.png", {}, 4, 1),
+        ("", {"a.npy": npy(np.zeros((16, 16, 12), np.uint8))}, 16, 1),
+        ("", {"a.npy": npy(np.zeros((3, 8, 8), np.uint8))}, 1, 1),
+        ("", {"a.npz": npz(images=np.zeros((3, 8, 8), np.uint8))}, 3, 1),
+    ],
+)
+def test_a_run_of_release_2_keeps_that_readers_guesses(pictures, others, then, now):
+    write(pictures, others)
+    assert [len(Reading(splits_by_file=is_old).names) for is_old in (True, False)] == [then, now]
+
+
+def test_a_run_of_release_2_keeps_the_numbers_of_its_classes():
+    write("", {"images.npy": npy(noise(0)), "labels.npy": npy([0, 2]), "classes.txt": "cat\nant\ndog"})
+    usage = UsageOptions(class_conditional=True, classes=("0", "2"))
+    dataset = DataReader(print).dataset(ReadingOptions(data="data", splits_by_file=True), usage)
+    assert dataset.spec.usage.classes == ("0", "2")

@@ -80,3 +80,8 @@ def test_captions_inside_a_webdatasets_json_are_found_through_hugging_face(colum
     with tarfile.open("set/train.tar", "w") as shard:
         shard.add(write("0.png 1.png", {f"{n}.json": f'{{"caption": "kite {n}", "width": 8}}' for n in (0, 1)}), "")
     assert list(Reading("hf:set", caption_column=column).captions.values()) == ["kite 0", "kite 1"]
+
+
+def test_a_run_of_release_2_does_not_find_captions_inside_a_column():
+    write("", {"a.parquet": parquet(image=[picture(0)], json=[{"caption": "kite"}])})
+    assert [len(Reading(splits_by_file=is_old).captions) for is_old in (True, False)] == [0, 1]

@@ -84,8 +84,8 @@ def _read_npy(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
     labels_path = labels_beside(path)
     labels = _labels_in(labels_path.name, np.load(labels_path), spec, findings) if labels_path else None
     shape = np.load(path, mmap_mode="r").shape
-    layout = _layout_of(shape, name, spec, findings, has_labels=labels is not None)
-
+    is_a_stack = labels is not None or (_was_a_stack(shape, spec) and shape[0] != 3)
+    layout = _layout_of(shape, name, spec, findings, is_a_stack=is_a_stack)
     class_names = _class_names(path, spec, findings) if labels_path else []
 
     def mapped() -> Container:
@@ -112,16 +112,16 @@ def _labels_in(name: str, labels: np.ndarray, spec: SourceOptions, findings: Fin
     return labels.argmax(axis=1)
 
 
-def _layout_of(shape: tuple[int, ...], name: str, spec: SourceOptions, findings: Findings, *, has_labels: bool) -> str:
+def _layout_of(shape: tuple[int, ...], name: str, spec: SourceOptions, findings: Findings, *, is_a_stack: bool) -> str:
     """Return the order of an array's dimensions, such as "nhwc", and say so if its shape leaves that in doubt."""
     if spec.array_layout and len(spec.array_layout) == len(shape):
         return spec.array_layout
     if spec.array_layout and len(shape) > 2:
         raise Unusable(f"has shape {list(shape)}, which does not fit --array-layout {spec.array_layout}")
-    if len(shape) == 2 and not has_labels and _is_one_grey_picture(shape):
+    if len(shape) == 2 and not is_a_stack and _is_one_grey_picture(shape):
         layout, is_sure = "hw", False
     elif len(shape) == 3:
-        layout, is_sure = ("nhw", True) if has_labels else _layout_of_three(*shape)
+        layout, is_sure = ("nhw", True) if is_a_stack else _layout_of_three(*shape)
     elif len(shape) == 4:
         is_last, is_first = (shape[axis] in PICTURE_CHANNELS for axis in (3, 1))
         is_sure = is_last != is_first or shape[1] == shape[3]
@@ -133,6 +133,11 @@ def _layout_of(shape: tuple[int, ...], name: str, spec: SourceOptions, findings:
         advice = "" if layout == "hw" else "--array-layout overrules."
         findings.tally(f"array(s) of {len(shape)} dimensions are each read as {what}", f"{name}, {list(shape)}", advice)
     return layout
+
+
+def _was_a_stack(shape: tuple[int, ...], spec: SourceOptions) -> bool:
+    """Return whether a run that knew no bands has taken this for grey images."""
+    return spec.guesses_as_release_2 and len(shape) == 3 and shape[2] not in PICTURE_CHANNELS
 
 
 def _layout_of_three(first: int, middle: int, last: int) -> tuple[str, bool]:
@@ -187,7 +192,8 @@ def _read_npz(path: Path, prefix: str, spec: SourceOptions, findings: Findings) 
             findings.detect(image_column=key, label_column=of_labels)
             labels = _labels_in(name, arrays[of_labels], spec, findings) if of_labels else None
             held_out = side is Side.HELD_OUT
-            layout = _layout_of(stacks[key].shape, name, spec, findings, has_labels=labels is not None)
+            is_a_stack = labels is not None or _was_a_stack(stacks[key].shape, spec)
+            layout = _layout_of(stacks[key].shape, name, spec, findings, is_a_stack=is_a_stack)
             container = container_of(
                 stacks[key], layout, name, f"{prefix}{key}/", labels, class_names, held_out=held_out
             )
@@ -258,7 +264,7 @@ def _read_idx_pair(path: Path, prefix: str, spec: SourceOptions, findings: Findi
     label_paths = sorted(path.parent.glob(f"{stem}labels[-.]idx1-ubyte*"))
     labels = _read_idx(label_paths[0]) if label_paths else None
     images, class_names = _read_idx(path), _class_names(path, spec, findings)
-    layout = _layout_of(images.shape, path.name, spec, findings, has_labels=True)
+    layout = _layout_of(images.shape, path.name, spec, findings, is_a_stack=True)
     held_out = side_of(split_word(path.name), spec) is Side.HELD_OUT
     return [container_of(images, layout, _name_of(path, prefix), prefix, labels, class_names, held_out=held_out)]
 

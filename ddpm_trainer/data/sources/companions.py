@@ -19,9 +19,9 @@ REPEAT_COUNT = re.compile(r"([1-9]\d{0,2})_\D")  # kohya's 10_zork cat
 # Words that mark a companion. The sure ones are worth a note even where no original is found.
 _SURE_MARKS = "mask|masklabel|segmentation|trimap|thumbnail|thumb|preview|groundtruth|gt"
 _MASK_MARKS = "mask|masklabel|segmentation|trimap|groundtruth|gt|seg|label|annotation|alpha|matte"
-_MARKS = f"{_SURE_MARKS}|{_MASK_MARKS}|depth|conditioning|condition|condlabel|cond|controlnet|canny|openpose|hint"
+_MARKS_OF_RELEASE_2 = f"{_SURE_MARKS}|{_MASK_MARKS}|depth|conditioning"
+_MARKS = f"{_MARKS_OF_RELEASE_2}|condition|condlabel|cond|controlnet|canny|openpose|hint"
 _MASK_MARK = re.compile(f"({_MASK_MARKS})s?")
-_MARK = re.compile(f"({_MARKS})s?")
 _SURE_MARK = re.compile(f"({_SURE_MARKS})s?")
 _ANY_MARK = re.compile(rf"{_MARKS}|\dx\d")  # a quick test, which spares most names the parsing
 
@@ -38,19 +38,20 @@ _SUBJECT = re.compile(r"(train(ing)?|instance|dataset|data|images?|imgs?|photos?
 _LAST_WORD = re.compile(r"(.+)([-_. ][^\W\d_]+)")
 
 
-def find_companions(images: Collection[str]) -> set[str]:
+def find_companions(images: Collection[str], *, as_release_2: bool = False) -> set[str]:
     """Return the pictures whose path is another picture's with a mark added, as 1_mask.png or thumbs/1.jpg is.
 
     A mark alone is not enough, since mask/ may be a class beside no_mask/.
     """
     previews = {name for name in images if _PREVIEW.fullmatch(name)} if len(images) > 1 else set()
-    counts = {name: _mark_count(name) for name in images}
+    mark = re.compile(f"({_MARKS_OF_RELEASE_2 if as_release_2 else _MARKS})s?")
+    counts = {name: _mark_count(name, mark) for name in images}
     fewest = min(counts.values(), default=0)  # a mark in every path, as in face-masks/, says nothing
     marked = {name for name, count in counts.items() if count > fewest}
     if not marked:
         return previews
-    originals = {_essence(_words(name)) for name in images if name not in marked}
-    return previews | {name for name in marked if not originals.isdisjoint(_possible_originals(name))}
+    originals = {_essence(_words(name), mark) for name in images if name not in marked}
+    return previews | {name for name in marked if not originals.isdisjoint(_possible_originals(name, mark))}
 
 
 def tell_of_companions(companions: Collection[str], kept: Collection[str], findings: Findings) -> None:
@@ -117,24 +118,24 @@ def _words(name: str) -> list[str]:
     return words_of(_SIZE_SUFFIX.sub(" thumbnail", stem_of(name)))
 
 
-def _mark_count(name: str) -> int:
+def _mark_count(name: str, mark: re.Pattern[str]) -> int:
     if not _ANY_MARK.search(name.lower()):
         return 0
-    return sum(bool(_MARK.fullmatch(word)) for word in _words(name))
+    return sum(bool(mark.fullmatch(word)) for word in _words(name))
 
 
 def _has_a_sure_mark(name: str) -> bool:
     return any(map(_SURE_MARK.fullmatch, words_of(stem_of(name))))
 
 
-def _essence(words: list[str]) -> str:
+def _essence(words: list[str], mark: re.Pattern[str]) -> str:
     """Return what a picture's path and its companions' have in common."""
-    return " ".join(word for word in words if not _MARK.fullmatch(word) and not _FILLER.fullmatch(word))
+    return " ".join(word for word in words if not mark.fullmatch(word) and not _FILLER.fullmatch(word))
 
 
-def _possible_originals(name: str) -> list[str]:
+def _possible_originals(name: str, mark: re.Pattern[str]) -> list[str]:
     """Return the essence of the path, and for a numbered mask such as 7_mask_2.png also that without its number."""
     words = _words(name)
     own = _words(posixpath.basename(name))
-    is_numbered = len(own) > 2 and own[-1].isdecimal() and _MARK.fullmatch(own[-2])
-    return [_essence(words), *([_essence(words[:-1])] if is_numbered else [])]
+    is_numbered = len(own) > 2 and own[-1].isdecimal() and mark.fullmatch(own[-2])
+    return [_essence(words, mark), *([_essence(words[:-1], mark)] if is_numbered else [])]

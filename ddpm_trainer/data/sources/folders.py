@@ -47,7 +47,7 @@ class Tree:
         files = [name for name in names if name not in texts]
         images = [name for name in names if suffix_of(name) in IMAGE_SUFFIXES] or files  # scrapers drop suffixes
         passes_over = spec.use_images != "all"
-        companions = find_companions(images) if passes_over else set()
+        companions = find_companions(images, as_release_2=spec.guesses_as_release_2) if passes_over else set()
 
         self._sidecars = Sidecars(texts, read, spec, findings)
         self._catalog = Catalog(files, companions, read, spec, findings)
@@ -59,7 +59,8 @@ class Tree:
             images = [name for name in images if name not in companions]
             inputs = {row.input for row in (self._catalog.found | self._catalog.declared).values()}
             tell_of_companions(companions - inputs, images, findings)
-            companions |= find_by_products([name for name in images if name not in chosen], findings)
+            if not spec.guesses_as_release_2:
+                companions |= find_by_products([name for name in images if name not in chosen], findings)
             if spec.use_images == "masks":
                 masks = set(filter(is_named_like_a_mask, companions))
                 images, companions = sorted(masks), set(files) - masks

@@ -38,7 +38,7 @@ class NoImages(Unusable):
 class _Table:
     """A Parquet file or an Arrow stream, with its schema and its number of rows."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, unnests: bool) -> None:
         self._arrow = import_extra("pyarrow", "datasets")
         self._parquet = import_extra("pyarrow.parquet", "datasets")
         self.path = path
@@ -55,7 +55,7 @@ class _Table:
         self.nested = {
             inner.name: field.name
             for field in self.schema
-            if self._arrow.types.is_struct(field.type) and "binary" not in str(field.type)
+            if unnests and self._arrow.types.is_struct(field.type) and "binary" not in str(field.type)
             for inner in field.type
             if inner.name not in self.schema.names
         }
@@ -84,7 +84,7 @@ class _Table:
 
 def read_table(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> Container:
     """Return an entry for each row of a table, named by `prefix` and its number."""
-    table = _Table(path)
+    table = _Table(path, unnests=not spec.guesses_as_release_2)
     image_column = _image_column(table.schema, path.name, spec, findings)
     label_column = _annotation_column(table.columns, spec.label_column, LABEL_COLUMNS)
     caption_column = _annotation_column(table.columns, spec.caption_column, CAPTION_COLUMNS)
