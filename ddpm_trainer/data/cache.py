@@ -47,7 +47,7 @@ from ddpm_trainer.errors import TrainerError
 
 BUNDLED = Path(__file__).parent / "bundled"
 
-_DECODER_VERSION = 6  # raise it whenever the same files and settings would give another store
+_DECODER_VERSION = 7  # raise it whenever the same files and settings would give another store
 _HASH_DIGITS = 16
 
 

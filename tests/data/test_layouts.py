@@ -316,3 +316,9 @@ def test_a_set_that_is_grey_but_for_a_few_files_is_grey(in_colour, channels, cap
     succeed("train --data data --recipe tiny --dry-run")
     out, err = capsys.readouterr()
     assert f"8x8x{channels}" in out and ("1 image(s) lose their colour, such as red0.png" in err) == (channels == 1)
+
+
+@pytest.mark.parametrize(("images", "targets", "count"), [(STACK, (2, 14), 2), (STACK[0], (8, 8), 1)])
+def test_an_npz_with_several_findings_to_an_image_or_with_a_mask_is_read_without_classes(images, targets, count):
+    read = Reading(write("", {"a.npz": npz(images=images, labels=np.ones(targets, np.uint8))}))
+    assert (len(read.names), read.labels) == (count, {})

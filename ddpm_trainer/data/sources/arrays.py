@@ -107,9 +107,13 @@ def _labels_in(name: str, labels: np.ndarray, spec: SourceOptions, findings: Fin
     """Return one label for each image. A one-hot row stands for the place of its 1."""
     if labels.ndim != 2 or min(labels.shape) == 1:
         return decoded_labels(name, labels.reshape(-1), spec, findings)
-    if labels.dtype.kind not in "buif" or not np.allclose(labels.sum(axis=1), 1, atol=0.01):
+    if not _is_one_hot(labels):
         raise Unusable(f"has labels of shape {list(labels.shape)} in {name}, which do not give each image one class")
     return labels.argmax(axis=1)
+
+
+def _is_one_hot(labels: np.ndarray) -> bool:
+    return labels.ndim == 2 and labels.dtype.kind in "buif" and np.allclose(labels.sum(axis=1), 1, atol=0.01)
 
 
 def _layout_of(shape: tuple[int, ...], name: str, spec: SourceOptions, findings: Findings, *, is_a_stack: bool) -> str:
@@ -249,13 +253,10 @@ def _npz_labels(arrays: dict[str, np.ndarray], images_key: str, count: int, spec
     if spec.label_column and (chosen := pick_column(arrays, spec.label_column)):
         return chosen
     for key, array in arrays.items():
-        if _LABELS_KEY.search(key.lower()) and _has_a_row_each(array, count) and split_of(key) == split_of(images_key):
+        is_named_so = _LABELS_KEY.search(key.lower()) and split_of(key) == split_of(images_key)
+        if is_named_so and (array.size == count or (_is_one_hot(array) and len(array) == count)):
             return key
     return None
-
-
-def _has_a_row_each(labels: np.ndarray, count: int) -> bool:
-    return labels.size == count or (labels.ndim == 2 and len(labels) == count)
 
 
 def _read_idx_pair(path: Path, prefix: str, spec: SourceOptions, findings: Findings) -> list[Container]:
