@@ -93,3 +93,8 @@ def test_numbers_that_differ_are_not_paired_by_their_order():
     numbers = random.Random(0).sample(range(1000), 40)
     assert not paired([f"a_{n}.png" for n in numbers[:20]], [f"b_{n}.png" for n in numbers[20:]])
     assert not paired([f"a_{n}.png" for n in range(1, 9)], [f"b_{n}.png" for n in range(11, 19)])
+
+
+@pytest.mark.parametrize("sides", [("ADE_train_{}.jpg", "ADE_val_{}.png"), ("test/{}.jpg", "training/{}_mask.png")])
+def test_the_pictures_of_one_split_are_not_paired_with_those_of_another(sides):
+    assert not paired(*([side.format(n) for n in range(9)] for side in sides))

@@ -13,6 +13,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from ddpm_trainer.data.sources.names import match_key, stem_of
+from ddpm_trainer.data.sources.splits import has_both_sides
 from ddpm_trainer.errors import TrainerError
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
@@ -60,7 +61,8 @@ def match(pictures: Sequence[str], partners: Sequence[str], rule: Rule | None = 
 
     half = min(len(set(ours)), len(set(theirs))) / 2
     if rule is None and half and len(pairs_by(SAME_PATH)) <= half:
-        found = {each: pairs_by(each) for each in (SAME_PATH, *_guesses(ours, theirs))}
+        # Splits are numbered alike, so train_1 and val_1 are different pictures.
+        found = {each: pairs_by(each) for each in (SAME_PATH, *_guesses(ours, theirs)) if not has_both_sides(each)}
         found = {each: pairs for each, pairs in found.items() if len(pairs) > 1 or _only_adds(each)}
         best = max(found, key=lambda each: (len(found[each]), -each.picture.count("*"), -len(str(each))))
         if len(found[best]) > half:
