@@ -7,6 +7,8 @@ from PIL import Image, ImageFilter
 from ddpm_trainer import TrainerError
 from ddpm_trainer.data.images.masks import doubt_about
 from ddpm_trainer.data.images.picture import read_mask
+from tests.data.test_pairs import read, save
+from tests.helpers import noise_picture
 
 OBJECTS = np.zeros((48, 48), np.uint8)
 for place in range(3):
@@ -75,3 +77,24 @@ def test_a_mask_of_nearly_nothing_or_nearly_everything_is_doubted(speck, rest, w
     mask = np.full((64, 64), rest, np.uint8)
     mask[5, 5] = speck
     assert words in doubt_about(read_mask(Image.fromarray(mask)))
+
+
+def read_with_masks(masks, warn=print):
+    for seed, (name, mask) in enumerate(masks.items()):
+        save(noise_picture(seed, (48, 48)), f"photos/{name}.png")
+        save(Image.fromarray(mask), f"masks/{name}.png")
+    return read(warn, data="photos", mask_data="masks", with_masks=True).training
+
+
+def test_the_mask_of_a_numbered_image_is_no_part_of_anothers():
+    masks = {name: number == OBJECTS for number, name in enumerate(("cell", "cell_1", "cell_2"), start=1)}
+    store = read_with_masks(masks).store
+    assert store.has_partners.all()
+    assert np.array_equal(store.values[:][..., 3] > 0, [masks[name[:-4]] for name in store.names()])
+
+
+@pytest.mark.parametrize(("mask", "is_doubted"), [(MARKED, False), (np.ones_like(MARKED), True)])
+def test_training_doubts_masks_that_cover_everything_but_not_some_empty_ones(mask, is_doubted):
+    said = []
+    read_with_masks({"a": mask, "b": np.zeros_like(MARKED), "c": np.zeros_like(MARKED)}, said.append)
+    assert any("a.png marks 100%" in line for line in said) == any("Check" in line for line in said) == is_doubted
