@@ -1,6 +1,7 @@
 """Which settings a fine-tune takes from its base model."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from ddpm_trainer.config.conditioning import ConditioningOptions
 from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
@@ -61,7 +62,7 @@ def kept_from_its_run(typed: Layer, run: Layer, places: FlatSettings | None) -> 
     data, knows_its_data, run = typed.flat.get("data"), places is not None, Layer(run.flat | (places or {}))
     if data is None and not knows_its_data:
         raise TrainerError("An export does not say what it was trained on. Give --data.")
-    is_the_same = knows_its_data and data in (None, run.flat.get("data"))
+    is_the_same = knows_its_data and (data is None or _is_the_same_place(data, run.flat.get("data")))
     kept = {
         key: value for key, value in run.flat.items() if key in (_OF_THE_SAME_DATA if is_the_same else _WAY_OF_READING)
     }
@@ -75,6 +76,10 @@ def kept_from_its_run(typed: Layer, run: Layer, places: FlatSettings | None) -> 
     ):
         raise TrainerError("The model of --from was trained on pairs. Give the inputs of --data as --condition-data.")
     return kept
+
+
+def _is_the_same_place(typed: str, stored: str | None) -> bool:
+    return stored is not None and Path(typed).resolve() == Path(stored).resolve()
 
 
 def as_flags(kept: FlatSettings, typed: Layer) -> list[str]:

@@ -150,3 +150,10 @@ def test_a_run_of_release_2_keeps_the_numbers_of_its_classes():
     usage = UsageOptions(class_conditional=True, classes=("0", "2"))
     dataset = DataReader(print).dataset(ReadingOptions(data="data", splits_by_file=True), usage)
     assert dataset.spec.usage.classes == ("0", "2")
+
+
+def test_a_fine_tune_knows_its_bases_data_by_a_relative_path():
+    write("a/1.png a/2.png b/3.png")
+    succeed(f"{TRAIN} --val-split b --train-split a --out base")
+    succeed("train --from base --data data/ --steps 1 --batch-size 2 --num-samples 0 --out tuned")
+    assert checkpoint("tuned")["settings"]["fingerprint"] == checkpoint("base")["settings"]["fingerprint"]
