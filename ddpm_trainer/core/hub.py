@@ -9,6 +9,7 @@ from huggingface_hub import logging as hub_logging
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
+    HfHubHTTPError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
@@ -34,6 +35,8 @@ def reason_for(error: BaseException) -> str:
     """Return why a download or a load failed, in one line. Libraries wrap the Hub's errors in ones of their own."""
     cause: BaseException | None = error
     while cause:
+        if isinstance(cause, LocalEntryNotFoundError) and isinstance(cause.__cause__, HfHubHTTPError):
+            return f"the Hub refused it: {' '.join(str(cause.__cause__).split())}"  # as for a token without the right
         for kind, reason in _REASONS:
             if isinstance(cause, kind):
                 url = str(getattr(getattr(cause, "response", None), "url", "the file"))

@@ -15,6 +15,7 @@ ANSWERS = {
     "misspelt": (401, "RepoNotFound", "hf auth login"),
     "revised": (404, "RevisionNotFound", "no branch, tag or commit"),
     "single": (404, "EntryNotFound", "lacks model.safetensors"),
+    "forbidden": (403, "", "403 Forbidden"),
 }
 
 
