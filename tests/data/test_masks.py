@@ -6,7 +6,7 @@ from PIL import Image, ImageFilter
 
 from ddpm_trainer import TrainerError
 from ddpm_trainer.data.images.masks import doubt_about
-from ddpm_trainer.data.images.picture import read_mask
+from ddpm_trainer.data.images.picture import read_mask, read_whole
 from tests.data.test_pairs import read, save
 from tests.helpers import noise_picture
 
@@ -98,3 +98,8 @@ def test_training_doubts_masks_that_cover_everything_but_not_some_empty_ones(mas
     said = []
     read_with_masks({"a": mask, "b": np.zeros_like(MARKED), "c": np.zeros_like(MARKED)}, said.append)
     assert any("a.png marks 100%" in line for line in said) == any("Check" in line for line in said) == is_doubted
+
+
+def test_an_array_with_its_channels_first_is_read_at_any_number_of_them():
+    np.save("photo.npy", np.moveaxis(np.asarray(PHOTO), 2, 0))
+    assert np.array_equal(read_whole("photo.npy"), PHOTO.convert("RGBA"))

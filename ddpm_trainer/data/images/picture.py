@@ -12,7 +12,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ddpm_trainer.config.data import ImageOptions
+from ddpm_trainer.config.data import PICTURE_CHANNELS, ImageOptions
 from ddpm_trainer.config.inputs import WHITE, InputForm, InputOptions
 from ddpm_trainer.core.images import to_picture
 from ddpm_trainer.data.entries import UNSUPPORTED_SUFFIXES, Entry, Unusable, blaming_the_file, suffix_of
@@ -123,7 +123,8 @@ def _array_entry(path: Path, channels: int, ranges: ValueRanges) -> Entry:
     if values.ndim not in (2, 3) or not values.size:
         raise Unusable(f"has shape {list(values.shape)}, and one picture is [H, W], [H, W, C] or [C, H, W]")
     values = np.atleast_3d(values)
-    values = np.moveaxis(values, 0, 2) if values.shape[0] == channels != values.shape[2] else values
+    first, last = ((side == channels, side in PICTURE_CHANNELS) for side in values.shape[::2])
+    values = np.moveaxis(values, 0, 2) if first > last else values
     extent = extent_of(values)
     return Entry(str(path), np.asarray(values), ends=ranges.range_of(extent) if extent else (0, WHITE))
 
