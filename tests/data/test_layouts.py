@@ -278,7 +278,12 @@ def test_another_trainers_project_gives_only_its_subject():
 
 @pytest.mark.parametrize(
     ("pictures", "words"),
-    [("train/blank/1.png train/sample/2.png", "old samples are trained on"), ("1.png 1_uv.png", "with _uv added")],
+    [
+        ("train/blank/1.png train/sample/2.png", "old samples are trained on"),
+        ("1.png 1_uv.png", "with _uv added"),
+        ("train/1.png train_labels/1_L.png", "named like masks"),
+        ("a/1.png aannot/1.png", "named like masks"),
+    ],
 )
 def test_what_may_as_well_be_data_trains_with_a_note(pictures, words):
     read = Reading(write(pictures))

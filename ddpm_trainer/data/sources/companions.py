@@ -22,8 +22,8 @@ _MASK_MARKS = "mask|masklabel|segmentation|trimap|groundtruth|gt|seg|label|annot
 _MARKS_OF_RELEASE_2 = f"{_SURE_MARKS}|{_MASK_MARKS}|depth|conditioning"
 _MARKS = f"{_MARKS_OF_RELEASE_2}|condition|condlabel|cond|controlnet|canny|openpose|hint"
 _MASK_MARK = re.compile(f"({_MASK_MARKS})s?")
-_SURE_MARK = re.compile(f"({_SURE_MARKS})s?")
-_ANY_MARK = re.compile(rf"{_MARKS}|\dx\d")  # a quick test, which spares most names the parsing
+_SURE_MARK = re.compile(f"({_SURE_MARKS})s?|labels|annotations|[a-z]*annot")  # CamVid's train_labels and trainannot
+_ANY_MARK = re.compile(rf"{_MARKS}|annot|\dx\d")  # a quick test, which spares most names the parsing
 
 # Words by which an original's path may differ from its companion's: images/1.jpg and SegmentationClass/1.png.
 _FILLER = re.compile(r"(image|img|photo|picture|original|input|map)s?|orig|raw|rgb|jpe?g|png|full|class|object")
