@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,18 +57,19 @@ class Subsets:
 
     def folder_of(self, name: str) -> RepeatFolder:
         """Return what is said of the folder of an image, by its name in that data."""
-        around = [each for each in self.members if (self._root / name).is_relative_to(each.folder)]
-        if not around:  # a folder whose name the pattern also fits
-            return RepeatFolder(1, "")
-        subset = max(around, key=lambda each: len(each.folder.parts))
-        return RepeatFolder(subset.repeats, subset.class_tokens)
+        around = filter(None, map(self._by_folder.get, (self._root / name).parents))
+        return next(around, RepeatFolder(1, ""))  # the pattern may fit the name of another folder too
 
-    @property
+    @cached_property
+    def _by_folder(self) -> dict[Path, RepeatFolder]:
+        return {each.folder: RepeatFolder(each.repeats, each.class_tokens) for each in reversed(self.members)}
+
+    @cached_property
     def _outermost(self) -> list[Path]:
         folders = {subset.folder for subset in self.members}
         return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
 
-    @property
+    @cached_property
     def _root(self) -> Path:
         """What the names of the images are relative to."""
         folders = self._outermost
