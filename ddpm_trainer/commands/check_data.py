@@ -8,6 +8,7 @@ from ddpm_trainer.config.commands import OverwriteOptions, PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs
 from ddpm_trainer.config.layers import Layer
+from ddpm_trainer.config.section import select
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.locations import is_dataset_name
@@ -17,8 +18,10 @@ from ddpm_trainer.data.cache import SizeRule, open_store, with_pixel_art_settled
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.data.images.resize import Cut, bucket_sizes
 from ddpm_trainer.data.inspection import Shown, contact_sheet, describe, describe_pairs, dump_paths
+from ddpm_trainer.data.kohya_project import Project, read_project
 from ddpm_trainer.data.own_masks import with_masks
 from ddpm_trainer.data.pairs import Pairs, cut_of_images, open_pairs, reading_with_inputs, settle_inputs, spares_colour
+from ddpm_trainer.data.sources.folders import REPEAT_COUNTS_NOTE
 from ddpm_trainer.data.sources.listing import list_files
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.errors import TrainerError
@@ -26,12 +29,15 @@ from ddpm_trainer.errors import TrainerError
 
 def check_data(flags: Layer) -> None:
     """Print what the data holds, and write any pictures of it. In those, an image has its input on its left."""
+    if project := read_project(flags.section(ReadingOptions).data):
+        flags = _with_project(flags, project)
+        say("\n".join(project.describe()))
     reading, pictures = flags.section(ReadingOptions), flags.section(PictureOptions)
     overwrite, has_column = flags.section(OverwriteOptions).overwrite, bool(reading.condition_column)
     inputs = check_inputs(flags.section(InputOptions), has_column=has_column, has_val_data=False)
     reading = reading.with_crops_settled(inputs)
     data = Path(str(reading.data))
-    _refuse_places_in_the_data(reading, inputs, pictures)
+    _refuse_places_in_the_data(_places_of(reading, inputs, project), pictures)
     _refuse_taken_names(reading, pictures, overwrite=overwrite)
 
     reading = reading_with_inputs(reading, inputs)
@@ -49,7 +55,8 @@ def check_data(flags: Layer) -> None:
         store = DataReader(warn).grouped(store, reading.group_by, "data")
     buckets: Sequence[Store] = buckets_of(store) if pictures.buckets else []
     for line in describe(store, buckets, reading.fit):
-        say(line)
+        if not (project and REPEAT_COUNTS_NOTE in line):
+            say(line)
     if not len(store):
         raise TrainerError(f"No usable image in {data.absolute()}.")
     store, pairs, unpaired = _with_partners(store, reading, inputs, cut)
@@ -59,6 +66,12 @@ def check_data(flags: Layer) -> None:
     skipped = len(store.findings.skipped) + unpaired
     if skipped and reading.strict:
         raise TrainerError(f"--strict refuses the {skipped} skipped above.")
+
+
+def _with_project(flags: Layer, project: Project) -> Layer:
+    """Return the flags over the project's own settings, with its subject's folders as the data."""
+    of_project = Layer.checked(select(project.settings, ReadingOptions), (ReadingOptions,), str(project.path))
+    return Layer(of_project.flat | flags.flat | {"data": project.subject.location})
 
 
 def _with_partners(
@@ -83,9 +96,17 @@ def _with_partners(
     return store, pairs, len(unpaired) + (len(pairs.faults) if pairs else 0)
 
 
-def _refuse_places_in_the_data(reading: ReadingOptions, inputs: InputOptions | None, pictures: PictureOptions) -> None:
+def _places_of(reading: ReadingOptions, inputs: InputOptions | None, project: Project | None) -> list[str | Path]:
+    places: list[str | Path | None] = [reading.data, reading.mask_data]
+    if inputs:
+        places += [inputs.condition_data, *(inputs.more_condition_data or ())]
+    for subsets in filter(None, (project.subject, project.regularisation) if project else ()):
+        places += [subset.folder for subset in subsets.members]
+    return list(filter(None, places))
+
+
+def _refuse_places_in_the_data(folders: Sequence[str | Path], pictures: PictureOptions) -> None:
     for path in filter(None, (pictures.dump, pictures.sheet)):
-        folders = filter(None, (reading.data, inputs.condition_data if inputs else None))
         if any(Path(path).resolve().is_relative_to(Path(folder).resolve()) for folder in folders):
             raise TrainerError(f"{path} is inside the data, and would be trained on. Choose another place.")
 

@@ -87,6 +87,14 @@ class Project(NamedTuple):
     """Under our names, and not yet checked."""
     notes: Sequence[str] = ()
 
+    def describe(self) -> Iterator[str]:
+        yield f"{self.path.name} is a kohya project. A text-to-image fine-tune takes these folders:"
+        for role, subsets in (("images", self.subject), ("class images, not checked here", self.regularisation)):
+            for folder, repeats, class_tokens in subsets.members if subsets else ():
+                caption = f", and {class_tokens!r} for any without a caption" if class_tokens else ""
+                yield f"  {folder}: {role}, with {repeats} repeat(s){caption}"
+        yield from self.notes
+
 
 def read_project(location: str | None) -> Project | None:
     """Return the project at a location of data, if that is one."""

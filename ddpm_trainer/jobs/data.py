@@ -59,6 +59,8 @@ def read_dataset(
 ) -> Dataset:
     """Return the data that the options name, in a form that suits any autoencoder."""
     reading, usage = options.section(ReadingOptions), options.section(UsageOptions)
+    if (reading.data or "").lower().endswith(".toml"):
+        raise TrainerError("A dataset.toml is for fine-tuning a text-to-image model. Give --data the images' folder.")
     if autoencoder:
         reader = replace(reader, size_rule=SizeRule(_DEFAULT_SIDE_IN_LATENTS, autoencoder.stride))
         reading = reading.but(channels=autoencoder.network.config.in_channels)

@@ -327,3 +327,23 @@ def test_a_set_that_is_grey_but_for_a_few_files_is_grey(in_colour, channels, cap
 def test_an_npz_with_several_findings_to_an_image_or_with_a_mask_is_read_without_classes(images, targets, count):
     read = Reading(write("", {"a.npz": npz(images=images, labels=np.ones(targets, np.uint8))}))
     assert (len(read.names), read.labels) == (count, {})
+
+
+DATASET_TOML = """
+[[datasets]]
+resolution = 16
+subsets = [
+  {image_dir = "img/3_zork", num_repeats = 3}, {image_dir = "img/1_x"}, {image_dir = "reg/1_dog", is_reg = true},
+]
+"""
+
+
+@pytest.mark.parametrize(("place", "size"), [("data", "8x8"), ("data/dataset.toml", "16x16")])
+def test_check_data_shows_a_kohya_project_as_a_fine_tune_reads_it(place, size, capsys, refused):
+    write("img/3_zork/1.png img/1_x/2.png img/unused/3.png reg/1_dog/4.png", {"dataset.toml": DATASET_TOML})
+    succeed(f"check-data {place}")
+    said = capsys.readouterr().out
+    assert f"2 usable images; the model would see them at {size}" in said and "not followed" not in said
+    assert "3_zork: images, with 3 repeat(s)" in said and "1_dog: class images" in said
+    assert "inside the data" in refused(f"check-data {place} --sheet data/reg/1_dog/sheet.png")
+    assert "text-to-image" in refused("train --data data/dataset.toml")
