@@ -103,3 +103,9 @@ def test_training_doubts_masks_that_cover_everything_but_not_some_empty_ones(mas
 def test_an_array_with_its_channels_first_is_read_at_any_number_of_them():
     np.save("photo.npy", np.moveaxis(np.asarray(PHOTO), 2, 0))
     assert np.array_equal(read_whole("photo.npy"), PHOTO.convert("RGBA"))
+
+
+def test_the_specks_in_a_jpeg_of_the_highest_quality_are_no_objects():
+    Image.fromarray(MARKED).convert("L").save("mask.jpg", quality=100)
+    assert 1 in np.asarray(Image.open("mask.jpg"))
+    assert np.array_equal(read_mask("mask.jpg")[..., 0] > 0, MARKED)

@@ -56,7 +56,10 @@ def _marked_by_colour(colours: np.ndarray) -> np.ndarray:
 
     levels, places, areas = np.unique(strength, return_inverse=True, return_counts=True)
     is_object = np.bincount(places.ravel(), _is_in_a_patch(strength).ravel()) >= areas / 2
-    if len(levels) <= _FEW_LEVELS or is_object.mean() > 0.5:  # such as 0 and 1, or a number for each object
+    if len(levels) <= _FEW_LEVELS:  # such as 0 and 1. Faint specks beside a strong level are what the best JPEG leaves
+        is_marked = (levels > 0) & (is_object | (levels >= _NOISE * levels[-1]))
+        return is_marked[places].reshape(strength.shape) * np.uint8(WHITE)
+    if is_object.mean() > 0.5:  # a number for each object
         return (strength > 0) * np.uint8(WHITE)
     full = levels[is_object & (levels >= _FAINTEST_OBJECT * levels[-1])].min(initial=levels[-1])
     shares = strength / full
