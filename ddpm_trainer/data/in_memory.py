@@ -13,14 +13,13 @@ from einops import rearrange
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from ddpm_trainer.config.data import MOST_CHANNELS
+from ddpm_trainer.config.data import MOST_CHANNELS, PICTURE_CHANNELS
 from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import explaining_write_errors
 from ddpm_trainer.core.randomness import Purpose, keeping_globals, seed_globals
 from ddpm_trainer.data.private_cache import private_folder
 from ddpm_trainer.errors import TrainerError
 
-_CHANNEL_COUNTS = (1, 3, 4)
 _IMAGE_KEYS = ("image", "img", "images", "pixel_values")
 _LABEL_KEYS = ("label", "labels", "class")
 _HASH_DIGITS = 16
@@ -144,6 +143,6 @@ def _pixels_of(image: Any, index: int) -> np.ndarray:
         return image[..., None]
     if image.ndim != 3 or min(image.shape[0], image.shape[2]) > MOST_CHANNELS:
         raise TrainerError(f"Image {index} has shape {list(image.shape)}, not [channels, height, width].")
-    first_fits, last_fits = (image.shape[axis] in _CHANNEL_COUNTS for axis in (0, -1))
+    first_fits, last_fits = (image.shape[axis] in PICTURE_CHANNELS for axis in (0, -1))
     is_first = channels_first if first_fits == last_fits else first_fits
     return rearrange(image, "c h w -> h w c") if is_first else image
