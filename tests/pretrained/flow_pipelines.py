@@ -83,11 +83,11 @@ def qwen_image(folder):
     return folder
 
 
-def sana(folder):
+def sana(folder, **options):
     torch.manual_seed(0)
     attention = {"num_attention_heads": 2, "attention_head_dim": 16, "cross_attention_dim": 32, "caption_channels": 16}
     attention |= {"num_cross_attention_heads": 2, "cross_attention_head_dim": 16}
-    transformer = diffusers.SanaTransformer2DModel(4, 4, num_layers=1, sample_size=8, **attention)
+    transformer = diffusers.SanaTransformer2DModel(4, 4, num_layers=1, sample_size=8, **attention, **options)
     halves = {"block_out_channels": (8, 8), "layers_per_block": (1, 1), "qkv_multiscales": ((), ())}
     sizes = {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in halves.items()}
     vae = diffusers.AutoencoderDC(latent_channels=4, scaling_factor=0.41407, **sizes)

@@ -14,7 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from ddpm_trainer import load
 from ddpm_trainer.config.conditioning import ConditionRequest
+from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.core.randomness import Purpose, child_keys, normal, normal_quantile, root_key, uniforms
+from ddpm_trainer.models.backbones import NoisyImages
 from ddpm_trainer.models.sampling import plan_samples, sample_all
 from ddpm_trainer.weights.load import open_base
 from tests.helpers import assert_same_run, checkpoint, column, names, pixels, succeed, trainer_for
@@ -255,6 +257,21 @@ def test_a_base_in_bf16_is_opened_and_trained_in_bf16(flows, captioned, family):
     for precision in ("bf16", "fp32"):
         trainer_for(**job, out=precision, base_precision=precision).train()
     assert column("bf16", "loss") == pytest.approx(column("fp32", "loss"), rel=0.05)
+
+
+@pytest.mark.parametrize("qk_norm", [None, "rms_norm_across_heads"])
+@torch.no_grad()
+def test_sanas_sums_over_the_tokens_of_a_large_image_do_not_overflow_in_fp16(qk_norm):
+    folder = flow_pipelines.sana("sana", qk_norm=qk_norm)
+    model, transformer = open_base(folder).model, stock(folder).transformer
+    for attention in (each.transformer_blocks[0].attn1 for each in (model.network, transformer)):
+        for layer in (attention.norm_q, attention.norm_k) if qk_norm else (attention.to_q, attention.to_k):
+            layer.weight *= 8
+    latents, time, text = torch.randn(1, 4, 32, 32), torch.tensor([500.0]), torch.randn(1, 5, 16)
+    model.network.half()
+    condition = Condition(text_embeddings=text, text_mask=torch.ones(1, 5))
+    prediction = model.backbone.predict(NoisyImages(latents, time, latents, time), condition)
+    torch.testing.assert_close(prediction, transformer(latents, text, time).sample, atol=0.01, rtol=0)
 
 
 def test_a_transformer_in_a_single_file_takes_the_rest_from_its_pipeline(flows, quick, refused):

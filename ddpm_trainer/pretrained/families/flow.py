@@ -51,11 +51,10 @@ class FlowTransformer(TextToImage):
     sample_steps = 50
     sampler: ClassVar[SamplerName] = "euler"
 
-    def __init__(self, pipeline: Any, source: str, folder: Path, variant: str | None = None) -> None:
+    def __init__(self, pipeline: Any, source: str, folder: Path) -> None:
         """`folder` has the pipeline's files, from which the text encoder is loaded."""
         super().__init__(pipeline, source)
         self._folder = folder
-        self.variant = variant
         schedule = pipeline.scheduler.config
         is_flow = "use_dynamic_shifting" in schedule and (schedule.get("use_flow_sigmas") or "shift" in schedule)
         checks = {
@@ -79,7 +78,7 @@ class FlowTransformer(TextToImage):
         # Some of these files keep their norms in fp32, which is no reason to double all the rest.
         dtype = stored_dtype(mapped_tensors(folder / cls.denoiser_name, variant), least_dimensions=2)
         options = {"variant": variant, "dtype": {cls.denoiser_name: dtype, "default": torch.float32}, **given}
-        return cls(pipeline_class.from_pretrained(str(folder), text_encoder=None, **options), source, folder, variant)
+        return cls(pipeline_class.from_pretrained(str(folder), text_encoder=None, **options), source, folder)
 
     # What a family gives
 

@@ -21,8 +21,8 @@ class Flux2Klein(FlowTransformer):
     class_names = ("Flux2KleinPipeline",)
     guidance = 4.0
 
-    def __init__(self, pipeline: Any, source: str, folder: Path, variant: str | None = None) -> None:
-        super().__init__(pipeline, source, folder, variant)
+    def __init__(self, pipeline: Any, source: str, folder: Path) -> None:
+        super().__init__(pipeline, source, folder)
         if pipeline.config.is_distilled:
             self.guidance, self.sample_steps = 1.0, _DISTILLED_STEPS
 

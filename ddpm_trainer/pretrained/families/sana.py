@@ -1,8 +1,11 @@
 """Sana (Xie et al., 2024, arXiv 2410.10629)."""
 
 import inspect
+from pathlib import Path
+from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from ddpm_trainer.config.model import ModelSpec
@@ -10,6 +13,7 @@ from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.pretrained.families.flow import FlowTransformer
 
 _ROUNDING = 1e-3  # of a time that has been through a logit
+_LEAST_WEIGHT = 1e-15  # diffusers' guard against 0 / 0
 
 
 class Sana(FlowTransformer):
@@ -20,6 +24,11 @@ class Sana(FlowTransformer):
     sample_steps = 20
     sampler = "dpmpp-2m"
     token_limit = 300
+
+    def __init__(self, pipeline: Any, source: str, folder: Path) -> None:
+        super().__init__(pipeline, source, folder)
+        for block in self.denoiser.transformer_blocks:
+            block.attn1.set_processor(_linear_attention)
 
     @property
     def size_multiple(self) -> int:
@@ -61,3 +70,19 @@ class Sana(FlowTransformer):
 
     def sampling_arguments(self, spec: ModelSpec) -> dict[str, object]:
         return {"use_resolution_binning": False}
+
+
+def _linear_attention(layer: Any, tokens: Tensor, **_: object) -> Tensor:
+    """Return ReLU attention, with its sums over all the tokens in fp32.
+
+    diffusers means to do the same, but autocast takes its products back to half precision, where fp16 overflows.
+    """
+    query, key, value = layer.to_q(tokens), layer.to_k(tokens), layer.to_v(tokens)
+    if layer.norm_q is not None:  # Sana 1.5
+        query, key = layer.norm_q(query), layer.norm_k(key)
+    query, key, value = (
+        rearrange(each.float(), "n t (h d) -> n h t d", h=layer.heads) for each in (query.relu(), key.relu(), value)
+    )
+    with torch.autocast(tokens.device.type, enabled=False):
+        attended = query @ (key.mT @ value) / (query @ key.sum(2)[..., None] + _LEAST_WEIGHT)
+    return layer.to_out[0](rearrange(attended, "n h t d -> n t (h d)").to(tokens.dtype))
