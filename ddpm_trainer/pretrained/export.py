@@ -16,6 +16,7 @@ from ddpm_trainer.pretrained.kohya import write_lora_file
 KOHYA_NAME = "lora.safetensors"
 
 _LOAD = "from diffusers import {0}\n\npipeline = {0}.{1}({2})\n"
+_OFFLOAD = "if torch.cuda.is_available():\n    pipeline.enable_model_cpu_offload()\n"
 _FLOW_STEPS = 50
 _MOST_DDPM_STEPS = 100
 
@@ -30,14 +31,15 @@ def write_pipeline(model: DiffusionModel, folder: Path) -> str:
         family.write_pipeline(folder, model.spec.image.image_size)
         if family.variant and isinstance(family, FlowTransformer):  # whose other files are copied under their names
             arguments += f", variant={family.variant!r}"
-    return _LOAD.format("DiffusionPipeline", "from_pretrained", arguments) + _sampling_code(model)
+        arguments += _dtype_argument(family, model.spec)
+    return _with_sampling(_LOAD.format("DiffusionPipeline", "from_pretrained", arguments), model)
 
 
 def write_adapter(model: DiffusionModel, folder: Path) -> str:
     """Write the LoRA adapters alone."""
     family = _family_under_adapter(model, "lora")
     attaching_code = family.write_adapter(folder)
-    return _base_loading_code(family, model.spec) + attaching_code + _sampling_code(model)
+    return _with_sampling(_base_loading_code(family, model.spec) + attaching_code, model)
 
 
 def write_kohya(model: DiffusionModel, folder: Path) -> str:
@@ -50,7 +52,7 @@ def write_kohya(model: DiffusionModel, folder: Path) -> str:
         )
     write_lora_file(family, model.spec, base_name(model.spec) or "", folder / KOHYA_NAME)
     attaching_code = f'pipeline.load_lora_weights("{EXPORT_FOLDER}", weight_name="{KOHYA_NAME}")\n'
-    return _base_loading_code(family, model.spec) + attaching_code + _sampling_code(model)
+    return _with_sampling(_base_loading_code(family, model.spec) + attaching_code, model)
 
 
 def base_name(spec: ModelSpec) -> str | None:
@@ -85,7 +87,7 @@ def _base_loading_code(family: Family, spec: ModelSpec) -> str:
         options["config"] = split_revision(config)[0] if is_hub_model(config) else Path(config).name
     arguments = [repr(base_name(spec)), *(f"{key}={value!r}" for key, value in options.items() if value)]
     method = "from_single_file" if Path(location).is_file() else "from_pretrained"
-    code = _LOAD.format(type(family.pipeline).__name__, method, ", ".join(arguments))
+    code = _LOAD.format(type(family.pipeline).__name__, method, ", ".join(arguments) + _dtype_argument(family, spec))
     if not is_hub_model(location):
         code = f"{code.rstrip()}  # the path of your copy of the base\n"
     return code + family.adjusting_code
@@ -96,13 +98,30 @@ def _transformer_loading_code(family: FlowTransformer, spec: ModelSpec) -> str:
     assert spec.base and spec.base.base_config
     rest = split_revision(public_name(spec.base.base_config))[0]
     pipeline, transformer = type(family.pipeline).__name__, type(family.denoiser).__name__
+    dtype = _dtype_argument(family, spec)
     return (
         f"from diffusers import {pipeline}, {transformer}\nfrom safetensors.torch import load_file\n\n"
         f"file = load_file({base_name(spec)!r})  # the path of your copy of the base\n"
         "tensors = {name.removeprefix('model.diffusion_model.'): tensor for name, tensor in file.items()}\n"
-        f"transformer = {transformer}.from_single_file(tensors, config={rest!r}, subfolder='transformer')\n"
-        f"pipeline = {pipeline}.from_pretrained({rest!r}, transformer=transformer)\n"
+        f"transformer = {transformer}.from_single_file(tensors, config={rest!r}, subfolder='transformer'{dtype})\n"
+        f"pipeline = {pipeline}.from_pretrained({rest!r}, transformer=transformer{dtype})\n"
     )
+
+
+def _dtype_argument(family: Family, spec: ModelSpec) -> str:
+    """Return the argument for a flow transformer that was trained in half precision. diffusers would load it in fp32.
+
+    That is up to 110 GB. It is never fp16, in which the text encoders overflow.
+    """
+    is_half = isinstance(family, FlowTransformer) and spec.base and spec.base.base_precision != "fp32"
+    return ", dtype=torch.bfloat16" if is_half else ""
+
+
+def _with_sampling(loading_code: str, model: DiffusionModel) -> str:
+    """Return the code that goes on to draw a picture. A pipeline in half precision does so on any GPU."""
+    if isinstance(model.backbone, PipelineBackbone) and _dtype_argument(model.backbone.family, model.spec):
+        loading_code = f"import torch\n{loading_code}{_OFFLOAD}"
+    return loading_code + _sampling_code(model)
 
 
 def _sampling_code(model: DiffusionModel) -> str:

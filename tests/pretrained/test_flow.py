@@ -259,6 +259,17 @@ def test_a_base_in_bf16_is_opened_and_trained_in_bf16(flows, captioned, family):
     assert column("bf16", "loss") == pytest.approx(column("fp32", "loss"), rel=0.05)
 
 
+@pytest.mark.parametrize("kind", ["lora", "diffusers"])
+def test_the_card_of_a_run_in_half_precision_does_not_load_it_in_fp32(flows, quick, kind):
+    half = "--steps 1 --image-size 16 --lora-rank 1 --base-precision bf16"
+    succeed(f"train --from {flows['z_image']} {quick} {half} --out run")
+    succeed(f"export run --format {kind} --out {kind} --no-pictures")
+    Path(flows["z_image"].name).symlink_to(flows["z_image"])
+    made, snippet = {}, re.search(r"```python\n(.*?)```", Path(kind, "README.md").read_text(), re.DOTALL)[1]
+    exec(snippet.replace('"."', repr(kind)).replace("height=", "num_inference_steps=1, height="), made)
+    assert made["pipeline"].transformer.dtype == made["pipeline"].text_encoder.dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("qk_norm", [None, "rms_norm_across_heads"])
 @torch.no_grad()
 def test_sanas_sums_over_the_tokens_of_a_large_image_do_not_overflow_in_fp16(qk_norm):
