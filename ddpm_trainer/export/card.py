@@ -91,12 +91,19 @@ def write_card(card: Card, spec: ModelSpec, kind: str, snippet: str, folder: Pat
         base=base_name(spec),
         base_is_on_the_hub=spec.base is not None and is_hub_model(spec.base.base),
         hub_dataset=_hub_dataset(data),
+        lost_guidance=_lost_domain_guidance(training, spec, kind),
         facts=_facts(training) if training else {},
         scores=_scores(training) if training else {},
     )
     (folder / "README.md").write_bytes(encode_text(text))
     if card.picture:
         save_png(card.picture, folder / _PICTURE_NAME)
+
+
+def _lost_domain_guidance(training: Summary | None, spec: ModelSpec, kind: str) -> float | None:
+    """Return the run's domain guidance if the export has none. That takes our sampler, and adapters left unmerged."""
+    weight = training.settings.get("domain_guidance", 1) if training else 1
+    return None if weight == 1 or (kind == "safetensors" and spec.lora) else weight
 
 
 def _data_location(training: Summary | None) -> str:

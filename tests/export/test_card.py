@@ -75,6 +75,12 @@ def test_a_lora_card_names_its_base_and_its_snippet_runs(pictures):
     shutil.move("stock", "exported")
     assert run_snippet()["image"].size == (8, 8)
 
+    shutil.move("exported/stock", ".")
+    for kind in ("diffusers", "safetensors"):
+        succeed(f"export run --format {kind} --out {kind} --no-pictures")
+    told = ["with a domain guidance of 1.5" in card(folder) for folder in ("exported", "diffusers", "safetensors")]
+    assert told == [True, True, False] and load("safetensors").spec.sampling.domain_guidance == 1.5
+
 
 def test_an_export_loads_by_its_name_on_the_hub(tiny, refused, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
