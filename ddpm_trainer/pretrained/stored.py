@@ -56,9 +56,10 @@ def stored_dtype(tensors: Mapping[str, Tensor], least_dimensions: int = 1) -> to
 
 
 def sampled_fingerprint(tensors: Iterable[Tensor]) -> str:
-    """Return a hash of the first, middle and last values of each tensor, which reads a few megabytes of any model.
+    """Return a hash of the first, middle and last values of each tensor, which leaves most of a model unread.
 
     Training or merging changes nearly every value of a tensor that it touches, so this tells such models apart.
+    The system maps up to 2 MB of a file around each sample. That counts as resident, but is given up on demand.
     """
 
     def samples() -> Iterator[memoryview]:
