@@ -66,6 +66,7 @@ class _Corners:
         self._tiles = tiles
         self._rows = np.arange(shape[0])
         self.shape = shape
+        self.nbytes = math.prod(shape) * self[:1].itemsize
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.core.images import to_pixels
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.diffusion.tiling import blocks
 from ddpm_trainer.evaluation.copies import Originals
@@ -44,6 +45,15 @@ def test_crops_come_from_every_position_about_equally_often():
     corners = Counter(map(tuple, ((batch.images[:, :2, 0, 0] + 1) * 127.5).round().int().tolist()))
     assert set(corners) == {(y, x) for y in range(4) for x in range(6)}
     assert min(corners.values()) > 150 and max(corners.values()) < 250
+
+
+def test_tiles_can_be_kept_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("ddpm_trainer.data.stream.is_gpu", lambda _: True)
+    monkeypatch.setattr("ddpm_trainer.data.stream.memory_of", lambda _: 2**30)
+    tiles = crops_of(scene(0, (16, 16)), 8).training
+    batch = tiles.batch(np.arange(3), 0, range(3), 3, torch.device("cpu"))
+    assert np.array_equal(to_pixels(batch.images / 2 + 0.5), tiles.store.pixels[tiles.rows[:3]])
+    assert tiles.store.values.nbytes == tiles.store.values[:].nbytes
 
 
 def test_a_copy_is_found_wherever_it_was_cut():
