@@ -275,7 +275,9 @@ def guided_denoiser(model: Model, request: SampleRequest, wanted: Condition, cou
 
     denoise = denoiser_of(model, wanted)
     if autoguidance := request.autoguidance:
-        worse = denoiser_of(autoguidance.guide, wanted)
+        # The guide of another run may have other hidden classes, and is then told none.
+        knows_them = autoguidance.guide.spec.conditioning.hidden_classes == model.spec.conditioning.hidden_classes
+        worse = denoiser_of(autoguidance.guide, wanted if knows_them else wanted._replace(hidden_classes=None))
         denoise = apply_guidance(denoise, worse, autoguidance.weight, sampling.guidance_interval)
     if sampling.guidance != 1:
         negative = Condition.join([request.conditions.negative] * count)

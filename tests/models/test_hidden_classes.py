@@ -69,6 +69,13 @@ def test_they_train_resume_to_the_bit_and_are_left_behind_by_a_fine_tune(job, ru
     assert tuned["settings"]["guidance"] == 1 and not [name for name in tuned["model"] if "hidden" in name]
 
 
+def test_a_guide_may_have_other_hidden_classes(job, run):
+    succeed(f"{job} --hidden-classes 3 --steps 1 --out other")
+    for name, flags in (("plain", ""), ("guided", "--guide other")):
+        succeed(f"sample {run} --count 1 {flags} --out {name}")
+    assert (pixels("plain/sample-000000.png") != pixels("guided/sample-000000.png")).any()
+
+
 def test_an_export_draws_them_too_and_has_no_centres(run):
     import onnxruntime
 
