@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from ddpm_trainer.commands.sample_files import SampleFiles, as_png, sample_files
-from ddpm_trainer.commands.sample_forms import with_mask_column, write_sample
+from ddpm_trainer.commands.sample_forms import paths_of, suffix_of, with_mask_column, write_sample
 from ddpm_trainer.commands.sample_inputs import write_outputs
 from ddpm_trainer.commands.sample_plan import is_tiled, plan
 from ddpm_trainer.commands.sample_table import Row, add_to_table, class_folders, read_table
@@ -57,7 +57,7 @@ _SEEDS = 2**63
 
 
 def write_samples(flags: Layer, out: Path) -> None:
-    """Write each sample as a PNG file, and any grid or animation of them."""
+    """Write each sample's files, and any grid or animation of them."""
     options, overwrite = flags.section(SampleOptions), flags.section(OverwriteOptions).overwrite
     device = flags.section(DeviceOptions)
     distributed = Distributed(LaunchOptions().timeout, device_type=device.device)
@@ -79,8 +79,11 @@ def write_samples(flags: Layer, out: Path) -> None:
         if folders:
             read_table(out)  # to refuse another's before the slow work
         in_turn = [folders[name] for name in request.conditions.names] if options.per_class else [""]
-        wanted = SampleFiles(out, range(request.count), overwrite, in_turn)
-        with sample_files(wanted, list(folders.values()), extras, inputs, distributed) as files:
+        suffix = suffix_of(model.spec.image, in_class_folder=bool(options.per_class))
+        wanted = SampleFiles(out, range(request.count), overwrite, in_turn, suffix)
+        of_samples = (each for path in wanted.paths() for each in paths_of(path, model.spec.image))
+        outputs = chain(of_samples, (out / name for name in extras))
+        with sample_files(wanted, list(folders.values()), outputs, inputs, distributed) as files:
             beside = _draw(opened._replace(model=model), request, options, files, lineage, distributed)
     written = ", ".join([files.describe(), *(path.name for path in beside)])
     distributed.say(f"Wrote {request.count} image(s) to {out}, drawn on {distributed.device.type}: {written}")
@@ -168,7 +171,7 @@ def _origin_of(opened: LoadedModel) -> dict[str, Any]:
 
 
 def _rows(request: SampleRequest, files: SampleFiles, seeds: list[int], origin: Row) -> list[Row]:
-    names = (files.path_at(index).relative_to(files.folder).as_posix() for index in range(request.count))
+    names = (path.relative_to(files.folder).as_posix() for path in files.paths())
     return [
         {"file_name": name, "label": request.name_of(index), "seed": seed, "index": index, **origin}
         for index, (name, seed) in enumerate(zip(names, seeds, strict=True))

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from PIL import Image
@@ -19,7 +18,9 @@ from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.files import make_folder
 from ddpm_trainer.core.outputs import Save, next_numbers, refuse_to_replace, write_beside
 
-_NUMBERED = re.compile(r"sample-(\d{6,18})\.png", re.IGNORECASE)  # some file systems ignore case
+_NUMBERED = re.compile(
+    r"sample-(\d{6,18})(?:_mask)?\.(?:png|tif|npy|gif)", re.IGNORECASE
+)  # some file systems ignore case
 
 
 def as_png(picture: Image.Image, **notes: object) -> Save:
@@ -40,11 +41,14 @@ class SampleFiles:
     overwrite: bool
     subfolders: Sequence[str] = ("",)
     """These take turns."""
+    suffix: str = ".png"
 
     def path_at(self, place: int) -> Path:
-        return (
-            self.folder / self.subfolders[place % len(self.subfolders)] / f"sample-{self.numbers.start + place:06}.png"
-        )
+        name = f"sample-{self.numbers.start + place:06}{self.suffix}"
+        return self.folder / self.subfolders[place % len(self.subfolders)] / name
+
+    def paths(self) -> Iterator[Path]:
+        return map(self.path_at, range(len(self.numbers)))
 
     def write_extra(self, name: str, save: Save) -> Path:
         """Write a file about all the samples, such as their grid. If its name is taken, it gets their first number."""
@@ -56,11 +60,12 @@ class SampleFiles:
 
     def doubt(self) -> str | None:
         """Return a warning about what else the folder holds, once the samples are written."""
+        pattern = f"sample-*[0-9]{self.suffix}"
         if self.overwrite:
-            has_more = self.path_at(len(self.numbers)).exists()
-            return f"{self.folder} also holds higher-numbered images from before." if has_more else None
+            held = sum(1 for name in self.subfolders for _ in (self.folder / name).glob(pattern))
+            return f"{self.folder} also holds images from before." if held > len(self.numbers) else None
         first = self.path_at(0)
-        for other in sorted(first.parent.glob("sample-*.png")) if self.numbers.start else ():
+        for other in sorted(first.parent.glob(pattern)) if self.numbers.start else ():
             with suppress(OSError):
                 if other < first and filecmp.cmp(first, other, shallow=False):
                     return f"{first.name} repeats {other.name}. For other pictures, give another --seed."
@@ -69,11 +74,11 @@ class SampleFiles:
 
 @contextmanager
 def sample_files(
-    wanted: SampleFiles, others: Sequence[str], extras: Iterable[str], inputs: Iterable[str], distributed: Distributed
+    wanted: SampleFiles, others: Sequence[str], outputs: Iterable[Path], inputs: Iterable[str], distributed: Distributed
 ) -> Iterator[SampleFiles]:
     """Yield the same files on every process: as `wanted` if they may overwrite, and else after those in the folder.
 
-    `others` are all the subfolders that may hold samples.
+    `others` are all the subfolders that may hold samples, and `outputs` all the files that --overwrite would replace.
     """
     folder, count = wanted.folder, len(wanted.numbers)
     with ExitStack() as held:
@@ -81,7 +86,6 @@ def sample_files(
         def choose() -> SampleFiles:
             if not wanted.overwrite:
                 return replace(wanted, numbers=held.enter_context(next_numbers(folder, _NUMBERED, count, others)))
-            outputs = chain(map(wanted.path_at, range(count)), (folder / name for name in extras))
             refuse_to_replace(outputs, overwrite=True, inputs=inputs)
             make_folder(folder)  # to fail before the slow work
             return wanted

@@ -1,7 +1,10 @@
 """One sample as its files, in the form of the data that the model was trained on.
 
-NAME.png is always written. It is the sample itself if a PNG file can hold that, and else a preview beside NAME.tif or
-NAME.npy. A model of images with masks also gives NAME_mask.png, or in a class folder NAME_mask.gif.
+NAME.png is the sample itself if a PNG file can hold that, and else a preview beside NAME.tif or NAME.npy. A model of
+images with masks also gives NAME_mask.png.
+
+torchvision's ImageFolder takes every PNG and TIFF file for an example. So in a class folder a TIFF file has no preview,
+and a mask is NAME_mask.gif.
 """
 
 import struct
@@ -25,14 +28,18 @@ _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 
 
+def suffix_of(form: ImageOptions, *, in_class_folder: bool) -> str:
+    """Return the suffix of the one file that stands for a sample, in a table and to a loader of pictures."""
+    return ".tif" if in_class_folder and form.own_form and form.own_form.suffix == ".tif" else ".png"
+
+
 def paths_of(path: Path, form: ImageOptions) -> list[Path]:
-    """Return all the files of the sample whose PNG file is `path`."""
+    """Return all the files of the sample that `path` stands for."""
     own = [path.with_suffix(form.own_form.suffix)] if form.own_form else []
     return list(dict.fromkeys([path, *own, *[mask_path(path)] * form.with_masks]))
 
 
 def mask_path(path: Path, *, in_class_folder: bool = False) -> Path:
-    """Return where a sample's mask goes. torchvision's ImageFolder takes any PNG file for an image, but no GIF file."""
     return path.with_name(f"{path.stem}_mask.{'gif' if in_class_folder else 'png'}")
 
 

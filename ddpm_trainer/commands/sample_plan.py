@@ -3,9 +3,7 @@
 from dataclasses import replace
 from itertools import compress
 
-from ddpm_trainer.config.commands import (
-    SampleOptions,
-)
+from ddpm_trainer.config.commands import SampleOptions
 from ddpm_trainer.config.conditioning import ConditionRequest
 from ddpm_trainer.config.data import LARGEST_SIDE, ImageOptions
 from ddpm_trainer.config.sampling import SamplingOptions

@@ -11,6 +11,7 @@ from torchvision.datasets import ImageFolder
 from ddpm_trainer.commands.sample_table import class_folders
 from ddpm_trainer.data.stream import balanced
 from tests.helpers import noise_picture, pixels, succeed, trainer_for
+from tests.jobs.test_scientific_images import write_tiff
 
 SIZES = {"benign": 6, "=1+1": 3, "rare": 1}
 
@@ -82,6 +83,32 @@ def test_a_table_survives_a_spreadsheet_and_deleted_files_and_another_is_refused
     Path("mine/metadata.csv").write_text("file_name,label\n")
     assert "not written by `sample`" in refused(f"{sample} --per-class 1 --out mine")
     assert list(Path("mine").iterdir()) == [Path("mine/metadata.csv")]
+
+
+def test_a_tiff_sample_counts_once_and_is_never_lost(refused):
+    for number, bands in enumerate(np.random.default_rng(0).integers(0, 4000, (4, 8, 8, 6), np.uint16)):
+        Path(f"data/{number % 2}").mkdir(parents=True, exist_ok=True)
+        write_tiff(f"data/{number % 2}/{number}.tif", bands)
+    succeed("train --recipe tiny --data data --class-conditional --steps 1 --sample-steps 2 --num-samples 0 --out run")
+    for seed in range(2):
+        succeed(f"sample run --per-class 1 --seed {seed} --out set")
+    files = [f"{number % 2}/sample-{number:06}.tif" for number in range(4)]
+    assert [row["file_name"] for row in table("set")] == files
+    assert sorted(Path(path) for path, _ in ImageFolder("set").samples) == sorted(Path("set", name) for name in files)
+
+    succeed("sample run --count 1 --out drawn")
+    Path("drawn/sample-000000.png").unlink()
+    succeed("sample run --count 1 --out drawn")
+    assert Path("drawn/sample-000001.tif").exists()
+    assert "is an input" in refused("sample run --count 1 --image drawn/sample-000000.tif --overwrite --out drawn")
+
+
+def test_overwriting_a_set_tells_of_what_is_left_from_before(sample, capsys):
+    succeed(f"{sample} --per-class 1 --out set")
+    succeed(f"{sample} --per-class 1 --out set --overwrite")
+    assert "from before" not in capsys.readouterr().err
+    succeed(f"{sample} --per-class 1 --class rare --out set --overwrite")
+    assert "from before" in capsys.readouterr().err
 
 
 def test_any_class_gets_a_folder_of_its_own_inside_the_set():
