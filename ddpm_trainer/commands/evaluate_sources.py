@@ -11,16 +11,17 @@ from torch import Tensor
 
 from ddpm_trainer.commands.sample_table import NAME as TABLE_NAME
 from ddpm_trainer.config.commands import GuideOptions, TrainingDataOptions, WeightOptions
-from ddpm_trainer.config.data import ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import OwnForm, ReadingOptions, UsageOptions
 from ddpm_trainer.config.inputs import InputOptions
 from ddpm_trainer.config.launch import DeviceOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.sampling import SamplingOptions
 from ddpm_trainer.config.scores import EvaluateOptions, FeatureOptions
+from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.core.locations import is_hub_model
-from ddpm_trainer.data.cache import default_cache_dir
+from ddpm_trainer.data.cache import default_cache_dir, with_pixel_art_settled
 from ddpm_trainer.data.dataset import DataReader, Dataset
 from ddpm_trainer.data.stream import Examples
 from ddpm_trainer.errors import TrainerError, some_of
@@ -48,7 +49,7 @@ from ddpm_trainer.weights.load import LoadedModel
 Result = dict[str, Any]
 """The content of scores.json, or a part of it."""
 
-_SAMPLE_FILES = f"sample-{'[0-9]' * 6}.*"
+_OF_THE_FORM = ("image_size", "channels", "bands", "crops", "fit", "background", "resize_filter")
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Sources:
         self._features = self._options.features_for(flags.section(FeatureOptions))
         self._distributed = distributed
         self._reader = DataReader(distributed.warn)
+        self._quiet_reader = DataReader(lambda _: None)
 
     @cached_property
     def _extractor(self) -> Extractor:
@@ -106,12 +108,15 @@ class Sources:
         options, location = self._options, str(self._options.reference)
         if is_model(location):
             dataset = data_of_run(location, self._data, self._distributed.warn)
-            images = self._read_samples(source, dataset.spec.reading)
-            real = self._data_as_real(dataset, options.count_among(len(images)))
+            images = self._read_samples(source, self._reader, _like_the_data(dataset.spec.reading))
+            # One large picture has thousands of tiles.
+            count = options.count_to_draw if dataset.spec.reading.crops else options.count_among(len(images))
+            real = self._data_as_real(dataset, count)
         else:
-            images = self._read_samples(source)
-            real = self._other_images_as_real(location, images)
-        samples, names = scored_part(images, options.count_among(len(images))), images.store.names()
+            real = self._other_images_as_real(location, self._read_samples(source, self._quiet_reader, {}))
+            images = self._read_samples(source, self._reader, _in_the_range(real.reference.store.own_form))
+            count = options.count_among(len(images))
+        samples, names = scored_part(images, count), images.store.names()
         scorer, description = self._scorer_for(real, samples.classes, len(samples))
         height, width = samples.pixels.shape[1:3]
         description |= {"source": source, "image_size": f"{height}x{width}"}
@@ -119,13 +124,12 @@ class Sources:
         scores = self._distributed.on_main(lambda: scorer.score(features))
         return Scored(samples, [names[row] for row in samples.rows], features, scorer, real, scores, description)
 
-    def _read_samples(self, source: str, form: ReadingOptions | None = None) -> Examples:
-        """Return the images of a source: in the `form` of a run's data, or at the size that the flags ask for."""
-        options, location = self._options, _only_the_samples(source)
-        reading = ReadingOptions(cache_dir=self._data.cache_dir).but(image_size=options.image_size)
-        if form:
-            reading = reading.but(image_size=form.image_size, channels=form.channels)
-        images = self._reader.examples(location, reading)
+    def _read_samples(self, source: str, reader: DataReader, form: FlatSettings) -> Examples:
+        """Return the images of a source, at the size that the flags ask for unless the settings of `form` give one."""
+        options, (location, suffix) = self._options, _only_the_samples(source)
+        reading = ReadingOptions(cache_dir=self._data.cache_dir, array_layout="hwc" if suffix == "npy" else None)
+        reading = reading.but(**{"image_size": options.image_size} | form)
+        images = reader.examples(location, reading)
         if not options.protocol or reading.image_size:
             return images
         store = images.store
@@ -134,16 +138,18 @@ class Sources:
             raise TrainerError(
                 f"--protocol scores images at their own size, and {source} has several. Give --image-size."
             )
-        return replace(self._reader, warn=lambda _: None).examples(location, reading.but(image_size=own_size))
+        return self._quiet_reader.examples(location, reading.but(image_size=own_size))
 
     def _other_images_as_real(self, location: str, samples: Examples) -> Real:
-        height, width, channels = samples.store.pixels.shape[1:]
-        alike = ReadingOptions(cache_dir=self._data.cache_dir, image_size=(height, width), channels=channels)
+        store, size = samples.store, samples.store.pixels.shape[1:3]
+        alike = ReadingOptions(data=location, cache_dir=self._data.cache_dir, channels=store.channels)
+        as_sprites = with_pixel_art_settled(alike) if not store.bands else alike
+        # Samples of the size of those sprites' canvas were drawn on it.
+        alike = as_sprites if as_sprites.image_size == size else alike.but(image_size=size, bands=store.bands or None)
         images = self._reader.examples(location, alike, with_twins=True)
         # Only the data's own split will do. The generator may have trained on any images that we held out ourselves.
-        is_split = self._options.tests_usefulness and samples.store.classes and _has_a_split(images)
-        quiet_reader = replace(self._reader, warn=lambda _: None)
-        split = quiet_reader.dataset(alike.but(data=location), UsageOptions(held_out=0)) if is_split else None
+        is_split = self._options.tests_usefulness and store.classes and _has_a_split(images)
+        split = self._quiet_reader.dataset(alike, UsageOptions(held_out=0)) if is_split else None
         return Real(self._as_reference(images), location, originals=images, split=split)
 
     def _as_reference(self, images: Examples) -> Examples:
@@ -226,7 +232,7 @@ class Sources:
         """Return the images of --reference, read as the model's own were."""
         spec = opened.model.spec
         stored = settings_of(opened.checkpoint) if opened.checkpoint else spec.settings
-        reading = reading_of(stored, self._data)
+        reading = reading_of(stored, self._data).but(**_in_the_range(spec.image.own_form))
         inputs = stored.section(InputOptions) if spec.conditioning.inputs else None
         if inputs and not inputs.condition and not reading.condition_column:
             raise TrainerError("--reference has no inputs for this model. Train with --val-data to score other pairs.")
@@ -275,12 +281,28 @@ def obstacle_to_usefulness(real: Real, classes: list[str]) -> str | None:
     return None
 
 
-def _only_the_samples(source: str) -> str:
-    """Return the source, or if `sample` wrote it a pattern of its pictures and their table, which leaves out grids."""
-    found = [each for each in (_SAMPLE_FILES, f"*/{_SAMPLE_FILES}", TABLE_NAME) if any(Path(source).glob(each))]
-    if found in ([], [TABLE_NAME]):
-        return source
-    return f"{glob.escape(source)}/" + (f"{{{','.join(found)}}}" if found[1:] else found[0])
+def _like_the_data(reading: ReadingOptions) -> FlatSettings:
+    """Return the settings that bring other images to the form of a run's. For a model of crops, that is tiles."""
+    return {key: getattr(reading, key) for key in _OF_THE_FORM} | _in_the_range(reading.own_form)
+
+
+def _in_the_range(form: OwnForm | None) -> FlatSettings:
+    """Return the black and white of the real images. By their own range, dull samples would be stretched to it."""
+    return {"value_range": (form.black, form.white)} if form else {}
+
+
+def _only_the_samples(source: str) -> tuple[str, str | None]:
+    """Return the source, or if `sample` wrote it a pattern of its samples and their table, with the samples' suffix.
+
+    That leaves out grids, masks and previews. A table may name the previews, so
+    arrays and TIFF files go by their folders.
+    """
+    for suffix in ("npy", "tif", "*"):
+        name = f"sample-{'[0-9]' * 6}.{suffix}"
+        if found := [each for each in (name, f"*/{name}") if any(Path(source).glob(each))]:
+            found += [TABLE_NAME] * (suffix == "*" and Path(source, TABLE_NAME).exists())
+            return f"{glob.escape(source)}/" + (f"{{{','.join(found)}}}" if found[1:] else found[0]), suffix
+    return source, None
 
 
 def _has_a_split(images: Examples) -> bool:
