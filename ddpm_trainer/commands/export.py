@@ -65,8 +65,12 @@ def export_run(flags: Layer, out: Path) -> None:
         if kind == "web":
             write_page(model, card, runtime, folder)
         snippet = "" if kind == "web" else write_model(model, kind, folder)
-        is_as_in_grids = weights.is_tracked_ema and not keys
-        picture = _picture(checked, training if is_as_in_grids else None, pictures=about.pictures)
+        if kind != "safetensors" and model.spec.lora:  # only our own sampler can switch an adapter off
+            model = model.with_spec(model.spec.but(domain_guidance=1.0))
+        is_as_in_grids = (
+            weights.is_tracked_ema and not keys and model.spec.sampling == checked.opened.model.spec.sampling
+        )
+        picture = _picture(model, checked, training if is_as_in_grids else None, pictures=about.pictures)
         write_card(replace(card, picture=picture), model.spec, kind, snippet, folder)
     upload = shlex.join(["hf", "upload", "OWNER/NAME", str(options.out)])
     if kind == "web":
@@ -104,11 +108,12 @@ def _provenance(opened: LoadedModel, weights: WeightOptions) -> str:
     return f"These are the {kind} weights of step {opened.checkpoint['step']:,}{length}."
 
 
-def _picture(checked: Checked, training: Summary | None, *, pictures: bool | None) -> Image.Image | None:
+def _picture(
+    model: DiffusionModel, checked: Checked, training: Summary | None, *, pictures: bool | None
+) -> Image.Image | None:
     """Return the card's picture. `training` is given if its grid is of these weights and this sampler."""
     if pictures is False:
         return None
-    model = checked.opened.model
     conditioning = model.spec.conditioning
     if not pictures and checked.new_samples is not None and len(checked.new_samples):
         return to_grid(from_pixels(checked.new_samples[:_PICTURES]))
@@ -138,7 +143,7 @@ def _sample_pictures(model: DiffusionModel) -> Image.Image | None:
     if model.spec.conditioning.inputs:
         return None
     say("Sampling the card's pictures; --no-pictures leaves them out.")
-    model = ready_to_sample(model, Distributed(LaunchOptions().timeout).device)
+    model = ready_to_sample(model, Distributed(LaunchOptions().timeout).device, model.spec.conditioning.previews())
     count = _PICTURES_FROM_A_PIPELINE if model.spec.is_pipeline else _PICTURES
     return sample_grid(model, count, seed=0, examples=(), draw=_sample_with_progress)
 

@@ -20,9 +20,10 @@ from PIL.PngImagePlugin import putchunk
 
 from ddpm_trainer.commands.sample_files import as_png
 from ddpm_trainer.config.data import ImageOptions
-from ddpm_trainer.core.images import high_bytes, picture_of
+from ddpm_trainer.core.images import picture_of
 from ddpm_trainer.core.outputs import Save, write_output
 from ddpm_trainer.data.images.value_ranges import from_levels
+from ddpm_trainer.data.store import high_bytes
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}

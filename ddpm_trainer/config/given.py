@@ -101,6 +101,8 @@ def from_flags(flags: Layer | Mapping[str, Any], read: Callable[[Path], FlatSett
     of_flags = flags if isinstance(flags, Layer) else Layer.checked(flags, TRAIN_SECTIONS)
     path = of_flags.section(RecipeOptions).config
     config = Layer.checked(without(read(Path(path)), "config"), TRAIN_SECTIONS, path) if path else Layer()
+    if (network := config.flat.get("own_network")) and "network" not in of_flags.flat:
+        raise TrainerError(f"{path} is of your own network, {network}. Name its file with --network FILE.py:CLASS.")
     name = config.under(of_flags, TRAIN_SECTIONS).section(RecipeOptions).recipe
     recipe = Layer() if name is None else Layer.checked(own_values(name), TRAIN_SECTIONS, f"the recipe {name}")
     return Layers(TRAIN_SECTIONS, (recipe, _portable(config), _portable(of_flags)))

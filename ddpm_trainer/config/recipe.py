@@ -77,7 +77,7 @@ def choose_recipe(
 def _for_new_images(spec: ModelSpec, images: int, *, on_cpu: bool, perceptual: bool | None) -> Choice:
     if perceptual:
         return Choice("photo", "--perceptual")
-    if spec.image.pixel_art:
+    if spec.image.pixel_art and not (spec.image.with_masks or spec.image.bands):
         return Choice("sprites", "pixel art")
     if spec.image.crops and perceptual is None and _are_photographs(spec):
         return Choice("photo", "crops")
@@ -123,6 +123,8 @@ def with_recipe(options: Layers, name: str, counts: Counts, base: ModelSpec | No
     """Return a new run's options, which hold what was found in its data, over a recipe and its formulas."""
     values: FlatSettings = values_of(name, on_cpu=on_cpu) | {"recipe": name}
     defaults = (without(values, *OF_THE_MODEL) if base else values) | options.defaults.flat
+    if base and not ModelSpec(options.merged).image.pixel_art:
+        defaults = without(defaults, "palette")
     if options.section(UpdateOptions).is_adaptive:  # which has one step size for all groups
         defaults = without(defaults, *_WITH_A_RATE_OF_THEIR_OWN)
         named, *typed = options.given

@@ -37,11 +37,6 @@ def to_pixels(images: Tensor, bits: int = 8) -> np.ndarray:
     return rearrange((white * images.cpu()).round().clamp(0, white).to(_DTYPES[bits]), "n c h w -> n h w c").numpy()
 
 
-def high_bytes(pixels: np.ndarray) -> np.ndarray:
-    """Return a view of uint16 pixels at 8 bits. Those of uint8 are as they were."""
-    return pixels if pixels.itemsize == 1 else pixels[..., None].view(np.uint8)[..., int(np.little_endian)]
-
-
 def from_pixels(pixels: np.ndarray) -> Tensor:
     """Convert uint8 [n, height, width, channels] to [n, channels, height, width] in 0..1."""
     return rearrange(torch.from_numpy(pixels), "n h w c -> n c h w") / 255

@@ -25,7 +25,6 @@ import numpy as np
 
 from ddpm_trainer.config.data import OwnForm, shown_channels
 from ddpm_trainer.core.files import atomic_write
-from ddpm_trainer.core.images import high_bytes
 from ddpm_trainer.data.entries import Findings
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.errors import TrainerError
@@ -141,6 +140,11 @@ class Store:
     def group_cells(self) -> list[str]:
         """Return what a table says of each image in the column of --group-by, or ""."""
         return _strings(self._group_cells)
+
+
+def high_bytes(pixels: np.ndarray) -> np.ndarray:
+    """Return a view of uint16 pixels at 8 bits. Those of uint8 are as they were."""
+    return pixels if pixels.itemsize == 1 else pixels[..., None].view(np.uint8)[..., int(np.little_endian)]
 
 
 def _strings(lines: np.ndarray) -> list[str]:

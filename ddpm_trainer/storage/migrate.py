@@ -82,7 +82,13 @@ _OFF = {
     "mixture_steps": 0,
     "mixture_until": 1.0,
 }
-_OFF_FOR_TEXT = {"buckets": False, "cache_latents": False, "cache_text": False, "base_precision": "fp32"}
+_OFF_FOR_TEXT = {
+    "caption_marks": False,
+    "buckets": False,
+    "cache_latents": False,
+    "cache_text": False,
+    "base_precision": "fp32",
+}
 
 _SETTINGS: Table = [
     (2, _reader_as_settings),
@@ -95,6 +101,7 @@ _SETTINGS: Table = [
     (2, _add_where("channels", bits=8, bands=False)),
     (2, _add_where("condition_channels", condition_bits=8, condition_bands=False, condition_growth=1.0)),
     (2, _add_where("condition_data", pair_names=["*", "*"])),
+    (2, _add_where("lora_rank", domain_guidance=1.0)),
     (2, _add_where("class_conditional", class_repeats=1, noise_by_class=False)),
     *((2, _add(key, value=False, beside="fingerprint")) for key in ("crops", "pixel_art")),
     *((2, _add(key, value, beside="network")) for key, value in _OFF.items()),

@@ -40,7 +40,7 @@ def test_one_overfitted_picture_comes_back(model):
 def test_image_i_depends_on_the_seed_and_i_alone(colours):
     for out, flags in {"few": "--count 3", "many": "--count 20", "other": "--count 3 --seed 1"}.items():
         succeed(f"sample {colours} --out {out} --sampler dpmpp-2m-sde --steps 3 {flags}")
-    assert len(names("many")) == 20 and np.array_equal(drawn("few"), drawn("many")[:3])
+    assert len(names("many", "*.png")) == 20 and np.array_equal(drawn("few"), drawn("many")[:3])
     assert not np.array_equal(drawn("few"), drawn("other"))
     images = load(colours).sample(3, sampler="dpmpp-2m-sde", steps=3)
     assert np.array_equal((255 * images).round().permute(0, 2, 3, 1), drawn("few"))
@@ -52,7 +52,7 @@ def test_the_class_that_is_asked_for_is_drawn_and_grids_have_a_row_each(colours)
         assert np.abs(drawn(name) - colour).mean() < 15
     succeed(f"sample {colours} --out both --count 6 --grid --gif --steps 5")
     for grid in (pixels("both/grid.png"), pixels(colours / "sample-5.png")):
-        assert np.abs(grid[5::10, 5::10] - np.array(list(COLOURS.values()))[:, None]).mean() < 15
+        assert np.abs(grid[5::10, 5:30:10] - np.array(list(COLOURS.values()))[:, None]).mean() < 15
     with Image.open("both/denoising.gif") as gif:
         assert gif.n_frames == 5
 
@@ -127,4 +127,4 @@ def test_another_width_is_for_diffusers_models_at_sides_that_they_can_halve(refu
     succeed(f"{command} --width 12")
     assert pixels("drawn/sample-000000.png").shape[:2] == (8, 12)
     assert "multiples of 2" in refused(f"{command} --height 9")
-    assert "for diffusers models" in refused(f"sample {fixtures}/export --width 16 --out drawn")
+    assert "trained with --crops" in refused(f"sample {fixtures}/export --width 16 --out drawn")

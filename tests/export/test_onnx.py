@@ -89,7 +89,7 @@ def test_an_image_to_image_model_gives_what_sample_gives_for_an_input(tiny, cond
     model = load("run")
     noise = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     with pytest.MonkeyPatch.context() as patch:  # there, noise is keyed by the place in the picture
-        patch.setattr("ddpm_trainer.models.image_to_image.normal", lambda *_: noise.flatten(2)[0].T)
+        patch.setattr("ddpm_trainer.models.tiled.normal", lambda *_: noise.flatten(2)[0].T)
         expected = model.sample(1, input="picture.png", mask="mask.png" if condition == "mask" else None)
     (images,) = session().run(None, given | {"noise": noise.numpy()})
     assert np.abs(as_pixels(images) - as_pixels(expected.numpy())).max() <= 2

@@ -195,7 +195,7 @@ def test_a_model_draws_images_with_hard_masks(mode, refused, features):
         assert np.unique(pixels(f"drawn/{row['mask_file_name']}")).tolist() == [0, 255]
     assert len(read(data="drawn", with_masks=True, strict=True).training) == len(ImageFolder("drawn")) == 2
     succeed(f"evaluate whole --count 4 {features}")
-    assert "has no masks" in refused("export whole --format web --allow-copies --out page")
+    assert "masks beside its images" in refused("export whole --format web --allow-copies --out page")
     Image.new("L", (16, 16)).save("scans/benign/2_mask.png")
     assert "1 altered: benign/2.png" in refused(f"{train} --out broken --steps 3")
 

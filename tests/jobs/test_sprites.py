@@ -74,6 +74,9 @@ def test_pixel_art_is_trained_sampled_and_laid_in_a_sheet(refused):
     for image in drawn:
         assert set(image[..., 3].ravel()) == {0, 255} and 1 < len(np.unique(image.reshape(-1, 4), axis=0)) <= 13
 
+    succeed("train --from run --no-pixel-art --steps 1 --num-samples 0 --batch-size 2 --out smooth")
+    assert checkpoint("smooth")["settings"]["palette"] == 0
+
     succeed("sheet drawn --pick 3,0,2 --columns 2 --scale 2")
     sheet, frames = pixels("sheet.png"), json.loads(Path("sheet.json").read_text())["frames"]
     assert sheet.shape == (48, 64, 4) and not sheet[24:, 32:, 3].any()

@@ -39,10 +39,10 @@ def run(job, tmp_path_factory):
 
 
 def test_crops_come_from_every_position_about_equally_often():
-    places = np.dstack([*np.mgrid[:11, :13], np.zeros((11, 13))]).astype(np.uint8)
+    places = 20 * np.dstack([*np.mgrid[:11, :13], np.zeros((11, 13))]).astype(np.uint8)
     stream = crops_of(Image.fromarray(places), 8).stream
     batch = stream.batch_at(0, 1, range(4800), 4800, torch.device("cpu"))
-    corners = Counter(map(tuple, ((batch.images[:, :2, 0, 0] + 1) * 127.5).round().int().tolist()))
+    corners = Counter(map(tuple, ((batch.images[:, :2, 0, 0] + 1) * 127.5 / 20).round().int().tolist()))
     assert set(corners) == {(y, x) for y in range(4) for x in range(6)}
     assert min(corners.values()) > 150 and max(corners.values()) < 250
 

@@ -51,7 +51,9 @@ def test_training_sees_standardised_latents_of_its_images_which_decode_as_in_dif
             rtol=0,
         )
 
-    originals = torch.stack([from_bytes(torch.tensor(pixels(path))).permute(2, 0, 1) for path in pictures.glob("*/*")])
+    originals = torch.stack(
+        [from_bytes(torch.tensor(pixels(path)).byte()).permute(2, 0, 1) for path in pictures.glob("*/*")]
+    )
     std, mean = torch.std_mean(model.codec.encode(originals, batch.keys[:10]), dim=(0, 2, 3), correction=0)
     torch.testing.assert_close(mean, torch.zeros_like(mean), atol=1e-3, rtol=0)
     torch.testing.assert_close(std, torch.full_like(std, 0.5), atol=1e-3, rtol=0)

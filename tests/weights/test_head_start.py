@@ -73,7 +73,9 @@ def test_a_run_resumes_exports_and_is_fine_tuned_without_the_file(photo, monkeyp
     succeed(f"{train} --out run")
     assert_same_run("whole", "run")
     succeed(f"{photo} --from run --out tuned --steps 1 --lr 1e-20")
-    torch.testing.assert_close(load("tuned").network.state_dict(), load("run").network.state_dict())
+    tuned, base = (load(run).network.state_dict() for run in ("tuned", "run"))
+    del base["embedding.hidden_classes.weight"]
+    torch.testing.assert_close(tuned, base)
     succeed("export tuned --out exported")
     assert "head start" in Path("exported/README.md").read_text()
 
