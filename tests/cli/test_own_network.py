@@ -59,13 +59,14 @@ def train(pictures, monkeypatch):
     return f"train --data {pictures} --steps 4 --save-every 2 --batch-size 4 --num-samples 0 --sample-steps 2"
 
 
-def test_it_trains_resumes_samples_scores_and_exports(train, features, capsys):
+def test_it_trains_resumes_samples_scores_and_exports(train, features, capsys, refused):
     train = f"{train} {NET} --class-conditional"
     succeed(f"{train} --out run")
     assert "sample run --network FILE.py:Net" in capsys.readouterr().out
     succeed(f"{train} --out broken --stop-at-step 3")
     succeed(f"train --out broken {NET}")
     assert_same_run("run", "broken")
+    assert "of your own network, Net" in refused("train --config run/config.toml --out other")
 
     succeed(f"sample run {NET} --out drawn --count 2 --save-noise")
     succeed(f"sample run {NET} --out guided --count 2 --autoguidance 3 --ema-length 0.1")

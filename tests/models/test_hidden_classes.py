@@ -79,10 +79,10 @@ def test_a_guide_may_have_other_hidden_classes(job, run):
 def test_an_export_draws_them_too_and_has_no_centres(run):
     import onnxruntime
 
-    succeed(f"sample {run} --count 6 --save-noise --out drawn")
-    succeed(f"export {run} --format onnx --allow-copies --out portable")
+    succeed(f"sample {run} --count 6 --guidance 1 --save-noise --out drawn")
+    succeed(f"export {run} --format onnx --guidance 1 --no-pictures --allow-copies --out portable")
     (images,) = onnxruntime.InferenceSession("portable/model.onnx").run(None, dict(np.load("drawn/noise.npz")))
     drawn = np.stack([pixels(path) for path in sorted(Path("drawn").glob("*.png"))])
     assert np.abs(255 * images.transpose(0, 2, 3, 1) - drawn).max() < 1
-    succeed(f"export {run} --allow-copies --out weights")
+    succeed(f"export {run} --no-pictures --allow-copies --out weights")
     assert "hidden_centres.weight" in checkpoint(run)["model"].keys() - load_file("weights/model.safetensors").keys()
