@@ -98,3 +98,18 @@ def test_numbers_that_differ_are_not_paired_by_their_order():
 @pytest.mark.parametrize("sides", [("ADE_train_{}.jpg", "ADE_val_{}.png"), ("test/{}.jpg", "training/{}_mask.png")])
 def test_the_pictures_of_one_split_are_not_paired_with_those_of_another(sides):
     assert not paired(*([side.format(n) for n in range(9)] for side in sides))
+
+
+@pytest.mark.parametrize("classes", [("cat", "dog"), ("class_1", "class_2")])
+@pytest.mark.parametrize("partner", ["{}/{}.png", "{}/{}_mask.png"])
+@pytest.mark.parametrize("own_pictures", [1, 2, 6])
+def test_the_pictures_of_one_class_are_not_paired_with_the_partners_of_another(classes, partner, own_pictures):
+    bare, masked = classes
+    pictures = [f"{bare}/{n}.png" for n in range(6)] + [f"{masked}/{n}.png" for n in range(own_pictures)]
+    pairs = paired(pictures, [partner.format(masked, n) for n in range(6)])
+    assert all(name.startswith(masked) for name in pairs) and (len(pairs) == 6 or own_pictures < 6)
+
+
+def test_a_stray_file_does_not_make_a_class_of_the_folder_of_masks_or_of_images():
+    pictures, masks = ([f"{folder}/{n}.png" for n in range(6)] for folder in ("images", "masks"))
+    assert paired([*pictures, "masks/9.png"], [*masks, "images/8_mask.png"]) == dict(zip(pictures, masks, strict=True))

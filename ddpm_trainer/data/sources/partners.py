@@ -10,8 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import cache, partial
+from itertools import starmap
 from typing import NamedTuple
 
+from ddpm_trainer.data.sources.companions import is_named_like_a_mask
 from ddpm_trainer.data.sources.names import match_key, stem_of
 from ddpm_trainer.data.sources.splits import has_both_sides
 from ddpm_trainer.errors import TrainerError
@@ -63,6 +65,7 @@ def match(pictures: Sequence[str], partners: Sequence[str], rule: Rule | None = 
     if rule is None and half and len(pairs_by(SAME_PATH)) <= half:
         # Splits are numbered alike, so train_1 and val_1 are different pictures.
         found = {each: pairs_by(each) for each in (SAME_PATH, *_guesses(ours, theirs)) if not has_both_sides(each)}
+        found = _within_classes(found, ours, theirs)
         found = {each: pairs for each, pairs in found.items() if len(pairs) > 1 or _only_adds(each)}
         best = max(found, key=lambda each: (len(found[each]), -each.picture.count("*"), -len(str(each))))
         if len(found[best]) > half:
@@ -92,6 +95,22 @@ def _by_key(paths: Sequence[str], pattern: str) -> Mapping[str, list[int]]:
     return places
 
 
+def _within_classes(found: Mapping[Rule, _Pairs], ours: Sequence[str], theirs: Sequence[str]) -> dict[Rule, _Pairs]:
+    """Return the rules that never exchange a class's folder for another, as pairing cat/1 with dog/1_mask would.
+
+    A folder is a class, and no word for a role, if both pictures and partners lie in it.
+    """
+    our_folders, their_folders = ([set(path.split("/")[:-1]) for path in paths] for paths in (ours, theirs))
+    classes = set().union(*our_folders) & set().union(*their_folders)
+
+    def crosses(picture: int, partner: int) -> bool:
+        here, there = our_folders[picture], their_folders[partner]
+        exchanged = here ^ there if here - there and there - here else set()
+        return bool(exchanged & classes) and not any(map(is_named_like_a_mask, exchanged))  # masks/ may hold a stray
+
+    return {rule: pairs for rule, pairs in found.items() if not any(starmap(crosses, pairs))}
+
+
 def _only_adds(rule: Rule) -> bool:
     """Return whether one side has no word of its own. That a word is replaced takes two pairs to show."""
     return any(not pattern.strip("*/") for pattern in rule)
@@ -105,10 +124,12 @@ def _guesses(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[Rule]:
             if token.isalnum():
                 having[token].add(place)
 
+    # The rarest word tells most. It must be rare among the pictures too, or one stray partner would fit them all.
+    uses = Counter(token for path in (*ours, *theirs) for token in set(_TOKEN.findall(path)))
     votes: Counter[Rule] = Counter()
     for path in ours[:: -(-len(ours) // _PROBES)]:
         lookalikes: set[int] = set()
-        for places in sorted((having[token] for token in _TOKEN.findall(path) if token in having), key=len):
+        for places in filter(None, map(having.get, sorted(_TOKEN.findall(path), key=uses.__getitem__))):
             lookalikes = (lookalikes & places if lookalikes else places) or lookalikes
         nearest = sorted(lookalikes, key=lambda place: (len(theirs[place]), place))[:_LOOKALIKES]
         votes.update(_rule_between(path, theirs[place]) for place in nearest)
