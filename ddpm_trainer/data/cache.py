@@ -20,24 +20,16 @@ from platformdirs import user_cache_path
 
 from ddpm_trainer.config.data import PICTURE_CHANNELS, ReadingOptions
 from ddpm_trainer.config.inputs import InputOptions
-from ddpm_trainer.core.console import ProgressBar
 from ddpm_trainer.core.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from ddpm_trainer.core.locations import is_dataset_name
 from ddpm_trainer.core.text import hash_of, hash_of_bytes
 from ddpm_trainer.data.building import decoding_some, write_store
-from ddpm_trainer.data.entries import (
-    Container,
-    Findings,
-    Unusable,
-    all_entries,
-    count_entries,
-    explaining_machine_faults,
-)
+from ddpm_trainer.data.entries import Container, Findings, explaining_machine_faults
 from ddpm_trainer.data.images.decode import our_pillow_rules, reads_heic
 from ddpm_trainer.data.images.measurements import Depth
-from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
+from ddpm_trainer.data.images.resize import Cut, Target
 from ddpm_trainer.data.images.value_ranges import ANY_KIND, Range, ValueRanges
-from ddpm_trainer.data.natural_form import is_nearly_grey, usual_depth
+from ddpm_trainer.data.natural_form import is_nearly_grey, natural_shape, usual_depth
 from ddpm_trainer.data.pixel_art import Look, as_pixel_art, look_at
 from ddpm_trainer.data.private_cache import own_folder, private_folder
 from ddpm_trainer.data.sources.discover import read_containers
@@ -191,7 +183,7 @@ class _Source:
         """Return the depth that is given, completed from the images. Open channels of pictures are left as 0."""
         channels, bits, bands = settings.channels, settings.bits, settings.bands
         if bits is None or bands is None or (bands and not channels):
-            usual = Depth(*self._asked(("depth",), lambda: usual_depth(all_entries(self._containers))))
+            usual = Depth(*self._asked(("depth",), usual_depth))
             bits, bands = bits or usual.bits, usual.are_bands if bands is None else bands
             channels = channels or (usual.channels if bands else 0)
         if channels and channels not in PICTURE_CHANNELS and not bands:
@@ -199,75 +191,34 @@ class _Source:
         return Depth(channels or 0, bits, bands)
 
     def is_nearly_grey(self) -> bool:
-        return self._asked(("grey",), lambda: [is_nearly_grey(self._containers, self._ranges)])[0]
-
-    def _asked(self, question: tuple[object, ...], answer: Callable[[], Any]) -> Any:
-        """Return a remembered answer. Decoding meets the same files again, and only that is to count them."""
-
-        def quietly() -> Any:
-            _ = self._containers
-            before = self._findings.snapshot()
-            with our_pillow_rules():
-                found = answer()
-            self._findings.restore(before)
-            return found
-
-        return self._remembered(question, quietly)
+        return self._asked(("grey",), lambda containers: [is_nearly_grey(containers, self._ranges)])[0]
 
     def natural_shape(self, default_side: int, depth: Depth, *, halved: bool) -> tuple[int, int, int]:
         """Return the height, width and channels that suit the images, from the cache or by measuring them."""
         one_pixel = Target(1, 1, depth.channels if depth.are_bands else 1, bands=depth.are_bands, ranges=self._ranges)
-        measure = partial(self._measure, default_side, one_pixel, halved=halved)
+        measure = partial(natural_shape, default_side=default_side, one_pixel=one_pixel, halved=halved)
         return self._asked((default_side, halved, one_pixel), measure)
 
     def look(self, *, is_known: bool) -> Look:
         """Return what the images show of being pixel art."""
-        with our_pillow_rules():
-            entries = lambda: all_entries(self._containers)  # noqa: E731
-            return Look(*self._remembered(("look", is_known), partial(look_at, entries, is_known=is_known)))
+        return Look(*self._asked(("look", is_known), partial(look_at, is_known=is_known)))
 
-    def _remembered(self, question: tuple[object, ...], answer: Callable[[], Any]) -> Any:
+    def _asked(self, question: tuple[object, ...], answer: Callable[[list[Container]], Any]) -> Any:
         """Return an answer about the images as JSON gives it back, from the cache if it is there."""
         path = self._root / f"{_hash(self._subject, *question)}-{self._state}"
         if found := _cached_answer(path):  # without the lock, which a read-only disk cannot give
             return found
-        with self._build_lock(path):
+        with self._build_lock(path), our_pillow_rules():
             if found := _cached_answer(path):
                 return found
-            content = json.dumps(answer())
+            containers, before = self._containers, self._findings.snapshot()
+            content = json.dumps(answer(containers))
+            self._findings.restore(before)  # decoding meets the same files again, and only that is to count them
             if not self._dry_run:
                 with atomic_write(path) as file:
                     file.write(content.encode())
                 _evict_others(path)
             return json.loads(content)
-
-    def _measure(self, default_side: int, one_pixel: Target, *, halved: bool) -> tuple[int, int, int]:
-        """Return the images' own size if all have one small size, or else the default, with 1 channel or 3."""
-        default_size = (default_side, default_side)
-        sizes: set[tuple[int, int]] = set()  # two of them mean the default size
-        across = 2 if halved else 1  # the pictures in a file
-        all_grey = True
-        containers = self._containers
-        with ProgressBar("reading sizes", count_entries(containers), "file") as bar:
-            for entry in all_entries(containers):
-                if entry.expected:
-                    bar.advance()
-                size_is_open = len(sizes) < 2
-                with suppress(Unusable):
-                    (height, width), grey = measure_entry(entry, across * default_side if size_is_open else 0)
-                    size = (height, width // across)
-                    # A large image brings a second size with it, and so settles the matter by itself.
-                    new_sizes = {size} if max(size) <= default_side else {size, default_size}
-                    changes_size = size_is_open and not new_sizes <= sizes
-                    changes_channels = all_grey and not grey
-                    if changes_size or changes_channels:
-                        resize_entry(entry, one_pixel)  # raises for a file that will be skipped: it has no say
-                        sizes |= new_sizes
-                        all_grey = all_grey and grey
-                if len(sizes) > 1 and not all_grey:
-                    break
-        height, width = sizes.pop() if len(sizes) == 1 else default_size
-        return height, width, 1 if all_grey else 3
 
     def store(self, target: Target, frames: Mapping[str, tuple[int, int]]) -> Store:
         """Return the store of the images at `target`, from the cache or by decoding them."""

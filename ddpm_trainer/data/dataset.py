@@ -42,7 +42,7 @@ from ddpm_trainer.data.sources.names import is_paperwork
 from ddpm_trainer.data.sources.partners import SAME_PATH
 from ddpm_trainer.data.store import Store
 from ddpm_trainer.data.stream import Examples, TrainingStream
-from ddpm_trainer.data.tiles import Tiles
+from ddpm_trainer.data.views import Tiles
 from ddpm_trainer.errors import TrainerError
 
 _FAULTS_SHOWN = 20
@@ -357,7 +357,7 @@ def _as_shown(examples: Examples, reading: ReadingOptions) -> Examples:
     if not reading.crops or examples.inputs:
         return examples
     tiles = Tiles(examples.store)
-    chosen = np.isin(tiles.pictures, examples.rows)
+    chosen = np.isin(tiles.rows_in_store, examples.rows)
     return Examples(tiles, chosen, examples.classes, with_captions=examples.with_captions)
 
 

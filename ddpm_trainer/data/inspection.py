@@ -29,6 +29,7 @@ _MOST_DUPLICATE_SETS_SHOWN = 50
 
 _BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[-_ ]+(?=[^\W\d_])")  # 1-2 and 12 do differ
 
+_MOST_ON_A_SHEET = 100
 _BORDER = 1  # pixel
 
 # A file name that is too long is cut, and ends in a hash of the whole.
@@ -190,13 +191,13 @@ class Shown:
         return rearrange(to_bytes(joined), "1 c h w -> h w c").numpy()
 
 
-def contact_sheet(parts: Sequence[Shown], most: int = 100) -> Image.Image:
-    """Return a grid of up to `most` images, spread evenly over the data so that every part of it shows.
+def contact_sheet(parts: Sequence[Shown]) -> Image.Image:
+    """Return a grid of some images, spread evenly over the data so that every part of it shows.
 
     Where the parts differ in size, as buckets do, each image is in the middle of a tile that would hold any.
     """
     everything = [(shown, place) for shown in parts for place in range(len(shown))]
-    count = min(most, len(everything))
+    count = min(_MOST_ON_A_SHEET, len(everything))
     chosen = [everything[index] for index in np.linspace(0, len(everything) - 1, count).round().astype(int)]
     images = [shown.pixels(place) for shown, place in chosen]
     columns = int(np.ceil(np.sqrt(count)))

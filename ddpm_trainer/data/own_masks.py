@@ -15,10 +15,10 @@ from ddpm_trainer.config.inputs import WHITE
 from ddpm_trainer.data.cache import open_store
 from ddpm_trainer.data.images.masks import doubt_about
 from ddpm_trainer.data.images.resize import Cut
-from ddpm_trainer.data.joined import NO_PARTNER, Joined
 from ddpm_trainer.data.pairs import Identify, frames_that_differ, partners_of
 from ddpm_trainer.data.sources.names import stem_of
 from ddpm_trainer.data.store import Store
+from ddpm_trainer.data.views import NO_PARTNER, Joined
 from ddpm_trainer.errors import TrainerError
 
 _NUMBERED = re.compile(r"(.+)[-_ ]\d+")

@@ -18,11 +18,11 @@ from ddpm_trainer.data.building import NEARLY_BLACK, NEARLY_BLACK_NOTE
 from ddpm_trainer.data.cache import open_store
 from ddpm_trainer.data.images.label_maps import flat_share
 from ddpm_trainer.data.images.resize import Cut
-from ddpm_trainer.data.joined import NO_PARTNER, Joined
 from ddpm_trainer.data.sources.companions import COMPANIONS_NOTE
 from ddpm_trainer.data.sources.names import stem_of
 from ddpm_trainer.data.sources.partners import SAME_PATH, Rule, match, one_each
 from ddpm_trainer.data.store import Store
+from ddpm_trainer.data.views import NO_PARTNER, Joined
 from ddpm_trainer.errors import TrainerError, some_of
 
 Identify = Callable[[Store, str], Store]

@@ -1,6 +1,6 @@
 """Telling pixel art from other pictures, and finding the size at which none of its pixels is lost or blurred."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpm_trainer.config.data import ReadingOptions
-from ddpm_trainer.data.entries import Entry, Unusable
+from ddpm_trainer.data.entries import Container, Entry, Unusable, all_entries
 from ddpm_trainer.data.images.resize import Cut, Target, measure_entry, resize_entry
 
 _LOOKED_AT = 32
@@ -31,16 +31,16 @@ class Look(NamedTuple):
     has_transparency: bool = False
 
 
-def look_at(entries: Callable[[], Iterable[Entry]], *, is_known: bool) -> Look:
+def look_at(containers: Sequence[Container], *, is_known: bool) -> Look:
     """Judge a set by its first pictures, of which most must be small and have few colours, unless that `is_known`."""
-    pictures = list(islice(_pixels_of(entries()), _LOOKED_AT))
+    pictures = list(islice(_pixels_of(all_entries(containers)), _LOOKED_AT))
     small = [pixels for pixels in pictures if pixels is not None]
     enlargement = int(np.gcd.reduce([_enlargement_of(pixels) for pixels in small] or [1]))
     votes = sum(_has_few_colours(pixels[::enlargement, ::enlargement]) for pixels in small)
     if not small or not (is_known or 2 * votes > len(pictures)):
         return Look(is_known)
     sizes = []
-    for entry in entries():
+    for entry in all_entries(containers):
         with suppress(Unusable):
             sizes.append(measure_entry(entry, _LARGEST_FILE_SIDE)[0])
     # A sheet or a poster among the sprites is to be shrunk, and not to decide their canvas.

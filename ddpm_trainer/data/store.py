@@ -16,7 +16,6 @@ import copy
 import hashlib
 import json
 from contextlib import suppress
-from functools import cached_property
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any, Self
@@ -54,6 +53,7 @@ class Store:
         self.own_form = summary["own_form"] and OwnForm(**summary["own_form"])
         dtype = np.dtype(f"uint{self.bits}").type
         self.values = map_file(folder / "pixels", dtype).reshape(summary["count"], *summary["shape"])
+        """uint8 or uint16 [n, height, width, channels]: all that a model is trained on."""
         self.pixels = self.shown(self.values)
         """uint8 [n, height, width, 1, 3 or 4]: the images as pictures, for all that shows, compares or scores them."""
         index = map_file(folder / "index", np.int64).reshape(summary["count"], len(INDEX_COLUMNS))
@@ -76,11 +76,6 @@ class Store:
     def __len__(self) -> int:
         return len(self.pixels)
 
-    @cached_property
-    def values(self) -> np.ndarray:
-        """uint8 or uint16 [n, height, width, channels]: all that a model is trained on."""
-        return self.pixels
-
     @property
     def channels(self) -> int:
         """Those of the images themselves, without any that are joined to them."""
@@ -88,7 +83,7 @@ class Store:
 
     @property
     def has_partners(self) -> np.ndarray:
-        """[n]: whether each image has all that is joined to the store. See joined.py."""
+        """[n]: whether each image has all that is joined to the store. See views.py."""
         return np.ones(len(self), bool)
 
     @property

@@ -69,6 +69,10 @@ class Examples:
         """The index of one image of each group. These are what counts wherever a number protects privacy."""
         return np.unique(self.store.groups[self.rows], return_index=True)[1]
 
+    def names(self) -> list[str]:
+        names = self.store.names()
+        return [names[row] for row in self.rows]
+
     def class_ids(self, rows: np.ndarray) -> np.ndarray:
         return self._class_ids[self.store.labels[rows]]
 
@@ -244,13 +248,8 @@ def augment(batch: Batch, spec: UsageOptions, host_keys: Tensor | None = None) -
 
 def shift(images: Tensor, quantiles: Tensor, most: int) -> Tensor:
     """Move each image down and across by up to `most` pixels each way, as [n, 2] quantiles in (0, 1) decide."""
-    down, across = _offsets(quantiles, most).unbind(1)
+    down, across = ((quantiles * (2 * most + 1)).long().clamp(max=2 * most) - most).unbind(1)  # all equally likely
     return _shift_along(_shift_along(images, down, _HEIGHT), across, _WIDTH)
-
-
-def _offsets(quantiles: Tensor, most: int) -> Tensor:
-    """Return whole numbers from -most to most, all equally likely, for quantiles in (0, 1)."""
-    return (quantiles * (2 * most + 1)).long().clamp(max=2 * most) - most
 
 
 def _shift_along(images: Tensor, offsets: Tensor, dimension: int) -> Tensor:

@@ -21,8 +21,8 @@ from ddpm_trainer.core.images import LUMA, from_bytes, picture_of, to_bytes
 from ddpm_trainer.data.images.decode import MOST_PIXELS
 from ddpm_trainer.data.images.label_maps import filter_for, resized_by
 from ddpm_trainer.data.images.picture import Picture, check_mask, name_of, read_mask, read_whole, stretched
-from ddpm_trainer.data.joined import joined_channels
 from ddpm_trainer.data.store import high_bytes
+from ddpm_trainer.data.views import joined_channels
 from ddpm_trainer.diffusion.tiling import Window, blocks
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.conditioning import keeping_the_input, of_inputs

@@ -33,7 +33,7 @@ from ddpm_trainer.data.images.measurements import (
     values_of,
     with_channels,
 )
-from ddpm_trainer.data.images.value_ranges import Range, ValueRanges, to_bytes
+from ddpm_trainer.data.images.value_ranges import ValueRanges, to_bytes
 
 # The turn that sets an image upright, by its EXIF orientation.
 _UPRIGHT = {
@@ -124,7 +124,7 @@ def resize_entry(entry: Entry, target: Target) -> Resized:
     if isinstance(entry.content, np.ndarray):
         if keeps_values or entry.content.shape[2] not in PICTURE_CHANNELS:
             return _resize_values(entry, target)
-        return _resize_array(entry, _as_bytes(entry.content, entry.ends), target)
+        return _resize_array(entry, entry.content, target)
     if target.bands or (keeps_values and depth_of(entry).bits > 8):
         return _resize_values(entry, target)
     try:
@@ -186,11 +186,8 @@ def _resize_mask(entry: Entry, target: Target) -> Resized:
     return _resize_image(decoded, entry, replace(target, background="#000000", resize_filter="box"))
 
 
-def _as_bytes(array: np.ndarray, ends: Range) -> np.ndarray:
-    return array if array.dtype == np.uint8 else to_bytes(array, *ends)
-
-
 def _resize_array(entry: Entry, array: np.ndarray, target: Target) -> Resized:
+    array = array if array.dtype == np.uint8 else to_bytes(array, *entry.ends)
     height, width, channels = array.shape
     digest = digest_of(array.tobytes())
     lost_transparency = channels == 4 and target.channels != 4 and bool(array[..., 3].min() < _OPAQUE)

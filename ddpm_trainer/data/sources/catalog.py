@@ -290,12 +290,5 @@ def _what_is_in(rows: Collection[Annotation]) -> str:
 
 def _merged(first: Annotation, second: Annotation) -> Annotation:
     """Return what two tables say of one image. One that is in both trainval.txt and val.txt is held out."""
-    split = second.split if second.split and (not first.split or is_training(first.split)) else first.split
-    return Annotation(
-        first.label or second.label,
-        first.caption or second.caption,
-        split,
-        first.companions or second.companions,
-        first.input or second.input,
-        first.group or second.group,
-    )
+    merged = Annotation._make(ours or theirs for ours, theirs in zip(first, second, strict=True))
+    return merged._replace(split=second.split) if second.split and is_training(first.split) else merged

@@ -33,6 +33,7 @@ _SPLIT_CODES = {
 }
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_END_PADDING = "\x1a\0"  # DOS's end-of-file mark, and zeros
 _ROWS_SAMPLED = 1000
 _MOST_WORDS_IN_A_LABEL = 2  # on average, in a column without a name
 
@@ -133,7 +134,7 @@ def _records(name: str, content: bytes, files: FileIndex, spec: SourceOptions, f
     """Return the rows of a file, in the format that its suffix names."""
     if suffix_of(name) == ".parquet":
         return enumerate(_parquet_rows(content), start=1)
-    text = records.without_padding(text_of(name, content, spec, findings))
+    text = text_of(name, content, spec, findings).rstrip(_END_PADDING)
     if suffix_of(name) in _JSON_SUFFIXES:
         return records.json_records(text, files.names_an_image)
 

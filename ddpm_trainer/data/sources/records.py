@@ -25,7 +25,6 @@ _LINES_BEFORE_A_HEADER = 50
 _LONGEST_HEADER = 10_000  # characters
 _DELIMITERS = ",;\t|"
 _SPACES = " "
-_END_PADDING = "\x1a\0"  # DOS's end-of-file mark, and zeros
 _BETWEEN_JSON_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
 _ITEMS_SAMPLED = 100
 
@@ -91,10 +90,6 @@ def _without_empty_end(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells = cells[:-1]
     return cells
-
-
-def without_padding(text: str) -> str:
-    return text.rstrip(_END_PADDING)
 
 
 def delimited_records(text: str, layout: Layout) -> Records:
