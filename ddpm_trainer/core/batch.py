@@ -1,6 +1,6 @@
 """What the data hands to the built-in models: images, each with its condition and its random key."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -45,18 +45,20 @@ class Condition(NamedTuple):
 
     def row(self, index: int) -> "Condition":
         """Return the condition of one image."""
-        fields: list[Any] = [None if field is None else field[index : index + 1] for field in self]
-        return Condition(*fields)
+        return Condition._make(None if field is None else field[index : index + 1] for field in self)
 
     def with_fields_of(self, other: "Condition") -> "Condition":
         """Return this condition with every field that the other one fills."""
         filled: dict[str, Any] = {name: field for name, field in other._asdict().items() if field is not None}
         return self._replace(**filled)
 
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Condition":
+        """Return this condition with each of its tensors changed."""
+        return Condition._make(change(field) if isinstance(field, Tensor) else field for field in self)
+
     def to(self, device: torch.device, **options: Any) -> "Condition":
         """Return this condition with its tensors on the device."""
-        fields: list[Any] = [field.to(device, **options) if isinstance(field, Tensor) else field for field in self]
-        return Condition(*fields)
+        return self.map_tensors(lambda tensor: tensor.to(device, **options))
 
 
 def _join_field(parts: Sequence[Any]) -> Any:

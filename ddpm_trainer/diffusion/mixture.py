@@ -12,14 +12,14 @@ The mixture is exported with the model, so it must hold no image: neither as a c
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddpm_trainer.core.devices import in_full_precision
+from ddpm_trainer.core.process import using_threads
 from ddpm_trainer.diffusion.clusters import SMALLEST_CLUSTER, cluster_means, kmeans, nearest
 from ddpm_trainer.errors import TrainerError
 
@@ -145,8 +145,8 @@ class Mixture(nn.Module):
 
         It runs on one thread, since other rounding would move images between clusters, and make another run.
         """
-        on_all_threads = _threads(torch.get_num_threads())(are_copies)  # rounding does not grow in a single test
-        with _threads(1):
+        on_all_threads = using_threads(torch.get_num_threads())(are_copies)  # rounding does not grow in a single test
+        with using_threads(1):
             self._fit(read, min(examples, self._most_images), on_all_threads)
 
     def _fit(self, read: Reader, count: int, are_copies: Screen) -> None:
@@ -202,16 +202,6 @@ class Mixture(nn.Module):
         shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
         weights = shares + sizes / (_ANY_CLASS_DIVISOR * count)
         self.log_weights.copy_(weights.log().clamp(min=_LOG_OF_ZERO))
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _frozen_zeros(*shape: int) -> nn.Parameter:

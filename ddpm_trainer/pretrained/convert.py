@@ -12,7 +12,7 @@ from ddpm_trainer.diffusion.objectives import Ddpm
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.networks.ddpm_unet import NORM_EPSILON, DdpmUNet
-from ddpm_trainer.pretrained.families.ddpm import PREDICTIONS
+from ddpm_trainer.pretrained.families.ddpm import PREDICTION_TYPES
 
 _WAY_OUT = "Train with --recipe ddpm for diffusers, or export with --format safetensors."
 
@@ -102,11 +102,10 @@ def _their_scheduler(model: DiffusionModel, diffusers: Any) -> Any:
     assert isinstance(model.objective, Ddpm)
     alpha_bar = model.objective.alpha_bar
     previous_alpha_bar = torch.cat([alpha_bar.new_ones(1), alpha_bar[:-1]])
-    their_predictions = {ours: theirs for theirs, ours in PREDICTIONS.items()}
     return diffusers.DDPMScheduler(
         num_train_timesteps=len(alpha_bar),
         trained_betas=(1 - alpha_bar / previous_alpha_bar).tolist(),
-        prediction_type=their_predictions[model.objective.prediction],
+        prediction_type=PREDICTION_TYPES[model.objective.prediction],
         clip_sample=model.spec.sampling.clip_sample,
         timestep_spacing="trailing",
     )

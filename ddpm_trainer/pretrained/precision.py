@@ -1,13 +1,12 @@
 """The precision in which a base's frozen weights are kept, and their way from the disk to the device."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import nn
 
 from ddpm_trainer.config.fine_tuning import BasePrecision
 from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.errors import import_extra
+from ddpm_trainer.pretrained.families.base import linear_layers_in_blocks
 
 DTYPES: dict[BasePrecision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -34,21 +33,12 @@ def quantize(denoiser: nn.Module, dtype: torch.dtype, device: torch.device) -> N
     That is QLoRA's NF4 (Dettmers et al., 2023, arXiv 2305.14314). The few layers outside the blocks stay as they are.
     """
     bitsandbytes = import_extra("bitsandbytes", "quantize")
-    for parent, name, layer in _frozen_linear_layers(denoiser):
+    for path, layer in linear_layers_in_blocks(denoiser).items():
+        if type(layer) is not nn.Linear or "lora_" in path:  # it is quantized already, or is an adapter's
+            continue
         has_bias = layer.bias is not None
         small = bitsandbytes.nn.Linear4bit(layer.in_features, layer.out_features, has_bias, dtype, device="meta")
         small.weight = bitsandbytes.nn.Params4bit(layer.weight.data.to(dtype), quant_type="nf4", module=small)
         small.bias = layer.bias
         small.support_avx512bf16_for_cpu = False  # which would repack the weights to sample, and change later steps
-        setattr(parent, name, small.to(device))  # it is quantized as it arrives
-
-
-def _frozen_linear_layers(denoiser: nn.Module) -> Sequence[tuple[nn.Module, str, nn.Linear]]:
-    stacks = [child for child in denoiser.children() if isinstance(child, nn.ModuleList)]
-    return [
-        (parent, name, layer)
-        for stack in stacks
-        for path, parent in stack.named_modules()
-        for name, layer in parent.named_children()
-        if type(layer) is nn.Linear and "lora_" not in path
-    ]
+        denoiser.set_submodule(path, small.to(device))  # it is quantized as it arrives

@@ -102,7 +102,7 @@ def read_text_data(
         if text.folder_repeats:
             is_of_project = project and examples.store.folder == dataset.training.store.folder  # and not of --val-data
             folders = _folders_of(examples, dataset, project.subject if project and is_of_project else None)
-            for folder, name in zip(folders, _names_of(examples), strict=True):
+            for folder, name in zip(folders, examples.names(), strict=True):
                 check_repeats(folder, name)
         return _captioned(examples, text, folders, reading.fit)
 
@@ -131,9 +131,9 @@ def read_text_data(
 def _folders_of(examples: Examples, dataset: Dataset, subsets: Subsets | None) -> list[RepeatFolder]:
     """Return what a project, or else the name of its folder, says of each image."""
     if subsets:
-        return list(map(subsets.folder_of, _names_of(examples)))
+        return list(map(subsets.folder_of, examples.names()))
     own_folder = Path(dataset.spec.reading.data or "").name  # --data may be such a folder itself
-    return [repeat_folder_of(f"{own_folder}/{name}") or RepeatFolder(1, "") for name in _names_of(examples)]
+    return [repeat_folder_of(f"{own_folder}/{name}") or RepeatFolder(1, "") for name in examples.names()]
 
 
 def _captioned(examples: Examples, text: TextOptions, folders: Sequence[RepeatFolder], fit: str) -> Captioned:
@@ -143,13 +143,8 @@ def _captioned(examples: Examples, text: TextOptions, folders: Sequence[RepeatFo
     return Captioned(examples.kept_on_the_host(), choices, [folder.repeats for folder in folders], fit)
 
 
-def _names_of(examples: Examples) -> list[str]:
-    names = examples.store.names()
-    return [names[row] for row in examples.rows]
-
-
 def _check_captions(data: Captioned, text: TextOptions, warn: Callable[[str], None]) -> None:
-    in_repeat_folders = [name for name in _names_of(data.examples) if repeat_folder_of(name)]
+    in_repeat_folders = [name for name in data.examples.names() if repeat_folder_of(name)]
     if in_repeat_folders and not text.folder_repeats:
         warn(f"If the number in {in_repeat_folders[0]} is how often to repeat that folder, give --folder-repeats.")
     if not any(data.captions):
@@ -166,7 +161,7 @@ def _warn_of_enlarging(buckets: Sequence[Captioned], what: str, warn: Callable[[
     enlarged = [
         (scale, name)
         for bucket in buckets
-        for scale, name in zip(bucket.scales, _names_of(bucket.examples), strict=True)
+        for scale, name in zip(bucket.scales, bucket.examples.names(), strict=True)
         if scale > NOTICEABLY_ENLARGED
     ]
     if enlarged:
@@ -178,8 +173,8 @@ def _warn_of_enlarging(buckets: Sequence[Captioned], what: str, warn: Callable[[
 
 
 def _with_masks(data: TextData, masks: LossMasks, warn: Callable[[str], None]) -> TextData:
-    of_buckets = [masks.of(_names_of(bucket.examples), bucket.size) for bucket in data.training]
-    names = [name for bucket in data.training for name in _names_of(bucket.examples)]
+    of_buckets = [masks.of(bucket.examples.names(), bucket.size) for bucket in data.training]
+    names = [name for bucket in data.training for name in bucket.examples.names()]
     check_masks(of_buckets, names, warn)
     training = [replace(bucket, masks=own) for bucket, own in zip(data.training, of_buckets, strict=True)]
     return replace(data, training=training, options=data.options.but(masks_fingerprint=masks.fingerprint(names)))

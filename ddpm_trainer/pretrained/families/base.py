@@ -174,6 +174,13 @@ def adapted_layers(module: nn.Module) -> dict[str, Any]:
     return {path: layer for path, layer in layers.items() if layer.lora_A[ADAPTER].weight.requires_grad}
 
 
+def linear_layers_in_blocks(denoiser: nn.Module) -> dict[str, nn.Linear]:
+    """Return the linear layers in a transformer's stacks of blocks, by their paths."""
+    stacks = [(name, each) for name, each in denoiser.named_children() if isinstance(each, nn.ModuleList)]
+    layers = (pair for name, stack in stacks for pair in stack.named_modules(prefix=name))
+    return {path: layer for path, layer in layers if isinstance(layer, nn.Linear)}
+
+
 def at_precision_of(module: nn.Module) -> AbstractContextManager[Any]:
     """Return a context in which a module that has weights in half precision takes fp32 inputs and adapters."""
     half = next((each for each in module.parameters() if each.dtype in (torch.float16, torch.bfloat16)), None)

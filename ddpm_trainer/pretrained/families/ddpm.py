@@ -17,6 +17,7 @@ from ddpm_trainer.pretrained.stored import mapped_tensors, stored_dtype
 
 PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "sample": "clean", "v_prediction": "v"}
 """Our name for each of diffusers' prediction types."""
+PREDICTION_TYPES = {ours: theirs for theirs, ours in PREDICTIONS.items()}
 
 _SCHEDULE_KEYS = (
     *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "trained_betas"),
@@ -82,7 +83,7 @@ class DdpmFamily(Family):
         """Give the pipeline's scheduler the prediction type and the terminal SNR of a run, for exports to have them."""
         own = self.scheduler.config
         if PREDICTIONS[own.prediction_type] != wanted.prediction:
-            self.change_scheduler(prediction_type={ours: name for name, ours in PREDICTIONS.items()}[wanted.prediction])
+            self.change_scheduler(prediction_type=PREDICTION_TYPES[wanted.prediction])
         if wanted.zero_terminal_snr and not own.rescale_betas_zero_snr:
             self.change_scheduler("DDIMScheduler", **_ZERO_TERMINAL_SNR)
 

@@ -24,7 +24,7 @@ from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.diffusion.objectives import Flow, Objective
 from ddpm_trainer.errors import TrainerError, first_line, import_extra
 from ddpm_trainer.models.codecs import Autoencoder, Shape
-from ddpm_trainer.pretrained.families.base import PIPELINE_INDEX
+from ddpm_trainer.pretrained.families.base import PIPELINE_INDEX, linear_layers_in_blocks
 from ddpm_trainer.pretrained.families.text_to_image import TextToImage, visiting
 from ddpm_trainer.pretrained.stored import mapped_tensors, stored_dtype
 from ddpm_trainer.pretrained.text_cache import Embed
@@ -147,9 +147,7 @@ class FlowTransformer(TextToImage):
 
     def block_layers(self) -> list[str]:
         """Return every linear layer in the blocks. Names would miss fused ones, such as FLUX.2's to_qkv_mlp_proj."""
-        stacks = [(name, each) for name, each in self.denoiser.named_children() if isinstance(each, nn.ModuleList)]
-        layers = (pair for name, stack in stacks for pair in stack.named_modules(prefix=name))
-        return [path for path, layer in layers if isinstance(layer, nn.Linear)]
+        return list(linear_layers_in_blocks(self.denoiser))
 
     def weights(self) -> Iterator[Tensor]:
         yield from super().weights()

@@ -21,7 +21,6 @@ from ddpm_trainer.pretrained.families.text_to_image import (
     Captions,
     TextToImage,
     for_rows,
-    map_tensors,
     stored_path,
     visiting,
     with_first_where,
@@ -108,11 +107,11 @@ class StableDiffusion(DdpmFamily, TextToImage):
         tokens = [each(["", *captions], **options).input_ids.to(dropped.device) for each in self.tokenizers]
         chosen = [with_first_where(dropped, rows) for rows in tokens]
         with at_precision_of(self.text_module):
-            embedded = map_tensors(self.embed_tokens(chosen), Tensor.float)
+            embedded = self.embed_tokens(chosen).map_tensors(Tensor.float)
         if not self.empty_prompt_is_zeros:
             return embedded
         is_empty = (chosen[0] == tokens[0][:1]).all(dim=1)
-        return map_tensors(embedded, lambda rows: rows.masked_fill(for_rows(is_empty, rows), 0))
+        return embedded.map_tensors(lambda rows: rows.masked_fill(for_rows(is_empty, rows), 0))
 
     def embed_tokens(self, tokens: Sequence[Tensor]) -> Condition:
         """Return what the denoiser reads, from each tokenizer's [n, token_limit] tokens."""

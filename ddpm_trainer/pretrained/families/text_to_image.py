@@ -1,7 +1,7 @@
 """What the pipelines share that draw from text in an autoencoder's latents."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -148,7 +148,7 @@ class Captions(ConditionKind):
         assert condition.captions is not None
         cache = self.prepare(condition.captions, dropped.device)
         embedded = _joined([cache[text] for text in ("", *condition.captions)]).to(dropped.device, non_blocking=True)
-        embedded = map_tensors(embedded, lambda rows: with_first_where(dropped, rows).float())
+        embedded = embedded.map_tensors(lambda rows: with_first_where(dropped, rows).float())
         return embedded._replace(framing=condition.framing)
 
     def too_long(self, captions: Iterable[str]) -> list[str]:
@@ -167,7 +167,7 @@ def _joined(rows: Sequence[Condition]) -> Condition:
     def padded(values: Tensor) -> Tensor:  # [1, tokens, ...]
         return F.pad(values, (*[0, 0] * (values.ndim - 2), 0, longest - values.shape[1]))
 
-    return Condition.join([map_tensors(row, padded) for row in rows])
+    return Condition.join([row.map_tensors(padded) for row in rows])
 
 
 def with_first_where(mask: Tensor, rows: Tensor) -> Tensor:
@@ -178,12 +178,6 @@ def with_first_where(mask: Tensor, rows: Tensor) -> Tensor:
 def for_rows(mask: Tensor, rows: Tensor) -> Tensor:
     """Return an [n] mask in a shape that broadcasts over the rows."""
     return mask.reshape(-1, *[1] * (rows.ndim - 1))
-
-
-def map_tensors(condition: Condition, change: Callable[[Tensor], Tensor]) -> Condition:
-    """Return a condition with each of its tensors changed."""
-    fields: list[Any] = [change(field) if isinstance(field, Tensor) else field for field in condition]
-    return Condition(*fields)
 
 
 @contextmanager
