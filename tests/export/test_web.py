@@ -223,6 +223,22 @@ def test_as_a_space_a_link_opens_a_picture_with_its_variations_and_a_slider_to_a
     expect(page.locator("#grid .cell").nth(1)).to_be_focused()
 
 
+def test_a_stopped_variation_is_drawn_when_it_is_chosen_and_replaced_ones_free_their_files(classes, tab):
+    page = tab()
+    page.add_init_script("""
+        const revoke = URL.revokeObjectURL, revoked = (window.revoked = []);
+        URL.revokeObjectURL = (url) => revoked.push(url) && revoke(url);
+    """)
+    page.goto(f"{address_of(classes[1])}#count=1&picture=0")
+    finish(page)
+    replaced = page.locator("#variations img").first.get_attribute("src")
+    page.evaluate("['vary', 'stop'].forEach((id) => document.getElementById(id).click())")
+    page.click("#variations .cell")
+    finish(page)
+    page.request_gc()
+    page.wait_for_function("(url) => revoked.includes(url)", arg=replaced)
+
+
 def test_a_gpu_that_fails_gives_way_to_webassembly_which_shows_progress_and_can_be_stopped(classes, tab):
     page, builds = tab(), []
     page.add_init_script("navigator.gpu.requestAdapter = async () => ({ info: {} })")  # the worker still finds none
@@ -250,8 +266,9 @@ def test_a_missing_file_a_damaged_one_wrong_numbers_and_a_bad_address_are_named(
     page.goto(address_of("page"))
     expect(page.get_by_role("alert")).to_contain_text("files/weights.0.js, did not load. Keep the folder")
     part.write_text(whole[:1000] + whole[1004:])
-    page.click("#retry")
+    page.press("#retry", "Enter")
     expect(page.get_by_role("alert")).to_contain_text("A file of the model is damaged")
+    expect(page.locator("#content")).to_be_focused()
     packed = whole.split('"')[1]
     weights = 1.1 * np.frombuffer(gzip.decompress(base64.b64decode(packed)), np.float32)
     part.write_text(whole.replace(packed, base64.b64encode(gzip.compress(weights.tobytes())).decode()))
@@ -349,8 +366,17 @@ def test_with_its_own_runtime_and_no_network_a_page_takes_a_dropped_picture_and_
         dataTransfer.items.add(new File([new Uint8Array(bytes)], "photo.png"));
         dispatchEvent(new DragEvent("drop", { dataTransfer }));
     }"""
-    page.evaluate(drop, list(Path("photo.png").read_bytes()))
+    page.evaluate("""() => {
+        const decode = createImageBitmap, held = new Promise((release) => (window.release = release));
+        window.createImageBitmap = (file) => {
+            window.createImageBitmap = decode;
+            return decode(file).then((bitmap) => held.then(() => bitmap));
+        };
+    }""")
+    for name in ("sketch.png", "photo.png"):  # of which the first is decoded last
+        page.evaluate(drop, list(Path(name).read_bytes()))
     expect(page.locator("#input-size")).to_have_text("37 \u00d7 22")
+    page.evaluate("release()")
     assert_close(pixels(saved(page)), sampled("run --input photo.png")[0])
 
 

@@ -71,7 +71,11 @@ export class CloseUp {
       const name = `${original.name.split("-v")[0]}-v${this.#spareIndex - FIRST_SPARE_INDEX}`;
       return new Picture(job, name, `Variation ${number + 1}`);
     });
-    byId("variations", HTMLElement).replaceChildren(...cellsOf(this.#variations, (chosen) => this.#choose(chosen)));
+    const cells = cellsOf(this.#variations, (chosen) => {
+      this.#choose(chosen);
+      if (!chosen.file) this.#draw(); // in case the drawing was stopped
+    });
+    byId("variations", HTMLElement).replaceChildren(...cells);
     this.#draw();
   }
 

@@ -12,6 +12,8 @@ export class Engine {
   #worker = null;
   /** @type {Promise<unknown>} */
   #queue = Promise.resolve();
+  // A page on a disk cannot start a worker from a file.
+  #workerUrl = URL.createObjectURL(new Blob([byId("worker", HTMLScriptElement).text], { type: "text/javascript" }));
   #model;
   #asked;
   #backend;
@@ -87,9 +89,7 @@ export class Engine {
     const files = Object.fromEntries(Object.keys(model.files).map((name, number) => [name, rest[number]]));
 
     this.#tell(["Starting the model"]);
-    // A page on a disk cannot start a worker from a file.
-    const source = new Blob([byId("worker", HTMLScriptElement).text], { type: "text/javascript" });
-    const worker = new Worker(URL.createObjectURL(source));
+    const worker = new Worker(this.#workerUrl);
     await ask(worker, { kind: "start", model, backend, runtime: [module, binary], files }).catch((error) => {
       worker.terminate();
       throw error;

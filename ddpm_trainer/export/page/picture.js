@@ -30,7 +30,9 @@ export class Picture {
   /** @param {Blob | null} content @param {boolean} isFinished */
   update(content, isFinished) {
     URL.revokeObjectURL(this.#url);
+    ADDRESSES.unregister(this);
     this.#url = content ? URL.createObjectURL(content) : "";
+    ADDRESSES.register(this, this.#url, this);
     this.file = isFinished ? content : null;
     for (const image of this.#images) this.#refresh(image);
   }
@@ -42,6 +44,9 @@ export class Picture {
     image.dataset.state = this.file ? "done" : this.#url ? "forming" : "waiting";
   }
 }
+
+/** An object URL keeps its file in memory, so it goes when its picture does. @type {FinalizationRegistry<string>} */
+const ADDRESSES = new FinalizationRegistry((url) => URL.revokeObjectURL(url));
 
 /** For each image element, the set in which its picture lists it. @type {WeakMap<Element, Set<Element>>} */
 const OWNERS = new WeakMap();
@@ -64,7 +69,8 @@ export function drawAll(engine, pictures, onDrawn) {
       try {
         const file = await engine.draw(picture.job, signal, (share, preview) => {
           tell(share);
-          if (preview && !signal.aborted) picture.update(preview, false);
+          // A stopped task may have finished this very picture since.
+          if (preview && !signal.aborted && !picture.file) picture.update(preview, false);
         });
         picture.update(file, true);
       } catch (error) {

@@ -13,8 +13,13 @@ onClick("stop", () => {
 
 export function stopTask() {
   running.abort();
-  if (statusBar.contains(document.activeElement)) byId("content", HTMLElement).focus({ preventScroll: true });
-  statusBar.hidden = true;
+  hide(statusBar);
+}
+
+/** Hide a box, and leave the keyboard's focus on something that can be seen. @param {HTMLElement} box */
+function hide(box) {
+  if (box.contains(document.activeElement)) byId("content", HTMLElement).focus({ preventScroll: true });
+  box.hidden = true;
 }
 
 /** @param {(signal: AbortSignal) => Promise<void>} task */
@@ -56,7 +61,7 @@ export function showError(error, retry) {
 }
 
 export function clearError() {
-  errorBox.hidden = true;
+  hide(errorBox);
 }
 
 /**

@@ -23,6 +23,8 @@ export class Workbench {
   #settings = null;
   /** @type {Picture | null} */
   #output = null;
+  /** The last file that was given. @type {File | null} */
+  #wanted = null;
   #screen = byId("input", HTMLCanvasElement);
   #detail = byId("detail", HTMLSelectElement);
   #model;
@@ -76,7 +78,9 @@ export class Workbench {
   async #open(file) {
     if (!file) return;
     clearError();
+    this.#wanted = file;
     const bitmap = await createImageBitmap(file).catch(() => null);
+    if (file !== this.#wanted) return bitmap?.close(); // a later one may have been quicker to decode
     if (!bitmap) return showError(`This browser cannot read ${file.name} as a picture. Try a JPEG or a PNG file.`);
     const size = scaled(bitmap, Math.min(1, Math.sqrt(MOST_INPUT_PIXELS / (bitmap.width * bitmap.height))));
     const isClear = this.#putOnScreen(bitmap);
