@@ -15,7 +15,7 @@ from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
-from ddpm_trainer.config.model import ModelSpec, shifted_noise, usual_loss_scale, usual_noise_shift
+from ddpm_trainer.config.model import ModelSpec, shifted_noise, small_image_noise, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.section import AUTO, DERIVED, TRANSIENT, FlatSettings, Section
@@ -113,7 +113,7 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
     scaling, image = settings.section(ScalingOptions), _diffused(settings)
     grain = 0.0 if settings.section(AutoencoderOptions).vae else scaling.grain
     budget = budget_of(settings, counts, usual_batch)  # so that --batch-size leaves the network alone
-    noise_factor = min(max(image.side / _USUAL_SIDE, scaling.least_noise_factor), 1.0)
+    noise_factor = small_image_noise(image.side, scaling.least_noise_factor)
     return sizes(settings, budget.growth) | {
         "mixture_clusters": clusters_for(counts, scaling.images_per_cluster),
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs

@@ -8,7 +8,7 @@ from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, LoraOptions
 from ddpm_trainer.config.inputs import describe_inputs
 from ddpm_trainer.config.layers import Layer, Layers
-from ddpm_trainer.config.model import ModelSpec, shifted_noise, usual_loss_scale, usual_noise_shift
+from ddpm_trainer.config.model import ModelSpec, shifted_noise, small_image_noise, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import KindOptions, MixtureOptions, NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
@@ -23,7 +23,7 @@ _DICTATED = {*_OF_THE_WEIGHTS, "channels", "with_masks"} - _FREE_TO_CHANGE - {"a
 
 _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixture_clusters"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""
-_MOST_FALL_OF_NOISE = 2  # as by the photo recipe's least_noise_factor
+_LEAST_NOISE_FACTOR = 0.5  # as in the photo recipe
 
 _OF_INPUTS = {
     *("condition", "condition_filter", "degrade", "more_input_forms"),
@@ -124,11 +124,11 @@ def inherit(options: Layers, base: ModelSpec, of_its_data: FlatSettings | None =
 
 def _at_another_size(base: ModelSpec, grown: ModelSpec) -> FlatSettings:
     """Return the noise that hides as much of the new images as the base's hid of its own, and their enlargement."""
-    scale = usual_loss_scale(grown.image.side)
-    values: FlatSettings = {"loss_scale": scale}
+    values: FlatSettings = {"loss_scale": usual_loss_scale(grown.image.side)}
     below_64 = 1.0
-    if base.perceptual and base.mixture and base.sampling.mixture_steps:  # whose noise falls as it is enlarged more
-        below_64 = min(base.perceptual.loss_scale, _MOST_FALL_OF_NOISE) / min(scale, _MOST_FALL_OF_NOISE)
+    if base.perceptual and base.mixture and base.sampling.mixture_steps:  # as in the photo recipe
+        before, after = (small_image_noise(each.image.side, _LEAST_NOISE_FACTOR) for each in (base, grown))
+        below_64 = after / before
         values["mixture_until"] = shifted_noise(base.mixture.mixture_until, below_64)
         values["final_noise"] = shifted_noise(base.sampling.final_noise, below_64)
     if shift := base.objective.noise_shift:

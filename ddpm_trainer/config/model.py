@@ -183,6 +183,11 @@ def usual_noise_shift(image_side: float) -> float:
     return max(1.0, image_side / _UNSHIFTED_SIDE)
 
 
+def small_image_noise(image_side: float, least: float) -> float:
+    """Return the factor on all noise, which falls with the side below 64 pixels, but only as far as `least`."""
+    return min(max(image_side / _UNSHIFTED_SIDE, least), 1.0)
+
+
 def shifted_noise(sigma: float, factor: float) -> float:
     """Return the level that has `factor` times this one's noise against the signal."""
     return round(factor * sigma / (factor * sigma + 1 - sigma), 3)

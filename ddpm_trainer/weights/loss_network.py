@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub import logging as hub_logging
 from safetensors import SafetensorError
 from safetensors.torch import load
 
 from ddpm_trainer.config.objectives import PerceptualOptions
-from ddpm_trainer.core.hub import reason_for
+from ddpm_trainer.core.hub import model_file
 from ddpm_trainer.core.locations import is_hub_model
 from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError
@@ -38,12 +36,7 @@ def _locate(wanted: PerceptualOptions) -> tuple[Path, str | None]:
     if not is_hub_model(wanted.loss_network):
         path = Path(wanted.loss_network)
         return path / _FILE_NAME if path.is_dir() else path, None
-    verbosity = hub_logging.get_verbosity()
-    hub_logging.set_verbosity_error()  # offline, it would print two lines for each of its tries
     try:
-        path = Path(hf_hub_download(wanted.loss_network, _FILE_NAME, revision=wanted.loss_network_revision))
-    except Exception as error:  # the kind depends on the hub's version and on its HTTP client
-        raise TrainerError(f"Cannot download {wanted.loss_network}: {reason_for(error)}") from error
-    finally:
-        hub_logging.set_verbosity(verbosity)
-    return path, path.parent.name  # the cache keeps each file in snapshots/<commit>/
+        return model_file(wanted.loss_network, _FILE_NAME, revision=wanted.loss_network_revision)[1:]
+    except OSError as error:
+        raise TrainerError(f"Cannot download {wanted.loss_network}: {error}") from error

@@ -70,7 +70,7 @@ def hub(folder, tmp_path, monkeypatch):
         asked.append(revision)
         return str(snapshot / file)
 
-    monkeypatch.setattr("ddpm_trainer.weights.loss_network.hf_hub_download", download)
+    monkeypatch.setattr("ddpm_trainer.core.hub.hf_hub_download", download)
     return asked
 
 
@@ -345,7 +345,7 @@ def test_the_hubs_own_retries_are_not_printed(photographs, monkeypatch):
         would_print.append(logger.isEnabledFor(logging.WARNING))
         raise ConnectionError
 
-    monkeypatch.setattr("ddpm_trainer.weights.loss_network.hf_hub_download", download)
+    monkeypatch.setattr("ddpm_trainer.core.hub.hf_hub_download", download)
     succeed(f"train --data {photographs} --steps 1 --dry-run")
     assert would_print == [False] and logger.isEnabledFor(logging.WARNING)
 
