@@ -233,7 +233,8 @@ def _usefulness(scored: Scored, most: int) -> Result:
     if len(training) < len(split.training):
         warn(f"The classifier gets {most:,} of {len(split.training):,} real images. --reference-count gives it more.")
     if len(test) < FEWEST_TO_TRUST:
-        warn(f"With {len(test)} held-out images, usefulness is mostly chance. Train with a larger --held-out.")
+        advice = "Train with a larger --held-out." if split.spec.usage.held_out else "The test set needs more images."
+        warn(f"With {len(test)} held-out images, usefulness is mostly chance. {advice}")
     classes = Pictures.first_of(split.training).classes
     real, held_out = (
         Labelled.among(classes, scored.scorer.features_of_real(each), each.labels) for each in (training, test)

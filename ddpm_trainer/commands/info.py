@@ -30,17 +30,9 @@ def tell(flags: Layer) -> None:
         raise TrainerError("--gif takes one run folder, and a file name that ends in .gif.")
     if options.html and not options.html.lower().endswith((".html", ".htm")):
         raise TrainerError("--html takes a file name that ends in .html.")
-    refuse_to_replace(map(Path, filter(None, [options.gif, options.html])), overwrite=overwrite)
-    summaries, faults = [], []
-    for path in dict.fromkeys(options.run):
-        try:
-            summaries.append(summarise(Path(path)))
-        except TrainerError as error:  # results/* may well take in a folder that is no run
-            faults.append(error)
-    if not summaries:
-        raise faults[0]
-    for warning in (*faults, *(warning for summary in summaries for warning in summary.warnings)):
-        warn(str(warning))
+    outputs = [Path(name) for name in (options.gif, options.html) if name]
+    refuse_to_replace(outputs, overwrite=overwrite)
+    summaries = _summaries_of(options.run)
 
     if options.gif:
         write_animation(RunFolder(summaries[0].path), Path(options.gif), overwrite=overwrite)
@@ -50,6 +42,22 @@ def tell(flags: Layer) -> None:
         say(json.dumps(as_json(summaries[0]) if is_one else list(map(as_json, summaries)), indent=2))
     else:
         say(describe(summaries[0]) if is_one else comparison_as_text(summaries))
+        for path in outputs:
+            say(f"Wrote {path}")
+
+
+def _summaries_of(paths: list[str]) -> list[Summary]:
+    summaries, faults = [], []
+    for path in dict.fromkeys(paths):
+        try:
+            summaries.append(summarise(Path(path)))
+        except TrainerError as error:  # results/* may well take in a folder that is no run
+            faults.append(error)
+    if not summaries:
+        raise faults[0]
+    for warning in (*faults, *(warning for summary in summaries for warning in summary.warnings)):
+        warn(str(warning))
+    return summaries
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -128,7 +136,8 @@ def _data(summary: Summary) -> str:
     if "image_size" not in settings:
         return "your program's own"
     count = "images" if summary.images is None else f"{summary.images:,} images"
-    text = f"{count} of {'x'.join(map(str, [*settings['image_size'], settings.get('channels')]))}"
+    height, width = settings["image_size"]
+    text = f"{count} of {width}x{height}x{settings.get('channels')}"
     if classes := settings.get("classes"):
         text += f" in {len(classes)} classes"
     if summary.state != "export":

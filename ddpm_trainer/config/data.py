@@ -114,7 +114,8 @@ class ImageOptions(Section):
     """The form of a model's images, and how a picture of another form is brought to it."""
 
     image_size: Annotated[Size, FIXED] = AUTO
-    """N or HxW. Default: the images' own if they have one size up to 64, else 64."""
+    """N or HxW. The height is first here, though sizes are printed as width x height.
+    Default: the images' own if they have one size up to 64, else 64."""
     channels: Annotated[Channels, FIXED] = AUTO
     """4 keeps transparency. Default: all the bands of scientific images, 1 if nearly every image is grey, else 3."""
     bands: Annotated[bool | None, FIXED] = None

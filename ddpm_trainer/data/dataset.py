@@ -80,17 +80,18 @@ class Dataset:
         sizes = np.unique(self.training.store.whole_sizes[self.training.rows], axis=0).tolist() if in_buckets else []
         if len(sizes) == 1:
             height, width = sizes[0]
-        form = f"in {len(sizes)} buckets of about {height}x{width}" if len(sizes) > 1 else f"of {height}x{width}"
+        form = f"in {len(sizes)} buckets of about {width}x{height}" if len(sizes) > 1 else f"of {width}x{height}"
         return (
             f"Data: {len(self.training):,} {what} {form}x{channels}{depth}{in_classes}, "
             f"{len(self.held_out or ()):,} held out, from {spec.reading.data or 'the bundled Fashion-MNIST sample'}"
         )
 
     def advice_on_crops(self) -> str | None:
-        """Return a suggestion, if the data is a few large pictures that become thumbnails."""
+        """Return a suggestion, if the data is a few large pictures that become thumbnails, and may be textures."""
         store, count = self.training.store, len(self.training)
         shrinking = 1 / float(np.median(store.scales(self.spec.reading.fit)))
-        if self.spec.reading.crops or self.spec.inputs or count >= _FEW_PICTURES or shrinking < _MUCH_SHRUNK:
+        is_annotated = self.spec.inputs or self.spec.usage.classes or self.spec.reading.with_masks
+        if self.spec.reading.crops or is_annotated or count >= _FEW_PICTURES or shrinking < _MUCH_SHRUNK:
             return None
         return (
             f"Only {count} picture(s) are trained on, each shrunk about {shrinking:.0f} times. To learn their texture "
@@ -179,7 +180,7 @@ class DataReader:
         found = {"channels": store.channels, "bits": store.bits, "bands": store.bands, "own_form": store.own_form}
         reading = reading.but(image_size=(height, width), **found)
         if usage.shift >= min(height, width):
-            raise TrainerError(f"--shift {usage.shift} would move a {height}x{width} image out of its frame.")
+            raise TrainerError(f"--shift {usage.shift} would move a {width}x{height} image out of its frame.")
         has_numbers = len(usage.classes) == len(store.classes) and all(map(str.isdecimal, usage.classes))
         if reading.guesses_as_release_2 and has_numbers:
             store.classes = list(usage.classes)  # such a run knew the classes of arrays by their numbers alone

@@ -49,7 +49,7 @@ def describe(store: Store, buckets: Sequence[Store] = (), fit: str = "crop") -> 
     depth = f"{store.channels}{' bands' * store.bands}{', in 16 bits' * (store.bits == 16)}"
     held_out = f", {store.held_out.sum():,} of them in a held-out split" if store.held_out.any() else ""
     how = "in buckets of about" if buckets else "at"
-    yield f"{len(store):,} usable images{held_out}; the model would see them {how} {height}x{width}x{depth}"
+    yield f"{len(store):,} usable images{held_out}; the model would see them {how} {width}x{height}x{depth}"
     if held_out:
         yield "--val-split holds out another split, and --no-splits none."
     yield from _describe_sizes(store)
@@ -92,17 +92,17 @@ def near_twins(classes: Iterable[str]) -> Iterator[str]:
 def _describe_sizes(store: Store) -> Iterator[str]:
     """Yield the commonest sizes of the sources."""
     sizes = Counter(zip(store.heights.tolist(), store.widths.tolist(), strict=True))
-    lines = [f"{height}x{width}: {count:,}" for (height, width), count in sizes.most_common()]
-    yield from _listed("Sizes (height x width)", lines, _MOST_SHOWN)
+    lines = [f"{width}x{height}: {count:,}" for (height, width), count in sizes.most_common()]
+    yield from _listed("Sizes (width x height)", lines, _MOST_SHOWN)
 
 
 def _describe_buckets(buckets: Sequence[Store], fit: str) -> Iterator[str]:
     def line(bucket: Store) -> str:
         height, width = bucket.pixels.shape[1:3]
         enlarged = np.count_nonzero(bucket.scales(fit) > NOTICEABLY_ENLARGED)
-        return f"{height}x{width}: {len(bucket):,}" + (f", of which {enlarged:,} enlarged" if enlarged else "")
+        return f"{width}x{height}: {len(bucket):,}" + (f", of which {enlarged:,} enlarged" if enlarged else "")
 
-    yield from _listed("Buckets (height x width)", list(map(line, buckets)))
+    yield from _listed("Buckets (width x height)", list(map(line, buckets)))
 
 
 def _count_small_images(store: Store) -> Iterator[str]:

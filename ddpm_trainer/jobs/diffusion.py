@@ -90,7 +90,7 @@ def _describe(spec: ModelSpec) -> str:
     if spec.kind == "network":
         phrases.append(f"{spec.network.network} {','.join(map(str, spec.network.widths))}")
     if spec.autoencoder and not spec.is_pipeline:
-        phrases.append("in latents of {1}x{2}x{0}".format(*spec.diffused.shape))
+        phrases.append("in latents of {2}x{1}x{0}".format(*spec.diffused.shape))
     if spec.base:
         phrases.append(f"from {spec.base.base}")
     elif spec.network.head_start:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.devices import is_ampere_or_later
 from ddpm_trainer.training.run import Run
@@ -52,7 +53,8 @@ def _what_next(run: Run) -> str:
         return f"{see}, or run: ddpm-trainer info {_quoted(run.folder.path)}"
     needs = {"text-to-image": " --prompt TEXT", "image-to-image": " --input PATH"}.get(model.conditioning.task, "")
     if name := model.own_network:
-        needs += f" --network FILE.py:{name}"
+        typed = run.context.request.section(NetworkOptions).network_file  # a program names no file
+        needs += f" --network {shlex.quote(typed or f'FILE.py:{name}')}"
     return f"{see}. Next: ddpm-trainer sample {_quoted(run.folder.path)}{needs} --out drawn"
 
 

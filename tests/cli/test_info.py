@@ -67,6 +67,19 @@ def test_several_runs_give_what_differs_and_how_each_did(tiny, info):
     assert [told["settings"]["lr"] for told in info("runs/a runs/b --json")] == [0.01, 0.02]
 
 
+def test_a_size_is_printed_as_width_by_height(tiny, pictures, info, capsys):
+    tiny("--out run --steps 1 --image-size 8x12")
+    assert "images of 12x8x3" in capsys.readouterr().out and "images of 12x8x3" in info("run")
+    succeed(f"check-data {pictures} --image-size 8x12")
+    assert "at 12x8x3" in capsys.readouterr().out
+
+
+def test_it_says_where_a_page_went_unless_that_would_spoil_the_json(tiny, info):
+    tiny("--out run --steps 1")
+    assert info("run --html page.html").endswith("Wrote page.html\n")
+    assert info("run --html other.html --json")["step"] == 1 and Path("other.html").exists()
+
+
 def test_a_live_run_is_called_so_and_goes_on(pictures, info):
     class Asking(Hook):
         def on_log(self, trainer, row):

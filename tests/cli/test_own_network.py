@@ -62,7 +62,7 @@ def train(pictures, monkeypatch):
 def test_it_trains_resumes_samples_scores_and_exports(train, features, capsys, refused):
     train = f"{train} {NET} --class-conditional"
     succeed(f"{train} --out run")
-    assert "sample run --network FILE.py:Net" in capsys.readouterr().out
+    assert f"sample run {NET}" in capsys.readouterr().out
     succeed(f"{train} --out broken --stop-at-step 3")
     succeed(f"train --out broken {NET}")
     assert_same_run("run", "broken")

@@ -58,7 +58,7 @@ def test_check_data_shows_the_buckets_and_dumps_each_image_upright_in_its_own(ca
     noise_picture(2, (8, 8)).save("data/small.png")
     succeed("check-data data --image-size 16 --buckets --dump dump --sheet sheet.png")
     output = capsys.readouterr().out
-    assert "Buckets (height x width): 3\n  12x20: 1\n  16x16: 1, of which 1 enlarged\n  20x12: 1\n" in output
+    assert "Buckets (width x height): 3\n  20x12: 1\n  16x16: 1, of which 1 enlarged\n  12x20: 1\n" in output
     assert np.array_equal(pixels("dump/turned.png.png"), upright) and pixels("dump/wide.png.png").shape == (12, 20, 3)
 
 

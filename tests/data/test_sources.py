@@ -149,7 +149,7 @@ def test_idx_holds_t10k_out(capsys):
     store = store_of(write_mnist("mnist-like"))
     assert np.array_equal(store.pixels[np.argsort(store.labels)], IMAGES[..., :1])
     succeed("train --data mnist-like --dry-run --steps 1")
-    assert "3 images of 6x8x1, 1 held out" in capsys.readouterr().out
+    assert "3 images of 8x6x1, 1 held out" in capsys.readouterr().out
 
 
 @pytest.fixture

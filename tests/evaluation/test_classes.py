@@ -74,7 +74,9 @@ def test_a_folder_of_classes_shows_which_class_is_wrong_and_which_copies(data, f
     usefulness = scores("out")["usefulness"]
     assert usefulness["recognised"] == {"blue": 0, "red": 1} and usefulness["test_images"] == 8
     assert usefulness["trained_on"]["real"] | {"images": 20, "balanced_accuracy": 1} == usefulness["trained_on"]["real"]
-    assert "recall of blue" in capsys.readouterr().out
+    said = capsys.readouterr()
+    assert "recall of blue" in said.out
+    assert "The test set needs more images" in said.err and "--held-out" not in said.err
 
 
 def test_a_run_and_a_folder_of_its_samples_are_tested_on_what_the_run_held_out(data, tiny, features, refused, capsys):
@@ -88,6 +90,7 @@ def test_a_run_and_a_folder_of_its_samples_are_tested_on_what_the_run_held_out(d
         20 - trained,
     )
     assert "Usefulness" in Path("run/report.html").read_text()
+    assert "a larger --held-out" in capsys.readouterr().err
 
     succeed("sample run --per-class 4 --out drawn --grid")
     succeed(f"evaluate drawn --reference run --count 8 --out out {features}")

@@ -112,6 +112,16 @@ def test_a_few_large_pictures_get_advice_and_their_model_draws_no_other_size(job
     assert "trained with --crops" in refused("sample whole --seamless --out drawn")
 
 
+@pytest.mark.parametrize("annotation", ["--class-conditional", "--with-masks"])
+def test_a_few_large_scans_with_labels_or_masks_are_not_taken_for_textures(annotation, capsys):
+    for number, label in enumerate(("benign", "malignant")):
+        Path("scans", label).mkdir(parents=True)
+        scene(number, (48, 64)).save(f"scans/{label}/{number}.png")
+        scene(number, (48, 64)).convert("1").save(f"scans/{label}/{number}_mask.png")
+    succeed(f"train --recipe tiny --data scans --image-size 8 {annotation} --dry-run")
+    assert "--crops" not in capsys.readouterr().err
+
+
 def test_crops_work_in_latents_and_for_text_to_image(job):
     base = pipelines.text_to_image("base")
     data = job.replace("--recipe tiny", "").replace("--image-size 8", "--image-size 16 --largest-side 24")
