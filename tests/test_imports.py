@@ -20,7 +20,7 @@ def test_the_public_names_are_these():
 def test_only_the_modules_that_settle_or_store_settings_look_into_flat_settings():
     readers = {path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if re.search(r"\.flat\b", path.read_text())}
     others = {path.as_posix() for path in readers if path.parts[0] not in ("config", "storage")}
-    assert readers and others <= {"jobs/diffusion.py", "jobs/library.py", "jobs/own_network.py", "jobs/settings.py"}
+    assert readers and others <= {"jobs/diffusion.py", "jobs/library.py", "jobs/settings.py"}
 
 
 @pytest.mark.parametrize("command", ["train", "sample", "check-data", "evaluate", "export", "info"])

@@ -12,7 +12,7 @@ from ddpm_trainer.config.given import own_model
 from ddpm_trainer.core.randomness import keeping_globals
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.network_file import NetworkFile, OwnNetwork
+from ddpm_trainer.models.own_network import NetworkFile, OwnNetwork
 from ddpm_trainer.pretrained.pipelines import ready_to_sample
 from ddpm_trainer.weights.build import build_model
 from ddpm_trainer.weights.load import open_model

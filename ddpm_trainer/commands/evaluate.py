@@ -29,7 +29,7 @@ from ddpm_trainer.evaluation.copies import Originals
 from ddpm_trainer.evaluation.copy_report import CopyReport
 from ddpm_trainer.evaluation.pictures import Pictures
 from ddpm_trainer.evaluation.usefulness import Labelled, measure_usefulness
-from ddpm_trainer.models.network_file import NetworkFile, network_for
+from ddpm_trainer.models.own_network import NetworkFile, network_for
 from ddpm_trainer.pretrained.pipelines import PIPELINE_INDEX
 from ddpm_trainer.report.comparison import Entry, comparison_as_text, write_comparison
 from ddpm_trainer.report.page import write_report

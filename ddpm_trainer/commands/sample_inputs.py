@@ -116,8 +116,8 @@ def _tell_of_guesses(
     done: list[_Outcome], model: ModelSpec, conditions: ConditionRequest, distributed: Distributed
 ) -> None:
     inputs = model.conditioning.inputs
-    growth = (inputs and inputs.condition_growth) or 1
-    scales = [outcome.scale for outcome in done if outcome.scale != growth]
+    assert inputs is not None
+    scales = [outcome.scale for outcome in done if outcome.scale != inputs.condition_growth]
     if scales and not conditions.input_scale:
         back = "" if conditions.drawn_size else ", and --drawn-size keeps the outputs at that size"
         distributed.say(
@@ -125,7 +125,7 @@ def _tell_of_guesses(
             f"--input-scale overrules{back}."
         )
     height, width = model.image.image_size
-    half = inputs and inputs.condition
+    half = inputs.condition
     are_wide = all(outcome.aspect_ratio > _WIDE * width / height for outcome in done)
     if half in ("left", "right") and are_wide and not conditions.input_half:
         distributed.warn(f"Each file was taken whole. If they are side-by-side pairs, give --input-half {half}.")

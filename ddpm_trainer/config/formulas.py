@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS
-from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import ImageOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
@@ -23,7 +23,6 @@ from ddpm_trainer.config.update import UpdateOptions
 
 _OF_A_RECIPE = (DERIVED, TRANSIENT)
 
-_BUNDLED_STEPS = 1000  # about two minutes on two cores
 _USUAL_SIDE = 64
 
 _MOST_PATCHES_TO_A_SIDE = 40
@@ -101,11 +100,6 @@ def budget_of(settings: Layer, counts: Counts, batch_size: int) -> Budget:
     # Eight times the length pays for twice the width: that costs about four times as much, and twice the steps.
     growth = min(max(1.0, round(4 * (minutes / scaling.growth_minutes) ** (1 / 3)) / 4), scaling.most_growth)
     return Budget(growth, minutes * per_minute / growth if schedule.minutes else examples)
-
-
-def length_for(settings: Layer) -> FlatSettings:
-    """Return the length of a run that names none, unless that is to follow from its epochs."""
-    return {} if settings.section(ReadingOptions).data else {"steps": _BUNDLED_STEPS}
 
 
 def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettings:

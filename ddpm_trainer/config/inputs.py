@@ -106,8 +106,8 @@ class InputOptions(Section):
         more = self.more_input_forms or ()
         first = InputForm(
             channels=self.condition_channels - sum(form.channels for form in more),
-            bits=self.condition_bits or 8,
-            bands=bool(self.condition_bands),
+            bits=self.condition_bits,
+            bands=self.condition_bands,
             white=self.condition_white,
             ranges=self.condition_ranges or {},
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from ddpm_trainer.config import formulas
+from ddpm_trainer.config.data import ReadingOptions
 from ddpm_trainer.config.formulas import Counts, ScalingOptions
 from ddpm_trainer.config.head_start import with_head_start
 from ddpm_trainer.config.inheritance import OF_THE_MODEL, must_be_stretched
@@ -22,6 +23,7 @@ COMMON = "common"
 LIBRARY = "library"
 """The recipe for a user's own network or module."""
 
+_BUNDLED_STEPS = 1000  # about two minutes on two cores
 _DEVICES = ("cpu", "gpu")
 _WITH_A_RATE_OF_THEIR_OWN = ("critic_loss", "repa_loss")
 _FEWEST_IMAGES_FOR_A_MIXTURE = 80  # to train on, which a set of 100 has without its held-out ones and its twins
@@ -132,7 +134,8 @@ def with_recipe(options: Layers, name: str, counts: Counts, base: ModelSpec | No
     options = replace(options, defaults=Layer(defaults))
     spec = ModelSpec(options.merged)
     if base is None and spec.kind == "network":
-        options = replace(options, defaults=Layer(formulas.length_for(options.merged) | defaults))
+        if not options.section(ReadingOptions).data:
+            options = replace(options, defaults=Layer({"steps": _BUNDLED_STEPS} | defaults))
         each = options.section(ScalingOptions).images_per_cluster
         options = with_head_start(options, formulas.clusters_for(counts, each))
         options = options.with_defaults(formulas.new_network(options.merged, counts, values["batch_size"]))

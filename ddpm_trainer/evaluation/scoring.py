@@ -1,6 +1,5 @@
 """Scoring samples against real images."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -47,10 +46,6 @@ class Scorer:
 
     def score(self, features: Tensor) -> Scores:
         return compare(features, self._reference_features, self.extractor.device)
-
-    def score_batches(self, batches: Iterable[np.ndarray], count: int) -> Scores:
-        """Score `count` samples as they come, without keeping them."""
-        return self.score(self.extractor.of(batches, count))
 
     def score_class(self, name: str, samples: Pictures, features: Tensor) -> Scores:
         """Score the samples of one class against its real images. With too few of either, only count them."""

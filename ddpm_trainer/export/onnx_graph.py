@@ -18,7 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import set_external_data
 from torch import Tensor, nn
 
-from ddpm_trainer.export.onnx_step import Denoise, Palette, SamplerStep, State, has_palette, probe_arguments, row_of
+from ddpm_trainer.export.onnx_step import Denoise, Palette, SamplerStep, State, probe_arguments, row_of
 from ddpm_trainer.export.recurrence import Call, Recurrence
 from ddpm_trainer.models.backbones import ClosedForm
 from ddpm_trainer.models.diffusion_model import DiffusionModel
@@ -76,7 +76,7 @@ def build_graph(model: DiffusionModel, recurrence: Recurrence, given: Mapping[st
         graph.nodes.append(helper.make_node("Loop", [turns, "", *carried], results, body=body))
         carried = results
     images = carried[_CARRIED.index("images")]
-    if has_palette(model.spec):
+    if model.spec.sampling.palette:
         palette = onnx.compose.add_prefix_graph(build_palette(model).graph, "palette/")
         graph.op("Identity", carried[_CARRIED.index("noisy")], output="palette/images")
         graph.nodes += palette.node

@@ -9,7 +9,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ddpm_trainer.config.inputs import WHITE, InputOptions
-from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.data.images.picture import stretched
 from ddpm_trainer.export.recurrence import Call
@@ -75,11 +74,6 @@ def probe_arguments(model: DiffusionModel, half_logsnr: float) -> tuple[Tensor, 
     if inputs := conditioning.inputs:
         given |= {"input": pattern(inputs.condition_channels), "known": (pattern(1) > 0).float()}
     return pattern(model.noise_shape[0]), torch.tensor([half_logsnr]), given, torch.tensor([False])
-
-
-def has_palette(spec: ModelSpec) -> bool:
-    """Return whether `sample` finishes this model's pictures as pixel art. It never does so with an input."""
-    return bool(spec.sampling.palette) and not spec.conditioning.inputs
 
 
 class Palette(nn.Module):

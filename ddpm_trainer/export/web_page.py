@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import PackageLoader
 
 from ddpm_trainer.config.inputs import Task
 from ddpm_trainer.config.model import ModelSpec
@@ -24,11 +24,12 @@ from ddpm_trainer.core.text import encode_text, hash_of_bytes
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.export import web_runtime
 from ddpm_trainer.export.card import Card
-from ddpm_trainer.export.onnx_step import Denoise, has_palette, probe_arguments
+from ddpm_trainer.export.onnx_step import Denoise, probe_arguments
 from ddpm_trainer.export.recurrence import Recurrence, own_recurrence
 from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.sampling import refuse_non_finite
 from ddpm_trainer.pretrained.export import base_name
+from ddpm_trainer.report.page import TEMPLATES
 
 PAGE_NAME = "index.html"
 
@@ -63,7 +64,7 @@ def write_page(model: DiffusionModel, card: Card, runtime: Mapping[str, bytes], 
     closed_forms = [model.backbone.closed_form_at(call.half_logsnr) for call in recurrence.calls]
     names = {form: "closed-form.onnx" if form else "network.onnx" for form in closed_forms}
     graphs = {name: build_denoiser(model, form) for form, name in names.items()}
-    if has_palette(model.spec):
+    if model.spec.sampling.palette:
         graphs["palette.onnx"] = build_palette(model)
     contents = {_WEIGHTS: take_out_weights(graphs.values(), _WEIGHTS)}
     contents |= {name: graph.SerializeToString() for name, graph in graphs.items()}
@@ -108,7 +109,7 @@ def _describe(spec: ModelSpec, recurrence: Recurrence, graph_of_each_call: list[
             "task": inputs.task.name.lower(),
             "channels": inputs.condition_channels,
             "factor": inputs.factor,
-            "growth": inputs.condition_growth or 1.0,
+            "growth": inputs.condition_growth,
             "filter": inputs.condition_filter if inputs.task is Task.PAIRS else "bicubic",
             "white": inputs.condition_white,
             "scale": inputs.condition_scale,
@@ -141,13 +142,7 @@ def _write_as_scripts(name: str, content: bytes, folder: Path) -> dict[str, Any]
 
 def _write_index(spec: ModelSpec, card: Card, description: dict[str, Any], folder: Path, may_reach: str | None) -> None:
     """Write index.html, in which every text of the user's stays text. It can connect to nothing but `may_reach`."""
-    templates = Environment(
-        loader=PackageLoader("ddpm_trainer", "export/page"),
-        undefined=StrictUndefined,
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    templates = TEMPLATES.overlay(loader=PackageLoader("ddpm_trainer", "export/page"))
     text = templates.get_template(PAGE_NAME).render(
         card=card,
         spec=spec,

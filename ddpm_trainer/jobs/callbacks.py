@@ -15,7 +15,7 @@ from PIL import Image
 from ddpm_trainer.config.scores import EvaluateOptions
 from ddpm_trainer.core.console import duration, say, warn
 from ddpm_trainer.core.files import atomic_write
-from ddpm_trainer.core.images import save_png, to_grid, with_row_names
+from ddpm_trainer.core.images import from_pixels, save_png, to_grid, with_row_names
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.data.inspection import alignment, alignment_of
 from ddpm_trainer.data.stream import Examples
@@ -59,7 +59,7 @@ def real_grid(examples: Examples, count: int) -> Image.Image:
         rows = np.concatenate([np.resize(of_class, columns) for of_class in of_classes])  # a rare class repeats
     else:
         rows = rows[:count]
-    grid = to_grid(rearrange(torch.from_numpy(examples.store.pixels[rows]), "n h w c -> n c h w") / 255, columns)
+    grid = to_grid(from_pixels(examples.store.pixels[rows]), columns)
     return with_row_names(grid, [examples.classes[class_id] for class_id in shown] if columns else [])
 
 
@@ -175,6 +175,6 @@ class MilestoneScores(Callback):
     def measure(self, run: Run) -> dict[str, float]:
         with warning_of_failure("Scoring"), run.state.ema_weights():
             batches = (sample_bytes(self._model, self._request, indices) for indices in self._request.batches())
-            scores = self._scorer.score_batches(batches, self._request.count)
+            scores = self._scorer.score(self._scorer.extractor.of(batches, self._request.count))
             return {name: value for name, value in scores.items() if value is not None}
         return {}

@@ -49,7 +49,7 @@ def prepare_first_guess(
                 "The base's mixture may hold some of its images. `export` needs the base's run and data to check that."
             )
     elif isinstance(model.backbone, InputResidual) and base is None:
-        fit_regression(model, dataset)
+        _fit_regression(model, dataset)
 
 
 def fit_hidden_classes(model: DiffusionModel, dataset: Dataset) -> None:
@@ -117,7 +117,7 @@ def _as_the_mixture_sees(
     return read, count, lambda latents: index.neighbours(thumbnails(latents)).are_same[:, 0]
 
 
-def fit_regression(model: DiffusionModel, dataset: Dataset) -> None:
+def _fit_regression(model: DiffusionModel, dataset: Dataset) -> None:
     """Fit the model's regression to some examples as training shows them. No seed of the run affects them."""
     assert isinstance(model.backbone, InputResidual)
     size = _REGRESSION_BATCH_SIZE

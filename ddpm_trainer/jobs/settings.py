@@ -9,8 +9,16 @@ from ddpm_trainer.config.inheritance import refuse_unlike_its_base
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
 from ddpm_trainer.config.objectives import PerceptualOptions
-from ddpm_trainer.config.recipe import Choice, RecipeOptions, choose_recipe, recipe_names, values_of, with_recipe
-from ddpm_trainer.config.section import select
+from ddpm_trainer.config.recipe import (
+    Choice,
+    RecipeOptions,
+    choose_recipe,
+    recipe_names,
+    values_of,
+    with_library_recipe,
+    with_recipe,
+)
+from ddpm_trainer.config.section import flag, select
 from ddpm_trainer.data.dataset import Dataset
 from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.training.run import RunContext
@@ -20,6 +28,8 @@ from ddpm_trainer.weights.loss_network import open_loss_network
 
 _FROM_A_RECIPE = ("mixture_clusters", "sampler")
 """The settings that others need, and that are open until the data has been read."""
+
+_FOR_OUR_NETWORKS = ("from_", "recipe", "perceptual", "activation_checkpointing")
 
 _MOST_GATED_TOKENS = 1024  # a gate has weights for each pair of tokens
 _LARGEST_QUICK_SIDE = 64
@@ -33,6 +43,9 @@ class _NoLossNetwork(TrainerError):
 def refuse_early(context: RunContext) -> None:
     """Raise for what is already known to be wrong. Reading the data may take minutes."""
     options = context.options
+    needless = [key for key in _FOR_OUR_NETWORKS if options.typed.flat.get(key)]
+    if needless and ModelSpec(options.merged).own_network:
+        raise TrainerError(f"{flag(needless[0])} cannot go with a network of your own.")
     options.merged.refuse_meaningless(options.typed, options.sections, pending=_FROM_A_RECIPE)
     context.refuse_given_changes()
     refuse_contradicted_head_start(options)
@@ -60,6 +73,13 @@ def resolve_model(context: RunContext, dataset: Dataset, base: Base | None) -> t
             "has. With --from, --feature-loss and --critic-loss change them."
         )
     return context, spec
+
+
+def resolve_own_model(context: RunContext) -> tuple[RunContext, ModelSpec]:
+    """Likewise for a user's network, which has the defaults of `Diffusion`."""
+    options = with_library_recipe(context.options, on_cpu=context.distributed.on_cpu)
+    spec = with_loss_network(context, _model_in(options, base=None))
+    return replace(context, options=options.with_defaults(formulas.training_of(spec, options.merged))), spec
 
 
 def _new_model(context: RunContext, counts: Counts, base: ModelSpec | None) -> tuple[RunContext, ModelSpec, Choice]:

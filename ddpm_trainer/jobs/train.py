@@ -11,16 +11,17 @@ from ddpm_trainer.config.inheritance import as_flags, inherit, kept_from_its_run
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.config.layers import Layer, Layers
 from ddpm_trainer.config.model import ModelSpec
+from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.section import FlatSettings
 from ddpm_trainer.core.locations import HUB_DATASET_PREFIX
+from ddpm_trainer.errors import TrainerError
 from ddpm_trainer.jobs.data import open_data, reader_for
 from ddpm_trainer.jobs.diffusion import diffusion_job
 from ddpm_trainer.jobs.latents import find_autoencoder, with_latents
-from ddpm_trainer.jobs.own_network import resolve_own_model, with_own_network
-from ddpm_trainer.jobs.settings import refuse_early, resolve_model
+from ddpm_trainer.jobs.settings import refuse_early, resolve_model, resolve_own_model
 from ddpm_trainer.jobs.text_to_image import text_to_image_job
-from ddpm_trainer.models.network_file import NetworkFile
+from ddpm_trainer.models.own_network import NetworkFile
 from ddpm_trainer.pretrained.stored import SAMPLED
 from ddpm_trainer.storage.checkpoints import read_checkpoint, settings_of
 from ddpm_trainer.storage.layout import RunFolder
@@ -37,9 +38,8 @@ _RESULTS = Path("results")
 def job_for(request: Layers) -> Job:
     """Return the job that a command asks for. Nothing is written but the data's cache."""
     context = RunContext.open(_run_folder(request), request)
-    context, network = with_own_network(context)
-    if network:
-        return _image_job(context, None, network)
+    if network := _own_network(context):
+        return _image_job(context.with_found({"kind": "own-network", "own_network": network.name}), None, network)
     base, options = _open_base(context)
     kind = base.model.spec.kind if base else "network"
     context = replace(context, options=options.with_found({"kind": kind}))
@@ -57,6 +57,23 @@ def _image_job(context: RunContext, base: Base | None, network: NetworkFile | No
     seed = context.options.section(ScheduleOptions).seed
     model = build_model(spec, base.model if base else None, seed, autoencoder, network)
     return diffusion_job(context, model, dataset, base)
+
+
+def _own_network(context: RunContext) -> NetworkFile | None:
+    """Return any network that the command names as FILE.py:CLASS."""
+    options, resume = context.options, context.start.resume
+    *files, flags = options.given
+    if any(layer.section(NetworkOptions).network_file for layer in files):
+        raise TrainerError("A config file cannot name code to run. Give --network FILE.py:CLASS in the command.")
+    if (text := flags.section(NetworkOptions).network_file) is not None:
+        return NetworkFile.named(text)
+    if resume and not (stored := ModelSpec(resume.settings.layer)).is_built_in:
+        name = stored.own_network
+        what, how = ("network", f"--network FILE.py:{name}") if name else ("module", "Trainer")
+        raise TrainerError(
+            f"{resume.path} is of a {what} of your own. Continue it with {how}, or choose another --out."
+        )
+    return None
 
 
 def _open_base(context: RunContext) -> tuple[Base | None, Layers]:

@@ -58,7 +58,7 @@ class SampleConditions(NamedTuple):
 class ConditionKind(Part, ABC):
     """One kind of condition."""
 
-    request_fields: tuple[str, ...]
+    request_fields: tuple[str, ...] = ()
     """The fields of `ConditionRequest` that it reads."""
     input_channels = 0
     """The number of channels that it puts into `Condition.input_channels`."""
@@ -67,13 +67,13 @@ class ConditionKind(Part, ABC):
     def from_batch(self, batch: Batch) -> Condition:
         """Return this kind's condition of each example: from the batch's own, or derived from its images."""
 
-    @abstractmethod
     def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
-        """Return this kind's conditions for sampling.
+        """Return this kind's conditions for sampling. One that sampling cannot ask for has none.
 
         `examples` are real ones, in case the request names none. Grids and scores pass some. The `sample` command and
         method pass none, and a kind that then has nothing to go by raises a TrainerError that names its flag.
         """
+        return SampleConditions([Condition()], negative=Condition())
 
     @abstractmethod
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
@@ -124,13 +124,8 @@ class ClassLabels(ConditionKind):
 class Warps(ConditionKind):
     """How each training image has been warped. A sample is told of no warp, and so shows none."""
 
-    request_fields = ()
-
     def from_batch(self, batch: Batch) -> Condition:
         return Condition(warps=batch.condition.warps)
-
-    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
-        return SampleConditions([Condition()], negative=Condition())
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         return Condition(warps=condition.warps)  # never hidden, or guidance would push away from warped images
@@ -139,17 +134,12 @@ class Warps(ConditionKind):
 class HiddenClasses(ConditionKind):
     """A cluster for each image, which training works out and sampling draws. See hidden_classes.py."""
 
-    request_fields = ()
-
     def __init__(self, count: int, classes: int) -> None:
         self.count = count
         self._log_shares = nn.Embedding.from_pretrained(torch.zeros(classes + 1, count))  # the last row is any class
 
     def from_batch(self, batch: Batch) -> Condition:
         return Condition()
-
-    def from_request(self, request: ConditionRequest, examples: Iterable[Batch]) -> SampleConditions:
-        return SampleConditions([Condition()], negative=Condition())
 
     def encode(self, condition: Condition, dropped: Tensor) -> Condition:
         weights = condition.hidden_classes

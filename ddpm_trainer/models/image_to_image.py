@@ -67,7 +67,7 @@ def read_input(
         others = (read_whole(each, its_form, background) for each, its_form in zip(more, more_forms, strict=True))
         return Input(joined_channels([pixels, *(_resized(each, size, spec.condition_filter) for each in others)]), None)
 
-    given, shows_the_same = Input(pixels, None), spec.task is not Task.PAIRS or _growth_of(spec) > 1
+    given, shows_the_same = Input(pixels, None), spec.task is not Task.PAIRS or spec.condition_growth > 1
     if shows_the_same and not form.bands and not model.image.with_masks:
         given = _with_opacity(given, read_whole(first, form.but(channels=4), background, half))
     if spec.task is not Task.INPAINT:
@@ -131,12 +131,8 @@ def has_too_large_a_hole(model: ModelSpec, given: Input, scale: float) -> bool:
     return not F.max_pool2d(known, tile, stride=1).all()
 
 
-def _growth_of(spec: InputOptions) -> float:
-    return spec.condition_growth or 1.0
-
-
 def _output_size(size: tuple[int, ...], spec: InputOptions) -> tuple[int, ...]:
-    return tuple(round(side * spec.factor * _growth_of(spec)) for side in size)
+    return tuple(round(side * spec.factor * spec.condition_growth) for side in size)
 
 
 def working_scale(model: ModelSpec, given: Input, asked: float | None) -> float:
@@ -150,7 +146,7 @@ def working_scale(model: ModelSpec, given: Input, asked: float | None) -> float:
     fill = max if model.image.fit == "crop" else min
     one_tile = fill(tile / side for tile, side in zip(model.image.image_size, given.pixels.shape, strict=False))
     within_largest_side = (model.image.largest_side or math.inf) / max(given.pixels.shape[:2])
-    return max(min(spec.condition_scale, within_largest_side), min(_growth_of(spec), one_tile))
+    return max(min(spec.condition_scale, within_largest_side), min(spec.condition_growth, one_tile))
 
 
 @torch.no_grad()

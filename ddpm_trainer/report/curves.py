@@ -29,7 +29,7 @@ def read_curves(path: Path) -> Curves:
         return Curves(list(map(_mean, log.stretches(_POINTS, _ROWS_PER_POINT))), log.validated())
 
 
-def points_of(rows: list[Row], key: str) -> list[tuple[float, float]]:
+def points_of(rows: list[Row], key: str) -> list[tuple[int, float]]:
     """Return (step, value) for each row that has a value for `key`."""
     return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
 
@@ -46,7 +46,7 @@ def _mean(rows: list[Row]) -> Row:
 
 def copying_warning(curves: Curves) -> str | None:
     """Return a warning if the samples of the last milestone that was checked are often copies."""
-    shares = {row["step"]: row["val/copies"] for row in curves.validation if row.get("val/copies") is not None}
+    shares = dict(points_of(curves.validation, "val/copies"))
     if not is_copying(shares):
         return None
     clean = [step for step, share in shares.items() if share < COPYING_SHARE]
@@ -83,7 +83,7 @@ def overfitting_warning(curves: Curves, since: int = 0) -> str | None:
 
 def _training_loss_rose(curves: Curves, begin: int, end: int) -> bool:
     """Return whether the loss between two steps was higher than just before them. Memorising would have lowered it."""
-    losses = [(row["step"], row["loss"]) for row in curves.training if row.get("loss") is not None]
+    losses = points_of(curves.training, "loss")
     before = [loss for step, loss in losses if (1 - _RECENT_SHARE) * begin < step <= begin]
     between = [loss for step, loss in losses if begin < step <= end]
     return bool(before and between) and _rose(fmean(before), fmean(between))

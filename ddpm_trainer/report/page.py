@@ -96,11 +96,8 @@ def _is_built_in(key: str) -> bool:
 
 def _loss_by_noise(row: Row) -> Points:
     """Return (number of the band of noise levels, held-out loss) at one milestone."""
-    points = []
-    for key, loss in row.items():
-        if key.startswith(_BY_NOISE) and loss is not None:
-            points.append((int(key.removeprefix(_BY_NOISE)), loss))
-    return points
+    losses = {key: loss for key, loss in row.items() if key.startswith(_BY_NOISE) and loss is not None}
+    return [(int(key.removeprefix(_BY_NOISE)), loss) for key, loss in losses.items()]
 
 
 def _real_images(folder: RunFolder) -> str | None:

@@ -1,8 +1,6 @@
 """Composing a model from its spec, by itself or on top of a base model."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -27,8 +25,7 @@ from ddpm_trainer.models.diffusion_model import DiffusionModel
 from ddpm_trainer.models.hidden_classes import NearestCentre
 from ddpm_trainer.models.input_residual import InputResidual
 from ddpm_trainer.models.mixture_residual import MixtureResidual
-from ddpm_trainer.models.network_file import OwnNetwork
-from ddpm_trainer.models.own_network import OwnBackbone
+from ddpm_trainer.models.own_network import OwnBackbone, OwnNetwork
 from ddpm_trainer.models.perceptual import FrozenFeatures, perceptual_terms
 from ddpm_trainer.networks.ddpm_unet import DdpmUNet
 from ddpm_trainer.networks.layers import Block, NetworkShape, SpatialGate, TokenStack
@@ -64,18 +61,12 @@ def build_model(
     else:
         codec = _build_codec(spec, autoencoder)
         seed_globals(seed, Purpose.INITIALISE)  # only now, since building an autoencoder may draw weights
-        model = compose_model(spec, codec, partial(_build_backbone, spec, network))
+        model = _compose(spec, codec, network)
         if base:
             _take_weights(model, base)
     if spec.lora:
         add_lora(model, spec.lora)
     return model
-
-
-def _build_backbone(spec: ModelSpec, own: OwnNetwork | None, shape: NetworkShape) -> Backbone:
-    if own is None:
-        return NetworkBackbone(build_network(spec.network, shape))
-    return OwnBackbone(own, shape, build_conditioner(spec).input_channels)
 
 
 def build_network(options: NetworkOptions, shape: NetworkShape) -> nn.Module:
@@ -103,7 +94,7 @@ def _build_codec(spec: ModelSpec, found: FoundAutoencoder | None) -> Codec:
     return StandardisedLatents(found.network, wanted)
 
 
-def compose_model(spec: ModelSpec, codec: Codec, backbone_for: Callable[[NetworkShape], Backbone]) -> DiffusionModel:
+def _compose(spec: ModelSpec, codec: Codec, own: OwnNetwork | None) -> DiffusionModel:
     """Return a model around one of our own networks, or a user's."""
     conditioner = build_conditioner(spec)
     objective = build_objective(spec.objective)
@@ -115,7 +106,11 @@ def compose_model(spec: ModelSpec, codec: Codec, backbone_for: Callable[[Network
     in_channels = views * channels + conditioner.input_channels
     warp_labels = warps.LABELS if spec.conditioning.augment else 0
     hidden_classes = spec.conditioning.hidden_classes
-    backbone = backbone_for(NetworkShape(in_channels, channels, height, width, classes, warp_labels, hidden_classes))
+    shape = NetworkShape(in_channels, channels, height, width, classes, warp_labels, hidden_classes)
+    if own is None:
+        backbone: Backbone = NetworkBackbone(build_network(spec.network, shape))
+    else:
+        backbone = OwnBackbone(own, shape, conditioner.input_channels)
     if spec.mixture:
         mixture = Mixture(math.prod(noise_shape), spec.mixture.mixture_clusters, classes, hidden_classes)
         backbone = MixtureResidual(backbone, mixture, objective, spec.mixture)

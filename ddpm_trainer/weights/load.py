@@ -13,7 +13,7 @@ from ddpm_trainer.core.locations import absolute_model, is_hub_model, split_revi
 from ddpm_trainer.core.text import hash_of_bytes
 from ddpm_trainer.errors import TrainerError, first_line
 from ddpm_trainer.models.diffusion_model import DiffusionModel
-from ddpm_trainer.models.network_file import NeedsOwnNetwork, NetworkFile, OwnNetwork, network_for
+from ddpm_trainer.models.own_network import NeedsOwnNetwork, NetworkFile, OwnNetwork, network_for
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.pretrained.autoencoders import FoundAutoencoder, open_autoencoder, replace_vae
 from ddpm_trainer.pretrained.families.base import PipelineBackbone

@@ -16,7 +16,7 @@ from ddpm_trainer.config.commands import WeightOptions
 from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.console import say, warn
 from ddpm_trainer.errors import TrainerError
-from ddpm_trainer.models.network_file import NetworkFile
+from ddpm_trainer.models.own_network import NetworkFile
 from ddpm_trainer.models.perceptual import without_auxiliaries
 from ddpm_trainer.storage.checkpoints import despite_pruning, ema_weights_of, load_weights
 from ddpm_trainer.storage.retention import best_milestone
