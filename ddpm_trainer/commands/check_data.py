@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ddpm_trainer.config.commands import OverwriteOptions, PictureOptions
 from ddpm_trainer.config.data import ReadingOptions
+from ddpm_trainer.config.given import TRAIN_SECTIONS
 from ddpm_trainer.config.inputs import InputOptions, Task, check_inputs
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.section import select
@@ -71,7 +72,7 @@ def check_data(flags: Layer) -> None:
 def _with_project(flags: Layer, project: Project) -> Layer:
     """Return the flags over the project's own settings, with its subject's folders as the data."""
     of_project = Layer.checked(select(project.settings, ReadingOptions), (ReadingOptions,), str(project.path))
-    return Layer(of_project.flat | flags.flat | {"data": project.subject.location})
+    return of_project.under(flags, TRAIN_SECTIONS).with_values_of(Layer({"data": project.subject.location}), ["data"])
 
 
 def _with_partners(
