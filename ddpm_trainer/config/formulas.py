@@ -11,11 +11,11 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ddpm_trainer.config.conditioning import PREVIEW_PROMPTS
-from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
+from ddpm_trainer.config.data import ImageOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
-from ddpm_trainer.config.model import ModelSpec, shifted_noise, usual_loss_scale, usual_noise_shift
+from ddpm_trainer.config.model import ModelSpec, shifted_noise, small_image_noise, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.section import AUTO, DERIVED, TRANSIENT, FlatSettings, Section
@@ -23,7 +23,6 @@ from ddpm_trainer.config.update import UpdateOptions
 
 _OF_A_RECIPE = (DERIVED, TRANSIENT)
 
-_BUNDLED_STEPS = 1000  # about two minutes on two cores
 _USUAL_SIDE = 64
 
 _MOST_PATCHES_TO_A_SIDE = 40
@@ -103,17 +102,12 @@ def budget_of(settings: Layer, counts: Counts, batch_size: int) -> Budget:
     return Budget(growth, minutes * per_minute / growth if schedule.minutes else examples)
 
 
-def length_for(settings: Layer) -> FlatSettings:
-    """Return the length of a run that names none, unless that is to follow from its epochs."""
-    return {} if settings.section(ReadingOptions).data else {"steps": _BUNDLED_STEPS}
-
-
 def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettings:
     """Return the settings of one of our networks that starts from nothing."""
     scaling, image = settings.section(ScalingOptions), _diffused(settings)
     grain = 0.0 if settings.section(AutoencoderOptions).vae else scaling.grain
     budget = budget_of(settings, counts, usual_batch)  # so that --batch-size leaves the network alone
-    noise_factor = min(max(image.side / _USUAL_SIDE, scaling.least_noise_factor), 1.0)
+    noise_factor = small_image_noise(image.side, scaling.least_noise_factor)
     return sizes(settings, budget.growth) | {
         "mixture_clusters": clusters_for(counts, scaling.images_per_cluster),
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs
