@@ -70,9 +70,11 @@ def choose_recipe(
         return Choice("plain", "image to image in latents")
     if inputs.task is Task.COLOUR:
         return Choice("colour", "colouring")
+    if inputs.task is Task.UPSCALE and not perceptual:
+        return Choice("upscale", "upscaling and restoration")
     are_colour_photographs = _are_photographs(spec) and spec.image.channels == 3
     if are_colour_photographs if perceptual is None else perceptual:
-        return Choice("upscale", "upscaling") if inputs.task is Task.UPSCALE else Choice("pairs", "image to image")
+        return Choice("pairs", "image to image")
     return Choice("plain-pairs", "image to image without the perceptual losses")
 
 

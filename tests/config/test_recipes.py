@@ -56,6 +56,8 @@ def resolved(flags=None, *, side=64, channels=3, images=1000, on_cpu=True, found
         ("plain", {"side": 256, "found": LATENTS | PAIRS}),
         ("pairs", {"found": PAIRS}),
         ("upscale", {"found": PAIRS | {"condition": "downscale:4"}}),
+        ("upscale", {"found": PAIRS | {"condition": "downscale:4"}, "channels": 1, "flags": {"perceptual": False}}),
+        ("pairs", {"found": PAIRS | {"condition": "downscale:4"}, "flags": {"perceptual": True}}),
         ("colour", {"found": PAIRS | {"condition": "grayscale"}}),
         ("plain-pairs", {"found": PAIRS, "channels": 1}),
     ],
