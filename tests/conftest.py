@@ -1,5 +1,7 @@
 import os
+import runpy
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(STARTUP / "sitecustomize.py")
+
 os.environ |= {
+    "PYTHONPATH": os.pathsep.join(map(str, (STARTUP.parents[1], STARTUP))),
     "ACCELERATE_USE_CPU": "true",
     "OMP_NUM_THREADS": "1",
     "WANDB_MODE": "offline",

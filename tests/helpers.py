@@ -145,7 +145,7 @@ def launch(arguments, processes=1, options="", port=None, environment=None):
         command += f" --multi_gpu --main_process_ip 127.0.0.1 --main_process_port {port or free_port()}"
     return subprocess.Popen(
         [sys.executable, "-m", "accelerate.commands.launch", *shlex.split(f"{command} {options} {arguments}")],
-        env=os.environ | {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(ROOT)} | (environment or {}),
+        env=os.environ | {"ACCELERATE_USE_CPU": "true"} | (environment or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -173,7 +173,8 @@ def time_command(trial: Trial, launcher: Sequence[str], flags: Mapping[str, Any]
     command = [sys.executable, *launcher, "-m", "ddpm_trainer", "train", *arguments]
     log = Path(flags["out"], "metrics.jsonl")
     seen: dict[int, float] = {}
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": python_path, "GLOO_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(command, cwd=ROOT, env=environment) as process:
         while process.poll() is None:
             seen.setdefault(log.read_bytes().count(b"\n") if log.exists() else 0, time.perf_counter())

@@ -147,8 +147,7 @@ at_the_end = gloo_threads()
     assert_same_run("whole", "broken")
 
 
-def test_a_notebook_shows_a_bar_and_the_newest_grid(pictures, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+def test_a_notebook_shows_a_bar_and_the_newest_grid(pictures):
     cell = nbformat.v4.new_code_cell(f"""
 from ddpm_trainer import Diffusion, Images, Trainer
 from tests.api.networks import Small
