@@ -118,7 +118,7 @@ def _train(flags: Layer) -> None:
         "width": "With --height: any size, from a model of --crops.",
         "prompt": "The prompt, for a text-to-image model.",
         "input": "A picture or a folder, for an image-to-image model.",
-        "guidance": "Classifier-free guidance. Default: 1, which is none.",
+        "guidance": "Classifier-free guidance; 1 is none. Default: the model's own.",
         "image": "Make variations of this picture.",
         "strength": "How far they depart from it, up to 1. Default: 0.6.",
         "mask": "Inpaint --image or --input where this is white.",

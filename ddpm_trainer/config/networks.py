@@ -89,6 +89,6 @@ class MixtureOptions(Section):
     """Leave the highest noise to the mixture alone, and train the network on the rest. Default: on, unless there is a
     --from or an input image."""
     mixture_until: Annotated[float, Field(gt=0.5, le=1), FIXED, WITH_MIXTURE] = 1.0
-    """With --mixture-first, the network takes over at this noise or lower."""
+    """With --mixture-first, the network takes over at this noise or lower. Default: the recipe's."""
     mixture_screened: Annotated[bool, DERIVED, WITH_MIXTURE] = True
     """Whether the mixture is known to hold no image."""

@@ -59,12 +59,12 @@ class PerceptualOptions(Section):
     """The weight of representation alignment, by which the network's tokens learn to predict those features of the
     clean image; 0 is off."""
     loss_scale: Annotated[float, Field(ge=0.125, le=8), FIXED] = 1.0
-    """Show the frozen network the images at this factor of their size."""
+    """Show the frozen network the images at this factor of their size. Default: 64 / their side, from 1 to 8."""
     loss_zoom: Annotated[float, Field(ge=0, le=1), FIXED] = 0.0
     """Show it each image zoomed in or out at random, by up to this many octaves. That prevents hatching and dots."""
     hidden_classes: Annotated[int, Field(ge=0, le=1024), FIXED, OUR_NETWORK, WITHOUT_INPUTS] = 0
     """Sort the images into this many clusters by those features, and train on them as classes, which need no labels and
-    allow --guidance. Each sample draws its own. 0 is off."""
+    allow --guidance. Each sample draws its own. 0 is off. Default: the recipe's."""
     critic_lr: PositiveFloat = 2e-3
     """The peak learning rate of the critic, and of the projector that --repa-loss trains."""
     loss_network: PathText = "timm/resnet18.a1_in1k"

@@ -48,7 +48,8 @@ class SamplingOptions(Section):
     clip_sample: Annotated[bool, Follows("objective"), IN_PIXELS] = False
     """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp-loss."""
     guidance: NonNegativeFloat = 1.0
-    """Classifier-free guidance: 1 is none, and more follows the class or prompt harder."""
+    """Classifier-free guidance: 1 is none, and more follows the class or prompt harder. Default: the model's own, which
+    for a new run is the recipe's."""
     internal_guidance: Annotated[NonNegativeFloat, Needs("early_head", reason="needs a model with --early-head")] = 1.0
     """Steer away from the output of --early-head, at no further cost: 1 is none, and 1.5 is usual."""
     domain_guidance: Annotated[NonNegativeFloat, Needs("lora_rank", reason="needs a model with a LoRA")] = 1.0

@@ -10,6 +10,8 @@ import torch
 
 from benchmarks.synthetic import write_loss_network
 from ddpm_trainer import load
+from ddpm_trainer.cli.commands import COMMANDS
+from ddpm_trainer.cli.help import meaning
 from ddpm_trainer.config.formulas import Counts
 from ddpm_trainer.config.given import TRAIN_SECTIONS, from_flags
 from ddpm_trainer.config.model import ModelSpec
@@ -64,6 +66,18 @@ def resolved(flags=None, *, side=64, channels=3, images=1000, on_cpu=True, found
 )
 def test_the_recipe_follows_the_task_the_images_and_the_device(expected, data):
     assert resolved(**data)["recipe"] == expected
+
+
+@pytest.mark.parametrize("side", [32, 128])
+@pytest.mark.parametrize("name", recipe_names())
+def test_a_number_that_the_help_gives_as_the_default_is_what_every_recipe_gets(name, side):
+    settings, train = resolved({"recipe": name}, side=side), COMMANDS["train"]
+    stated = {
+        key: float(match[1])
+        for key in settings.keys() & train.fields().keys()
+        if (match := re.search(r"Default: ([\d.]*\d)\.$", meaning(train, key)))
+    }
+    assert stated and stated == {key: settings[key] for key in stated}
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
