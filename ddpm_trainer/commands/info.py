@@ -160,7 +160,7 @@ def _model(summary: Summary) -> str:
         "feature_loss": "a feature loss",
         "critic_loss": "a critic",
         "repa_loss": "REPA",
-        "sample_steps": "sampled by {sampler} in {sample_steps} steps",
+        "sample_steps": "sampled by {sampler} in {sample_steps} step(s)",
     }
     return ", ".join([*phrases, *(text.format_map(settings) for key, text in templates.items() if settings.get(key))])
 

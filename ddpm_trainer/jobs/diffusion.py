@@ -101,7 +101,7 @@ def _describe(spec: ModelSpec) -> str:
     shown = {name: value for key, name in _SHOWN_IF_ON.items() if (value := spec.settings.flat.get(key))}
     phrases += [f"{name} {value if value == 'auto' else format(value, 'g')}" for name, value in shown.items()]
     after = " after the mixture's" if spec.sampling.mixture_steps else ""
-    phrases.append(f"sampled by {spec.sampling.sampler} in {spec.sampling.sample_steps} steps{after}")
+    phrases.append(f"sampled by {spec.sampling.sampler} in {spec.sampling.sample_steps} step(s){after}")
     return f"Model: {', '.join(phrases)}"
 
 
