@@ -31,9 +31,10 @@ class LaunchOptions(Section):
     threads: Threads | None = None
     """CPU threads per process. Default: the cores, shared out."""
     mixed_precision: Annotated[Precision, TRANSIENT] = AUTO
-    """no is fp32. Default: the launcher's bf16 or fp16; else bf16 for a run that began on a GPU that has it."""
-    gpu_precision: Annotated[Literal["no", "bf16"], DERIVED] = "no"
-    """That of later launches that name none, on a GPU that has it."""
+    """no is fp32. Default: the launcher's bf16 or fp16; else bf16 where the device has it, for a run that began on a
+    GPU or has the photo recipe."""
+    preferred_precision: Annotated[Literal["no", "bf16"], DERIVED] = "no"
+    """That of launches that name none, on a device that has it."""
     device: Annotated[DeviceType | None, TRANSIENT] = None
     """The kind of device to train on. Default: a GPU if there is one."""
     capture: bool = False
@@ -47,11 +48,12 @@ class LaunchOptions(Section):
     dry_run: Annotated[bool, TRANSIENT] = False
     """Print the resolved plan and write nothing."""
 
-    def resolved(self, launcher_precision: str, *, has_bf16: bool, is_new_job: bool) -> "LaunchOptions":
-        """`has_bf16` on a GPU that has it natively, and `is_new_job` for a new run on our data."""
+    def resolved(self, launcher_precision: str, *, has_bf16: bool, is_new: bool, on_gpu: bool) -> "LaunchOptions":
+        """`has_bf16` on a device that has it natively, and `is_new` for a new run on our data."""
         named = named_precision(self.mixed_precision, launcher_precision)
-        stored = "bf16" if is_new_job and has_bf16 and named in (None, "bf16") else self.gpu_precision
-        return self.but(mixed_precision=named or (stored if has_bf16 else "no"), gpu_precision=stored)
+        stored = "bf16" if is_new and on_gpu and has_bf16 else self.preferred_precision
+        stored = "no" if is_new and named not in (None, "bf16") else stored
+        return self.but(mixed_precision=named or (stored if has_bf16 else "no"), preferred_precision=stored)
 
 
 class DeviceOptions(Section):

@@ -33,6 +33,13 @@ def is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BF16
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    """Return whether the device has instructions for bf16. A CPU without them is many times slower than in fp32."""
+    if device.type == "cpu":
+        return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return is_ampere_or_later(device)
+
+
 def memory_of(device: torch.device) -> int:
     """Return all of the device's memory in bytes. What is free would make one command give different runs."""
     if device.type == "cuda":

@@ -27,11 +27,6 @@ def under_launcher() -> bool:
     return "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def has_native_bf16() -> bool:
-    """Return whether the CPU has instructions for bf16. Without them it is many times slower than fp32."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-
-
 @contextmanager
 def set_up_for_training(device: torch.device, threads: int | None, *, deterministic: bool) -> Iterator[None]:
     """Set every switch that training steps want."""

@@ -107,8 +107,9 @@ class Mixture(nn.Module):
         # what it adds inside the basis is taken off again.
         clean_point = centre + alpha * self.variances * precision * (noisy_point - alpha * centre)
         rest_gain = alpha * self.rest_variance / (signal_power * self.rest_variance + noise_power)
-        clean = self.mean + rest_gain * centred + (clean_point - rest_gain * noisy_point) @ self.basis.T
-        centre_image = self.mean + centre @ self.basis.T
+        points = torch.stack([clean_point - rest_gain * noisy_point, centre])  # so that the basis is read once
+        inside, centre_image = (self.mean + points @ self.basis.T).unbind()
+        clean = inside + rest_gain * centred
         return clean.view_as(noisy), centre_image.view_as(noisy), posterior
 
     def memberships(self, images: Tensor) -> Tensor:

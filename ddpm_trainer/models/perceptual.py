@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ddpm_trainer.config.objectives import CRITIC, PROJECTOR, PerceptualOptions, is_auxiliary
+from ddpm_trainer.core.devices import has_native_bf16
 from ddpm_trainer.core.images import as_channels
-from ddpm_trainer.core.process import has_native_bf16
 from ddpm_trainer.models.losses import Examined, Judged, LossTerm, with_gradient_of
 from ddpm_trainer.models.viewpoints import seen_from_viewpoints
 from ddpm_trainer.networks.critic import Critic
@@ -34,7 +34,7 @@ class FrozenFeatures:
         """`network` must be on the model's device."""
         self._options = options
         # A CPU with instructions for bf16 nearly halves these losses' time by it. Elsewhere the run's precision holds.
-        self._in_bf16 = network.mean.is_cpu and has_native_bf16()
+        self._in_bf16 = network.mean.is_cpu and has_native_bf16(network.mean.device)
         self._network = network.with_dtype(torch.bfloat16 if self._in_bf16 else torch.float32)
 
     def precision(self) -> AbstractContextManager[object]:

@@ -65,8 +65,11 @@ def _kind_from_keys(settings: Entries) -> Entries:
     return {"kind": kind} | settings
 
 
-def _gpu_precision(settings: Entries) -> Entries:
-    return without(settings, "bf16_by_default") | ({"gpu_precision": "bf16"} if settings.get("bf16_by_default") else {})
+def _preferred_precision(settings: Entries) -> Entries:
+    if "bf16_by_default" not in settings:
+        return settings
+    precision = "bf16" if settings["bf16_by_default"] else "no"
+    return without(settings, "bf16_by_default") | {"preferred_precision": precision}
 
 
 # What a model did before there was a setting for it. An old config.toml must not take these from today's recipes.
@@ -96,7 +99,7 @@ _SETTINGS: Table = [
     (2, _rename("preview_prompts", "preview_captions", beside="base_fingerprint")),
     (2, _mixture_unscreened),
     (2, _kind_from_keys),
-    (2, _gpu_precision),
+    (2, _preferred_precision),
     (2, _labels_by_nearest),
     (2, _add_where("channels", bits=8, bands=False)),
     (2, _add_where("condition_channels", condition_bits=8, condition_bands=False, condition_growth=1.0)),

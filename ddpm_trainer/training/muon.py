@@ -45,10 +45,17 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float,
         *,
         fused: bool = False,
+        precision: str = "no",
     ) -> None:
+        """`precision` is the run's mixed precision. It belongs to one launch, so it is in no group."""
         super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": weight_decay, "fused": fused})
+        self._precision = precision
         for group in self.param_groups:
             group["orthogonal"] = [parameter in matrices for parameter in group["params"]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what a copy keeps. torch's optimizers leave their own attributes out."""
+        return super().__getstate__() | {"_precision": self._precision}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -101,7 +108,7 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_lerp_(pieces, [momentum.float() for momentum in momenta], beta)  # Nesterov's look-ahead
 
         matrices = [stack.flatten(2) for stack in stacks]
-        orthogonalise_together(matrices, [_scale(stack) for stack in matrices])
+        orthogonalise_together(matrices, [_scale(stack) for stack in matrices], self._precision)
         flat.mul_(lr)
         if group["weight_decay"]:
             torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])

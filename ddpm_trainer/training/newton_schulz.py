@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ddpm_trainer.core.devices import is_ampere_or_later, is_gpu
+from ddpm_trainer.core.devices import has_native_bf16, is_gpu
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # a, b and c
 _ITERATIONS = 5
@@ -23,21 +23,24 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     if rows > columns:
         return orthogonalise(matrices.mT).mT  # which keeps the Gram matrix small
     x = matrices / _norms(matrices)
-    return _iterate_on_gram(x) if columns >= 2 * rows else _iterate(x)
+    return _iterate_on_gram(x) if columns >= 2 * rows and x.dtype != torch.bfloat16 else _iterate(x)
 
 
-def orthogonalise_together(stacks: Sequence[Tensor], scales: Sequence[float]) -> None:
+def orthogonalise_together(stacks: Sequence[Tensor], scales: Sequence[float], precision: str = "no") -> None:
     """Orthogonalise stacks of any shapes in place, and scale each.
 
-    A CPU is held up by the arithmetic, and a GPU by its launches. So there, different shapes share a batch, in bf16
-    where that is native. Rows and columns of zeros stay zero in the iteration, and change nothing else.
+    A CPU is held up by the arithmetic, and a GPU by its launches. So there, different shapes share a batch. Rows and
+    columns of zeros stay zero in the iteration, and change nothing else. Where bf16 is native, a GPU always works in
+    it, and a CPU if that is the run's `precision`.
     """
-    if not is_gpu(stacks[0].device):
+    device = stacks[0].device
+    in_bf16 = has_native_bf16(device) and (precision == "bf16" or device.type != "cpu")
+    dtype = torch.bfloat16 if in_bf16 else stacks[0].dtype
+    if not is_gpu(device):
         for stack, scale in zip(stacks, scales, strict=True):
-            torch.mul(orthogonalise(stack), scale, out=stack)
+            stack.copy_(orthogonalise(stack.to(dtype))).mul_(scale)
         return
     wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
-    dtype = torch.bfloat16 if is_ampere_or_later(wide[0].device) else wide[0].dtype
     for members, shape in _plan_batches(tuple(_Shape(*stack.shape) for stack in wide)):
         own = [wide[index] for index in members]
         padded = own[0].new_zeros(shape)

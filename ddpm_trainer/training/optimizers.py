@@ -62,7 +62,9 @@ class UserOptimizer:
         self.initial_rates = dict(zip(groups_of(optimizer, model), rates, strict=True))
 
 
-def build_optimizer(spec: UpdateOptions, model: nn.Module, groups: Groups, auxiliaries: Collection[str]) -> Optimizer:
+def build_optimizer(
+    spec: UpdateOptions, model: nn.Module, groups: Groups, auxiliaries: Collection[str], precision: str
+) -> Optimizer:
     """Return the optimizer. Its learning rate is a placeholder, which the loop sets before every update.
 
     The groups named in `auxiliaries` only help the rest to train: a critic, or REPA's projector. Both chase a network
@@ -81,7 +83,7 @@ def build_optimizer(spec: UpdateOptions, model: nn.Module, groups: Groups, auxil
             return torch.optim.AdamW(listed, fused=fused or None, **options)
         case "muon":
             excluded = {parameter for name in auxiliaries for parameter in groups[name]}
-            return Muon(listed, hidden_matrices(model, excluded), fused=fused, **options)
+            return Muon(listed, hidden_matrices(model, excluded), fused=fused, precision=precision, **options)
         case "prodigy":
             # Without the safeguard, a warm-up's small steps inflate the estimate of the step size.
             prodigy = import_extra("prodigyopt", "adaptive").Prodigy

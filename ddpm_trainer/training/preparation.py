@@ -18,7 +18,7 @@ from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.config.section import flag
 from ddpm_trainer.config.update import UpdateOptions
 from ddpm_trainer.core.batch import Stream
-from ddpm_trainer.core.devices import is_ampere_or_later
+from ddpm_trainer.core.devices import has_native_bf16
 from ddpm_trainer.errors import TrainerError, import_extra
 from ddpm_trainer.storage.checkpoints import to_plain
 from ddpm_trainer.storage.lucidrains import drop_frozen
@@ -79,8 +79,9 @@ def prepare_run(job: Job) -> Run:
     context.refuse_given_changes()
     launch = options.section(LaunchOptions).resolved(
         str(distributed.accelerator.mixed_precision),
-        has_bf16=is_ampere_or_later(distributed.device),
-        is_new_job=isinstance(job.data, Stream) and resume is None,
+        has_bf16=has_native_bf16(distributed.device),
+        is_new=isinstance(job.data, Stream) and resume is None,
+        on_gpu=distributed.device.type != "cpu",
     )
     output, update = options.section(OutputOptions), _update_of(options, job.user_optimizer)
     if output.tensorboard:
@@ -141,7 +142,7 @@ def _build_state(job: Job, update: UpdateOptions, launch: LaunchOptions) -> Trai
         groups = groups_of(optimizer, model)
     else:
         groups = name_groups(model, job.groups)
-        optimizer = build_optimizer(update, model, groups, job.auxiliaries)
+        optimizer = build_optimizer(update, model, groups, job.auxiliaries, launch.mixed_precision)
 
     scaler = torch.amp.GradScaler(distributed.device.type, enabled=launch.mixed_precision == "fp16")
     if launch.mixed_precision == "fp16" and distributed.accelerator.scaler is not None:

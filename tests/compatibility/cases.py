@@ -129,7 +129,7 @@ def _own_trainer(out, stop):
 def run_training(case, flags):
     if LOSS_NETWORK in COMMANDS[case]:
         write_loss_network(LOSS_NETWORK)
-    with patch("ddpm_trainer.models.perceptual.has_native_bf16", lambda: False):  # so that all CPUs agree
+    with patch("ddpm_trainer.models.perceptual.has_native_bf16", lambda device: False):  # so that all CPUs agree
         assert main(shlex.split(f"train {flags}")) == 0
 
 

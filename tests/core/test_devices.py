@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from ddpm_trainer.config import recipe
 from ddpm_trainer.config.launch import LaunchOptions
 from ddpm_trainer.core import devices
 from ddpm_trainer.core.devices import in_full_precision
 from ddpm_trainer.core.distributed import Distributed
 from ddpm_trainer.errors import TrainerError
-from tests.helpers import checkpoint
 
 
 @pytest.fixture
@@ -50,35 +50,42 @@ def test_a_device_with_wrong_integers_or_no_kernels_is_refused(monkeypatch):
             devices.check_device(torch.device("cpu"))
 
 
+PREFERRED = {"preferred_precision": "bf16"}
+
+
 @pytest.mark.parametrize(
-    ("options", "launcher", "has_bf16", "is_new_job", "precision", "stored"),
+    ("options", "launcher", "facts", "precision", "stored"),
     [
-        ({}, "no", True, True, "bf16", True),
-        ({}, "no", False, True, "no", False),
-        ({}, "fp16", True, True, "fp16", False),
-        ({"mixed_precision": "no"}, "bf16", True, True, "no", False),
-        ({}, "no", True, False, "no", False),  # a run that began on a CPU, or a user's own module
-        ({"gpu_precision": "bf16"}, "no", True, False, "bf16", True),
-        ({"gpu_precision": "bf16"}, "no", False, False, "no", True),  # moved to a CPU
-        ({"gpu_precision": "bf16", "mixed_precision": "no"}, "no", True, False, "no", True),
+        ({}, "no", "has_bf16 is_new on_gpu", "bf16", "bf16"),
+        ({}, "no", "is_new on_gpu", "no", "no"),
+        ({}, "no", "has_bf16 is_new", "no", "no"),
+        ({}, "fp16", "has_bf16 is_new on_gpu", "fp16", "no"),
+        ({"mixed_precision": "no"}, "bf16", "has_bf16 is_new on_gpu", "no", "no"),
+        ({}, "no", "has_bf16 on_gpu", "no", "no"),  # a run that began on a CPU, or a user's own module
+        (PREFERRED, "no", "has_bf16", "bf16", "bf16"),
+        (PREFERRED, "no", "is_new", "no", "bf16"),
+        (PREFERRED | {"mixed_precision": "no"}, "no", "has_bf16", "no", "bf16"),
+        (PREFERRED | {"mixed_precision": "no"}, "no", "has_bf16 is_new", "no", "no"),
     ],
 )
-def test_bf16_is_the_default_only_for_a_run_that_began_on_a_gpu_with_it(
-    options, launcher, has_bf16, is_new_job, precision, stored
+def test_bf16_is_the_default_where_it_is_native_and_a_gpu_or_the_recipe_prefers_it(
+    options, launcher, facts, precision, stored
 ):
-    launch = LaunchOptions(**options).resolved(launcher, has_bf16=has_bf16, is_new_job=is_new_job)
-    assert (launch.mixed_precision, launch.gpu_precision == "bf16") == (precision, stored)
+    are_true = {fact: fact in facts for fact in ("has_bf16", "is_new", "on_gpu")}
+    launch = LaunchOptions(**options).resolved(launcher, **are_true)
+    assert (launch.mixed_precision, launch.preferred_precision) == (precision, stored)
 
 
-def test_the_default_precision_is_stored_and_does_not_reach_an_older_run(tiny, monkeypatch, capsys):
-    tiny("--out old --steps 2 --stop-at-step 1")
-    monkeypatch.setattr("ddpm_trainer.training.preparation.is_ampere_or_later", lambda _: True)
-    tiny("--out new --steps 2 --stop-at-step 1")
-    for out, precision in (("old", "fp32"), ("new", "bf16")):
-        capsys.readouterr()
-        tiny(f"--out {out} --steps 2")
-        assert f"precision {precision}" in capsys.readouterr().out
-        assert checkpoint(out)["settings"]["gpu_precision"] == ("bf16" if out == "new" else "no")
+@pytest.mark.parametrize(("flags", "precision"), [("", "bf16"), ("--mixed-precision no", "fp32")])
+def test_a_run_goes_on_in_the_precision_that_it_began_with(flags, precision, tiny, monkeypatch, capsys):
+    monkeypatch.setattr("ddpm_trainer.training.preparation.has_native_bf16", lambda _: True)
+    values_of = recipe.values_of
+    with monkeypatch.context() as patch:
+        patch.setattr(recipe, "values_of", lambda *name, **device: values_of(*name, **device) | PREFERRED)
+        tiny(f"--out run --steps 2 --stop-at-step 1 {flags}")
+    capsys.readouterr()
+    tiny("--out run --steps 2")
+    assert f"precision {precision}" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="there is only one switch")

@@ -49,7 +49,7 @@ def losses(folder):
 
 @pytest.fixture
 def in_fp32(monkeypatch):
-    monkeypatch.setattr("ddpm_trainer.models.perceptual.has_native_bf16", lambda: False)
+    monkeypatch.setattr("ddpm_trainer.models.perceptual.has_native_bf16", lambda device: False)
 
 
 @pytest.fixture(scope="module")

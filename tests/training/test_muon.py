@@ -42,13 +42,14 @@ def test_padding_stacks_into_shared_batches_changes_only_rounding(allowance, mon
     torch.testing.assert_close(stacks, expected)
 
 
-def test_in_bf16_small_and_large_matrices_of_one_batch_both_come_out_right(monkeypatch):
-    monkeypatch.setattr(newton_schulz, "is_ampere_or_later", lambda _: True)
+@pytest.mark.parametrize("place", [nullcontext, as_if_on_a_gpu])
+def test_in_bf16_small_and_large_matrices_both_come_out_right(place, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "has_native_bf16", lambda _: True)
     torch.manual_seed(0)
     stacks = [1e-6 * torch.randn(2, 8, 72), 1e3 * torch.randn(1, 24, 8)]
     expected = [orthogonalise(stack) for stack in stacks]
-    with as_if_on_a_gpu():
-        orthogonalise_together(stacks, [1, 1])
+    with place():
+        orthogonalise_together(stacks, [1, 1], "bf16")
     for found, exact in zip(stacks, expected, strict=True):
         assert found.dtype == torch.float32 and 1e-3 < (found - exact).norm() / exact.norm() < 0.1
 
