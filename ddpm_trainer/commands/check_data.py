@@ -17,7 +17,8 @@ from ddpm_trainer.core.outputs import refuse_to_replace, write_output
 from ddpm_trainer.data.buckets import buckets_of
 from ddpm_trainer.data.cache import SizeRule, open_store, with_pixel_art_settled
 from ddpm_trainer.data.dataset import DataReader
-from ddpm_trainer.data.images.resize import Cut, bucket_sizes
+from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
+from ddpm_trainer.data.images.resize import Cut
 from ddpm_trainer.data.inspection import Shown, contact_sheet, describe, describe_pairs, dump_paths
 from ddpm_trainer.data.kohya_project import Project, read_project
 from ddpm_trainer.data.own_masks import with_masks

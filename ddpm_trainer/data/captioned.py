@@ -17,7 +17,7 @@ from ddpm_trainer.core.batch import Batch
 from ddpm_trainer.core.randomness import Purpose, child_keys, root_key, uniform
 from ddpm_trainer.data.buckets import batch_of_step, epoch_length
 from ddpm_trainer.data.captions import Caption
-from ddpm_trainer.data.images.resize import Size
+from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.stream import Examples, augment, example_indices, send
 from ddpm_trainer.errors import TrainerError
 

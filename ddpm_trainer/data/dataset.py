@@ -31,7 +31,7 @@ from ddpm_trainer.data.groups import (
     twins_of,
     without_leaks,
 )
-from ddpm_trainer.data.images.resize import Size
+from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.images.value_ranges import Range
 from ddpm_trainer.data.inspection import near_twins
 from ddpm_trainer.data.manifest import Manifest, partner_digests

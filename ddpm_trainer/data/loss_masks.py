@@ -11,8 +11,8 @@ from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.data.columns import Column
 from ddpm_trainer.data.dataset import DataReader
 from ddpm_trainer.data.entries import Unusable
+from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.images.masks import marked_in
-from ddpm_trainer.data.images.resize import Size
 from ddpm_trainer.errors import TrainerError
 
 _SUFFIX = "-masklabel"  # OneTrainer's

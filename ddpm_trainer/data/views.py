@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ddpm_trainer.core.randomness import child_keys
-from ddpm_trainer.data.images.resize import Size
+from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.store import Store
 
 NO_PARTNER = -1

@@ -13,7 +13,7 @@ from ddpm_trainer.config.schedule import ScheduleOptions
 from ddpm_trainer.core.text import hash_of
 from ddpm_trainer.data.captioned import CaptionedBatches
 from ddpm_trainer.data.dataset import Dataset
-from ddpm_trainer.data.images.resize import bucket_sizes
+from ddpm_trainer.data.images.bucket_sizes import bucket_sizes
 from ddpm_trainer.data.kohya_project import Project
 from ddpm_trainer.data.sources.folders import REPEAT_COUNTS_NOTE
 from ddpm_trainer.jobs.data import MOST_VALIDATED, open_data, reader_for

@@ -19,7 +19,7 @@ from ddpm_trainer.data.buckets import NOTICEABLY_ENLARGED, split_by_bucket
 from ddpm_trainer.data.captioned import Captioned, CaptionedStream, RepeatFolder, check_repeats, repeat_folder_of
 from ddpm_trainer.data.captions import PLACEHOLDER, choices_of
 from ddpm_trainer.data.dataset import DataReader, Dataset
-from ddpm_trainer.data.images.resize import Size
+from ddpm_trainer.data.images.bucket_sizes import Size
 from ddpm_trainer.data.kohya_project import Project, Subsets
 from ddpm_trainer.data.loss_masks import LossMasks, check_masks
 from ddpm_trainer.data.stream import Examples

@@ -11,7 +11,7 @@ from ddpm_trainer.config.conditioning import TextOptions
 from ddpm_trainer.data.buckets import batch_of_step, epoch_length
 from ddpm_trainer.data.captioned import check_repeats, repeat_folder_of
 from ddpm_trainer.data.captions import Caption, choices_of
-from ddpm_trainer.data.images.resize import bucket_sizes, nearest_bucket
+from ddpm_trainer.data.images.bucket_sizes import bucket_sizes, nearest_bucket
 from ddpm_trainer.errors import TrainerError
 from tests.helpers import noise_picture, pixels, succeed
 

@@ -5,11 +5,11 @@ import multiprocessing
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from ddpm_trainer.data.entries import Extent, Unusable, explaining_machine_faults, raise_machine_fault, suffix_of
 from ddpm_trainer.data.images.value_ranges import ValueRanges, extent_of, to_bytes
@@ -298,3 +298,24 @@ def foreign_format(name: str, head: bytes) -> tuple[str, str] | None:
         if head.startswith(signature, offset):
             return kind, way_on
     return next(((kind, way_on) for endings, kind, way_on in _ENDINGS if name.lower().endswith(endings)), None)
+
+
+def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Convert a colour image from its ICC profile to sRGB. One that is grey or has no profile stays as it is."""
+    if not isinstance(profile, bytes) or image.mode.startswith("L"):
+        return image
+    transform = _srgb_transform(profile, image.mode)
+    return transform.apply(image) if transform else image
+
+
+@lru_cache(maxsize=16)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Return the transform from an ICC profile to sRGB. A broken profile gives None: a viewer ignores it too."""
+    output_mode = "RGBA" if mode == "RGBA" else "RGB"
+    shared_by_threads = ImageCms.Flags.NOCACHE
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(source, srgb, mode, output_mode, flags=shared_by_threads)
+    except (OSError, ImageCms.PyCMSError):
+        return None

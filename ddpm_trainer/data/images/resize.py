@@ -1,19 +1,17 @@
 """From one entry to the pixels that the model sees: upright, in sRGB, resized and never squashed."""
 
 import hashlib
-import io
 import math
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageColor
+from PIL import Image, ImageColor
 
 from ddpm_trainer.config.data import PICTURE_CHANNELS
 from ddpm_trainer.data.entries import Entry, Extent, Unusable
+from ddpm_trainer.data.images.bucket_sizes import Size, nearest_bucket
 from ddpm_trainer.data.images.decode import (
     NotAnImage,
     array_of,
@@ -22,6 +20,7 @@ from ddpm_trainer.data.images.decode import (
     load_eight_bit,
     opened,
     orientation_of,
+    to_srgb,
 )
 from ddpm_trainer.data.images.label_maps import filter_for, resized_by
 from ddpm_trainer.data.images.masks import marked_in
@@ -48,13 +47,6 @@ _UPRIGHT = {
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 _OPAQUE = 255
 _REDUCING_GAP = 4  # Pillow first shrinks by a whole factor, which is quick, to no less than this many times the size
-
-Size = tuple[int, int]
-"""Height and width."""
-
-_USUAL_STEP = 64  # pixels, as Stable Diffusion's trainers have it
-_FEWEST_STEPS_IN_A_SIDE = 4
-_MOST_OBLONG = 4
 
 _FAINTEST_COLOUR = 12  # of 255, between a pixel's channels; JPEG leaves less than this in a grey picture
 
@@ -244,17 +236,17 @@ def _resize_image(decoded: _Decoded, entry: Entry, target: Target) -> Resized:
     if target.cut.whole:
         resized = resized_by(resample, image, _size_of_whole(image, target), gap=_REDUCING_GAP)
         whole = _to_pixels(
-            _to_srgb(resized, decoded.profile), replace(target, height=resized.height, width=resized.width)
+            to_srgb(resized, decoded.profile), replace(target, height=resized.height, width=resized.width)
         )
         top, left = (resized.height - target.height) // 2, (resized.width - target.width) // 2
         pixels = whole[top : top + target.height, left : left + target.width]
     else:
         resized = _resize_upright(image, target, orientation, resample)
-        whole, pixels = None, _to_pixels(_to_srgb(resized, decoded.profile), target)
+        whole, pixels = None, _to_pixels(to_srgb(resized, decoded.profile), target)
     if target.cut.buckets:
         height, width = nearest_bucket(source_size, target.cut.buckets)
         bucket = replace(target, height=height, width=width)
-        whole = _to_pixels(_to_srgb(_resize_upright(image, bucket, orientation, resample), decoded.profile), bucket)
+        whole = _to_pixels(to_srgb(_resize_upright(image, bucket, orientation, resample), decoded.profile), bucket)
     return Resized(
         pixels,
         decoded.digest,
@@ -346,27 +338,6 @@ def _resize_upright(image: Image.Image, target: Target, orientation: int, resamp
     return _upright(resized_by(resample, image, (width, height), box, _REDUCING_GAP), orientation)
 
 
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """Convert a colour image from its ICC profile to sRGB. One that is grey or has no profile stays as it is."""
-    if not isinstance(profile, bytes) or image.mode.startswith("L"):
-        return image
-    transform = _srgb_transform(profile, image.mode)
-    return transform.apply(image) if transform else image
-
-
-@lru_cache(maxsize=16)
-def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """Return the transform from an ICC profile to sRGB. A broken profile gives None: a viewer ignores it too."""
-    output_mode = "RGBA" if mode == "RGBA" else "RGB"
-    shared_by_threads = ImageCms.Flags.NOCACHE
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        srgb = ImageCms.createProfile("sRGB")
-        return ImageCms.buildTransform(source, srgb, mode, output_mode, flags=shared_by_threads)
-    except (OSError, ImageCms.PyCMSError):
-        return None
-
-
 def _to_pixels(image: Image.Image, target: Target) -> np.ndarray:
     """Return [height, width, channels] at the target's depth. A smaller image is centred on the background."""
     size = (target.width, target.height)
@@ -383,27 +354,3 @@ def _to_pixels(image: Image.Image, target: Target) -> np.ndarray:
     image = image.convert(_MODE_BY_CHANNELS[target.channels])
     pixels = np.asarray(image).reshape(target.height, target.width, target.channels)
     return pixels if target.bits == 8 else to_bytes(pixels, 0, _OPAQUE, target.bits)
-
-
-def bucket_sizes(image_size: Size, multiple: int = 1) -> tuple[Size, ...]:
-    """Return `image_size`, and the largest sizes within its area, from the widest to the tallest.
-
-    Their sides are multiples of 64, or of a smaller power of 2 for images of under 256 px, and of `multiple`.
-    """
-    area = math.prod(image_size)
-    finest = 2 ** int(math.log2(max(1, math.isqrt(area) // _FEWEST_STEPS_IN_A_SIDE)))
-    step = math.lcm(min(_USUAL_STEP, finest), multiple)
-    shorter_sides = range(step, math.isqrt(area) + 1, step)
-    wide = [(side, area // side // step * step) for side in shorter_sides]
-    sizes = {size for short, long in wide if long <= _MOST_OBLONG * short for size in ((short, long), (long, short))}
-    of_other_shapes = [size for size in sizes if size[0] * image_size[1] != size[1] * image_size[0]]
-    return tuple(sorted([image_size, *of_other_shapes], key=_log_ratio))
-
-
-def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
-    """Return the bucket whose crop loses the least of an image."""
-    return min(buckets, key=lambda bucket: abs(_log_ratio(bucket) - _log_ratio(size)))
-
-
-def _log_ratio(size: Size) -> float:
-    return math.log(size[0] / size[1])

@@ -120,12 +120,12 @@ def _guesses(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[Rule]:
     """Yield the rules that most of some probes suggest, and the one of the affixes that all names of a side have."""
     having: dict[str, set[int]] = defaultdict(set)
     for place, path in enumerate(theirs):
-        for token in _TOKEN.findall(path):
-            if token.isalnum():
-                having[token].add(place)
+        for word in filter(str.isalnum, _TOKEN.findall(path)):
+            having[word].add(place)
 
     # The rarest word tells most. It must be rare among the pictures too, or one stray partner would fit them all.
-    uses = Counter(token for path in (*ours, *theirs) for token in set(_TOKEN.findall(path)))
+    uses = Counter(token for path in ours for token in set(_TOKEN.findall(path)))
+    uses.update({word: len(places) for word, places in having.items()})
     votes: Counter[Rule] = Counter()
     for path in ours[:: -(-len(ours) // _PROBES)]:
         lookalikes: set[int] = set()
