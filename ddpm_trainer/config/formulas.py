@@ -17,6 +17,7 @@ from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
 from ddpm_trainer.config.model import ModelSpec, shifted_noise, small_image_noise, usual_loss_scale, usual_noise_shift
 from ddpm_trainer.config.networks import NetworkOptions
+from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
 from ddpm_trainer.config.section import AUTO, DERIVED, TRANSIENT, FlatSettings, Section
 from ddpm_trainer.config.update import UpdateOptions
@@ -32,7 +33,7 @@ _DDPM_UNET_ATTENTION_SIDES = (12, 24)  # around the paper's 16
 _WIDTH_UNIT = 8
 
 _MOST_CLUSTERS = 1024
-_MOST_HIDDEN_CLASSES = 32
+_FEWEST_HIDDEN_CLASSES, _MOST_HIDDEN_CLASSES = 8, 32  # guidance among fewer costs more variety than it gains
 
 _DOMAIN_GUIDANCE = 1.5
 
@@ -61,14 +62,17 @@ class ScalingOptions(Section):
     """0 is no hidden classes."""
     hidden_guidance: Annotated[PositiveFloat, *_OF_A_RECIPE] = 1.0
     """The guidance of a model that has them."""
+    last_guided_noise: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
+    """The least noise at which it is guided, at 64 pixels."""
+    most_judged_side: Annotated[PositiveInt, *_OF_A_RECIPE] = _USUAL_SIDE
+    """The frozen network sees small images enlarged, which makes it a finer judge and a dearer one. So their side grows
+    with the run's length, from 64 up to this."""
     grain: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
     """The size of the grain that a barely trained network leaves in pixels."""
     shift_factor: Annotated[PositiveFloat, *_OF_A_RECIPE] = 1.0
     first_noise: Annotated[float, Field(gt=0.8, le=1), *_OF_A_RECIPE] = 1.0
     last_noise: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
     """The noise at which the network's first and last sampling steps begin, at 64 pixels."""
-    least_noise_factor: Annotated[float, Field(ge=0.25, le=1), *_OF_A_RECIPE] = 1.0
-    """Below 64 pixels all noise falls with the side, since fewer pixels average it out, but only to this factor."""
     lr_factor: Annotated[PositiveFloat, *_OF_A_RECIPE] = 1.0
 
 
@@ -107,7 +111,8 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
     scaling, image = settings.section(ScalingOptions), _diffused(settings)
     grain = 0.0 if settings.section(AutoencoderOptions).vae else scaling.grain
     budget = budget_of(settings, counts, usual_batch)  # so that --batch-size leaves the network alone
-    noise_factor = small_image_noise(image.side, scaling.least_noise_factor)
+    noise_factor = small_image_noise(image.side, settings.section(ObjectiveOptions).least_noise_factor)
+    judged_side = min(_USUAL_SIDE * budget.growth, scaling.most_judged_side)
     return sizes(settings, budget.growth) | {
         "mixture_clusters": clusters_for(counts, scaling.images_per_cluster),
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs
@@ -115,7 +120,7 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
         "huber_delta": round(grain * (2 * budget.growth - 1), 3),  # a low one would cost a larger network detail
         "mixture_until": shifted_noise(scaling.first_noise, noise_factor),
         "final_noise": shifted_noise(scaling.last_noise or grain, noise_factor),
-        "loss_scale": usual_loss_scale(ModelSpec(settings).image.side),
+        "loss_scale": usual_loss_scale(ModelSpec(settings).image.side, judged_side),
         "augment": "auto",
         "hidden_classes": 0 if image.crops else _hidden_classes(counts, scaling.images_per_hidden_class),
     }
@@ -123,7 +128,7 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
 
 def _hidden_classes(counts: Counts, images_per_class: int) -> int:
     classes = min(_MOST_HIDDEN_CLASSES, counts.independent // images_per_class) if images_per_class else 0
-    return classes if classes > 1 else 0
+    return classes if classes >= _FEWEST_HIDDEN_CLASSES else 0
 
 
 def clusters_for(counts: Counts, images_per_cluster: int) -> int:
@@ -155,12 +160,15 @@ def sizes(settings: Layer, growth: float) -> FlatSettings:
 
 def training_of(spec: ModelSpec, settings: Layer) -> FlatSettings:
     """Return the learning rate, the guidance and the size of the grids that suit a model."""
-    scale = settings.section(ScalingOptions).lr_factor
+    scaling = settings.section(ScalingOptions)
+    scale = scaling.lr_factor
     if spec.kind == "network":
         scale *= _NARROW_RATE_SCALE * _NARROW_WIDTH / max(_NARROW_WIDTH, *spec.network.widths)
     values: FlatSettings = {"lr": settings.section(UpdateOptions).usual_rate(1.0 if spec.lora else scale)}
     if spec.conditioning.hidden_classes and spec.conditioning.can_be_guided:
-        values["guidance"] = settings.section(ScalingOptions).hidden_guidance
+        noise_factor = small_image_noise(spec.image.side, spec.objective.least_noise_factor)
+        values["guidance"] = scaling.hidden_guidance
+        values["guidance_interval"] = [shifted_noise(scaling.last_guided_noise, noise_factor), 1.0]
     if spec.lora and spec.kind == "pipeline":  # which has no classifier-free guidance
         values["domain_guidance"] = _DOMAIN_GUIDANCE
     classes = len(settings.section(UsageOptions).classes)

@@ -23,7 +23,6 @@ _DICTATED = {*_OF_THE_WEIGHTS, "channels", "with_masks"} - _FREE_TO_CHANGE - {"a
 
 _FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixture_clusters"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""
-_LEAST_NOISE_FACTOR = 0.5  # as in the photo recipe
 
 _OF_INPUTS = {
     *("condition", "condition_filter", "degrade", "more_input_forms"),
@@ -112,7 +111,7 @@ def inherit(options: Layers, base: ModelSpec, of_its_data: FlatSettings | None =
     if options.section(LoraOptions).lora_rank and base.conditioning.augment == "auto":
         of_base = of_base | {"augment": 0.0}  # its layer for warps may be untrained, and a LoRA leaves it frozen
     if base.conditioning.hidden_classes:
-        of_base = without(of_base, "guidance")  # which was chosen for those
+        of_base = without(of_base, "guidance", "guidance_interval")  # which were chosen for those
     _refuse_contradictions(options, base, dictated)
 
     if base.kind == "network":  # --vae may say where it has moved to, and its fingerprint is checked
@@ -124,13 +123,13 @@ def inherit(options: Layers, base: ModelSpec, of_its_data: FlatSettings | None =
 
 def _at_another_size(base: ModelSpec, grown: ModelSpec) -> FlatSettings:
     """Return the noise that hides as much of the new images as the base's hid of its own, and their enlargement."""
-    values: FlatSettings = {"loss_scale": usual_loss_scale(grown.image.side)}
-    below_64 = 1.0
-    if base.perceptual and base.mixture and base.sampling.mixture_steps:  # as in the photo recipe
-        before, after = (small_image_noise(each.image.side, _LEAST_NOISE_FACTOR) for each in (base, grown))
-        below_64 = after / before
+    judged_side = base.image.side * base.settings.section(PerceptualOptions).loss_scale
+    values: FlatSettings = {"loss_scale": usual_loss_scale(grown.image.side, judged_side)}
+    before, after = (small_image_noise(each.diffused.side, base.objective.least_noise_factor) for each in (base, grown))
+    below_64 = after / before
+    values["final_noise"] = shifted_noise(base.sampling.final_noise, below_64)
+    if base.mixture:
         values["mixture_until"] = shifted_noise(base.mixture.mixture_until, below_64)
-        values["final_noise"] = shifted_noise(base.sampling.final_noise, below_64)
     if shift := base.objective.noise_shift:
         above_64 = usual_noise_shift(grown.diffused.side) / usual_noise_shift(base.diffused.side)
         values["noise_shift"] = below_64 * above_64 * shift

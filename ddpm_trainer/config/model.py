@@ -35,7 +35,7 @@ _PRIVATE_KEYS = (
 )
 _MODEL_KEYS = ("base", "base_config", "vae")
 _UNSHIFTED_SIDE = 64
-_SMALLEST_JUDGED_SIDE, _MOST_LOSS_SCALE = 64, 8
+_MOST_LOSS_SCALE = 8
 
 
 @dataclass(frozen=True)
@@ -193,9 +193,9 @@ def shifted_noise(sigma: float, factor: float) -> float:
     return round(factor * sigma / (factor * sigma + 1 - sigma), 3)
 
 
-def usual_loss_scale(image_side: float) -> float:
-    """Return the enlargement of small images for the frozen network, whose last map is a sixteenth of their side."""
-    return min(max(1.0, _SMALLEST_JUDGED_SIDE / image_side), _MOST_LOSS_SCALE)
+def usual_loss_scale(image_side: float, judged_side: float) -> float:
+    """Return the factor that enlarges smaller images to `judged_side`, for the frozen network."""
+    return min(max(1.0, judged_side / image_side), _MOST_LOSS_SCALE)
 
 
 def _applying(settings: Layer) -> Layer:

@@ -36,6 +36,9 @@ class ObjectiveOptions(Section):
     """ddpm: cap the loss weight at this signal-to-noise ratio; 5 is usual, and 0 is off."""
     noise_shift: Annotated[PositiveFloat, FIXED, FLOW] = AUTO
     """flow: multiply noise against signal by this. Default: the recipe's, which grows with the image's side."""
+    least_noise_factor: Annotated[float, Field(ge=0.25, le=1), DERIVED, OUR_NETWORK] = 1.0
+    """Below 64 pixels all default noise falls with the side, since fewer pixels average it out, but only to this
+    factor. It is stored for a fine-tune at another size."""
     clean_output: Annotated[bool, FIXED, FLOW] = False
     """flow: the network outputs the clean image in place of the velocity."""
     clamp_loss: Annotated[bool, FIXED, FLOW, IN_PIXELS] = False
@@ -59,7 +62,7 @@ class PerceptualOptions(Section):
     """The weight of representation alignment, by which the network's tokens learn to predict those features of the
     clean image; 0 is off."""
     loss_scale: Annotated[float, Field(ge=0.125, le=8), FIXED] = 1.0
-    """Show the frozen network the images at this factor of their size. Default: 64 / their side, from 1 to 8."""
+    """Show the frozen network the images at this factor of their size. Default: the recipe's."""
     loss_zoom: Annotated[float, Field(ge=0, le=1), FIXED] = 0.0
     """Show it each image zoomed in or out at random, by up to this many octaves. That prevents hatching and dots."""
     hidden_classes: Annotated[int, Field(ge=0, le=1024), FIXED, OUR_NETWORK, WITHOUT_INPUTS] = 0

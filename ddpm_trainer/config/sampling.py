@@ -18,6 +18,11 @@ _FIRST_ORDER_STEPS = 50
 _ANCESTRAL_STEPS = 100
 _STEPS_AFTER_THE_MIXTURE = 5
 
+_WITH_FEW_STEPS_IN_COLOUR = (
+    *(IN_PIXELS, Needs("channels", (3,)), Needs("sampler", ("ddim",))),
+    *(WITH_MIXTURE, Needs("mixture_first"), Needs("mixture_steps")),
+)
+
 
 def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
     if not 0 <= interval[0] <= interval[1] <= 1:
@@ -45,6 +50,9 @@ class SamplingOptions(Section):
     """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
     final_noise: Annotated[float, Field(ge=0, lt=1), FLOW] = 0.0
     """flow: the least noise from which the last step starts. More is smoother."""
+    restore_colour: Annotated[bool, *_WITH_FEW_STEPS_IN_COLOUR] = False
+    """ddim: put back the variety of colour that few steps lose, as the mixture has measured it. Default: on in the
+    photo recipe."""
     clip_sample: Annotated[bool, Follows("objective"), IN_PIXELS] = False
     """Keep each step's estimate of the clean image in range. Default: on for ddpm and with --clamp-loss."""
     guidance: NonNegativeFloat = 1.0

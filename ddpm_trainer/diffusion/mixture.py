@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from ddpm_trainer.core.devices import in_full_precision
 from ddpm_trainer.core.process import using_threads
 from ddpm_trainer.diffusion.clusters import SMALLEST_CLUSTER, cluster_means, kmeans, nearest
+from ddpm_trainer.diffusion.samplers import gain_that_keeps_variance
 from ddpm_trainer.errors import TrainerError
 
 MOST_LEVERAGE = 0.5
@@ -111,6 +112,15 @@ class Mixture(nn.Module):
         inside, centre_image = (self.mean + points @ self.basis.T).unbind()
         clean = inside + rest_gain * centred
         return clean.view_as(noisy), centre_image.view_as(noisy), posterior
+
+    def lost_spread(self, offsets: Tensor, sigma: Tensor, next_sigma: Tensor, eta: float) -> Tensor:
+        """Return what a clean estimate lacks, inside the basis, for a DDIM step to keep the variance of a cluster.
+
+        `offsets` are noisy images, divided by alpha, less their centres. Both sigmas are [n, 1].
+        """
+        of_the_mean = self.variances / (self.variances + (sigma / (1 - sigma)).square())
+        excess = gain_that_keeps_variance(self.variances, sigma, next_sigma, eta) - of_the_mean
+        return ((excess * (offsets.flatten(1) @ self.basis)) @ self.basis.T).view_as(offsets)
 
     def memberships(self, images: Tensor) -> Tensor:
         """Return [n, components]: the clusters to which clean images may belong, as far as the switch can tell."""

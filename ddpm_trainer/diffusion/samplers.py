@@ -38,6 +38,21 @@ def sample_ddim(
         yield noisy
 
 
+def gain_that_keeps_variance(variance: Tensor, sigma: Tensor, next_sigma: Tensor, eta: float) -> Tensor:
+    """Return the linear denoiser under which one DDIM step gives Gaussian data exactly its right variance.
+
+    DDIM takes the mean of all the clean images for the image itself, so a long step loses variance. With
+    y = noisy / alpha = clean + s epsilon, that mean is y variance / (variance + s^2). The gain takes this factor's
+    place, and tends to it as the step shrinks. Under the estimate `gain` y, the step is
+
+        next y = (carried + (1 - carried) gain) y + fresh noise
+    """
+    power, next_power = ((each / (1 - each)).square() for each in (sigma, next_sigma))  # s^2
+    old_noise = next_power * (1 - eta**2 * (1 - next_power / power))  # the part of next_power that is not fresh
+    carried = (old_noise / power).sqrt()
+    return (((variance + old_noise) / (variance + power)).sqrt() - carried) / (1 - carried)
+
+
 def sample_dpmpp_2m(
     denoise: Denoiser,
     noisy: Tensor,

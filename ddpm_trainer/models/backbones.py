@@ -69,6 +69,10 @@ class Backbone(Part, ABC):
         A network with an early head gives two, stacked along a further first dimension. `split_heads` takes both forms.
         """
 
+    def predict_to_sample(self, images: NoisyImages, condition: Condition, sampling: SamplingOptions) -> Tensor:
+        """Return the prediction that a sampler with these options is to step by."""
+        return self.predict(images, condition)
+
     def sampling_levels(self, objective: Objective, sampling: SamplingOptions, strength: float) -> Levels:
         """Return the levels of sampling. A `strength` below 1 leaves only that share of the steps."""
         levels = objective.sampling_half_logsnrs(sampling.sample_steps, sampling.final_noise)

@@ -140,7 +140,7 @@ class DiffusionModel(nn.Module):
     def _internally_guided(
         self, condition: Condition, drop_condition: Tensor, sampling: SamplingOptions | None
     ) -> Predictor:
-        of_heads = self._predictor_of_heads(condition, drop_condition)
+        of_heads = self._predictor_of_heads(condition, drop_condition, sampling)
 
         def predict(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
             full, early = split_heads(of_heads(noisy, half_logsnr))
@@ -150,13 +150,18 @@ class DiffusionModel(nn.Module):
 
         return predict
 
-    def _predictor_of_heads(self, condition: Condition, drop_condition: Tensor) -> Predictor:
+    def _predictor_of_heads(
+        self, condition: Condition, drop_condition: Tensor, sampling: SamplingOptions | None = None
+    ) -> Predictor:
         """Return the backbone's own call, with the condition encoded once."""
         encoded = self.conditioner.encode(condition, drop_condition)
 
         def predict(noisy: Tensor, half_logsnr: Tensor) -> Tensor:
             network_input, time = self.objective.precondition(noisy, half_logsnr)
-            return self.backbone.predict(NoisyImages(noisy, half_logsnr, network_input, time), encoded)
+            images = NoisyImages(noisy, half_logsnr, network_input, time)
+            if sampling is None:
+                return self.backbone.predict(images, encoded)
+            return self.backbone.predict_to_sample(images, encoded, sampling)
 
         return predict
 

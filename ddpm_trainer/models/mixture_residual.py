@@ -18,6 +18,8 @@ from ddpm_trainer.models.backbones import Backbone, ClosedForm, Levels, NoisyIma
 VIEWS = 3
 """The inner backbone is shown this many images in place of the noisy one, joined along the channels."""
 
+_COLOURS = 3  # the channels before any mask
+_COLOUR_DECIDED = 0.75  # of the network's first sigma. Below it, restored colour would come as speckle.
 _QUANTILES = 1024  # at which the objective's training levels are looked at
 
 
@@ -45,6 +47,32 @@ class MixtureResidual(Backbone):
         views = torch.cat([epsilon - clean, clean, centre], dim=1)
         correction = self._inner.predict(images._replace(network_input=views), condition)
         return torch.addcmul(guess, is_corrected.reshape(-1, 1, 1, 1).to(guess.dtype), correction)
+
+    def predict_to_sample(self, images: NoisyImages, condition: Condition, sampling: SamplingOptions) -> Tensor:
+        """Return the prediction, with the colour that the sampler's next step would lose, if that is asked for.
+
+        The perceptual losses make an estimate as rich in light and shade as a real image. They hardly see hue, so in
+        that it is still a mean, and a few long steps toward means end in pale pictures.
+        """
+        prediction = self.predict(images, condition)
+        if not sampling.restore_colour:
+            return prediction
+        handover, level = self._mixture.handover, images.half_logsnr.maximum(self._mixture.handover)
+        alpha, sigma = alpha_sigma(level)
+        _, centre = self._mixture(images.noisy, level, condition.class_ids, condition.hidden_classes)
+        sigmas = sigma.flatten(1), (sigma.flatten(1) - self._step_length(sampling)).clamp(min=0)
+        lost = self._mixture.lost_spread(images.noisy / alpha - centre, *sigmas, sampling.eta)
+        colours, others = lost.split([_COLOURS, lost.shape[1] - _COLOURS], dim=1)
+        hues = torch.cat([colours - colours.mean(1, keepdim=True), 0 * others], dim=1)
+        # The mixture's own steps are short, and lose nothing.
+        is_wanted = (images.half_logsnr >= handover) & (sigma.flatten() > _COLOUR_DECIDED * (-handover).sigmoid())
+        clean = is_wanted.reshape(-1, 1, 1, 1) * hues
+        return prediction + self._objective.target(clean, -alpha * clean / sigma, level)
+
+    def _step_length(self, sampling: SamplingOptions) -> Tensor:
+        """Return how far sigma falls in each of `even_levels` but the last. It reads no value, so it can be traced."""
+        first, steps = (-self._mixture.handover).sigmoid(), sampling.sample_steps
+        return (first - _last_sigma(first, steps, sampling.final_noise)) / (steps - 1) if steps > 1 else first
 
     def sampling_levels(self, objective: Objective, sampling: SamplingOptions, strength: float) -> Levels:
         """Return the levels of any --mixture-steps down to the switch, and those of a few network calls after it.
@@ -116,14 +144,15 @@ def levels_before_switch(switch: float, steps: int) -> list[float]:
 
 
 def even_levels(first: float, steps: int, final_noise: float) -> list[float]:
-    """Return the half log-SNRs at which `steps` steps begin, evenly spaced in sigma from `first` on, and then +inf.
-
-    The last begins at a sigma of `final_noise`, kept between one step's length and half of the first sigma.
-    """
-    first_sigma = 1 / (1 + math.exp(first))
-    last_sigma = min(max(final_noise, first_sigma / steps), first_sigma / 2)
-    sigmas = torch.linspace(first_sigma, last_sigma, steps, dtype=torch.float64)
+    """Return the half log-SNRs at which `steps` steps begin, evenly spaced in sigma from `first` on, and then +inf."""
+    first_sigma = torch.tensor(-first, dtype=torch.float64).sigmoid()
+    sigmas = torch.linspace(first_sigma, _last_sigma(first_sigma, steps, final_noise), steps, dtype=torch.float64)
     return [first, *(-sigmas[1:].logit()).tolist(), math.inf]
+
+
+def _last_sigma(first_sigma: Tensor, steps: int, final_noise: float) -> Tensor:
+    """Return `final_noise`, kept between one step's length and half of the first sigma."""
+    return (first_sigma / steps).clamp(min=final_noise).minimum(first_sigma / 2)
 
 
 def with_share_of_noise(half_logsnr: float, share: float) -> float:

@@ -79,11 +79,13 @@ _OFF = {
     "repa_loss": 0.0,
     "loss_scale": 1.0,
     "loss_zoom": 0.0,
+    "least_noise_factor": 1.0,
     "head_start": False,
     "hidden_classes": 0,
     "augment": 0.0,
     "mixture_steps": 0,
     "mixture_until": 1.0,
+    "restore_colour": False,
 }
 _OFF_FOR_TEXT = {
     "caption_marks": False,

@@ -17,7 +17,7 @@ FILE = Path(__file__).parent / "bundled/head-start.safetensors"
 """A network, with the critic and the projector that it was trained beside, in fp16."""
 
 _COLOURS = 3
-_NEW_EMBEDDINGS = ("network.embedding.labels.weight", "network.embedding.warps.weight")
+_NEW_EMBEDDINGS = [f"network.embedding.{layer}.weight" for layer in ("labels", "hidden_classes", "warps")]
 _NEW_EMBEDDING_SCALE = 0.3  # at full size they would drown the time, which the network has learnt to read
 
 

@@ -96,10 +96,11 @@ def test_spelling_out_any_value_of_a_recipe_changes_nothing(name, on_cpu):
     [
         *((key, value, ()) for key, value in (("objective", "flow"), ("network", "unet"), ("batch_size", 7))),
         *((key, value, ()) for key, value in (("critic_loss", 0), ("patch_size", 4), ("mixture_clusters", 9))),
-        *((key, value, ()) for key, value in (("dropout", 0.3), ("noise_shift", 2), ("mixture_first", False))),
+        *((key, value, ()) for key, value in (("dropout", 0.3), ("noise_shift", 2))),
+        ("mixture_first", False, ("restore_colour",)),
         ("widths", [16, 256], ("lr",)),
         ("optimizer", "adamw", ("lr",)),
-        ("sampler", "heun", ("eta",)),  # which only ddim has
+        ("sampler", "heun", ("eta", "restore_colour")),  # which only ddim has
     ],
 )
 def test_a_flag_changes_its_own_setting_alone(key, value, scaled_with_it):
@@ -125,16 +126,25 @@ def test_what_scales_with_the_length_has_no_cliff():
     runs = [resolved({"minutes": 1.1**power, "head_start": False}, images=100) for power in range(60)]
     for shorter, longer in pairwise(runs):
         assert 1 <= longer["widths"][-1] / shorter["widths"][-1] <= 1.25
+        assert 1 <= longer["loss_scale"] / shorter["loss_scale"] <= 1.25
     assert runs[0]["widths"] == [32, 32, 64] and runs[-1]["widths"] == [64, 64, 128]
+    assert (runs[0]["loss_scale"], runs[-1]["loss_scale"]) == (1, 1.5)
+
+
+@pytest.mark.parametrize(("images", "classes"), [(400, 0), (767, 0), (768, 8), (10_000, 32)])
+def test_only_a_large_set_gets_hidden_classes_and_guidance_in_the_first_steps(images, classes):
+    run = resolved(images=images)
+    guidance = (2.5, [0.65, 1]) if classes else (1, [0, 1])
+    assert (run["hidden_classes"], run["guidance"], list(run["guidance_interval"])) == (classes, *guidance)
 
 
 def test_what_scales_with_the_side_has_no_cliff():
-    runs = {side: resolved(side=side) for side in range(32, 129)}
+    runs = {side: resolved({"minutes": 2}, side=side) for side in range(32, 129)}
     assert {(run["recipe"], run["head_start"]) for run in runs.values()} == {("photo", True)}
     for key in ("noise_shift", "mixture_until", "final_noise", "loss_scale"):
         assert all(larger[key] == pytest.approx(smaller[key], rel=0.04) for smaller, larger in pairwise(runs.values()))
     small, usual = runs[32], runs[64]
-    assert (small["loss_scale"], usual["loss_scale"], usual["mixture_until"], usual["final_noise"]) == (2, 1, 0.85, 0.3)
+    assert (small["loss_scale"], usual["loss_scale"], usual["mixture_until"], usual["final_noise"]) == (2, 1, 0.85, 0.4)
     for key in ("mixture_until", "final_noise"):  # averaging 2 x 2 pixels halves the noise against the signal
         assert small[key] / (1 - small[key]) == pytest.approx(usual[key] / (1 - usual[key]) / 2, rel=0.01)
 

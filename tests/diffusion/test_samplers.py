@@ -12,7 +12,7 @@ from ddpm_trainer.core.randomness import normal_quantile
 from ddpm_trainer.diffusion.guidance import apply_guidance, inpaint
 from ddpm_trainer.diffusion.objectives import Ddpm, Edm, Flow
 from ddpm_trainer.diffusion.process import alpha_bars, alpha_sigma, noisy_std
-from ddpm_trainer.diffusion.samplers import build_sampler
+from ddpm_trainer.diffusion.samplers import build_sampler, gain_that_keeps_variance
 
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]], dtype=torch.float64)
 FLOW = Flow(ObjectiveOptions(noise_shift=1, clamp_loss=False, huber_delta=0))
@@ -127,3 +127,21 @@ def test_inpainting_ends_at_the_known_pixels():
         for denoise in (exact, inpaint(exact, torch.full_like(mask, 0.9), mask))
     )
     assert held.flatten().tolist() == pytest.approx([0.9, free[1].item()])
+
+
+@pytest.mark.parametrize("eta", [0, 0.5, 1])
+@pytest.mark.parametrize("next_sigma", [0.6, 0.0])
+def test_the_right_gain_keeps_a_gaussians_variance_over_a_long_step_that_the_mean_loses_it_in(eta, next_sigma):
+    variance, sigma, next_sigma = torch.tensor([9.0, 0.85, next_sigma], dtype=torch.float64)
+    # Two independent sources of unit variance, one to a column, so that a state's variance is its sum of squares.
+    first, fresh = torch.eye(2, dtype=torch.float64)[:, None]
+    noisy = ((1 - sigma) ** 2 * variance + sigma**2).sqrt() * first
+
+    def variance_after(gain):
+        levels = [-float(each.logit()) for each in (sigma, next_sigma)]
+        (state,) = build_sampler("ddim", eta)(lambda x, _: gain * x / (1 - sigma), noisy, levels, lambda _: fresh)
+        return float(state.square().sum())
+
+    exact = float((1 - next_sigma) ** 2 * variance + next_sigma**2)
+    assert variance_after(gain_that_keeps_variance(variance, sigma, next_sigma, eta)) == pytest.approx(exact)
+    assert variance_after(variance / (variance + (sigma / (1 - sigma)) ** 2)) < 0.9 * exact

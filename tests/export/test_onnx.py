@@ -56,7 +56,8 @@ def test_a_guided_stochastic_sampler_with_a_mixture_gives_the_samples_at_any_bat
     model += " --feature-loss 0.5 --loss-network resnet --loss-scale 2 --hidden-classes 2"
     succeed(f"train --data {data} {model} --steps 8 --lr 0.03 --batch-size 8 --num-samples 0 --out run")
     sampling = (
-        "--mixture-steps 4 --sampler ddim --eta 0.75 --guidance 2 --internal-guidance 3 --guidance-interval 0.3,0.9"
+        "--mixture-steps 4 --sampler ddim --eta 0.75 --guidance 2 --internal-guidance 3 --guidance-interval 0.3,0.9 "
+        "--restore-colour"
     )
     succeed(f"sample run {sampling} --count 5 --save-noise --out drawn")
     succeed(f"export run {sampling} --format onnx --no-pictures --out exported")

@@ -66,7 +66,7 @@ def test_in_grey_it_is_the_colour_network_on_three_equal_colours(scenes):
 
 
 def test_a_run_resumes_exports_and_is_fine_tuned_without_the_file(photo, monkeypatch):
-    train = f"{photo} --image-size 32 --steps 3"
+    train = f"{photo} --image-size 32 --steps 3 --hidden-classes 2"
     succeed(f"{train} --out whole")
     succeed(f"{train} --out run --stop-at-step 1")
     monkeypatch.setattr("ddpm_trainer.weights.head_start.FILE", Path("gone"))
