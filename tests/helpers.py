@@ -162,6 +162,12 @@ def finish(process, succeeds=True):
     return output
 
 
+def train_on_two_processes(runs):
+    """Train runs with these flags in turn, under one launch, and return its output."""
+    Path("runs.json").write_text(json.dumps(runs))
+    return finish(launch("-m tests.launched runs.json", processes=2))
+
+
 def wait_for_rows(process, out, count):
     log, deadline = Path(out) / "metrics.jsonl", time.monotonic() + 200
     while not log.exists() or log.read_bytes().count(b"\n") < count:

@@ -32,6 +32,9 @@ def plan(
         sampling = sampling.but(sample_steps=options.steps)
     if options.mask and not conditions.input:
         sampling = sampling.for_inpainting(model.spec.sampling)
+    if options.image and model.spec.conditioning.hidden_classes:
+        # A given picture has no hidden class, so the guidance that was chosen for those does not apply.
+        sampling = SamplingOptions(guidance=1.0, guidance_interval=(0.0, 1.0)).but(**sampling.given())
     request = plan_samples(model, options.count, options.seed, model.spec.sampling_with(sampling), conditions)
     if is_tiled(model, options):
         _check_tiling(model, options, request.sampling)

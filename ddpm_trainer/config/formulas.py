@@ -15,7 +15,14 @@ from ddpm_trainer.config.data import ImageOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions
 from ddpm_trainer.config.layers import Layer
 from ddpm_trainer.config.lengths import default_steps, steps_in_epoch
-from ddpm_trainer.config.model import ModelSpec, shifted_noise, small_image_noise, usual_loss_scale, usual_noise_shift
+from ddpm_trainer.config.model import (
+    JUDGED_SIDE,
+    ModelSpec,
+    shifted_noise,
+    small_image_noise,
+    usual_loss_scale,
+    usual_noise_shift,
+)
 from ddpm_trainer.config.networks import NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions
 from ddpm_trainer.config.schedule import PhaseOptions, ScheduleOptions
@@ -64,7 +71,7 @@ class ScalingOptions(Section):
     """The guidance of a model that has them."""
     last_guided_noise: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
     """The least noise at which it is guided, at 64 pixels."""
-    most_judged_side: Annotated[PositiveInt, *_OF_A_RECIPE] = _USUAL_SIDE
+    most_judged_side: Annotated[PositiveInt, *_OF_A_RECIPE] = JUDGED_SIDE
     """The frozen network sees small images enlarged, which makes it a finer judge and a dearer one. So their side grows
     with the run's length, from 64 up to this."""
     grain: Annotated[float, Field(ge=0, lt=1), *_OF_A_RECIPE] = 0.0
@@ -112,7 +119,7 @@ def new_network(settings: Layer, counts: Counts, usual_batch: int) -> FlatSettin
     grain = 0.0 if settings.section(AutoencoderOptions).vae else scaling.grain
     budget = budget_of(settings, counts, usual_batch)  # so that --batch-size leaves the network alone
     noise_factor = small_image_noise(image.side, settings.section(ObjectiveOptions).least_noise_factor)
-    judged_side = min(_USUAL_SIDE * budget.growth, scaling.most_judged_side)
+    judged_side = min(JUDGED_SIDE * budget.growth, scaling.most_judged_side)
     return sizes(settings, budget.growth) | {
         "mixture_clusters": clusters_for(counts, scaling.images_per_cluster),
         "mixture_first": "condition_channels" not in settings.flat,  # a mixture knows nothing of inputs

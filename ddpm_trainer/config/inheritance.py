@@ -8,7 +8,14 @@ from ddpm_trainer.config.data import ImageOptions, ReadingOptions, UsageOptions
 from ddpm_trainer.config.fine_tuning import AutoencoderOptions, LoraOptions
 from ddpm_trainer.config.inputs import describe_inputs
 from ddpm_trainer.config.layers import Layer, Layers
-from ddpm_trainer.config.model import ModelSpec, shifted_noise, small_image_noise, usual_loss_scale, usual_noise_shift
+from ddpm_trainer.config.model import (
+    JUDGED_SIDE,
+    ModelSpec,
+    shifted_noise,
+    small_image_noise,
+    usual_loss_scale,
+    usual_noise_shift,
+)
 from ddpm_trainer.config.networks import KindOptions, MixtureOptions, NetworkOptions
 from ddpm_trainer.config.objectives import ObjectiveOptions, PerceptualOptions
 from ddpm_trainer.config.sampling import SamplingOptions
@@ -21,15 +28,15 @@ _OF_THE_WEIGHTS = fields_of((KindOptions, NetworkOptions, MixtureOptions, Object
 _DICTATED = {*_OF_THE_WEIGHTS, "channels", "with_masks"} - _FREE_TO_CHANGE - {"activation_checkpointing"}
 """What the base's weights depend on, or came from. A fine-tune cannot say otherwise."""
 
-_FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixture_clusters"}
+_FREE_AT_ANOTHER_SIZE = {"noise_shift", "mixture_first", "mixture_until", "mixture_clusters", "restore_colour"}
 """At another image size the mixture is fitted again, so it can go on leading as the base's did."""
 
 _OF_INPUTS = {
     *("condition", "condition_filter", "degrade", "more_input_forms"),
     *("condition_channels", "condition_bits", "condition_bands", "condition_white", "condition_ranges"),
 }
-_ONLY_FROM_SCRATCH = {"repa_loss", "hidden_classes"}
-"""REPA hurries a network toward features that a trained one has already, and hidden classes are of the old images."""
+_ONLY_FROM_SCRATCH = {"repa_loss", "hidden_classes", "restore_colour"}
+"""REPA hurries a network toward features that a trained one has already. The others describe the old images."""
 
 _SUGGESTED = {
     *(fields_of((SamplingOptions, PerceptualOptions)).keys() - _ONLY_FROM_SCRATCH),
@@ -123,7 +130,8 @@ def inherit(options: Layers, base: ModelSpec, of_its_data: FlatSettings | None =
 
 def _at_another_size(base: ModelSpec, grown: ModelSpec) -> FlatSettings:
     """Return the noise that hides as much of the new images as the base's hid of its own, and their enlargement."""
-    judged_side = base.image.side * base.settings.section(PerceptualOptions).loss_scale
+    scale = base.settings.section(PerceptualOptions).loss_scale
+    judged_side = scale * base.image.side if scale > 1 else JUDGED_SIDE  # a base that was not enlarged tells nothing
     values: FlatSettings = {"loss_scale": usual_loss_scale(grown.image.side, judged_side)}
     before, after = (small_image_noise(each.diffused.side, base.objective.least_noise_factor) for each in (base, grown))
     below_64 = after / before

@@ -37,6 +37,9 @@ _MODEL_KEYS = ("base", "base_config", "vae")
 _UNSHIFTED_SIDE = 64
 _MOST_LOSS_SCALE = 8
 
+JUDGED_SIDE = 64
+"""The least side at which the frozen network is shown an image. Its last map has a sixteenth of that."""
+
 
 @dataclass(frozen=True)
 class ModelSpec:

@@ -18,10 +18,7 @@ _FIRST_ORDER_STEPS = 50
 _ANCESTRAL_STEPS = 100
 _STEPS_AFTER_THE_MIXTURE = 5
 
-_WITH_FEW_STEPS_IN_COLOUR = (
-    *(IN_PIXELS, Needs("channels", (3,)), Needs("sampler", ("ddim",))),
-    *(WITH_MIXTURE, Needs("mixture_first"), Needs("mixture_steps")),
-)
+_WITH_DDIM, _IN_COLOUR = Needs("sampler", ("ddim",)), Needs("channels", (3,))
 
 
 def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
@@ -46,11 +43,11 @@ class SamplingOptions(Section):
     100 or every timestep for ancestral."""
     mixture_steps: Annotated[int, Field(ge=0, le=MOST_SAMPLER_STEPS), FLOW, WITH_MIXTURE] = 0
     """flow: let the mixture take this many cheap steps first, and spread --sample-steps evenly over the rest."""
-    eta: Annotated[float, Field(ge=0, le=1), Needs("sampler", ("ddim",)), Follows("sampler")] = 0.0
+    eta: Annotated[float, Field(ge=0, le=1), _WITH_DDIM, Follows("sampler")] = 0.0
     """ddim: fresh noise per step, from 0 (none) to 1 (ancestral)."""
     final_noise: Annotated[float, Field(ge=0, lt=1), FLOW] = 0.0
     """flow: the least noise from which the last step starts. More is smoother."""
-    restore_colour: Annotated[bool, *_WITH_FEW_STEPS_IN_COLOUR] = False
+    restore_colour: Annotated[bool, _WITH_DDIM, WITH_MIXTURE, Needs("mixture_steps"), IN_PIXELS, _IN_COLOUR] = False
     """ddim: put back the variety of colour that few steps lose, as the mixture has measured it. Default: on in the
     photo recipe."""
     clip_sample: Annotated[bool, Follows("objective"), IN_PIXELS] = False
@@ -75,7 +72,7 @@ class SamplingOptions(Section):
 
         Fresh noise at each step lets the painted part come to agree with the rest.
         """
-        if self.sampler:
+        if self.sampler or (usual.mixture_steps and usual.eta == 1):  # which is ancestral already
             return self
         steps = usual.sample_steps if usual.mixture_steps else _ANCESTRAL_STEPS
         return self.but(sampler="ancestral", sample_steps=self.sample_steps or steps)

@@ -26,7 +26,7 @@ from ddpm_trainer.weights import head_start
 from ddpm_trainer.weights.load import Base
 from ddpm_trainer.weights.loss_network import open_loss_network
 
-_FROM_A_RECIPE = ("mixture_clusters", "sampler")
+_FROM_A_RECIPE = ("mixture_clusters", "mixture_steps", "sampler", "channels")
 """The settings that others need, and that are open until the data has been read."""
 
 _FOR_OUR_NETWORKS = ("from_", "recipe", "perceptual", "activation_checkpointing")

@@ -19,7 +19,9 @@ VIEWS = 3
 """The inner backbone is shown this many images in place of the noisy one, joined along the channels."""
 
 _COLOURS = 3  # the channels before any mask
-_COLOUR_DECIDED = 0.75  # of the network's first sigma. Below it, restored colour would come as speckle.
+# Below this share of the network's first sigma, restored colour would come as speckle. It is no simple fraction, on
+# which a step could fall and leave the choice to rounding.
+_COLOUR_DECIDED = 0.77
 _QUANTILES = 1024  # at which the objective's training levels are looked at
 
 
@@ -57,15 +59,17 @@ class MixtureResidual(Backbone):
         prediction = self.predict(images, condition)
         if not sampling.restore_colour:
             return prediction
-        handover, level = self._mixture.handover, images.half_logsnr.maximum(self._mixture.handover)
+        handover = self._mixture.handover  # before it, the mixture's own steps are short and lose nothing
+        level = images.half_logsnr.maximum(handover)
         alpha, sigma = alpha_sigma(level)
+        is_wanted = (images.half_logsnr >= handover) & (sigma.flatten() > _COLOUR_DECIDED * (-handover).sigmoid())
+        if not torch.is_grad_enabled() and not is_wanted.any():  # an export traces with gradients, and cannot branch
+            return prediction
         _, centre = self._mixture(images.noisy, level, condition.class_ids, condition.hidden_classes)
         sigmas = sigma.flatten(1), (sigma.flatten(1) - self._step_length(sampling)).clamp(min=0)
         lost = self._mixture.lost_spread(images.noisy / alpha - centre, *sigmas, sampling.eta)
         colours, others = lost.split([_COLOURS, lost.shape[1] - _COLOURS], dim=1)
         hues = torch.cat([colours - colours.mean(1, keepdim=True), 0 * others], dim=1)
-        # The mixture's own steps are short, and lose nothing.
-        is_wanted = (images.half_logsnr >= handover) & (sigma.flatten() > _COLOUR_DECIDED * (-handover).sigmoid())
         clean = is_wanted.reshape(-1, 1, 1, 1) * hues
         return prediction + self._objective.target(clean, -alpha * clean / sigma, level)
 

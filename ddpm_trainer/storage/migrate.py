@@ -102,6 +102,7 @@ _SETTINGS: Table = [
     (2, _mixture_unscreened),
     (2, _kind_from_keys),
     (2, _preferred_precision),
+    (2, _add("preferred_precision", "no", beside="accumulate")),
     (2, _labels_by_nearest),
     (2, _add_where("channels", bits=8, bands=False)),
     (2, _add_where("condition_channels", condition_bits=8, condition_bands=False, condition_growth=1.0)),

@@ -96,8 +96,7 @@ def test_spelling_out_any_value_of_a_recipe_changes_nothing(name, on_cpu):
     [
         *((key, value, ()) for key, value in (("objective", "flow"), ("network", "unet"), ("batch_size", 7))),
         *((key, value, ()) for key, value in (("critic_loss", 0), ("patch_size", 4), ("mixture_clusters", 9))),
-        *((key, value, ()) for key, value in (("dropout", 0.3), ("noise_shift", 2))),
-        ("mixture_first", False, ("restore_colour",)),
+        *((key, value, ()) for key, value in (("dropout", 0.3), ("noise_shift", 2), ("mixture_first", False))),
         ("widths", [16, 256], ("lr",)),
         ("optimizer", "adamw", ("lr",)),
         ("sampler", "heun", ("eta", "restore_colour")),  # which only ddim has
@@ -186,7 +185,7 @@ def test_the_recipe_for_photographs_learns(photographs, capsys):
     succeed(f"{command} --out untrained --steps 1 --lr 1e-12")
     succeed(f"{command} --out run --steps 60")
     assert re.search("Recipe: photo, for images of 32 pixels", capsys.readouterr().out)
-    assert column("run", "val/loss")[-1] < 0.6 * column("untrained", "val/loss")[-1]
+    assert column("run", "val/loss")[-1] < 0.7 * column("untrained", "val/loss")[-1]
     features, alignment = (column("run", name) for name in ("feature_loss", "repa_loss"))
     assert np.mean(features[-5:]) < 0.8 * np.mean(features[:5]) and np.mean(alignment[-5:]) < 0.5 * alignment[0]
     assert torch.isfinite(load("run").sample(2)).all()

@@ -49,6 +49,7 @@ def test_every_setting_that_outlives_a_launch_is_stored_by_some_run(pictures, mo
         {"steps": 1, "from_": "base.safetensors", "base_config": str(base), "from_lora": "lora.safetensors", **habits},
         {"steps": 1, "from_": str(base), "trigger_word": "a", "shuffle_tags": True, "lora_rank": 1},
         {"steps": 1, "mixture_clusters": 2, "head_start": True, "class_conditional": True},
+        {"steps": 1, "mixture_clusters": 2, "mixture_steps": 2, "sampler": "ddim"},
         {"steps": 1, "recipe": "tiny", "vae": str(base), **pairs},
         {"steps": 1, "recipe": "tiny", "condition": "grayscale", "largest_side": 8},
         {"steps": 1, "recipe": "tiny", "data": inputs, "condition_data": str(pictures), **further},

@@ -86,3 +86,12 @@ def test_an_export_draws_them_too_and_has_no_centres(run):
     assert np.abs(255 * images.transpose(0, 2, 3, 1) - drawn).max() < 1
     succeed(f"export {run} --no-pictures --allow-copies --out weights")
     assert "hidden_centres.weight" in checkpoint(run)["model"].keys() - load_file("weights/model.safetensors").keys()
+
+
+def test_guidance_of_a_given_picture_is_not_held_to_their_interval(job):
+    succeed(f"{job} --guidance-interval 0.9,1 --lr 0.03 --out run")
+    Image.new("RGB", (16, 16), "grey").save("grey.png")
+    for out, flag in (("plain", ""), ("guided", "--guidance 8")):
+        succeed(f"sample run --image grey.png --class blue --count 1 {flag} --out {out}")
+    plain, guided = (pixels(next(Path(out).rglob("*.png"))) for out in ("plain", "guided"))
+    assert np.abs(plain - guided).max() > 2

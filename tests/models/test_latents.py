@@ -12,13 +12,11 @@ from benchmarks.synthetic import write_loss_network
 from ddpm_trainer import TrainerError, load
 from ddpm_trainer.core.images import from_bytes
 from tests.helpers import (
-    ROOT,
     assert_same_run,
     checkpoint,
-    finish,
-    launch,
     pixels,
     succeed,
+    train_on_two_processes,
     trainer_for,
 )
 
@@ -156,8 +154,9 @@ def test_the_plan_warns_of_an_encoding_that_outlasts_the_budget_and_a_dry_run_ke
 
 def test_pairs_in_latents_resume_to_the_bit_on_two_processes(pictures):
     autoencoder("vae")
-    job = f"{ROOT}/train.py --recipe tiny --data {pictures} --condition left --vae vae --flip --num-samples 0 --steps 4"
-    finish(launch(f"{job} --save-every 2 --out whole", processes=2))
-    shutil.copytree("whole", "broken")
-    finish(launch(f"{job} --save-every 2 --out broken --resume 1", processes=2))
+    job = {"recipe": "tiny", "data": str(pictures), "condition": "left", "vae": "vae", "flip": True}
+    job |= {"num_samples": 0, "steps": 4, "save_every": 2}
+    train_on_two_processes(
+        [job | {"out": "whole"}, job | {"out": "broken", "stop_at_step": 2}, job | {"out": "broken"}]
+    )
     assert_same_run("whole", "broken")

@@ -1,6 +1,5 @@
 """Text-to-image runs on two accumulating processes."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from PIL import Image
 from ddpm_trainer import load
 from ddpm_trainer.core.batch import Condition
 from ddpm_trainer.diffusion.samplers import sample_ddim
-from tests.helpers import assert_identical, checkpoint, column, finish, launch, rows, trainer_for
+from tests.helpers import assert_identical, checkpoint, column, rows, train_on_two_processes, trainer_for
 from tests.pretrained import flow_pipelines, pipelines
 
 CYCLES = """
@@ -54,8 +53,7 @@ def test_sdxl_takes_its_cycles_and_flux2_learns_a_subject_in_three_shapes_and_re
     flux |= {"lora_targets": "x_embedder,linear,proj_out,to_qkv_mlp_proj,to_out"}  # a random base needs its ends too
     runs = [sdxl | {"out": "cycles", "stop_at_step": stop} for stop in (4, 6)]
     runs += [flux | {"out": "whole"}, flux | {"out": "resumed", "resume": "whole/model-1.pt"}]
-    Path("runs.json").write_text(json.dumps(runs))
-    output = finish(launch(f"{Path(__file__).with_name('launched.py')} runs.json", processes=2))
+    output = train_on_two_processes(runs)
 
     trainer_for(**sdxl, out="alone").train()
     assert column("cycles", "loss") == pytest.approx(column("alone", "loss"), rel=1e-3)

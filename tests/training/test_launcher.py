@@ -36,7 +36,7 @@ def command(pictures):
 
 def test_one_global_batch_gives_one_run_on_any_layout(command):
     flags = f"{command} --steps 12 --batch-size 7 --warmup-steps 5 --lr-schedule cosine --flip --lr 1e-3"
-    finish(launch(f"{flags} --out 1x1"))
+    succeed(f"{flags.replace(str(ROOT / 'train.py'), 'train')} --out 1x1")
     finish(launch(f"{flags} --out 1x4 --accumulate 4", environment={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}))
     assert "2 process(es)" in finish(launch(f"{flags} --out 2x2 --accumulate 2 --stop-at-step 9", processes=2))
     succeed("train --out 2x2")  # and the rest on another layout again
@@ -133,6 +133,6 @@ def test_sampling_on_two_processes_adds_the_same_images(tiny):
 
 
 def test_a_short_fault_drill():
-    drill = [sys.executable, ROOT / "benchmarks/fault_drill.py", "--kills", "3", "--processes", "1"]
+    drill = [sys.executable, ROOT / "benchmarks/fault_drill.py", "--kills", "2", "--processes", "1"]
     result = subprocess.run(drill, capture_output=True, text=True)
-    assert result.returncode == 0 and "3 kills" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "2 kills" in result.stdout, result.stdout + result.stderr

@@ -111,7 +111,7 @@ def test_a_run_s_config_can_be_varied_and_its_model_grown(photo, scenes):
         data=str(scenes), from_="run", image_size=64, steps=1, out="grown", loss_network=settings["loss_network"]
     )
     for key in ("noise_shift", "mixture_until", "final_noise", "loss_scale"):
-        assert grown.model.spec.settings.flat[key] == pytest.approx(resolved()[key], abs=0.002)
+        assert grown.model.spec.settings.flat[key] == pytest.approx(resolved({"steps": 1})[key], abs=0.002)
 
 
 def test_a_contradiction_is_refused_before_the_data_is_read(refused):
