@@ -43,6 +43,7 @@ _MOST_CLUSTERS = 1024
 _FEWEST_HIDDEN_CLASSES, _MOST_HIDDEN_CLASSES = 8, 32  # guidance among fewer costs more variety than it gains
 
 _DOMAIN_GUIDANCE = 1.5
+_MARGIN_OF_NOISE = 0.001  # which keeps a step at the end of an interval inside it, however it is rounded
 
 # Wider layers sum more inputs, and need smaller steps.
 _NARROW_WIDTH, _NARROW_RATE_SCALE = 64, 6
@@ -175,7 +176,10 @@ def training_of(spec: ModelSpec, settings: Layer) -> FlatSettings:
     if spec.conditioning.hidden_classes and spec.conditioning.can_be_guided:
         noise_factor = small_image_noise(spec.image.side, spec.objective.least_noise_factor)
         values["guidance"] = scaling.hidden_guidance
-        values["guidance_interval"] = [shifted_noise(scaling.last_guided_noise, noise_factor), 1.0]
+        # Guiding the mixture's steps too would push each class's overall colour and brightness to extremes.
+        highest = min(1.0, round(spec.mixture.mixture_until + _MARGIN_OF_NOISE, 3)) if spec.mixture else 1.0
+        lowest = shifted_noise(scaling.last_guided_noise, noise_factor)
+        values["guidance_interval"] = [min(lowest, highest), highest]
     if spec.lora and spec.kind == "pipeline":  # which has no classifier-free guidance
         values["domain_guidance"] = _DOMAIN_GUIDANCE
     classes = len(settings.section(UsageOptions).classes)

@@ -133,7 +133,7 @@ def test_what_scales_with_the_length_has_no_cliff():
 @pytest.mark.parametrize(("images", "classes"), [(400, 0), (767, 0), (768, 8), (10_000, 32)])
 def test_only_a_large_set_gets_hidden_classes_and_guidance_in_the_first_steps(images, classes):
     run = resolved(images=images)
-    guidance = (2.5, [0.65, 1]) if classes else (1, [0, 1])
+    guidance = (2.5, [0.65, 0.851]) if classes else (1, [0, 1])
     assert (run["hidden_classes"], run["guidance"], list(run["guidance_interval"])) == (classes, *guidance)
 
 
