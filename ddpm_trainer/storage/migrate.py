@@ -66,10 +66,8 @@ def _kind_from_keys(settings: Entries) -> Entries:
 
 
 def _preferred_precision(settings: Entries) -> Entries:
-    if "bf16_by_default" not in settings:
-        return settings
-    precision = "bf16" if settings["bf16_by_default"] else "no"
-    return without(settings, "bf16_by_default") | {"preferred_precision": precision}
+    preferred = {"preferred_precision": "bf16"} if settings.get("bf16_by_default") else {}
+    return without(settings, "bf16_by_default") | preferred
 
 
 # What a model did before there was a setting for it. An old config.toml must not take these from today's recipes.
